@@ -31,6 +31,10 @@ def _checksum(stream: int, head: Head, time: int, commit_id: bytes, events: byte
 
 def row_after(stream: int, head: Head, time: int, commit_id: bytes, events: list[Event]) -> LogRow:
     encoded = _encode({"v": EVENTS_VERSION, "events": events})
+    return row_of_json(stream, head, time, commit_id, encoded)
+
+
+def row_of_json(stream: int, head: Head, time: int, commit_id: bytes, encoded: bytes) -> LogRow:
     checksum = _checksum(stream, head, time, commit_id, encoded)
     return LogRow(head.position + 1, time, commit_id, encoded, checksum)
 
