@@ -20,6 +20,7 @@ from queue_runtime_broker.store.protocol import (
     Label,
     LogRow,
     SnapshotInfo,
+    Space,
     Transaction,
     Verdict,
 )
@@ -129,6 +130,9 @@ class MemoryStore:
 
     async def ping(self) -> None:
         self._check_open()
+
+    async def space(self) -> Space | None:
+        return None
 
     def now(self) -> int:
         return common.milliseconds(self._clock)
@@ -246,6 +250,10 @@ class MemoryStore:
             for number in numbers:
                 stored.drop_body(number)
             return True
+
+    async def trim_log(self, stream: int, keep: int) -> None:
+        async with self._holding(stream) as stored:
+            stored.drop_history(keep)
 
     async def erase(self, stream: int) -> None:
         async with self._holding(stream) as stored:

@@ -4,7 +4,7 @@ A procedure yields statements and is sent their rows. It does no I/O itself, so 
 on SQLite's writer thread and on an asynchronous PostgreSQL connection.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec.structs import asdict
@@ -18,6 +18,10 @@ T = TypeVar("T")
 Procedure = Generator[Call, Rows, T]
 
 ROWS_PER_STEP = 500
+BYTES_PER_STEP = 4 * 1024 * 1024
+"""One transaction removes no more than either, except that a larger row goes by itself."""
+_MARK_BYTES = 256
+"""A mark is a row and an index entry, far from the others that are removed with it."""
 SMALLEST_INTEGER, LARGEST_INTEGER = -(2**63), 2**63 - 1
 
 
@@ -50,12 +54,12 @@ def write_slice(stream: int, snapshot: int, index: int, data: bytes, now: int) -
     yield queries.insert_slice(**key, written_at=now, data=data)
 
 
-def publish_snapshot(stream: int, info: SnapshotInfo, now: int) -> Procedure[bool]:
+def publish_snapshot(stream: int, info: SnapshotInfo) -> Procedure[bool]:
     published = yield from _published(stream)
     if info.id in published:
         return True
     slices = yield queries.list_slices(stream=stream)
-    written = sorted(index for snapshot, index, _ in slices if snapshot == info.id)
+    written = sorted(index for snapshot, index, _, _ in slices if snapshot == info.id)
     rows = yield queries.first_row_from(stream=stream, start=info.head.position)
     has_row = any((position, checksum) == info.head for position, _, checksum in rows)
     complete = has_row and written == list(range(info.slices))
@@ -64,13 +68,27 @@ def publish_snapshot(stream: int, info: SnapshotInfo, now: int) -> Procedure[boo
         yield queries.insert_snapshot(
             stream=stream, position=position, head_checksum=checksum, **asdict(info)
         )
-    else:
-        yield queries.delete_slices(stream=stream, snapshot=info.id)
-    long_ago = now - common.ABANDONED_SLICE_AGE_MS
-    recent = {snapshot for snapshot, _, written_at in slices if written_at >= long_ago}
-    for abandoned in {row[0] for row in slices} - recent - published.keys() - {info.id}:
-        yield queries.delete_slices(stream=stream, snapshot=abandoned)
     return complete
+
+
+def loose_slices(
+    slices: Rows, published: Collection[int], dropped: Collection[int], now: int
+) -> list[tuple[int, int, int]]:
+    """Snapshot, index and size of the slices of `dropped`, and of those abandoned long ago."""
+    long_ago = now - common.ABANDONED_SLICE_AGE_MS
+    recent = {snapshot for snapshot, _, written_at, _ in slices if written_at >= long_ago}
+    kept = recent.difference(dropped).union(published)
+    return [(snapshot, index, size) for snapshot, index, _, size in slices if snapshot not in kept]
+
+
+def drop_slices(stream: int, loose: Sequence[tuple[int, int, int]]) -> Procedure[int]:
+    """Remove the first few, unless they were published meanwhile, and return how many are done."""
+    published = yield from _published(stream)
+    count = _fitting(size for _, _, size in loose[:ROWS_PER_STEP])
+    for snapshot, index, _ in loose[:count]:
+        if snapshot not in published:
+            yield queries.delete_slice(stream=stream, snapshot=snapshot, number=index)
+    return count
 
 
 def delete_snapshot(stream: int, snapshot: int) -> Procedure[bool]:
@@ -78,7 +96,7 @@ def delete_snapshot(stream: int, snapshot: int) -> Procedure[bool]:
     first = yield queries.first_row_from(stream=stream, start=0)
     if common.is_last_base(snapshot, published.values(), first[0][0] if first else 0):
         return False
-    yield from _drop_snapshot(stream, snapshot)
+    yield queries.delete_snapshot(stream=stream, id=snapshot)
     return True
 
 
@@ -89,7 +107,7 @@ def prune_step(stream: int, base: SnapshotInfo, start: int) -> Procedure[int | N
         return None
     for info in published.values():
         if info.head.position < base.head.position:
-            yield from _drop_snapshot(stream, info.id)
+            yield queries.delete_snapshot(stream=stream, id=info.id)
     return (yield from drop_rows(stream, start, base.head.position))
 
 
@@ -100,18 +118,21 @@ def drop_rows(stream: int, start: int, keep: int) -> Procedure[int]:
     )
     if not rows:
         return keep
+    rows = rows[
+        : _fitting(size + len(unpack_marks(packed)) * _MARK_BYTES for _, packed, size in rows)
+    ]
     span = {"stream": stream, "first": rows[0][0], "last": rows[-1][0]}
-    marks = {mark for _, packed in rows for mark in unpack_marks(packed)}
+    marks = {mark for _, packed, _ in rows for mark in unpack_marks(packed)}
     yield queries.delete_marks(**span, marks=sorted(marks))
     yield queries.delete_rows(**span)
     return int(rows[-1][0]) + 1
 
 
-def delete_bodies(stream: int, base: SnapshotInfo, numbers: list[int]) -> Procedure[bool]:
+def delete_bodies(stream: int, base: SnapshotInfo, numbers: list[int]) -> Procedure[int | None]:
+    """How many of the ascending `numbers` are gone, or None if `base` is no longer published."""
     if base.id not in (yield from _published(stream)):
-        return False
-    yield queries.delete_bodies(stream=stream, numbers=numbers)
-    return True
+        return None
+    return (yield from _drop_bodies(stream, numbers))
 
 
 def erase_bodies(stream: int, start: int) -> Procedure[int | None]:
@@ -119,15 +140,26 @@ def erase_bodies(stream: int, start: int) -> Procedure[int | None]:
     rows = yield queries.list_body_numbers(
         stream=stream, first=start, last=LARGEST_INTEGER, limit=ROWS_PER_STEP
     )
-    yield queries.delete_bodies(stream=stream, numbers=[number for (number,) in rows])
-    return rows[-1][0] + 1 if len(rows) == ROWS_PER_STEP else None
+    numbers: list[int] = [number for (number,) in rows]
+    count = yield from _drop_bodies(stream, numbers)
+    return None if count == len(numbers) < ROWS_PER_STEP else numbers[count - 1] + 1
+
+
+def _drop_bodies(stream: int, numbers: list[int]) -> Procedure[int]:
+    sizes = dict.fromkeys(numbers, 0)
+    for number, size in (yield queries.list_body_sizes(stream=stream, numbers=numbers)):
+        sizes[number] += size
+    count = _fitting(sizes.values())
+    yield queries.delete_bodies(stream=stream, numbers=numbers[:count])
+    return count
+
+
+def unpublish_all(stream: int) -> Procedure[None]:
+    for snapshot in (yield from _published(stream)):
+        yield queries.delete_snapshot(stream=stream, id=snapshot)
 
 
 def finish_erasing(stream: int) -> Procedure[None]:
-    published = yield from _published(stream)
-    slices = yield queries.list_slices(stream=stream)
-    for snapshot in {row[0] for row in slices} | published.keys():
-        yield from _drop_snapshot(stream, snapshot)
     yield queries.delete_all_marks(stream=stream)
     yield queries.forget_deleted(stream=stream)
 
@@ -137,6 +169,12 @@ def _published(stream: int) -> Procedure[dict[int, SnapshotInfo]]:
     return {info.id: info for info in snapshots_from(rows)}
 
 
-def _drop_snapshot(stream: int, snapshot: int) -> Procedure[None]:
-    yield queries.delete_snapshot(stream=stream, id=snapshot)
-    yield queries.delete_slices(stream=stream, snapshot=snapshot)
+def _fitting(sizes: Iterable[int]) -> int:
+    """How many of the first rows make one step."""
+    count = total = 0
+    for size in sizes:
+        total += size
+        if count and total > BYTES_PER_STEP:
+            break
+        count += 1
+    return count

@@ -115,6 +115,15 @@ class SnapshotInfo(Struct, frozen=True):
     checksum: bytes
 
 
+class Space(NamedTuple):
+    """In bytes."""
+
+    free: int
+    """What the database can still take: free disk, and unused room within its own files."""
+    reserve: int
+    """The part of that which is kept for draining, pruning and deleting."""
+
+
 class LogReader(Protocol):
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
         """Rows from position `start` (or the first kept after it) on, in order.
@@ -137,6 +146,9 @@ class Store(LogReader, Protocol):
     async def close(self) -> None: ...
 
     async def ping(self) -> None: ...
+
+    async def space(self) -> Space | None:
+        """None if the store cannot see its disk."""
 
     def now(self) -> int:
         """The injected clock if there is one, else the database's. Does no I/O."""
@@ -212,6 +224,9 @@ class Store(LogReader, Protocol):
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
         """Remove every revision of `numbers`, unless `base` is no longer published."""
+
+    async def trim_log(self, stream: int, keep: int) -> None:
+        """Remove the rows before position `keep`, of a stream that needs no snapshot."""
 
     async def erase(self, stream: int) -> None:
         """Remove all that a deleted queue left but its last row, in short transactions."""

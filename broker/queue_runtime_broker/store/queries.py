@@ -130,7 +130,7 @@ first_row_from = Query(
     .limit(literal_column("1"))
 )
 list_row_marks = Query(
-    select(log.c.position, log.c.marks)
+    select(log.c.position, log.c.marks, func.length(log.c.events))
     .where(_OF_LOG, _in_range(log.c.position))
     .order_by(log.c.position)
     .limit(_LIMIT)
@@ -177,6 +177,7 @@ list_body_numbers = Query(
     .order_by(messages.c.number)
     .limit(_LIMIT)
 )
+list_body_sizes = Query(select(messages.c.number, func.length(messages.c.data)).where(_OF_NUMBERS))
 delete_bodies = Query(messages.delete().where(_OF_NUMBERS))
 
 list_snapshots = Query(select(snapshots).where(*_matching(snapshots, "stream")))
@@ -184,11 +185,10 @@ insert_snapshot = Query(snapshots.insert())
 delete_snapshot = _delete(snapshots, *_matching(snapshots, "id"))
 
 list_slices = Query(
-    select(slices.c.snapshot, slices.c.number, slices.c.written_at).where(
-        *_matching(slices, "stream")
-    )
+    select(
+        slices.c.snapshot, slices.c.number, slices.c.written_at, func.length(slices.c.data)
+    ).where(*_matching(slices, "stream"))
 )
 read_slice = Query(select(slices.c.data).where(*_matching(slices, "stream", "snapshot", "number")))
 insert_slice = Query(slices.insert())
 delete_slice = _delete(slices, *_matching(slices, "snapshot", "number"))
-delete_slices = _delete(slices, *_matching(slices, "snapshot"))

@@ -1,7 +1,7 @@
 """The part of a store that is the same on SQLite and PostgreSQL: all but the hot path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from queue_runtime_broker.store import procedures, queries
 from queue_runtime_broker.store.procedures import (
@@ -18,6 +18,7 @@ from queue_runtime_broker.store.protocol import (
     Label,
     LogRow,
     SnapshotInfo,
+    Space,
 )
 from queue_runtime_broker.store.queries import Call, Rows
 from queue_runtime_broker.store.schema import id_hash
@@ -36,6 +37,10 @@ class SqlStore(ABC):
     @abstractmethod
     async def _write(self, stream: int, procedure: Procedure[T]) -> T:
         """Run it as one durable transaction that holds the stream's lock."""
+
+    async def space(self) -> Space | None:
+        """A database server does not tell how much of its disk is free."""
+        return None
 
     async def read_marked(self, stream: int, mark: int, start: int, limit: int) -> list[LogRow]:
         while True:
@@ -107,23 +112,47 @@ class SqlStore(ABC):
         await self._write(stream, procedures.write_slice(stream, snapshot, index, data, self.now()))
 
     async def publish_snapshot(self, stream: int, info: SnapshotInfo) -> bool:
-        return await self._write(stream, procedures.publish_snapshot(stream, info, self.now()))
+        published = await self._write(stream, procedures.publish_snapshot(stream, info))
+        await self._drop_loose_slices(stream, [info.id])
+        return published
 
     async def delete_snapshot(self, stream: int, snapshot: int) -> bool:
-        return await self._write(stream, procedures.delete_snapshot(stream, snapshot))
+        deleted = await self._write(stream, procedures.delete_snapshot(stream, snapshot))
+        await self._drop_loose_slices(stream, [snapshot])
+        return deleted
+
+    async def _drop_loose_slices(self, stream: int, dropped: Collection[int] | None) -> None:
+        """A snapshot is unpublished first, so that its slices can go in steps. None means all."""
+        slices = await self._read(queries.list_slices(stream=stream))
+        published = [info.id for info in await self.list_snapshots(stream)]
+        if dropped is None:
+            dropped = {row[0] for row in slices}
+        loose = procedures.loose_slices(slices, published, dropped, self.now())
+        while loose:
+            del loose[: await self._write(stream, procedures.drop_slices(stream, loose))]
 
     async def prune_log(self, stream: int, base: SnapshotInfo) -> bool:
+        snapshots = [info.id for info in await self.list_snapshots(stream)]
         start: int | None = 0
         while start is not None and start < base.head.position:
             start = await self._write(stream, procedures.prune_step(stream, base, start))
+        await self._drop_loose_slices(stream, snapshots)
         return start is not None
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
-        for first in range(0, max(len(numbers), 1), ROWS_PER_STEP):
-            some = list(numbers[first : first + ROWS_PER_STEP])
-            if not await self._write(stream, procedures.delete_bodies(stream, base, some)):
+        left = sorted(set(numbers))
+        while True:
+            step = procedures.delete_bodies(stream, base, left[:ROWS_PER_STEP])
+            if (count := await self._write(stream, step)) is None:
                 return False
-        return True
+            del left[:count]
+            if not left:
+                return True
+
+    async def trim_log(self, stream: int, keep: int) -> None:
+        start = 0
+        while start < keep:
+            start = await self._write(stream, procedures.drop_rows(stream, start, keep))
 
     async def erase(self, stream: int) -> None:
         if not await self._read(queries.find_deleted(stream=stream)):
@@ -131,10 +160,10 @@ class SqlStore(ABC):
         number: int | None = SMALLEST_INTEGER
         while number is not None:
             number = await self._write(stream, procedures.erase_bodies(stream, number))
-        head = (await self.heads([stream])).get(stream)
-        start = 0
-        while head and start < head.position:
-            start = await self._write(stream, procedures.drop_rows(stream, start, head.position))
+        if head := (await self.heads([stream])).get(stream):
+            await self.trim_log(stream, head.position)
+        await self._write(stream, procedures.unpublish_all(stream))
+        await self._drop_loose_slices(stream, None)
         await self._write(stream, procedures.finish_erasing(stream))
 
     async def unerased_streams(self) -> list[int]:

@@ -15,15 +15,15 @@ from typing import Any
 from weakref import WeakSet
 
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.sqlite import errors
+from queue_runtime_broker.store.sqlite import errors, space
 
 _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",
     "checkpoint_fullfsync = ON",
     "cache_size = -16384",
-    "wal_autocheckpoint = 4000",
-    "journal_size_limit = 67108864",
+    # Some builds overwrite every freed page, so that deleting takes as much room as it frees.
+    "secure_delete = FAST",
 )
 
 _handles: "WeakSet[Handle]" = WeakSet()
@@ -87,7 +87,7 @@ class Handle:
             cached_statements=512,
         )
         try:
-            for pragma in _PRAGMAS:
+            for pragma in (*_PRAGMAS, *space.wal_pragmas(self.path)):
                 connection.execute(f"PRAGMA {pragma}")
         except BaseException:
             connection.close()

@@ -21,12 +21,13 @@ from queue_runtime_broker.store.protocol import (
     CatalogChange,
     Head,
     LogRow,
+    Space,
     Transaction,
     Verdict,
 )
 from queue_runtime_broker.store.queries import Call, Rows
 from queue_runtime_broker.store.sql import SqlStore
-from queue_runtime_broker.store.sqlite import setup, statements
+from queue_runtime_broker.store.sqlite import setup, space, statements
 from queue_runtime_broker.store.sqlite.handle import Handle
 from queue_runtime_broker.store.sqlite.writer import Writer
 
@@ -65,6 +66,11 @@ class SqliteStore(SqlStore):
     async def ping(self) -> None:
         self._open_writer().check_file()
         await self._fetch("SELECT level FROM qrt_format")
+
+    async def space(self) -> Space:
+        writer = self._open_writer()
+        ((used,),) = await self._fetch(space.BYTES_IN_USE)
+        return space.measure(writer.handle.path, used)
 
     def now(self) -> int:
         return common.milliseconds(self._clock)

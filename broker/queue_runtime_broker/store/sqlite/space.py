@@ -1,0 +1,45 @@
+"""How much room a SQLite database has left, and how much of it the write-ahead log may take."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from queue_runtime.limits import MIB
+from queue_runtime_broker.store.protocol import Space
+from queue_runtime_broker.store.sqlite import errors
+
+BYTES_IN_USE = """
+    SELECT (page_count - freelist_count) * page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+
+_LARGEST_RESERVE = 128 * MIB
+_PAGE_BYTES = 4096
+
+
+def _reserve(disk_size: int) -> int:
+    return min(disk_size // 6, _LARGEST_RESERVE) or _LARGEST_RESERVE
+
+
+def wal_pragmas(path: Path) -> tuple[str, str]:
+    """The log comes out of the reserve, so on a small disk it is checkpointed sooner."""
+    reserve = _reserve(shutil.disk_usage(path.parent).total)
+    return (
+        f"wal_autocheckpoint = {max(1, reserve // 8 // _PAGE_BYTES)}",
+        f"journal_size_limit = {reserve // 2}",
+    )
+
+
+def measure(path: Path, bytes_in_use: int) -> Space:
+    try:
+        # SQLite follows a symbolic link, and keeps its log beside the real file.
+        path = path.resolve()
+        disk, file_size = shutil.disk_usage(path.parent), path.stat().st_size
+    except OSError as error:
+        raise errors.translated(error, path) from error
+    reserve, wal_size = _reserve(disk.total), 0
+    with suppress(FileNotFoundError):
+        # The log is written over again, up to the size that it is cut back to.
+        wal_size = min(Path(f"{path}-wal").stat().st_size, reserve // 2)
+    # Pages in use that are still only in the log count against the file, which must take them.
+    return Space(max(0, disk.free + wal_size + file_size - bytes_in_use), reserve)
