@@ -15,6 +15,7 @@ from queue_runtime_broker.cli import output, units
 from queue_runtime_broker.cli.changing import change_settings
 from queue_runtime_broker.cli.connection import with_client
 from queue_runtime_broker.cli.options import Json, QueueName, Url, Yes, duration, moment, parsed
+from queue_runtime_broker.engine.names import needs_own_name, with_suffix
 
 T = TypeVar("T")
 
@@ -220,16 +221,14 @@ def stats_at_stake(queue: str, url: str | None) -> QueueStats:
 
 
 def by_whole_name(url: str | None, queue: str, work: Callable[[Client], Awaitable[T]]) -> T:
-    """`with_client` for what cannot be undone. On a broker that has no `orders`, that name reaches
-    `orders.fifo`, so deleting `orders` twice would delete two queues."""
+    """`with_client` for what cannot be undone. It refuses an alias before any question is asked,
+    and also on a server of an earlier release, which would follow it."""
 
     async def checked(client: Client) -> T:
         if client.capabilities.provider == BROKER_CAPABILITIES.provider:
             names = {definition.name for definition in await client.list_queues()}
-            if queue not in names and f"{queue}.fifo" in names:
-                raise QueueNotFound(
-                    f"there is no queue {queue!r}; if you mean '{queue}.fifo', give its whole name"
-                )
+            if queue not in names and with_suffix(queue) in names:
+                raise needs_own_name(queue, with_suffix(queue))
         return await work(client)
 
     return with_client(url, checked)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from queue_runtime.errors import InvalidArgument, Unauthorized
+from queue_runtime_broker.engine.names import without_suffix
 
 _KEY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 # A secret has to fit in an Azure connection string, where ';' ends it.
@@ -64,7 +65,7 @@ class Key:
         """Whether the key may know of the queue: list it, and read its settings and counts."""
         if self.queues is None:
             return True
-        bare = queue.removesuffix(".fifo")
+        bare = without_suffix(queue)
         return any(_matches(parts, queue) or _matches(parts, bare) for parts in self._patterns)
 
     def allows(self, right: Right, queue: str | None) -> bool:

@@ -102,6 +102,8 @@ class MemoryDatabase:
         catalog, deleted = dict(self.catalog), set()
         for change in changes:
             row = change.row
+            if guard := change.guard:
+                guard.check([r for r in catalog.values() if r.name.lower() in guard.lowered])
             found = catalog.get(row.name)
             if change.operation == "create":
                 if found is not None:
@@ -200,6 +202,10 @@ class MemoryStore:
         if found is not None or not ignore_case:
             return found
         return next((r for r in await self.list_queues() if r.name.lower() == name.lower()), None)
+
+    async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
+        self._check_open()
+        return [row for row in self.database.catalog.values() if row.name.lower() in lowered]
 
     async def list_queues(self) -> list[CatalogRow]:
         self._check_open()

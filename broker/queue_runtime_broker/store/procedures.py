@@ -10,7 +10,7 @@ from typing import TypeVar
 from msgspec.structs import asdict
 
 from queue_runtime_broker.store import common, queries
-from queue_runtime_broker.store.protocol import CatalogChange, Head, SnapshotInfo
+from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, Head, SnapshotInfo
 from queue_runtime_broker.store.queries import Call, Rows
 from queue_runtime_broker.store.schema import unpack_marks
 
@@ -28,6 +28,12 @@ SMALLEST_INTEGER, LARGEST_INTEGER = -(2**63), 2**63 - 1
 def change_catalog(changes: Sequence[CatalogChange]) -> Procedure[None]:
     for change in changes:
         row = change.row
+        if guard := change.guard:
+            namesakes: list[CatalogRow] = []
+            for name in guard.lowered:
+                rows = yield queries.find_queue_in_any_case(lowered=name)
+                namesakes += (CatalogRow(*each) for each in rows)
+            guard.check(namesakes)
         found = yield queries.find_queue(name=row.name)
         if change.operation == "create":
             if found:

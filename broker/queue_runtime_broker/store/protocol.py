@@ -95,10 +95,21 @@ class CatalogRow(Struct, frozen=True):
     updated_at: int
 
 
+class NameGuard(Struct, frozen=True):
+    """A condition on a new queue's name, checked in the transaction that creates it."""
+
+    lock: int
+    """Creations with the same lock, a stream id that no stream has, take turns."""
+    lowered: Sequence[str]
+    check: Callable[[list[CatalogRow]], None]
+    """Is given the queues with those names in any case, perhaps on another thread. It may raise."""
+
+
 class CatalogChange(Struct, frozen=True):
     operation: str
     """`create` (raises `QueueExists` if the name is taken), `update` or `delete`."""
     row: CatalogRow
+    guard: NameGuard | None = None
 
 
 class SnapshotInfo(Struct, frozen=True):
@@ -188,6 +199,9 @@ class Store(LogReader, Protocol):
 
     async def find_queue(self, name: str, *, ignore_case: bool = False) -> CatalogRow | None:
         """With `ignore_case`, an exact match still wins."""
+
+    async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
+        """The queues whose names, in lower case, are among these."""
 
     async def list_queues(self) -> list[CatalogRow]:
         """By name, in code point order."""

@@ -98,6 +98,13 @@ class SqlStore(ABC):
             rows = await self._read(queries.find_queue_in_any_case(lowered=name.lower()))
         return CatalogRow(*rows[0]) if rows else None
 
+    async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
+        return [
+            CatalogRow(*row)
+            for name in filter(_is_storable, lowered)
+            for row in await self._read(queries.find_queue_in_any_case(lowered=name))
+        ]
+
     async def list_queues(self) -> list[CatalogRow]:
         return [CatalogRow(*row) for row in await self._read(queries.list_queues())]
 
