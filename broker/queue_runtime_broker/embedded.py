@@ -25,7 +25,7 @@ from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.content import Content, Delivery, draft_of, note_of
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.engine.transactions import no_such_queue
+from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import replay_step
 from queue_runtime_broker.history.times import ms_of as ms_of
@@ -226,7 +226,7 @@ class EmbeddedProvider:
         return await replay_step(self.engine, queue, query, self._actor)
 
     async def ping(self) -> None:
-        await self.engine.store.ping()
+        await self.engine.ping()
 
     async def close(self) -> None:
         """The engine is its maker's to close."""

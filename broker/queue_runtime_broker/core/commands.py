@@ -120,7 +120,7 @@ class Receive(Command[list[Grant]]):
     grouped: bool = False
     """On a session queue, take from any sessions, each held just while its messages are locked."""
     consume: bool = False
-    """Remove instead of locking."""
+    """Receive and delete: lock just long enough to read the bodies. `Consume` then removes them."""
     deferred: Sequence[int] | None = None
     """Take exactly these deferred messages."""
     max_bytes: int = 16 * 1024 * 1024
@@ -156,6 +156,12 @@ class Settle(Command[None]):
     note: Note | None = None
     late: bool = False
     """Accept an expired token if nobody has received the message since."""
+
+
+class Consume(Command[None]):
+    """The second half of a receive-and-delete. All or nothing."""
+
+    tokens: Sequence[bytes]
 
 
 class Renew(Command[int]):

@@ -27,6 +27,7 @@ _DECISIONS: dict[type, Callable[[QueueState, Any, int, Caller], Decision[Any]]] 
     cmd.Peek: receiving.peek,
     cmd.Front: receiving.front,
     cmd.Settle: settling.settle,
+    cmd.Consume: settling.consume,
     cmd.Renew: settling.renew,
     cmd.AcceptSession: sessions.accept,
     cmd.RenewSession: sessions.renew,
@@ -49,7 +50,7 @@ _USES = (cmd.Send, cmd.Receive, cmd.Peek, cmd.AcceptSession, cmd.Settle, cmd.Ren
 
 
 def decide(state: QueueState, command: Command[R], now: int, caller: Caller) -> Decision[R]:
-    """Raises a `QueueError` to refuse. Nothing due at `now` may be left in `state`."""
+    """Raises a `QueueError` to refuse."""
     decision: Decision[R] | None = None
     if request := command.request:
         slot = requests.slot_of(type(command), caller.name, request.slot)

@@ -1,6 +1,6 @@
 """Every state transition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Any
 
@@ -30,21 +30,26 @@ _OTHER_REASON_KEYS = range(3, 256)
 _ANSWER_SWEEP_MS = 60_000
 
 
-def evolve(state: QueueState, event: ev.Event, now: int) -> None:
+def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
+    """Apply an event, and return the keys of the sessions that it touched."""
     kind = type(event)
     if kind in _QUEUE_CHANGES:
-        _QUEUE_CHANGES[kind](state, event, now)
-    elif isinstance(event, ev.SessionEvent):
+        return _QUEUE_CHANGES[kind](state, event, now) or ()
+    if isinstance(event, ev.SessionEvent):
         key = session_key(event.session)
         session = state.sessions.get(key) or Session(event.session)
         state.put_session(key, _changed_session(state, session, event, now))
         state.review_session(key)
-    elif isinstance(event, ev.MessageEvent) and kind is not ev.Suppressed:
+        return (key,)
+    if isinstance(event, ev.MessageEvent) and kind is not ev.Suppressed:
         entries = state.lift(event.sequences)
         _MESSAGE_CHANGES[kind](state, entries, event, now)
         if state.settings.sessions:
-            for key in dict.fromkeys([entry.session for entry in entries]):
+            touched = dict.fromkeys([entry.session for entry in entries])
+            for key in touched:
                 state.review_session(key)
+            return touched
+    return ()
 
 
 # Messages. Each function changes lifted entries, and places them again unless they are gone.
@@ -213,7 +218,7 @@ def _changed_session(
 # The queue as a whole
 
 
-def _sent(state: QueueState, event: ev.Sent, now: int) -> None:
+def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
     totals = state.totals
     sessions: dict[str, bytes] = {}
     entries, ahead = [], totals.next_rank - event.first
@@ -246,9 +251,9 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> None:
             state.put_session(key, Session(session_id))
         elif session.turn or session.lock:
             # A message at its tail changes nothing for a session that is in line or held.
-            state.stirred.add(key)
             continue
         state.review_session(key)
+    return sessions.values()
 
 
 def _remember_key(state: QueueState, key: bytes, now: int) -> None:
@@ -304,7 +309,7 @@ def _deleted(state: QueueState, event: ev.Event, now: int) -> None:
     state.totals.deleted = True
 
 
-_QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], None]] = {
+_QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection[bytes] | None]] = {
     ev.Sent: _sent,
     ev.Answered: _answered,
     ev.Configured: _configured,

@@ -34,6 +34,7 @@ from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.core.tokens import lock_digest, message_tokens, session_key
 
 _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
+_CONSUME_LOCK_MS = 60_000
 
 
 def receive(state: QueueState, command: Receive, now: int, caller: Caller) -> Decision[list[Grant]]:
@@ -45,7 +46,7 @@ def receive_with(
 ) -> Decision[list[Grant]]:
     check_receiving(state)
     check_max_messages(command.max_messages)
-    until = lock_end(state, command.lock_ms, now)
+    until = lock_end(state, _CONSUME_LOCK_MS if command.consume else command.lock_ms, now)
     lane = DEAD_LANE if command.dead else PLAIN_LANE
     if command.session is not None:
         lane, session = held_session(state, command.session)
@@ -68,9 +69,6 @@ def receive_with(
         for entry in taken:
             entry.deliveries += 1
             entry.first_received_at = entry.first_received_at or now
-    if command.consume:
-        events.append(ev.Removed(sequences, "consumed"))
-        return Decision(events, [Grant(entry) for entry in taken])
     tokens = make_tokens(sequences)
     locks = list(map(lock_digest, tokens))
     events.append(ev.Locked(sequences, locks, 0 if command.session else until))

@@ -37,8 +37,12 @@ def send(state: QueueState, command: Send, now: int, caller: Caller) -> Decision
     writes: list[Write] = []
     placements: list[ev.Event] = []
     new_keys: dict[bytes, tuple[int, int]] = {}
+    # A new message must not overtake scheduled ones that are due and still await activation.
+    waits_its_turn = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
     for draft in command.drafts:
         message = _admit(state, draft, now)
+        if waits_its_turn and not (draft.enqueued_at or draft.deferred or draft.dead_letter):
+            message.due = message.due or now
         if message.keys:
             if original := _original(state, message, len(draft.keys), new_keys, now):
                 replies.append(Accepted(original, True))

@@ -6,7 +6,7 @@ from queue_runtime import checks
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime.provider import Action
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Caller, Decision, Note, Renew, Settle, Write
+from queue_runtime_broker.core.commands import Caller, Consume, Decision, Note, Renew, Settle, Write
 from queue_runtime_broker.core.lookups import LONGEST_MS, check_batch, lock_end
 from queue_runtime_broker.core.records import LOCKED, MAX_DELIVERIES_REASON, Entry
 from queue_runtime_broker.core.settings import MAX_AMENDMENTS
@@ -34,6 +34,11 @@ def settle(state: QueueState, command: Settle, now: int, caller: Caller) -> Deci
         event = ev.Deferred if action is Action.DEFER else ev.Released
         decision.events.append(event(sequences))
     return decision
+
+
+def consume(state: QueueState, command: Consume, now: int, caller: Caller) -> Decision[None]:
+    entries = _locked_by(state, command.tokens, late=False)
+    return Decision([ev.Removed([entry.sequence for entry in entries], "consumed")], None)
 
 
 def failed(state: QueueState, entries: Sequence[Entry], failure: ev.Event) -> list[ev.Event]:

@@ -68,9 +68,6 @@ class QueueState:
         self.answer_expiry = Table(24, 24, journal)
         self.reasons: Map[int, Reason] = Map(journal)
 
-        self.stirred: set[bytes] = set()
-        """Sessions that events touched. Not part of the state: whoever wakes waiters empties it."""
-
     def tables(self) -> dict[str, Table]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
 
@@ -116,6 +113,11 @@ class QueueState:
     def next_deadline(self) -> int | None:
         timer = self.timers.first()
         return None if timer is None else int.from_bytes(timer[:8])
+
+    def is_overdue(self, now: int) -> bool:
+        """Whether some deadline has lapsed and is not applied yet."""
+        deadline = self.next_deadline()
+        return deadline is not None and deadline <= now
 
     def first_rank(self, lane: bytes, status: int) -> int:
         """The rank of the lane's first message with that status, or more than any rank."""
@@ -207,7 +209,6 @@ class QueueState:
 
     def review_session(self, key: bytes) -> None:
         """After a change to a session or its messages: line it up, stand it down or forget it."""
-        self.stirred.add(key)
         session = self.sessions.get(key)
         if session is None:
             return

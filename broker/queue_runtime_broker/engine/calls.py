@@ -14,9 +14,10 @@ from queue_runtime_broker.core.commands import (
     Send,
     SetSessionState,
 )
+from queue_runtime_broker.engine.call import Call
 from queue_runtime_broker.engine.committer import Committer
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.engine.stream import Call, Stream
+from queue_runtime_broker.engine.stream import Stream
 
 
 def closed() -> ConnectionFailed:
@@ -43,7 +44,7 @@ class Calls:
         elif isinstance(command, SetSessionState):
             size = len(command.state or b"")
         # Long polls get half the room, so that they cannot keep out the sends that would end them.
-        if self.count >= options.max_pending_calls >> wait:
+        if self.count >= (options.max_pending_calls // 2 if wait else options.max_pending_calls):
             raise Throttled(f"the broker is overloaded: {self.count:,} calls are under way")
         if size and self._size and self._size + size > options.max_pending_bytes:
             raise Throttled(f"the broker is overloaded: {self._size:,} bytes await a commit")
@@ -68,17 +69,15 @@ class Calls:
         self._enqueue(self._runtime.stream(name), Call(command, Caller(actor), future, 0))
 
     def _enqueue(self, stream: Stream, call: Call) -> None:
-        stream.used_at = self._runtime.loop.time()
-        stream.pending.append(call)
-        if not stream.owned:
-            self._committer.schedule(stream)
+        stream.submit(call, self._runtime.loop.time())
+        self._committer.schedule(stream)
 
     def stop_waiting(self, name: str, call: Call) -> None:
         """Give a long poll one last try, against the latest state."""
         call.may_wait = False
         if call.lane is not None:
             stream = self._runtime.stream(name)
-            stream.unpark(call)
+            stream.waiters.unpark(call)
             if not call.future.done():
                 self._enqueue(stream, call)
 
@@ -89,11 +88,11 @@ class Calls:
         actor: str,
         wait: float,
         stop: asyncio.Future[Any] | None,
-        give_back: Callable[[Call], None],
+        on_undelivered: Callable[[Call], None],
     ) -> Call:
-        """Run a command that takes locks; if cancelled, `give_back` hears of any that it took."""
+        """Run a command that takes locks; if it is cancelled, `on_undelivered` releases them."""
         call = self.submit(name, command, actor, wait > 0)
-        call.give_back = give_back
+        call.on_undelivered = on_undelivered
 
         def end_wait(_: object = None) -> None:
             self.stop_waiting(name, call)
@@ -105,7 +104,7 @@ class Calls:
             await call.future
         except asyncio.CancelledError:
             end_wait()
-            call.forsake()
+            call.release_undelivered()
             raise
         finally:
             self.finish(call)

@@ -1,6 +1,5 @@
 """Changes that reach beyond one stream: a queue's name and settings, and moves between queues."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -16,11 +15,11 @@ from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.engine.calls import closed
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.locked import commit_locked
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.round import Round
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
-from queue_runtime_broker.engine.transactions import commit_locked
 from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow
 
 R = TypeVar("R")
@@ -70,8 +69,7 @@ def _reconfigure(round: Round, change: Change, actor: str) -> list[CatalogChange
     if settings == round.state.settings:
         return []
     round.execute(cmd.Configure(settings), Caller(actor))
-    round.stream.changed = True
-    round.state.stirred.update(lane for lane in round.stream.parked if isinstance(lane, bytes))
+    round.stream.waiters.wake_all()
     return [CatalogChange("update", _row(round))]
 
 
@@ -89,7 +87,7 @@ class Catalog:
         if self._runtime.closing:
             raise closed()
         stream = Stream(name)
-        stream.replica = Replica(self._runtime.random_id())
+        stream.attach(Replica(self._runtime.random_id()))
         return info_of(await self._commit([stream], configure))
 
     async def update(self, name: str, change: Change, actor: str) -> QueueInfo:
@@ -125,7 +123,6 @@ class Catalog:
             if not rounds[0].execute(taken, Caller(actor)):
                 return False, []
             rounds[1].execute(cmd.Send([draft for _, draft in moves]), Caller(actor))
-            rounds[1].stream.changed = rounds[0].stream.changed = True
             return True, _reconfigure(rounds[0], change, actor) if change else []
 
         if source == target:
@@ -140,16 +137,12 @@ class Catalog:
         async with self._committer.owning(names) as streams:
             try:
                 return await self._commit(streams, work)
-            except asyncio.CancelledError:
-                for stream in streams:
-                    stream.stale = True
-                raise
             finally:
                 for stream in streams:
-                    stream.used_at = self._runtime.loop.time()
+                    stream.mark_used(self._runtime.loop.time())
                     if stream.replica is not None and stream.replica.state.totals.deleted:
-                        stream.replica = None
-                        stream.disarm()
+                        stream.drop_replica()
+                        stream.timer.cancel()
 
     async def _commit(
         self, streams: list[Stream], work: Callable[[list[Round]], tuple[R, list[CatalogChange]]]

@@ -1,8 +1,38 @@
-"""Group commit, and who owns a stream when.
+"""Group commit: the one writer of an engine, and the scheduler around it.
 
-Streams with work line up for one writer, which puts whatever arrived during the last commit into
-the next. A stream that needs more (loading, catching up, a lock, a doubtful commit) leaves the
-line for a task of its own, so that it holds up no other.
+Theory of operation
+-------------------
+
+A call is appended to its stream's pending calls, and the stream joins the ready queue. The writer
+task repeats four steps:
+
+1. It takes streams from the ready queue until the commit's budget is spent, and opens a `Round` on
+   each. A round decides the stream's calls and applies their events in memory.
+2. It sends every round's log row to the store in one transaction. Each row names the head that it
+   expects, and the store gives a verdict for each stream.
+3. An accepted round is committed, which answers its callers. A refused round is rolled back, and
+   its calls are decided again later, against the newer state.
+4. It releases the streams. Those with calls that arrived meanwhile join the ready queue again.
+
+So one commit carries whatever arrived during the last one, and no timer adds latency. A round
+without events still has its head checked, so no reply rests on a stale replica.
+
+The writer never waits for a single stream. A stream that has to load, catch up with another
+process, wait for the database's lock or learn the outcome of a commit does so in a task of its
+own. `stream.py` has the table of phases and steps.
+
+What a failure leads to:
+
+    The store says           The round is              The stream then
+    -----------------------  ------------------------  ------------------------------------------
+    CONFLICT                 rolled back, to retry     catches up, and commits under its lock
+    BUSY or CLOCK            rolled back, to retry     commits under its lock
+    OutcomeUnknown           left open                 finds out the outcome (`recovery.py`)
+    another transient error  rolled back, calls fail   keeps its waiters, and tries in a second
+    a permanent error        rolled back, calls fail   is stopped for two seconds, then reloaded
+
+After a permanent error in a commit of several streams, each first tries alone under its lock, so
+that one stream's fault does not fail the others.
 """
 
 import asyncio
@@ -10,6 +40,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from queue_runtime.errors import (
@@ -19,144 +50,141 @@ from queue_runtime.errors import (
     QueueNotFound,
     TransientError,
 )
-from queue_runtime_broker.engine import transactions
+from queue_runtime_broker.engine.failures import Failures
+from queue_runtime_broker.engine.loading import catch_up, load, mark_contended
+from queue_runtime_broker.engine.locked import commit_locked
+from queue_runtime_broker.engine.recovery import interrupted, resolve_unknown_outcome
 from queue_runtime_broker.engine.round import Round
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.engine.stream import Stream
+from queue_runtime_broker.engine.stream import COMMITTING, Step, Stream
 from queue_runtime_broker.store.protocol import CatalogChange, Verdict
 
 logger = logging.getLogger("queue_runtime.broker")
 
 _RETRY_MS = 1_000
-_BROKEN_SECONDS = 2
-_LONGEST_TIMER_SECONDS = 60
+_STOPPED_SECONDS = 2
 
 
 class Committer:
-    def __init__(self, runtime: Runtime, at_rest: Callable[[Stream], None]) -> None:
-        """`at_rest` is told whenever a loaded stream has nothing uncommitted."""
+    def __init__(
+        self, runtime: Runtime, failures: Failures, on_committed: Callable[[Stream], None]
+    ) -> None:
+        """`on_committed` is called whenever a loaded stream has no uncommitted changes."""
         self._runtime = runtime
-        self._at_rest = at_rest
-        self._line: deque[Stream] = deque()
-        self._wakeup: asyncio.Future[None] | None = None
+        self._failures = failures
+        self._on_committed = on_committed
+        self._ready: deque[Stream] = deque()
+        self._has_ready = asyncio.Event()
         runtime.spawn(self._write_forever())
 
+    # Scheduling
+
     def schedule(self, stream: Stream) -> None:
-        """See to whatever the stream needs, unless its owner is going to."""
+        """Start the stream's next step. If it has an owner, that happens when it is released."""
         if stream.owned:
             return
-        work = stream.has_work()
-        if stream.replica is None:
-            if not (work or stream.parked):
-                return
-            self._go_alone(stream, self._load(stream))
-        elif work and stream.contended_until and stream.contended_until > self._runtime.loop.time():
-            self._go_alone(stream, self._commit_contended(stream))
-        elif stream.stale:
-            self._go_alone(stream, transactions.follow(self._runtime, stream, self._runtime.store))
-        elif work:
-            stream.owned = True
-            self._line.append(stream)
-            if self._wakeup is not None and not self._wakeup.done():
-                self._wakeup.set_result(None)
+        runtime = self._runtime
+        match stream.next_step(runtime.loop.time()):
+            case Step.GROUP_COMMIT:
+                stream.enqueue()
+                self._ready.append(stream)
+                self._has_ready.set()
+            case Step.LOAD:
+                self._run_in_own_task(stream, self._load(stream))
+            case Step.LOCKED_COMMIT:
+                self._run_in_own_task(stream, self._commit_contended(stream))
+            case Step.CATCH_UP:
+                self._run_in_own_task(stream, catch_up(runtime, stream, runtime.store))
 
     @asynccontextmanager
     async def owning(self, names: Sequence[str]) -> AsyncIterator[list[Stream]]:
-        held: dict[str, Stream] = {}
+        """Own these streams exclusively. Everybody claims in name order, so nobody deadlocks."""
+        claims: dict[str, tuple[Stream, asyncio.Future[None]]] = {}
         try:
             for name in sorted(names):
-                held[name] = await self._claim(self._runtime.stream(name))
-            yield [held[name] for name in names]
+                stream = self._runtime.stream(name)
+                claims[name] = stream, (granted := stream.claim())
+                await granted
+            yield [claims[name][0] for name in names]
         finally:
-            for stream in held.values():
-                self._release(stream)
-
-    async def _claim(self, stream: Stream) -> Stream:
-        if stream.owned:
-            claim = self._runtime.loop.create_future()
-            stream.claims.append(claim)
-            try:
-                await claim
-            except asyncio.CancelledError:
-                if claim.done() and not claim.cancelled():
+            for stream, granted in claims.values():
+                if not granted.cancelled() and granted.exception() is None:
                     self._release(stream)
-                raise
-        stream.owned = True
-        return stream
 
-    def _release(self, stream: Stream, not_before: int = 0) -> None:
-        if stream.replica is not None:
-            self._arm(stream, stream.replica.state.next_deadline(), not_before)
-            self._at_rest(stream)
-        elif not_before and stream.parked:
-            self._arm(stream, not_before, 0)
-        while stream.claims:
-            if not (claim := stream.claims.popleft()).done():
-                claim.set_result(None)
-                return
-        stream.owned = False
-        if not not_before:
+    def _release(self, stream: Stream, retry_at: int = 0) -> None:
+        """Give up ownership. With `retry_at`, no next step starts before that time."""
+        try:
+            if stream.replica is not None:
+                self._set_timer(stream, stream.replica.state.next_deadline(), retry_at)
+                self._on_committed(stream)
+        except Exception as error:
+            self._failures.report(f"the upkeep of queue {stream.name!r}", error)
+        stream.release()
+        if not retry_at:
             self.schedule(stream)
         self.forget_if_unused(stream)
 
     def forget_if_unused(self, stream: Stream) -> None:
-        if stream.replica or stream.owned or stream.parked or stream.timer or stream.broken:
-            return
-        if self._runtime.streams.get(stream.name) is stream:
+        if stream.is_unused() and self._runtime.streams.get(stream.name) is stream:
             del self._runtime.streams[stream.name]
 
-    # Deadlines
-
-    def _arm(self, stream: Stream, deadline: int | None, not_before: int) -> None:
+    def _set_timer(self, stream: Stream, deadline: int | None, not_before: int = 0) -> None:
         # A timer that is set too early stays: firing in vain costs less than moving it each commit.
-        if deadline is None or (stream.deadline is not None and stream.deadline <= deadline):
-            return
-        stream.disarm()
-        stream.deadline = max(deadline, not_before)
-        delay = min((stream.deadline - self._runtime.store.now()) / 1000, _LONGEST_TIMER_SECONDS)
-        stream.timer = self._runtime.clock.call_later(max(delay, 0), lambda: self._fire(stream))
+        if deadline is not None and not stream.timer.fires_by(deadline):
+            runtime, on_timer = self._runtime, partial(self._on_timer, stream)
+            stream.timer.set(
+                max(deadline, not_before), runtime.store.now(), runtime.clock, on_timer
+            )
 
-    def _fire(self, stream: Stream) -> None:
-        deadline = stream.deadline
-        stream.timer = stream.deadline = None
+    def _on_timer(self, stream: Stream, deadline: int | None) -> None:
         if stream.owned or self._runtime.closing:
             return
         if stream.replica is not None:
             deadline = stream.replica.state.next_deadline()
         if deadline is not None and deadline <= self._runtime.store.now():
-            stream.due = True
+            stream.mark_due()
             self.schedule(stream)
         else:
-            self._arm(stream, deadline, 0)
+            self._set_timer(stream, deadline)
 
-    # The group
+    # The writer
 
     async def _write_forever(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
         while True:
-            if self._line:
-                # Those just answered get to queue their next calls, and share this commit.
+            if self._ready:
+                # The callers just answered get to submit their next calls, and share this commit.
                 await asyncio.sleep(0)
             else:
-                self._wakeup = self._runtime.loop.create_future()
-                await self._wakeup
-            if rounds := self._decide_group():
-                await self._commit_group(rounds)
+                self._has_ready.clear()
+                await self._has_ready.wait()
+            rounds: list[Round] = []
+            try:
+                self._decide_group(rounds)
+                if rounds:
+                    await self._commit_group(rounds)
+            except (Exception, asyncio.CancelledError) as error:
+                if task.cancelling():
+                    raise
+                self._failures.report("the writer", error)
+                self._abort_group(rounds)
 
-    def _decide_group(self) -> list[Round]:
-        runtime, rounds = self._runtime, []
+    def _decide_group(self, rounds: list[Round]) -> None:
+        runtime = self._runtime
         now, budget = runtime.store.now(), runtime.budget()
-        while self._line and not budget.spent():
-            stream = self._line.popleft()
+        while self._ready and not budget.spent():
+            stream = self._ready.popleft()
+            stream.join_commit()
             assert stream.replica is not None
-            round = Round(stream, stream.replica, now, budget)
+            rounds.append(round := Round(stream, stream.replica, now, budget))
             try:
                 round.run_calls()
                 round.seal(runtime.random(16))
-                rounds.append(round)
             except Exception as error:
-                round.undo(error)
+                round.rollback(error)
                 self._fail(stream, error)
-        return rounds
+                rounds.pop()
 
     async def _commit_group(self, rounds: list[Round]) -> None:
         runtime = self._runtime
@@ -164,93 +192,101 @@ class Committer:
             verdicts = await runtime.store.append([round.append for round in rounds])
         except asyncio.CancelledError:
             for round in rounds:
-                round.undo(transactions.interrupted())
+                round.rollback(interrupted())
             raise
         except Exception as error:
             for round in rounds:
                 self._after_failed_commit(round, error, alone=len(rounds) == 1)
             return
         for round, verdict in zip(rounds, verdicts, strict=True):
+            stream = round.stream
             if verdict is Verdict.ACCEPTED:
-                round.keep(runtime.bodies)
+                round.commit(runtime.bodies)
+                self._release(stream)
+                continue
+            round.rollback()
+            mark_contended(runtime, stream)
+            if verdict is Verdict.CONFLICT:
+                # Catch up before taking the lock, because there may be a long way to go.
+                self._run_in_own_task(stream, catch_up(runtime, stream, runtime.store))
             else:
-                round.undo()
-                self._insist(round.stream)
-                # Catch up outside the lock first: there may be a long way to go.
-                if verdict is Verdict.CONFLICT:
-                    self._go_alone(
-                        round.stream, transactions.follow(runtime, round.stream, runtime.store)
-                    )
-                    continue
-            self._release(round.stream)
+                self._release(stream)
 
     def _after_failed_commit(self, round: Round, error: Exception, *, alone: bool) -> None:
         if isinstance(error, OutcomeUnknown) and round.append.row is not None:
-            self._go_alone(round.stream, transactions.resolve_doubt(self._runtime, [round]))
+            self._run_in_own_task(round.stream, resolve_unknown_outcome(self._runtime, [round]))
         elif isinstance(error, OutcomeUnknown) or not (alone or isinstance(error, TransientError)):
-            # A read can simply be repeated; and a fault of one stream must not fail the others.
-            round.undo()
-            self._insist(round.stream)
+            # A read can simply be repeated, and a fault of one stream must not fail the others.
+            round.rollback()
+            mark_contended(self._runtime, round.stream)
             self._release(round.stream)
         else:
-            round.undo(error)
+            round.rollback(error)
             self._fail(round.stream, error)
 
-    def _insist(self, stream: Stream) -> None:
-        transactions.mark_contended(self._runtime, stream)
+    def _abort_group(self, rounds: list[Round]) -> None:
+        """After a fault in the writer itself, trust no replica that it holds, and leave no call
+        unanswered. The queues load again on their next call."""
+        for round in rounds:
+            if round.stream.phase is COMMITTING:
+                round.fail_calls(OutcomeUnknown("the broker failed during the commit"))
+        for stream in list(self._runtime.streams.values()):
+            if stream.phase is COMMITTING:
+                stream.fail(ConnectionFailed("the broker failed before this call's turn came"))
+                self._release(stream)
+        while self._ready:
+            (stream := self._ready.popleft()).join_commit()
+            stream.fail_pending(ConnectionFailed("the broker failed before this call's turn came"))
+            self._release(stream, self._runtime.store.now() + _RETRY_MS)
 
-    # A stream by itself
+    # Steps in a task of their own
 
-    def _go_alone(self, stream: Stream, work: Coroutine[Any, Any, object]) -> None:
-        stream.owned = True
-        self._runtime.spawn(self._run_alone(stream, work)).add_done_callback(lambda _: work.close())
+    def _run_in_own_task(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
+        stream.make_exclusive()
+        task = self._runtime.spawn(self._run_and_release(stream, step))
+        # The step never starts if the task is cancelled first.
+        task.add_done_callback(lambda _: step.close())
 
-    async def _run_alone(self, stream: Stream, work: Coroutine[Any, Any, object]) -> None:
+    async def _run_and_release(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
         try:
-            await work
+            await step
         except Exception as error:
             self._fail(stream, error)
         else:
             self._release(stream)
 
     async def _load(self, stream: Stream) -> None:
-        if stream.broken is not None:
-            error, until = stream.broken
-            if until > self._runtime.loop.time():
-                stream.due = False
-                stream.fail_all(type(error)(*error.args))
-                return
-            stream.broken = None
-        await transactions.load(self._runtime, stream)
+        if error := stream.why_stopped(self._runtime.loop.time()):
+            stream.fail(type(error)(*error.args))
+        else:
+            await load(self._runtime, stream)
 
     async def _commit_contended(self, stream: Stream) -> None:
         def run_calls(rounds: list[Round]) -> Sequence[CatalogChange]:
             rounds[0].run_calls()
             return ()
 
-        await transactions.commit_locked(self._runtime, [stream], run_calls)
+        await commit_locked(self._runtime, [stream], run_calls)
         if stream.pending:
             await asyncio.sleep(0)
 
     def _fail(self, stream: Stream, error: Exception) -> None:
-        """Tell the waiting calls, and give up ownership."""
-        due, stream.due = stream.due, False
+        """Tell the stream's callers, and give up ownership."""
+        runtime = self._runtime
         if isinstance(error, TransientError):
             logger.warning("queue %r cannot commit: %s", stream.name, error)
             if isinstance(error, OutcomeUnknown):
                 error = ConnectionFailed("the database failed before this call's turn came")
             stream.fail_pending(error)
-            retry_at = self._runtime.store.now() + _RETRY_MS
-            if due and stream.replica is None:
-                self._arm(stream, retry_at, 0)
-            self._release(stream, not_before=retry_at)
+            retry_at = runtime.store.now() + _RETRY_MS
+            if (stream.take_due() or stream.waiters) and stream.replica is None:
+                self._set_timer(stream, retry_at)
+            self._release(stream, retry_at)
             return
         if not isinstance(error, QueueError):
-            logger.error("queue %r failed unexpectedly", stream.name, exc_info=error)
+            self._failures.report(f"queue {stream.name!r}", error)
         elif not isinstance(error, QueueNotFound):
             logger.error("queue %r is stopped: %s", stream.name, error)
-            stream.broken = error, self._runtime.loop.time() + _BROKEN_SECONDS
-        stream.replica = None
-        stream.disarm()
-        stream.fail_all(error)
+            stream.stop(error, runtime.loop.time() + _STOPPED_SECONDS)
+        stream.fail(error)
         self._release(stream)

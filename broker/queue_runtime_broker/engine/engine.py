@@ -15,13 +15,14 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.calls import Calls, closed
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.failures import Failures
 from queue_runtime_broker.engine.forwarding import Forwarder
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.retention import Retention
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
-from queue_runtime_broker.engine.transactions import no_such_queue
 from queue_runtime_broker.engine.upkeep import Upkeep
 from queue_runtime_broker.store.protocol import Store
 
@@ -49,7 +50,8 @@ class Engine:
         self.new_handle: Callable[..., QueueHandle] = QueueHandle
         """The server puts handles here that count what passes through them."""
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
-        committer = Committer(runtime, self._at_rest)
+        self._failures = Failures()
+        committer = Committer(runtime, self._failures, self._at_rest)
         self._calls = Calls(runtime, committer)
         self._catalog = Catalog(runtime, committer)
         self._retention = Retention(runtime)
@@ -59,6 +61,11 @@ class Engine:
 
     async def start(self) -> None:
         self._upkeep.start()
+
+    async def ping(self) -> None:
+        """Raise unless the database answers and the engine itself is working."""
+        await self.store.ping()
+        self._failures.check()
 
     def _at_rest(self, stream: Stream) -> None:
         assert stream.replica is not None
@@ -179,7 +186,7 @@ class Engine:
     def end_waits(self) -> None:
         """Let every long poll return what there is."""
         for stream in list(self._runtime.streams.values()):
-            for call in [*stream.pending, *stream.parked_calls()]:
+            for call in [*stream.pending, *stream.waiters]:
                 self._calls.stop_waiting(stream.name, call)
 
     async def close(self) -> None:
@@ -197,11 +204,7 @@ class Engine:
         finally:
             await runtime.cancel_tasks()
             for stream in runtime.streams.values():
-                stream.disarm()
-                stream.fail_all(closed())
-                while stream.claims:
-                    if not (claim := stream.claims.popleft()).done():
-                        claim.set_exception(closed())
+                stream.close(closed())
             await self.store.close()
 
     async def _come_to_rest(self) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from queue_runtime.errors import QueueError
+from queue_runtime.errors import QueueError, QueueFull
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Draft
 from queue_runtime_broker.core.records import DEAD_LANE, READY
@@ -18,6 +20,8 @@ from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
 
 logger = logging.getLogger("queue_runtime.broker")
+
+T = TypeVar("T")
 
 _BATCH = 100
 _MAX_HOPS = 4
@@ -82,7 +86,7 @@ class Forwarder:
             self._resting.discard(name)
             if stream := self._runtime.streams.get(name):
                 # A queue with a backlog to forward is not idle, or nothing would bring it back.
-                stream.used_at = self._runtime.loop.time()
+                stream.mark_used(self._runtime.loop.time())
                 self.consider(stream)
 
         self._resting.add(name)
@@ -103,12 +107,29 @@ class Forwarder:
             else:
                 moves.append((delivery.entry, _onward(name, delivery, settings)))
         if moves:
-            await self._catalog.transfer(name, target, moves, "", None)
+            await move_what_fits(
+                moves, partial(self._catalog.transfer, name, target, actor="", change=None)
+            )
         return bool(moves) or not (front and dead)
+
+
+async def move_what_fits(moves: list[T], move: Callable[[list[T]], Awaitable[object]]) -> None:
+    """Move the first messages, or as many of them as the target has room for, but at least one."""
+    while len(moves) > 1:
+        try:
+            await move(moves)
+            return
+        except QueueFull:
+            moves = moves[: len(moves) // 2]
+    await move(moves)
 
 
 def _hops(delivery: Delivery) -> int:
     return delivery.content.origin.hops if delivery.content.origin else 0
+
+
+def _largest_message(target: Settings) -> int:
+    return min(target.max_message_bytes, target.max_bytes or target.max_message_bytes)
 
 
 def _refusal(delivery: Delivery, target: Settings) -> tuple[str, str] | None:
@@ -116,7 +137,7 @@ def _refusal(delivery: Delivery, target: Settings) -> tuple[str, str] | None:
         return "MaxTransferHopCountExceeded", f"Already forwarded {_MAX_HOPS} times."
     if target.sessions and delivery.content.session_id is None:
         return "SessionIdMissing", "The queue it is forwarded to needs a session id."
-    if delivery.entry.size > target.max_message_bytes:
+    if delivery.entry.size > _largest_message(target):
         return "MessageTooLarge", "Too large for the queue it is forwarded to."
     return None
 
@@ -132,7 +153,7 @@ def _onward(source: str, delivery: Delivery, target: Settings) -> Draft:
     content.ttl_ms = None
     if target.sessions and content.session_id is None:
         content.session_id = ""
-    size = min(entry.size, target.max_message_bytes)
+    size = min(entry.size, _largest_message(target))
     draft = draft_of(content, size=size, detect_duplicates=False)
     draft.deliveries = entry.deliveries if target.max_delivery_count is None else 0
     return draft

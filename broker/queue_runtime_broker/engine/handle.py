@@ -6,17 +6,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from queue_runtime import checks, limits
-from queue_runtime.errors import DataDamaged, SessionLocked, Throttled
+from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
 from queue_runtime.provider import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Command, Grant
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.bodies import read_payloads
+from queue_runtime_broker.engine.call import Call
 from queue_runtime_broker.engine.calls import Calls
 from queue_runtime_broker.engine.content import Content, Delivery, delivery_of, note_of
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.engine.stream import Call
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -85,30 +85,44 @@ class QueueHandle:
     ) -> list[Delivery]:
         """Wait for a first message, until `wait` seconds pass or `stop` is done.
 
-        If cancelled, it releases what it locked; what it consumed is gone.
+        If it fails or is cancelled, it releases what it locked.
         """
         call = await self._calls.wait_for(
             self.name, command, self._actor, wait, stop, self._release
         )
-        assert call.replica is not None
         try:
             if forwarding := self._forwarded(self.name):
                 await forwarding
-            if not command.consume:
-                self._check_reply(sum([grant.entry.size for grant in call.reply]))
-            take, replica = self._runtime.bodies.take, call.replica
-            deliveries: list[Delivery] = []
-            for grant in call.reply:
-                if (revisions := take(replica, grant.entry)) is None:
-                    rest = call.reply[len(deliveries) :]
-                    return await self._fetched(replica, rest, deliveries, read_ahead=True)
-                deliveries.append(delivery_of(grant, revisions))
+            deliveries = await self._with_bodies(call)
+            if command.consume and deliveries:
+                await self._consume(deliveries)
             return deliveries
         except DataDamaged:
             raise
         except BaseException:
-            call.forsake()
+            call.release_undelivered()
             raise
+
+    async def _with_bodies(self, call: Call) -> list[Delivery]:
+        assert call.replica is not None
+        self._check_reply(sum([grant.entry.size for grant in call.reply]))
+        take, replica = self._runtime.bodies.take, call.replica
+        deliveries: list[Delivery] = []
+        for grant in call.reply:
+            if (revisions := take(replica, grant.entry)) is None:
+                uncached = call.reply[len(deliveries) :]
+                return await self._fetched(replica, uncached, deliveries, read_ahead=True)
+            deliveries.append(delivery_of(grant, revisions))
+        return deliveries
+
+    async def _consume(self, deliveries: list[Delivery]) -> None:
+        """Remove messages only once their bodies are in hand, so that a failed read loses none."""
+        try:
+            await self.run(cmd.Consume([delivery.token for delivery in deliveries]))
+        except LockLost:
+            raise Throttled(f"queue {self.name!r} changed during the call; try again") from None
+        for delivery in deliveries:
+            delivery.token, delivery.locked_until = b"", 0
 
     def _check_reply(self, size: int) -> None:
         if check := self._runtime.reply_checks.get(self._actor.partition(":")[0]):
@@ -143,8 +157,7 @@ class QueueHandle:
         self, replica: Replica, grants: list[Grant], deliveries: list[Delivery], *, read_ahead: bool
     ) -> list[Delivery]:
         entries = [grant.entry for grant in grants]
-        consumed = read_ahead and not grants[0].token
-        if grants and not consumed:  # To refuse what is consumed would lose it.
+        if grants:
             self._runtime.bodies.check_room()
         found = await self._runtime.bodies.fetch(replica, entries, read_ahead=read_ahead)
         deliveries += [
@@ -154,20 +167,16 @@ class QueueHandle:
         ]
         if len(found) < len(grants):
             lacking = [grant for grant in grants if grant.entry.sequence not in found]
-            damage = await self._set_aside(replica, lacking, consumed=consumed)
+            damage = await self._set_aside(replica, lacking)
             if damage is not None and not deliveries:
                 raise damage
         return deliveries
 
-    async def _set_aside(
-        self, replica: Replica, lacking: list[Grant], *, consumed: bool
-    ) -> DataDamaged | None:
+    async def _set_aside(self, replica: Replica, lacking: list[Grant]) -> DataDamaged | None:
         """Dead-letter messages whose bodies are damaged, so that those behind them go on."""
         # Catch up first: a body also goes when another process settles its message and prunes.
         _, latest = await self._run_on(cmd.Describe())
         damaged = [g for g in lacking if latest is replica and latest.state.find(g.entry.sequence)]
-        if consumed:
-            damaged = lacking  # This is the last chance to say so.
         if not damaged:
             if latest is not replica:
                 raise Throttled(f"queue {self.name!r} was reloaded during the call; try again")

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Callable, Collection
 
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state import QueueState
@@ -12,6 +13,9 @@ READ_BYTES = 512 * 1024
 _STEPS_BETWEEN_YIELDS = 1_500
 
 _serials = itertools.count()
+
+OnEvent = Callable[[Collection[bytes]], None]
+"""Called after each event, with the keys of the sessions that it touched."""
 
 
 class Diverged(Exception):
@@ -34,6 +38,8 @@ class Replica:
         self.snapshot: SnapshotInfo | None = None
         self.steps_since_snapshot = 0
         self.damaged_snapshots: list[int] = []
+        self.overdue_rounds = 0
+        """How many rounds in a row have ended with lapsed deadlines still to apply."""
 
     def advance(self, row: LogRow, steps: int, bytes_stored_before: int) -> None:
         """Note that `row`, whose events are applied, is in the log."""
@@ -42,16 +48,20 @@ class Replica:
         self.log_bytes += len(row.events) + self.state.totals.bytes_stored - bytes_stored_before
         self.steps_since_snapshot += steps
 
-    def apply(self, row: LogRow) -> int:
+    def apply(self, row: LogRow, on_event: OnEvent | None = None) -> int:
         check_row(self.stream, self.head, row)
         bytes_stored, steps = self.state.totals.bytes_stored, 0
         for event in events_of(row):
-            evolve(self.state, event, row.time)
+            touched_sessions = evolve(self.state, event, row.time)
+            if on_event is not None:
+                on_event(touched_sessions)
             steps += steps_of(event)
         self.advance(row, steps, bytes_stored)
         return steps
 
-    async def catch_up(self, reader: LogReader, until: int | None = None) -> int:
+    async def catch_up(
+        self, reader: LogReader, until: int | None = None, on_event: OnEvent | None = None
+    ) -> int:
         """Apply what the log has beyond this replica, up to position `until`. Count the rows."""
         start, steps = self.head.position, 0
         while True:
@@ -66,7 +76,7 @@ class Replica:
             for row in rows:
                 if until is not None and row.position > until:
                     return self.head.position - start
-                steps += self.apply(row)
+                steps += self.apply(row, on_event)
                 if steps > _STEPS_BETWEEN_YIELDS:
                     steps = 0
                     await asyncio.sleep(0)

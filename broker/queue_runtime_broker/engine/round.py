@@ -1,40 +1,63 @@
-"""One stream's share of one commit: decided and applied in memory, then kept or undone."""
+"""One stream's share of one commit.
+
+A round decides commands against the replica and applies their events in memory at once, so that
+each command sees those before it. `seal` turns the events into one log row. Then `commit` answers
+the callers, or `rollback` restores the state from its journal.
+"""
 
 import logging
 from collections import deque
-from collections.abc import Collection, Hashable
 from typing import Any, TypeVar
 
 from queue_runtime.errors import QueueError
 from queue_runtime.limits import MAX_BATCH_MESSAGES
-from queue_runtime_broker.core.commands import Caller, Command, Decision, Write
+from queue_runtime_broker.core.commands import (
+    AcceptSession,
+    Caller,
+    Command,
+    Decision,
+    Front,
+    Receive,
+    Write,
+)
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.events import Event
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.expiry import expire
 from queue_runtime_broker.core.together import decide_together, likeness
 from queue_runtime_broker.engine.bodies import Bodies, row_of
+from queue_runtime_broker.engine.call import Call
 from queue_runtime_broker.engine.log import marks_of, row_after, steps_of
 from queue_runtime_broker.engine.replica import Replica
-from queue_runtime_broker.engine.stream import SHARED_LANES, Call, Stream
+from queue_runtime_broker.engine.stream import Stream
 from queue_runtime_broker.store.protocol import Append
 
 logger = logging.getLogger("queue_runtime.broker")
 
 R = TypeVar("R")
 
+ROUNDS_BEFORE_INTERLEAVING = 8
+"""Lapsed deadlines get this many whole rounds before calls share the rounds with them."""
+
+_TAKES_FROM_THE_FRONT = (Receive, AcceptSession, Front)
+
 
 class Budget:
-    """What is left of a commit's size. The command that crosses the line is the last."""
+    """What is left of a commit's size. The command that crosses the limit is the last."""
 
-    __slots__ = ("size", "steps")
+    __slots__ = ("_full", "size", "steps")
 
     def __init__(self, steps: int, size: int) -> None:
         self.steps = steps
         self.size = size
+        self._full = steps, size
 
     def spent(self) -> bool:
         return self.steps <= 0 or self.size <= 0
+
+    def fresh_half(self) -> "Budget":
+        steps, size = self._full
+        return Budget(max(1, steps // 2), max(1, size // 2))
 
 
 class Round:
@@ -48,49 +71,68 @@ class Round:
         self._events: list[Event] = []
         self._writes: list[Write] = []
         self._calls: list[Call] = []
+        self._served_waiters: list[Call] = []
         self._steps = 0
-        self._stirred: Collection[bytes] = ()
+        self._interleaving = False
         self._bytes_stored = self.state.totals.bytes_stored
         self.state.begin()
 
     def expire(self) -> bool:
-        """Apply what time has decided. False if the budget ran out first."""
+        """Apply lapsed deadlines, and say whether the round has room for another command.
+
+        Normally no command is decided until every lapsed deadline is applied. When very many lapse
+        together, each round applies a full share of them and then gives calls half a share.
+        """
         while not self._budget.spent():
+            if self._interleaving:
+                return True
             if not (events := expire(self.state, self.now)):
+                self.replica.overdue_rounds = 0
                 return True
             self._record(events)
+            if self._budget.spent():
+                self.replica.overdue_rounds += 1
+                if self.replica.overdue_rounds > ROUNDS_BEFORE_INTERLEAVING:
+                    self._budget = self._budget.fresh_half()
+                    self._interleaving = self.state.is_overdue(self.now)
         return False
 
     def execute(self, command: Command[R], caller: Caller) -> R:
-        """Run a command that has no waiting call. Use it only once `expire` has said True."""
+        """Run a command that has no `Call`. Use this only after `expire` has returned True."""
         decision = decide(self.state, command, self.now, caller)
         self._adopt(decision)
         return decision.reply
 
     def run_calls(self) -> None:
-        stream = self.stream
-        pending = stream.pending
-        stream.due = False
+        """Decide the stream's pending calls and woken waiters, as far as the budget goes."""
+        stream, pending, waiters = self.stream, self.stream.pending, self.stream.waiters
+        stream.take_due()
         # Waiters that the last commit had no room for go first, or a flood would starve them.
-        if stream.parked and stream.changed:
-            stream.changed = not self._serve_parked()
+        self._serve_waiters()
+        postponed: list[Call] = []
         singly = 0
         while self.expire() and pending:
-            if not singly and len(pending) > 1 and not (singly := self._run_together(pending)):
+            call = pending[0]
+            takes = isinstance(call.command, _TAKES_FROM_THE_FRONT)
+            # A new receive must not take what an earlier one is waiting for.
+            if takes and waiters.woken and not self._serve_waiters():
+                break
+            may_batch = not singly and len(pending) > 1 and not (takes and self._interleaving)
+            if may_batch and not (singly := self._run_batch(pending)):
                 continue
             singly = max(0, singly - 1)
-            call = pending[0]
             if not call.future.done() and not self._try(call):
-                stream.park(call)
+                if call.may_wait:
+                    waiters.park(call)
+                    self._budget.steps -= 1
+                else:
+                    postponed.append(call)
             pending.popleft()
-        if stream.parked and (stream.changed or self._events):
-            stream.changed = not self._serve_parked()
-        else:
-            stream.changed = False
-            self.state.stirred.clear()
+        pending.extendleft(reversed(postponed))
+        self._serve_waiters()
 
-    def _run_together(self, pending: deque[Call]) -> int:
-        """Decide the like calls at the front as one. Returns how many must go singly instead."""
+    def _run_batch(self, pending: deque[Call]) -> int:
+        """Decide the like calls at the front as one. Return how many must go singly instead."""
         kind, _ = likeness(pending[0].command, pending[0].caller)
         steps, size = min(self._budget.steps, MAX_BATCH_MESSAGES), self._budget.size
         asks, counts = [], []
@@ -112,41 +154,26 @@ class Round:
             self._calls.append(call)
         return 0
 
-    def _serve_parked(self) -> bool:
-        """Give waiting receives what there is, in this very commit. False if cut short."""
-        parked, stirred = self.stream.parked, self.state.stirred
-        for name in SHARED_LANES:
-            if name in parked and not self._serve_lane(name, whole=False):
-                return False
-        for key in sorted(stirred.intersection(parked)) if stirred else ():
-            if not self._serve_lane(key, whole=True):
-                return False
-        self._stirred = stirred.union(self._stirred)
-        stirred.clear()
-        return True
-
-    def _serve_lane(self, lane: Hashable, *, whole: bool) -> bool:
-        stream = self.stream
-        skipped = iter(list(stream.parked[lane])) if whole else None
-        while lane in stream.parked:
-            call = next(skipped, None) if skipped else next(iter(stream.parked[lane]))
-            if call is None:
-                break
-            if not self.expire():
-                return False
-            if call.future.done() or self._try(call):
-                stream.unpark(call)
-                continue
-            # Each round starts from the first waiter, so if waiting cost steps, a long line of
-            # them would be tried for ever and never to its end.
-            self._budget.steps += 1
-            if not whole:
-                break
+    def _serve_waiters(self) -> bool:
+        """Give woken waiters what there is, in this commit. False if the budget ran out first."""
+        waiters = self.stream.waiters
+        if not self.expire():
+            return False
+        for call in waiters.to_retry() if waiters.woken else ():
+            if call.future.done():
+                waiters.unpark(call)
+            elif self._try(call):
+                waiters.unpark(call)
+                self._served_waiters.append(call)
+                if not self.expire():
+                    return False
         return True
 
     def _try(self, call: Call) -> bool:
-        """Decide a call. False if it should go on waiting."""
-        self._budget.steps -= 1
+        """Decide a call. False if it has no answer yet.
+
+        Such a try costs no step, or a long line of waiters would never be tried to its end.
+        """
         try:
             decision = decide(self.state, call.command, self.now, call.caller)
         except Exception as error:
@@ -154,12 +181,23 @@ class Round:
                 logger.exception("a command on queue %r failed unexpectedly", self.stream.name)
             call.reply, call.error = None, error
         else:
+            if self._interleaving and self._depends_on_deadlines(call.command, decision.reply):
+                return False
             self._adopt(decision)
             if call.may_wait and not decision.reply:
                 return False
             call.reply, call.error = decision.reply, None
+        self._budget.steps -= 1
         self._calls.append(call)
         return True
+
+    def _depends_on_deadlines(self, command: Command[Any], reply: Any) -> bool:
+        """Whether a reply would be wrong because some lapsed deadlines are not applied yet."""
+        if not isinstance(command, _TAKES_FROM_THE_FRONT):
+            return False
+        if isinstance(reply, list) and any(0 < g.entry.expires_at() <= self.now for g in reply):
+            return True
+        return not reply
 
     def _adopt(self, decision: Decision[Any]) -> None:
         if decision.events:
@@ -169,9 +207,9 @@ class Round:
             self._budget.size -= sum([len(write.payload) for write in decision.writes])
 
     def _record(self, events: list[Event]) -> None:
-        steps = 0
+        steps, wake = 0, self.stream.waiters.wake
         for event in events:
-            evolve(self.state, event, self.now)
+            wake(evolve(self.state, event, self.now))
             steps += steps_of(event)
         self._events += events
         self._steps += steps
@@ -190,8 +228,8 @@ class Round:
             )
         return self.append
 
-    def keep(self, bodies: Bodies) -> None:
-        """The commit is durable: tell the callers."""
+    def commit(self, bodies: Bodies) -> None:
+        """The append is durable: keep the changes and answer the callers."""
         replica = self.replica
         if self.append.row is not None:
             replica.advance(self.append.row, self._steps, self._bytes_stored)
@@ -204,18 +242,29 @@ class Round:
                 continue
             call.replica = replica
             if call.future.done():
-                call.forsake()
+                call.release_undelivered()
             else:
                 call.future.set_result(call.reply)
 
-    def undo(self, error: Exception | None = None) -> None:
-        """The commit did not happen. Its calls fail with `error`, or else are decided again."""
+    def rollback(self, error: Exception | None = None) -> None:
+        """The append did not happen. The calls fail with `error`, or else are decided again."""
         self.state.roll_back()
-        self.stream.changed = True
-        self.state.stirred.update(self._stirred)
         if error is None:
-            self.stream.pending.extendleft(reversed(self._calls))
+            self._requeue_calls()
         else:
-            for call in self._calls:
-                call.fail(error)
-        self._calls = []
+            self.fail_calls(error)
+        self._calls = self._served_waiters = []
+        self.stream.waiters.wake_all()
+
+    def fail_calls(self, error: Exception) -> None:
+        for call in self._calls:
+            call.fail(error)
+
+    def _requeue_calls(self) -> None:
+        """Put each call back where it was, so that a waiter keeps its place."""
+        served_waiters = set(self._served_waiters)
+        for call in reversed(self._calls):
+            if call.may_wait and call in served_waiters:
+                self.stream.waiters.park(call, first=True)
+            else:
+                self.stream.pending.appendleft(call)

@@ -1,132 +1,200 @@
-"""What one process holds for one queue name: a replica, and the calls that wait on it."""
+"""The scheduler's state for one queue in one process, as a state machine.
+
+A stream holds a queue's replica and the calls that wait for it. It has at most one owner at a
+time, and only the owner changes the replica. The phase says who that is:
+
+    Phase       Owner                       Next phase, by transition
+    ----------  --------------------------  -----------------------------------------------
+    IDLE        nobody                      QUEUED by `enqueue`, COMMITTING by `join_commit`,
+                                            EXCLUSIVE by `make_exclusive` or `claim`
+    QUEUED      the writer, next commit     COMMITTING by `join_commit`
+    COMMITTING  the writer, this commit     EXCLUSIVE by `make_exclusive`, or `release`
+    EXCLUSIVE   one other task              `release`
+
+`release` leads to EXCLUSIVE if a claim is waiting, and to IDLE otherwise. The replica has
+uncommitted changes only while the stream is COMMITTING or EXCLUSIVE.
+
+Anybody may record a need, in any phase: `submit`, `mark_stale`, `mark_due`, `mark_contended`, or
+waking the waiters. Whenever a stream is IDLE, the committer asks `next_step` and starts it. There
+is work if a call is pending, a deadline is due or the waiters are woken. The first row that
+applies decides:
+
+    Condition                        Step           Runs in
+    -------------------------------  -------------  -------------------
+    no replica, and work or waiters  LOAD           a task of its own
+    work, and contended              LOCKED_COMMIT  a task of its own
+    stale                            CATCH_UP       a task of its own
+    work                             GROUP_COMMIT   the writer
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any
+from enum import Enum, auto
 
-from queue_runtime.clock import Timer
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.commands import AcceptSession, Caller, Command, Receive
-from queue_runtime_broker.core.tokens import session_key
+from queue_runtime_broker.engine.call import Call
+from queue_runtime_broker.engine.deadline_timer import DeadlineTimer
 from queue_runtime_broker.engine.replica import Replica
+from queue_runtime_broker.engine.waiters import Waiters
 
 
-class Call:
-    """A command on its way through a commit."""
-
-    __slots__ = (
-        "caller",
-        "command",
-        "error",
-        "future",
-        "give_back",
-        "lane",
-        "may_wait",
-        "replica",
-        "reply",
-        "size",
-    )
-
-    def __init__(
-        self, command: Command[Any], caller: Caller, future: asyncio.Future[Any], size: int
-    ) -> None:
-        self.command = command
-        self.caller = caller
-        self.future = future
-        self.size = size
-        self.may_wait = False
-        """An empty reply parks the call instead of ending it."""
-        self.lane: Hashable | None = None
-        """Where it is parked."""
-        self.reply: Any = None
-        self.error: Exception | None = None
-        self.replica: Replica | None = None
-        """Set once the reply is committed."""
-        self.give_back: Callable[[Call], None] | None = None
-        """Undoes a committed reply that its caller will never see."""
-
-    def fail(self, error: Exception) -> None:
-        if not self.future.done():
-            self.future.set_exception(error)
-
-    def forsake(self) -> None:
-        if self.replica is not None and self.reply and (give_back := self.give_back):
-            self.give_back = None
-            give_back(self)
+class Phase(Enum):
+    IDLE = auto()
+    QUEUED = auto()
+    COMMITTING = auto()
+    EXCLUSIVE = auto()
 
 
-def _lane_of(command: Command[Any]) -> Hashable:
-    """A session's key, or a name that calls share if what serves one would serve any."""
-    if isinstance(command, Receive):
-        if command.session is not None:
-            return session_key(command.session.session_id)
-        return "dead" if command.dead else "messages"
-    if isinstance(command, AcceptSession) and command.session_id is not None:
-        return session_key(command.session_id)
-    return "sessions"
+class Step(Enum):
+    LOAD = auto()
+    LOCKED_COMMIT = auto()
+    CATCH_UP = auto()
+    GROUP_COMMIT = auto()
 
 
-SHARED_LANES = ("messages", "sessions", "dead")
+IDLE, QUEUED, COMMITTING, EXCLUSIVE = Phase
 
 
 class Stream:
-    """One task at a time owns a stream, and only the owner changes its replica."""
+    """Other modules read the public fields, and change them only through the methods."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.phase: Phase = IDLE
         self.replica: Replica | None = None
         self.pending: deque[Call] = deque()
-        self.parked: dict[Hashable, dict[Call, None]] = {}
-
-        self.owned = False
-        self.claims: deque[asyncio.Future[None]] = deque()
-        self.stale = False
-        """Another process has probably committed."""
-        self.changed = False
-        """Parked calls deserve another try."""
-        self.due = False
-        """A deadline has come."""
-        self.contended_until = 0.0
-        self.broken: tuple[QueueError, float] | None = None
-        """Why it last failed to load, and until when calls are told so without another try."""
+        self.waiters = Waiters()
+        self.timer = DeadlineTimer()
         self.used_at = 0.0
+        self._claims: deque[asyncio.Future[None]] = deque()
+        self._stale = False
+        self._due = False
+        self._contended_until = 0.0
+        self._stopped: tuple[QueueError, float] | None = None
 
-        self.deadline: int | None = None
-        """When `timer` is to fire. It outlives the replica, so an idle queue still expires."""
-        self.timer: Timer | None = None
+    # Ownership
 
-    def has_work(self) -> bool:
-        return bool(self.pending or self.due or (self.changed and self.parked))
+    @property
+    def owned(self) -> bool:
+        return self.phase is not IDLE
 
-    def park(self, call: Call) -> None:
-        call.lane = _lane_of(call.command)
-        self.parked.setdefault(call.lane, {})[call] = None
+    def _move(self, to: Phase, *allowed_from: Phase) -> None:
+        assert self.phase in allowed_from, f"{self.name!r} cannot go from {self.phase} to {to}"
+        self.phase = to
 
-    def unpark(self, call: Call) -> bool:
-        if call.lane is None:
-            return False
-        lane = self.parked[call.lane]
-        del lane[call]
-        if not lane:
-            del self.parked[call.lane]
-        call.lane = None
-        return True
+    def enqueue(self) -> None:
+        self._move(QUEUED, IDLE)
 
-    def parked_calls(self) -> list[Call]:
-        return [call for lane in self.parked.values() for call in lane]
+    def join_commit(self) -> None:
+        self._move(COMMITTING, QUEUED, IDLE)
+
+    def make_exclusive(self) -> None:
+        self._move(EXCLUSIVE, IDLE, COMMITTING)
+
+    def claim(self) -> asyncio.Future[None]:
+        """Ask for ownership. The future is done once it is granted; cancel it to withdraw."""
+        granted = asyncio.get_running_loop().create_future()
+        if self.owned:
+            self._claims.append(granted)
+        else:
+            self.make_exclusive()
+            granted.set_result(None)
+        return granted
+
+    def release(self) -> None:
+        while self._claims:
+            if not (claim := self._claims.popleft()).done():
+                claim.set_result(None)
+                return self._move(EXCLUSIVE, COMMITTING, EXCLUSIVE)
+        self._move(IDLE, COMMITTING, EXCLUSIVE)
+
+    # Needs. Every `now` and `until` here is the event loop's time.
+
+    def submit(self, call: Call, now: float) -> None:
+        self.used_at = now
+        self.pending.append(call)
+
+    def mark_used(self, now: float) -> None:
+        self.used_at = now
+
+    def mark_stale(self) -> None:
+        """Another process has probably committed."""
+        self._stale = True
+
+    def mark_due(self) -> None:
+        """A lock, TTL or schedule has reached its deadline."""
+        self._due = True
+
+    def mark_contended(self, until: float) -> None:
+        """Another process writes too, so take the database's lock before deciding."""
+        self._contended_until = until
+
+    def is_contended(self, now: float) -> bool:
+        return self._contended_until > now
+
+    def next_step(self, now: float) -> Step | None:
+        work = self.pending or self._due or self.waiters.woken
+        if self.replica is None:
+            return Step.LOAD if work or self.waiters else None
+        if work and self._contended_until > now:
+            return Step.LOCKED_COMMIT
+        if self._stale:
+            return Step.CATCH_UP
+        return Step.GROUP_COMMIT if work else None
+
+    def begin_reading_log(self) -> None:
+        """Call this before the read, so that a notification during the read is not lost."""
+        self._stale = False
+
+    def take_due(self) -> bool:
+        due, self._due = self._due, False
+        return due
+
+    # The replica
+
+    def attach(self, replica: Replica) -> None:
+        self.replica, self._stopped = replica, None
+        self.waiters.wake_all()
+
+    def drop_replica(self) -> None:
+        """Forget a replica that no longer matches the log. The next call loads the queue again."""
+        self.replica = None
+
+    def evict(self) -> None:
+        """Free the memory of an idle queue. Its next deadline stays, and loads it again."""
+        if self.replica is not None and self.replica.state.next_deadline() is None:
+            self.timer.cancel()
+        self.replica = self._stopped = None
+
+    def is_unused(self) -> bool:
+        return not (self.replica or self.owned or self.waiters or self.timer or self._stopped)
+
+    # Failures
 
     def fail_pending(self, error: Exception) -> None:
         while self.pending:
             self.pending.popleft().fail(error)
 
-    def fail_all(self, error: Exception) -> None:
-        for call in self.parked_calls():
-            self.unpark(call)
+    def fail(self, error: Exception) -> None:
+        """Fail every call, parked ones included, and forget the replica."""
+        self.replica, self._due = None, False
+        self.timer.cancel()
+        for call in self.waiters:
+            self.waiters.unpark(call)
             call.fail(error)
         self.fail_pending(error)
 
-    def disarm(self) -> None:
-        if self.timer is not None:
-            self.timer.cancel()
-        self.timer = self.deadline = None
+    def stop(self, error: QueueError, until: float) -> None:
+        """Remember why the queue cannot load, so that each new call does not try again."""
+        self._stopped = error, until
+
+    def why_stopped(self, now: float) -> QueueError | None:
+        if self._stopped is not None and self._stopped[1] <= now:
+            self._stopped = None
+        return self._stopped[0] if self._stopped else None
+
+    def close(self, error: Exception) -> None:
+        self.fail(error)
+        while self._claims:
+            if not (claim := self._claims.popleft()).done():
+                claim.set_exception(error)

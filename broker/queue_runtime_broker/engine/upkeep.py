@@ -8,9 +8,9 @@ from functools import partial
 from queue_runtime.errors import PermanentError, QueueError, QueueNotFound, TransientError
 from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
 from queue_runtime_broker.core.state import QueueState
-from queue_runtime_broker.engine import transactions
 from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.loading import load
 from queue_runtime_broker.engine.retention import BASES_PER_HISTORY, Retention
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
@@ -77,7 +77,7 @@ class Upkeep:
             self._mark_stale(stream)
 
     def _mark_stale(self, stream: Stream) -> None:
-        stream.stale = True
+        stream.mark_stale()
         self._committer.schedule(stream)
 
     async def _compare_heads_when_told(self) -> None:
@@ -95,13 +95,13 @@ class Upkeep:
     async def _tick(self) -> None:
         now, waited_on = self._runtime.loop.time(), []
         for stream in list(self._runtime.streams.values()):
-            if stream.parked:
+            if stream.waiters:
                 waited_on.append(stream)
                 self._committer.schedule(stream)
             elif stream.name in self._forwarding:
                 waited_on.append(stream)
             elif not stream.owned and now - stream.used_at > _RESTING_SECONDS:
-                self._rest(stream, idle=now - stream.used_at > self._runtime.options.idle_seconds)
+                self._rest(stream, idle=self._is_idle(stream, now))
         await self._compare_heads(waited_on)
         for name in sorted(self._forwarding):
             known = self._runtime.streams.get(name)
@@ -122,14 +122,20 @@ class Upkeep:
             self._forwarding.discard(name)
             raise
 
+    def _is_idle(self, stream: Stream, now: float) -> bool:
+        """A queue with a deadline coming up is not idle, since it would only be loaded again."""
+        idle_seconds = self._runtime.options.idle_seconds
+        if now - stream.used_at <= idle_seconds:
+            return False
+        deadline = stream.replica and stream.replica.state.next_deadline()
+        return not deadline or deadline > self._runtime.store.now() + idle_seconds * 1000
+
     def _rest(self, stream: Stream, *, idle: bool) -> None:
         replica = stream.replica
         if replica is not None and not idle:
             self._retention.consider(replica, resting=True)
         elif replica is None or not self._retention.under_way(replica.stream):
-            stream.replica = stream.broken = None
-            if replica is not None and replica.state.next_deadline() is None:
-                stream.disarm()
+            stream.evict()
             self._committer.forget_if_unused(stream)
 
     # Queues that nobody may be using
@@ -153,8 +159,8 @@ class Upkeep:
     async def _load(self, name: str, *, snapshot: bool = False) -> None:
         runtime = self._runtime
         async with self._committer.owning([name]) as (stream,):
-            stream.used_at = runtime.loop.time()
-            replica = stream.replica or await transactions.load(runtime, stream)
+            stream.mark_used(runtime.loop.time())
+            replica = stream.replica or await load(runtime, stream)
             writing = self._retention.snapshot(replica) if snapshot else None
         if writing is not None:
             await asyncio.wait([writing])
@@ -195,7 +201,7 @@ class Upkeep:
             return bool(limit) and unused > limit + limit // TOUCHES_PER_IDLE_PERIOD
 
         stream = self._runtime.streams.get(name)
-        if stream and stream.replica and (stream.parked or not idle(stream.replica.state)):
+        if stream and stream.replica and (stream.waiters or not idle(stream.replica.state)):
             return
         self._self_deleting.discard(name)
         try:

@@ -9,9 +9,9 @@ from queue_runtime_broker.core.records import ENTRY, Entry
 from queue_runtime_broker.core.snapshot import differences
 from queue_runtime_broker.engine.bodies import read_payloads
 from queue_runtime_broker.engine.catalog import info_of
+from queue_runtime_broker.engine.loading import AHEAD_OF_CLOCK_MS
 from queue_runtime_broker.engine.replica import Diverged, Replica
 from queue_runtime_broker.engine.snapshots import read_snapshot
-from queue_runtime_broker.engine.transactions import AHEAD_OF_CLOCK_MS
 from queue_runtime_broker.store.protocol import CatalogRow, SnapshotInfo, Store
 
 _ATTEMPTS = 3

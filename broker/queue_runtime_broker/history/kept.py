@@ -8,9 +8,9 @@ from datetime import datetime
 
 from queue_runtime.errors import DataDamaged, InvalidArgument, Throttled
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
+from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.snapshots import read_snapshot
-from queue_runtime_broker.engine.transactions import no_such_queue
 from queue_runtime_broker.history.times import ms_of, precise, time_of
 from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo, Store
 

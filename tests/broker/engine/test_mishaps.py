@@ -293,11 +293,12 @@ async def test_bodies_being_read_are_bounded_and_a_refused_receive_uses_up_nothi
     await settle_down()
     with pytest.raises(Throttled, match="reading 100 bytes"):
         await queue.receive(cmd.Receive())
-    consuming = asyncio.create_task(queue.receive(cmd.Receive(consume=True)))
-    await settle_down()
+    with pytest.raises(Throttled, match="reading 100 bytes"):
+        await queue.receive(cmd.Receive(consume=True))
     gate.set()
     await first
-    assert [(one.entry.sequence, one.entry.deliveries) for one in await consuming] == [(2, 1)]
+    consumed = await queue.receive(cmd.Receive(consume=True))
+    assert [(one.entry.sequence, one.entry.deliveries) for one in consumed] == [(2, 1)]
 
 
 @in_virtual_time

@@ -142,7 +142,7 @@ class TestRule2LostRace:
         await send(slow, "one", "two")
         assert await fast.bodies() == ["fast", "one", "two"]
         assert len(tries) == 1
-        slow.stream.contended_until = asyncio.get_running_loop().time() - 1
+        slow.stream.mark_contended(until=0)
         await send(slow, "three")
         assert len(tries) == 2
 
@@ -364,7 +364,7 @@ class TestRule8Waking:
         await join(waiter, sender)
         for body in ("one", "two"):
             waiting = asyncio.create_task(waiter.orders.receive(wait=3000))
-            await eventually(lambda: waiter.stream.parked and not waiter.stream.owned)
+            await eventually(lambda: waiter.stream.waiters and not waiter.stream.owned)
             await send(sender, body)
             assert [message.text for message in await asyncio.wait_for(waiting, 60)] == [body]
 
@@ -401,7 +401,7 @@ class TestRule9Sqlite:
         writer, reader = await join(await node(sqlite_url), await node(sqlite_url))
         await send(writer, "one")
         await reader.bodies()
-        await eventually(lambda: reader.stream.contended_until < time.monotonic())
+        await eventually(lambda: not reader.stream.is_contended(time.monotonic()))
         with closing(sqlite3.connect(sqlite_path(sqlite_url), isolation_level=None)) as theirs:
             theirs.execute("BEGIN IMMEDIATE")
             sending = asyncio.create_task(send(writer, "two"))

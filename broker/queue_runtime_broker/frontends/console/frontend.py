@@ -12,7 +12,7 @@ from multidict import MultiDict
 
 from queue_runtime.errors import InvalidArgument, QueueError, Throttled, Unauthorized
 from queue_runtime.limits import MIB
-from queue_runtime_broker.engine.transactions import no_such_queue
+from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.frontends.access import Forbidden, Right
 from queue_runtime_broker.frontends.console import pages, rendering  # noqa: F401 (adds the pages)
 from queue_runtime_broker.frontends.console.monitor import Monitor

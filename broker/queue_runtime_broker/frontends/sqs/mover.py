@@ -6,6 +6,7 @@ counts it. So a task survives a crash, and any number of servers may run the sam
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from queue_runtime.errors import QueueError, QueueNotFound, TransientError, Unau
 from queue_runtime_broker.core.commands import Describe, Draft, Front
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.content import Delivery, draft_of
+from queue_runtime_broker.engine.forwarding import move_what_fits
 from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.sqs import errors, mapping
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
@@ -105,9 +107,8 @@ class Mover:
         if target is None:
             return await self._end(source, task, "CouldNotDetermineMessageSource")
         try:
-            await self._move(
-                source, task, target, [d for d in front if _destination(task, d) == target]
-            )
+            batch = [delivery for delivery in front if _destination(task, delivery) == target]
+            await move_what_fits(batch, partial(self._move, source, task, target))
         except TransientError:
             raise
         except QueueError as error:
