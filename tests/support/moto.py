@@ -9,10 +9,25 @@ import sys
 import boto3
 from botocore.config import Config
 
-# Ends with its parent: the read returns when the pipe closes.
+# moto checks that a message is visible and then hides it, with no lock, so two of its threads can
+# hand out the same one. Here its SQS actions take turns, and a long poll gives up its turn to wait.
+# The server ends with its parent: the read returns when the pipe closes.
 _SERVE = """
-import logging, sys
+import logging, sys, threading
 from moto.server import ThreadedMotoServer
+from moto.sqs.models import Queue
+from moto.sqs.responses import SQSResponse
+
+turn = threading.Condition()
+call_action = SQSResponse.call_action
+
+def call_action_in_turn(response):
+    with turn:
+        turn.notify_all()
+        return call_action(response)
+
+SQSResponse.call_action = call_action_in_turn
+Queue.wait_for_messages = lambda queue, timeout: turn.wait(0.05)
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
 server.start()
