@@ -1,12 +1,12 @@
 """Reading a text file line by line, however it was saved, in bounded memory."""
 
 import codecs
-import json
 import select
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from queue_runtime.errors import InvalidArgument
+from queue_runtime.text_files import encoding_of
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -64,9 +64,7 @@ def _decoded(read: Callable[[int], bytes], encoding: str | None) -> Iterator[str
     # Four bytes tell the Unicode encodings apart, unless a short line is all there is for now.
     while 0 < len(chunk) < 4 and not chunk.endswith(b"\n") and (more := read(CHUNK_BYTES)):
         chunk += more
-    decoder = codecs.getincrementaldecoder(encoding or json.detect_encoding(chunk))(
-        _MARK_UNDECODABLE
-    )
+    decoder = codecs.getincrementaldecoder(encoding or encoding_of(chunk))(_MARK_UNDECODABLE)
     try:
         while chunk:
             yield decoder.decode(chunk)

@@ -20,7 +20,8 @@ from msgspec import inspect as types
 
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.quantities import parse_duration, parse_size
+from queue_runtime.limits import MAX_DURATION_SECONDS
+from queue_runtime_broker.quantities import iso_seconds, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -70,6 +71,33 @@ def read(document: object, into: type[T], noun: str) -> T:
         raise InvalidArgument(f"a {noun} is not valid Unicode") from None
 
 
+def read_by(reader: Callable[[object], object]) -> msgspec.Meta:
+    """Annotates a field whose value goes through `reader`, which may raise `InvalidArgument`."""
+    return msgspec.Meta(extra={"reader": reader})
+
+
+def seconds_or_none(value: object) -> float | None:
+    """A duration in any of its spellings, or None for one that means never."""
+    if isinstance(value, str) and _means_never(value):
+        return None
+    seconds = parse_duration(value[:100]) if isinstance(value, str) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise InvalidArgument('a duration is a number of seconds, or text such as "5m"')
+    if not 0 <= seconds <= MAX_DURATION_SECONDS:
+        raise InvalidArgument("a duration must be from 0 to 100 years")
+    return seconds
+
+
+def _means_never(text: str) -> bool:
+    # Azure spells "never" as the longest duration that .NET has.
+    return text.lower() in _NOTHING or (iso_seconds(text) or 0) > MAX_DURATION_SECONDS
+
+
+def is_remark(key: str) -> bool:
+    """Whether a JSON key is of the kind that people and editors add for themselves."""
+    return key.startswith(("$", "_", "//", "#")) or key.lower() in ("comment", "description")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word."""
     known = list(known)
@@ -82,6 +110,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def coerced(value: object, kind: types.Type, noun: str, path: str = "") -> object:
     """`value` with text turned into what `kind` wants. Unknown fields are refused."""
     if isinstance(kind, types.Metadata):
+        if reader := (kind.extra or {}).get("reader"):
+            try:
+                return reader(value)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{path}: {error}") from None
         return coerced(value, kind.type, noun, path)
     if isinstance(kind, types.UnionType):
         return _coerced_union(value, kind, noun, path)
@@ -126,6 +159,8 @@ def _coerced_union(value: object, kind: types.UnionType, noun: str, path: str) -
     bare = only.type if isinstance(only, types.Metadata) else only
     can_be_off = kind.includes_none and isinstance(bare, types.IntType | types.FloatType)
     if can_be_off and isinstance(value, str) and value.lower() in _NOTHING:
+        return None
+    if can_be_off and isinstance(bare, types.FloatType) and _means_never(str(value)):
         return None
     return coerced(value, only, noun, path)
 

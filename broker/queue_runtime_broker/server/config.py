@@ -1,9 +1,7 @@
 """Settings from their three sources: options win over variables, and variables over the file."""
 
-import codecs
 import difflib
 import functools
-import json
 import os
 import re
 import tomllib
@@ -13,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import rapidjson
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MIB
 from queue_runtime.options import VARIABLES as CLIENT_VARIABLES
+from queue_runtime.text_files import encoding_of
 from queue_runtime_broker.frontends import documents
 from queue_runtime_broker.frontends.context import Section
 from queue_runtime_broker.server.plugins import PLUGINS
@@ -151,9 +151,8 @@ def _read_text(path: Path) -> str:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise InvalidArgument(f"the file is over the limit of {_MAX_FILE_BYTES // MIB} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"line {line} is not UTF-8; save the file as UTF-8") from None
@@ -171,8 +170,34 @@ def _from_toml(text: str) -> Tree:
         raise InvalidArgument(f"not valid TOML: {error}{hint}") from None
 
 
+class _JsonDecoder(rapidjson.Decoder):
+    """Refuses a repeated key, since one of its values would be lost."""
+
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
+
+    def end_object(self, pairs: list[tuple[str, Any]]) -> Tree:
+        members: Tree = {}
+        for key, value in pairs:
+            if members.setdefault(key, value) != value and not documents.is_remark(key):
+                raise InvalidArgument(f"{key[:100]!r} is given twice in one object")
+        return members
+
+
+def _parsed_json(text: str) -> object:
+    """With comments and trailing commas, which .NET allows in its configuration."""
+    try:
+        return _JsonDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(text)
+    except rapidjson.JSONDecodeError as error:
+        found = re.fullmatch(r"Parse error at offset (\d+): (.*)", str(error))
+        if found is None:
+            raise
+        line = text.encode().count(b"\n", 0, int(found[1])) + 1
+        raise InvalidArgument(f"not valid JSON at line {line}: {found[2]}") from None
+
+
 def _from_json(text: str) -> Tree:
-    document = json.loads(text)
+    document = _parsed_json(text)
     if not isinstance(document, dict):
         raise InvalidArgument("the file must hold a JSON object")
     readers = [plugin.from_json for plugin in PLUGINS if plugin.from_json is not None]

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from queue_runtime.errors import InvalidArgument
 from queue_runtime.messages import Message, ReceivedMessage
 from queue_runtime.migration import parcels
 from queue_runtime.migration.parcels import Kind, Parcel
+from queue_runtime.text_files import encoding_of
 
 FORMAT = "queue-runtime-export"
 VERSION = 1
@@ -28,14 +28,6 @@ MAX_LINE_CHARACTERS = 7 * limits.MAX_MESSAGE_BYTES
 
 _Time = Annotated[datetime, Meta(tz=True)]
 _Count = Annotated[int, Meta(ge=0, le=limits.MAX_DELIVERY_COUNT)]
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"{\0": "utf-16-le",
-    b"\0{": "utf-16-be",
-}
 
 
 class _Line(Struct, tag_field="type", forbid_unknown_fields=True, omit_defaults=True):
@@ -140,9 +132,8 @@ class Reader:
 
     def __init__(self, file: IO[bytes], now: float, salt: str | None) -> None:
         file.seek(0)
-        start = file.read(4)
-        encoding = next((name for bom, name in _BOMS.items() if start.startswith(bom)), "utf-8-sig")
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+        encoding = encoding_of(file.read(4))
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self._text = io.TextIOWrapper(file, encoding, errors)
         self._now = datetime.fromtimestamp(now, UTC)
         self._salt = salt

@@ -15,7 +15,7 @@ from queue_runtime_broker.frontends.context import Context
 from queue_runtime_broker.frontends.http import read_body
 from queue_runtime_broker.frontends.servicebus import atom, description, tokens
 from queue_runtime_broker.frontends.servicebus.addresses import path_of, refuse_subscription
-from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
+from queue_runtime_broker.frontends.servicebus.config import DeclaredQueue, ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.description import QueueDescription
 from queue_runtime_broker.frontends.servicebus.errors import no_topics, refusal_of
 
@@ -49,10 +49,12 @@ class Administration:
         for name, wanted in declared.items():
             await self._declare(name, wanted)
 
-    async def _declare(self, name: str, wanted: QueueDescription) -> None:
+    async def _declare(self, name: str, wanted: DeclaredQueue) -> None:
         try:
             if existing := await self._find(name):
-                await self._update(existing, wanted, None)
+                summary = await self._engine.queue(existing).run(Describe())
+                current = description.describe(summary.settings)
+                await self._update(existing, wanted.for_existing(current), None)
             else:
                 await self._create(name, wanted, None)
         except QueueExists as error:

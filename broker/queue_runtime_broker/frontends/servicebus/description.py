@@ -1,6 +1,6 @@
 """A queue's settings as Azure names them, to and from the broker's own."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -29,7 +29,6 @@ _FIXED = ("requires_session", "requires_duplicate_detection", "enable_partitioni
 _DURATION_RANGES: dict[str, tuple[int, int | None]] = {
     "lock_duration": (_SECOND, 5 * _MINUTE),
     "default_message_time_to_live": (1, None),
-    "duplicate_detection_history_time_window": (20 * _SECOND, 7 * _DAY),
     "auto_delete_on_idle": (5 * _MINUTE, None),
 }
 _NUMBER_RANGES = {
@@ -41,6 +40,8 @@ _NUMBER_RANGES = {
 
 class QueueDescription(Section, frozen=True, kw_only=True):
     """With Azure's defaults, in the order of its XML, which .NET depends on."""
+
+    least_window_ms: ClassVar[int] = 20 * _SECOND
 
     lock_duration: str = "PT1M"
     max_size_in_megabytes: int = 1024
@@ -163,7 +164,8 @@ def _duration(field: str, wanted: QueueDescription, shown: QueueDescription) -> 
     value = durations.parse(name, getattr(wanted, field))
     if value == durations.parse(name, getattr(shown, field)):
         return value
-    least, most = _DURATION_RANGES[field]
+    window = {"duplicate_detection_history_time_window": (wanted.least_window_ms, 7 * _DAY)}
+    least, most = (_DURATION_RANGES | window)[field]
     if value is not None and value < least:
         raise InvalidArgument(f"{name} must be at least {durations.spell(least)}")
     if most is not None and (value is None or value > most):

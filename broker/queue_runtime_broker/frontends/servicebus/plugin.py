@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from queue_runtime_broker.frontends.context import Context, Endpoint, Frontend, Plugin
-from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection, from_emulator_config
+from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
+from queue_runtime_broker.frontends.servicebus.emulator import from_emulator_config
 
 
 def _create(context: Context, section: ServiceBusSection) -> Frontend:

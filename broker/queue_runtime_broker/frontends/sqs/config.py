@@ -4,11 +4,22 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MIB
+from queue_runtime_broker.frontends import documents
 from queue_runtime_broker.frontends.context import Section
 
 DEFAULT_REGION = "us-east-1"
 
+
+def _whole_seconds(value: object) -> int:
+    seconds = documents.seconds_or_none(value)
+    if seconds is None or round(seconds, 6) % 1:
+        raise InvalidArgument(f"SQS takes a whole number of seconds, which {value!r} is not")
+    return round(seconds)
+
+
+_Duration = Annotated[int, documents.read_by(_whole_seconds)]
 _Cooldown = Annotated[float, Meta(ge=0, le=3600)]
 
 
@@ -18,11 +29,11 @@ class DeclaredQueue(Section, frozen=True, kw_only=True):
     Except for the last three, each field is the SQS attribute of the same name.
     """
 
-    visibility_timeout: int | None = None
-    delay_seconds: int | None = None
-    message_retention_period: int | None = None
+    visibility_timeout: _Duration | None = None
+    delay_seconds: _Duration | None = None
+    message_retention_period: _Duration | None = None
     maximum_message_size: int | None = None
-    receive_message_wait_time_seconds: int | None = None
+    receive_message_wait_time_seconds: _Duration | None = None
     content_based_deduplication: bool | None = None
     deduplication_scope: Literal["queue", "messageGroup"] | None = None
     dead_letter_queue: str | None = None
