@@ -17,4 +17,6 @@ class Limits:
     stall_seconds: float = 30
     """For the handshake to finish, and for any one frame to arrive whole."""
     idle_seconds: float = 240
+    pause_seconds: float = 1
+    """How long a session's next messages wait for a receiver that may release earlier ones."""
     min_heartbeat_seconds: float = 0.1

@@ -165,6 +165,8 @@ class OutgoingLink(Link):
     def __init__(self, session: Session, request: p.Attach) -> None:
         super().__init__(session, request)
         self.draining = False
+        self.grants = 0
+        """How many times the peer has set the credit."""
         self.presettled = request.snd_settle_mode == p.SEND_SETTLED
 
     @property
@@ -203,6 +205,7 @@ class OutgoingLink(Link):
         if self.ended:
             return
         if flow.link_credit is not None:
+            self.grants += 1
             seen = flow.delivery_count or 0
             self.credit = remaining(flow.link_credit, seen, self._delivery_count)
         self.draining = flow.drain

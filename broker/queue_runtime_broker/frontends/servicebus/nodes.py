@@ -59,6 +59,9 @@ class Node(Generic[LinkT]):
     def on_disposed(self, disposed: Disposed) -> None:
         """Only for links on which the peer receives."""
 
+    def on_request(self) -> None:
+        """The peer made a request on another link. Only for links that hold a session."""
+
     def on_ended(self) -> None:
         """Followed by `on_change`."""
 

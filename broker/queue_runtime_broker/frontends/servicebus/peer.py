@@ -42,6 +42,8 @@ class Peer(Wire):
         self.claims = Claims(context.access)
         self.sessions: dict[tuple[str, str], SessionKey] = {}
         """The sessions that this connection holds, by queue and id."""
+        self.paced: set[Node[Any]] = set()
+        """The nodes that need to hear of this connection's requests."""
         self.replies: dict[str, list[Replies]] = {}
         """By the path that they answer for, in lower case."""
         self.request_turns = asyncio.Semaphore(CONCURRENT_REQUESTS)
@@ -92,10 +94,14 @@ class Peer(Wire):
         elif isinstance(event, events.Disposed):
             node.on_disposed(event)
         elif isinstance(event, events.Arrived):
+            if not isinstance(node, Inbox):
+                for paced in self.paced:
+                    paced.on_request()
             node.on_arrived(event)
         else:
             if isinstance(event, events.LinkEnded):
                 del self._nodes[event.link]
+                self.paced.discard(node)
                 node.on_ended()
             node.on_change()
 

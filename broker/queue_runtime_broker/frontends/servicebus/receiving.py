@@ -1,6 +1,7 @@
 """A receiver's link: deliveries as its credit allows, its outcomes, and its session."""
 
 import asyncio
+import math
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,7 @@ from queue_runtime_broker.frontends.amqp.types import Described, Symbol
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.errors import TIMEOUT, amqp_error
 from queue_runtime_broker.frontends.servicebus.nodes import Node
+from queue_runtime_broker.frontends.servicebus.pacing import Pacing
 
 _SESSION_FILTER = Symbol("com.microsoft:session-filter")
 _LOCKED_UNTIL = Symbol("com.microsoft:locked-until-utc")
@@ -46,6 +48,13 @@ class Outbox(Node[OutgoingLink]):
     _stop: asyncio.Future[None] | None = None
     _consuming: asyncio.Task[Any] | None = None
     _asked = 0
+    _pacing: Pacing | None = None
+    """Set for a session's peek-lock receiver. No other has both an order and a way to release."""
+    _grants = 0
+    _returning = 0
+    """Messages of the session that the client has given back, and that await their commit."""
+    _overtaken = False
+    """The client gave a message back after the current receive began."""
 
     async def serve(self) -> None:
         await self.find_queue(Right.LISTEN)
@@ -66,6 +75,9 @@ class Outbox(Node[OutgoingLink]):
 
     def on_change(self) -> None:
         super().on_change()
+        if self._pacing is not None and self._grants != self.link.grants:
+            self._grants = self.link.grants
+            self._pacing.on_credit()
         if self._stop is not None and not self._stop.done() and not self._should_go_on_waiting():
             self._stop.set_result(None)
 
@@ -81,7 +93,21 @@ class Outbox(Node[OutgoingLink]):
             self.peer.commit(self._close_session(cmd.CloseSession(held, self.peer.broke_off)))
 
     def on_disposed(self, disposed: Disposed) -> None:
-        self.peer.commit(self._settle(disposed))
+        if self._pacing is None:
+            self.peer.commit(self._settle(disposed))
+            return
+        released = isinstance(disposed.state, p.Released)
+        returned = released or isinstance(disposed.state, p.Modified)
+        self._pacing.on_outcome(disposed.tag, self.peer.loop.time(), released=released)
+        self._returning += returned
+        self._overtaken |= returned
+        self.peer.commit(self._settle_in_order(disposed, self._pacing, returned))
+        self.on_change()
+
+    def on_request(self) -> None:
+        if self._pacing is not None:
+            self._pacing.on_exchange(self.peer.loop.time())
+            self.on_change()
 
     def _should_go_on_waiting(self) -> bool:
         link = self.link
@@ -92,13 +118,28 @@ class Outbox(Node[OutgoingLink]):
         return self._can_deliver() and not link.draining and link.credit >= self._asked
 
     def _can_deliver(self) -> bool:
-        return self.link.ready and self.peer.writable and not self.peer.stopping
+        peer = self.peer
+        return self.link.ready and peer.writable and not peer.stopping and not self._pause()
+
+    def _pause(self) -> float:
+        """Seconds for which the session's order forbids a delivery."""
+        if self._pacing is None:
+            return 0
+        if self._returning:
+            return math.inf
+        if self.link.draining:
+            return 0
+        return max(0, self._pacing.resumes_at - self.peer.loop.time())
 
     async def _serve_session(self, source: p.Source) -> None:
         held = await self._accept_session((source.filter or {})[_SESSION_FILTER])
         self.session = self.peer.sessions[self.queue.name, held.key.session_id] = held.key
         if self.link.ended:
             self.on_ended()
+        elif not self.link.presettled:
+            self._pacing = Pacing(self.peer.amqp.limits.pause_seconds)
+            self._grants = self.link.grants
+            self.peer.paced.add(self)
         granted = {**(source.filter or {}), _SESSION_FILTER: held.key.session_id}
         ticks = held.locked_until * _TICKS_PER_MS + _TICKS_AT_UNIX_EPOCH
         self.link.accept(source=replace(source, filter=granted), properties={_LOCKED_UNTIL: ticks})
@@ -155,9 +196,13 @@ class Outbox(Node[OutgoingLink]):
     async def _deliver(self) -> None:
         link = self.link
         while not (link.ended or self.peer.stopping):
-            if self._can_deliver() and not self.address.transfer:
+            if pause := self._pause():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(pause, _POLL_SECONDS)):
+                        await self.changed()
+            elif self._can_deliver() and not self.address.transfer:
                 draining = link.draining
-                if not await self._deliver_some() and draining:
+                if not await self._deliver_some() and draining and not self._overtaken:
                     link.finish_drain()
             elif link.draining:
                 link.finish_drain()
@@ -166,7 +211,8 @@ class Outbox(Node[OutgoingLink]):
 
     async def _deliver_some(self) -> bool:
         link = self.link
-        self._asked = min(link.credit, limits.MAX_BATCH_MESSAGES)
+        most = limits.MAX_BATCH_MESSAGES if self._pacing is None else self._pacing.most
+        self._asked, self._overtaken = min(link.credit, most), False
         command = cmd.Receive(
             self._asked,
             dead=self.address.dead,
@@ -181,8 +227,12 @@ class Outbox(Node[OutgoingLink]):
             return False
         # Credit may have shrunk meanwhile. What is consumed has to go out all the same.
         room = len(deliveries) if link.presettled else link.credit
+        if self._overtaken or self._pause():
+            room = 0
         for delivery in deliveries[:room]:
             link.send(delivery.token or os.urandom(16), messages.encoded(delivery))
+            if self._pacing is not None:
+                self._pacing.on_sent(delivery.token, self.peer.loop.time())
         self.peer.flush()
         await self._give_back(deliveries[room:])
         return bool(deliveries)
@@ -196,16 +246,33 @@ class Outbox(Node[OutgoingLink]):
             self._consuming = None
 
     async def _give_back(self, unsent: list[Delivery]) -> None:
-        if unsent:
-            with suppress(QueueError):  # their locks will run out instead
-                await self.queue.run(cmd.Settle([one.token for one in unsent], Action.RELEASE))
+        if not unsent:
+            return
+        try:
+            await self.queue.run(cmd.Settle([one.token for one in unsent], Action.RELEASE))
+        except QueueError:
+            # Outside a session their locks run out. In one, only closing it restores the order.
+            if self.session is not None:
+                raise
 
-    async def _settle(self, disposed: Disposed) -> None:
+    async def _settle_in_order(self, disposed: Disposed, pacing: Pacing, returned: bool) -> None:
+        error = await self._settle(disposed)
+        if returned and disposed.settled and isinstance(error, TransientError):
+            # The client hears of no failure, and later messages would pass the one still locked.
+            self.link.close(amqp_error(error))
+        self._returning -= returned
+        pacing.on_answered(self.peer.loop.time())
+        self.on_change()
+
+    async def _settle(self, disposed: Disposed) -> Exception | None:
+        """Returns the reason if the outcome was refused."""
         try:
             command, outcome = settlement.from_outcome(disposed.tag, disposed.state)
             await self.queue.run(command)
         except Exception as error:
             if self.session is not None and isinstance(error, LockLost):
                 error = SessionLockLost(str(error))
-            outcome = p.Rejected(p.error_of(amqp_error(error)))
+            self.link.confirm(disposed, p.Rejected(p.error_of(amqp_error(error))))
+            return error
         self.link.confirm(disposed, outcome)
+        return None

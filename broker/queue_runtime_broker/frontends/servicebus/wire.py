@@ -26,8 +26,8 @@ class Wire(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.amqp = Connection("queue-runtime", mechanisms, limits, self.loop.time(), self._wake)
         self.writable = True
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.commits: dict[asyncio.Task[None], int] = {}
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.commits: dict[asyncio.Task[Any], int] = {}
         """Those of the tasks that the peer asked for, with the bytes that each holds."""
         self._transport: asyncio.Transport | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -49,14 +49,14 @@ class Wire(asyncio.Protocol):
         """The socket is closed, and the last task has ended."""
         raise NotImplementedError
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:
         """Tasks start in the order of these calls, and so their commands are queued in it."""
         task = self.loop.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self._task_done)
         return task
 
-    def commit(self, work: Coroutine[Any, Any, None], size: int = 0) -> None:
+    def commit(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
         """Spawn work that the peer asked for. It is finished even if the peer leaves."""
         self.commits[self.spawn(work)] = size
         self._pending_bytes += size
@@ -146,7 +146,7 @@ class Wire(asyncio.Protocol):
             self._timer.cancel()
         self._timer = self.loop.call_later(delay, callback)
 
-    def _task_done(self, task: asyncio.Task[None]) -> None:
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
         self._pending_bytes -= self.commits.pop(task, 0)
         if not self._reading:
