@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from queue_runtime import checks
 from queue_runtime.checks import Duration
 from queue_runtime.clock import Clock
+from queue_runtime.database_urls import with_plain_scheme
 from queue_runtime.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MAX_WAIT_SECONDS
@@ -89,7 +90,7 @@ def resolve(
     credential: Any = None,
     clock: Clock | None = None,
 ) -> Options:
-    url = _url_or_default(url)
+    url = with_plain_scheme(_url_or_default(url))
     scheme = scheme_of(url)
     url, in_query = (url, {}) if _CONNECTION_STRING.search(url) else _take_query(url)
     if scheme in _POSTGRES_SCHEMES and in_query.get("connect_timeout") == 0:
@@ -127,7 +128,7 @@ def resolve(
 
 
 def scheme_of(url: str) -> str:
-    if match := _SCHEME.match(url):
+    if match := _SCHEME.match(with_plain_scheme(url)):
         return match[1].lower()
     if _CONNECTION_STRING.search(url):
         return "servicebus"

@@ -28,18 +28,20 @@ pool_mode = transaction
 default_pool_size = 6
 server_round_robin = 1
 server_login_retry = 1
+ignore_startup_parameters = {ignored}
 """
 
 
 @contextmanager
-def pgbouncer(server):
+def pgbouncer(server, ignored=()):
     """Yields a function that turns one of the server's URLs into one through the pooler."""
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if program is None:
         missing("PgBouncer")
     folder, port = unprivileged_folder("qrt-pgbouncer-"), free_port()
     (folder / "users.txt").write_text('"postgres" ""\n')
-    (folder / "pgbouncer.ini").write_text(_CONFIG.format(server_port=server.port, port=port))
+    config = _CONFIG.format(server_port=server.port, port=port, ignored=",".join(ignored))
+    (folder / "pgbouncer.ini").write_text(config)
     command = [program, "--quiet", "pgbouncer.ini"]
     process = subprocess.Popen(command, cwd=folder, **unprivileged_account())
     try:

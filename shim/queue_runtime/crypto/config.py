@@ -10,6 +10,7 @@ from queue_runtime.checks import MILLISECOND, Duration
 from queue_runtime.crypto.cipher import AesGcm, CryptoProvider
 from queue_runtime.crypto.keys import KeyProvider
 from queue_runtime.crypto.nonces import MemoryNonceStore, NonceStore
+from queue_runtime.database_urls import with_plain_scheme
 from queue_runtime.errors import InvalidArgument
 
 KEYS_VARIABLE = "QUEUE_RUNTIME_CRYPTO_KEYS"
@@ -136,10 +137,11 @@ def _checked_policy(policy: PlaintextPolicy | str) -> PlaintextPolicy:
 def _checked_tracking(tracking: object) -> bool | str:
     if isinstance(tracking, bool):
         return tracking
-    if isinstance(tracking, str) and tracking.startswith(_DATABASE_URLS):
-        if tracking in ("sqlite:///", "sqlite:///:memory:"):
+    url = with_plain_scheme(tracking) if isinstance(tracking, str) else ""
+    if url.startswith(_DATABASE_URLS):
+        if url in ("sqlite:///", "sqlite:///:memory:"):
             raise InvalidArgument("track_nonces must name a SQLite file; for memory, pass True")
-        return tracking
+        return url
     raise InvalidArgument("track_nonces must be true, false, or a sqlite:/// or postgresql:// URL")
 
 

@@ -9,10 +9,13 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
-from sqlalchemy.schema import CreateIndex, CreateTable
+from sqlalchemy.schema import CreateIndex, CreateSchema, CreateTable
+from sqlalchemy.util import await_only
 
 from queue_runtime.crypto.errors import NonceStoreUnavailable
 from queue_runtime.crypto.nonces import Claim
+from queue_runtime.postgres import schemas
+from queue_runtime.postgres.address import PostgresAddress, postgres_address
 
 _TIMEOUT = 15
 _GROUP_ROWS = 1_000
@@ -49,8 +52,12 @@ class _Group:
 
 class SqlNonceStore:
     def __init__(self, url: str) -> None:
-        self._engine = _engine_for(url)
-        self._on_postgres = self._engine.name == "postgresql"
+        self._on_postgres = not url.startswith("sqlite:///")
+        self._address = (
+            postgres_address(url, unknown_are_settings=True) if self._on_postgres else None
+        )
+        self._engine = _postgres_engine(self._address) if self._address else _sqlite_engine(url)
+        self._schema = self._address.schema if self._address else None
         self._granting = _granting(self._on_postgres)
         self._sweep_at = -math.inf
         self._committing = asyncio.Lock()
@@ -60,10 +67,15 @@ class SqlNonceStore:
     async def check(self, now: float) -> None:
         async with self._transaction() as connection:
             # Looking first lets a role without the right to create tables use an existing one.
-            if await connection.run_sync(lambda sync: sql.inspect(sync).has_table(_NONCES.name)):
+            schema = self._schema
+            if await connection.run_sync(lambda c: sql.inspect(c).has_table(_NONCES.name, schema)):
                 return
             if self._on_postgres:
                 await connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
+            if schema and not await connection.run_sync(
+                lambda c: sql.inspect(c).has_schema(schema)
+            ):
+                await connection.execute(CreateSchema(schema, if_not_exists=True))
             await connection.execute(CreateTable(_NONCES, if_not_exists=True))
             await connection.execute(CreateIndex(_BY_EXPIRY, if_not_exists=True))
 
@@ -114,10 +126,19 @@ class SqlNonceStore:
         if swept.rowcount < _SWEEP_ROWS:
             self._sweep_at = now + _SWEEP_SECONDS
 
+    async def _keep_to_schema(self, connection: AsyncConnection, address: PostgresAddress) -> None:
+        """Name the schema in each statement, as a pooler keeps no search path."""
+        if self._schema is None:
+            survey = await connection.exec_driver_sql(schemas.SURVEY.format(table=_NONCES.name))
+            self._schema = schemas.choose(address, survey, "the nonces")
+        await connection.execution_options(schema_translate_map={None: self._schema})
+
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[AsyncConnection]:
         try:
             async with asyncio.timeout(_TIMEOUT), self._engine.begin() as connection:
+                if self._address and (self._address.schema or self._address.search_path):
+                    await self._keep_to_schema(connection, self._address)
                 yield connection
         except Exception as error:  # The drivers' connection errors share no base class.
             cause = getattr(error, "orig", None) or error
@@ -140,17 +161,43 @@ def _granting(on_postgres: bool) -> sql.Executable:
     ).returning(last.nonce)
 
 
-def _engine_for(url: str) -> AsyncEngine:
-    if url.startswith("sqlite:///"):
-        file = sql.URL.create("sqlite+aiosqlite", database=url.removeprefix("sqlite:///"))
-        return create_async_engine(file, pool_size=1, max_overflow=0, connect_args={"timeout": 10})
+def _sqlite_engine(url: str) -> AsyncEngine:
+    file = sql.URL.create("sqlite+aiosqlite", database=url.removeprefix("sqlite:///"))
+    return create_async_engine(file, pool_size=1, max_overflow=0, connect_args={"timeout": 10})
+
+
+def _postgres_engine(address: PostgresAddress) -> AsyncEngine:
     import asyncpg
 
-    # asyncpg reads libpq's URL options, such as sslmode, which SQLAlchemy would not pass on.
-    return create_async_engine(
+    # Unnamed statements leave nothing behind on a pooler's connections.
+    unnamed = {"prepared_statement_cache_size": 0, "prepared_statement_name_func": str}
+    pooled = address.pooled
+
+    async def open_driver() -> Any:
+        nonlocal pooled
+        driver = await asyncpg.connect(
+            **address.arguments, server_settings=address.settings, statement_cache_size=0
+        )
+        try:
+            # A pooler makes up the process id that it gives to its clients.
+            direct = f"SELECT WHERE pg_backend_pid() = {driver.get_server_pid():d}"
+            pooled = pooled or await driver.execute(direct) != "SELECT 1"
+        except BaseException:
+            driver.terminate()
+            raise
+        return driver
+
+    def connect() -> Any:
+        driver = await_only(open_driver())
+        return engine.dialect.loaded_dbapi.connect(
+            async_creator_fn=lambda: asyncio.sleep(0, driver), **(unnamed if pooled else {})
+        )
+
+    engine: AsyncEngine = create_async_engine(
         "postgresql+asyncpg://",
-        async_creator=lambda: asyncpg.connect(url),
+        creator=connect,
         isolation_level="READ COMMITTED",
         pool_size=4,
         max_overflow=0,
     )
+    return engine

@@ -94,7 +94,7 @@ async def test_a_role_that_may_not_create_tables(postgres_url, opened):
 
 async def test_a_read_only_database(postgres_url, opened):
     await set_default(postgres_url, "default_transaction_read_only = on")
-    with pytest.raises(StorageError, match="read-only"):
+    with pytest.raises(ConnectionFailed, match="read-only"):
         await opened(postgres_url)
 
 
@@ -115,7 +115,7 @@ async def test_a_crash_loses_no_commit_and_a_standby_is_refused(postgres_server,
         (server.data / "standby.signal").touch()
         server.start()
         for attempt in (stream.store.ping, stream.write, lambda: opened(server.url())):
-            with pytest.raises(StorageError, match="standby"):
+            with pytest.raises(ConnectionFailed, match="standby"):
                 await attempt()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import json
 
+from queue_runtime.postgres.schemas import quoted
 from queue_runtime_broker.store.protocol import Append, LogRow
 from queue_runtime_broker.store.schema import id_hash, pack_marks
 
@@ -26,6 +27,15 @@ APPEND_ONE = """
         $14::text::bigint[], $15::text::bigint[], $16::text::bigint[], $17, $18
     )
 """
+
+
+def append_many_in(schema: str) -> str:
+    """`APPEND_MANY` for a session without our search path, at no cost in round trips.
+
+    The last argument is the path. The server evaluates WHERE before it calls the function.
+    """
+    call = APPEND_MANY.replace("qrt_append_v1", f"{quoted(schema)}.qrt_append_v1")
+    return f"{call} WHERE set_config('search_path', $21, true) IS NOT NULL"
 
 
 def for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:

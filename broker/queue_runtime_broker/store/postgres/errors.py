@@ -1,5 +1,7 @@
 """PostgreSQL's failures as the product's."""
 
+import ssl
+
 import asyncpg
 
 from queue_runtime.errors import (
@@ -14,6 +16,10 @@ from queue_runtime.errors import (
 from queue_runtime_broker.store import common, versions
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+
+
+class NotReady(ConnectionFailed):
+    """The server is there, but is starting, a standby or read-only. Nothing was written."""
 
 
 class NotReadCommitted(StorageError):
@@ -65,11 +71,27 @@ def from_connecting(error: BaseException, label: str) -> QueueError:
         return InvalidArgument(f"cannot use the settings for {label}: {reason}")
     if state.startswith(("28", "3D", "42", "22")):
         return StorageError(f"{label} refused the connection: {reason}")
+    if "unsupported startup parameter" in reason:
+        return InvalidArgument(f"the pooler in front of {label} refused a setting: {reason}")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return ConnectionFailed(
+            f"cannot verify the certificate of {label} ({error.verify_message}): "
+            "check the host's name, or name its authority's file by sslrootcert"
+        )
+    if isinstance(error, asyncpg.TargetServerAttributeNotMatched):
+        return NotReady(f"{label} has no primary yet")
+    if state.startswith(("53", "55", "57")):
+        return NotReady(f"{label} accepts no connection yet: {reason}")
     return ConnectionFailed(f"cannot reach {label}: {reason}")
 
 
-def read_only(label: str) -> StorageError:
-    return StorageError(f"{label} is read-only: the broker needs a database it can write to")
+def read_only(label: str) -> NotReady:
+    """Hosts make a database read-only during a switchover, or while its disk is nearly full."""
+    return NotReady(f"{label} is read-only: the broker needs a database it can write to")
+
+
+def standby(label: str) -> NotReady:
+    return NotReady(f"{label} is a standby: the broker needs it promoted, or the primary's URL")
 
 
 def _reason(error: BaseException) -> str:

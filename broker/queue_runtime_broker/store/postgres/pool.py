@@ -3,13 +3,14 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import asyncpg
 
 from queue_runtime.errors import ConnectionFailed, StorageError, Throttled
+from queue_runtime.postgres.schemas import quoted
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors
 from queue_runtime_broker.store.procedures import T
@@ -126,12 +127,31 @@ async def _learn_array_types(connection: Connection) -> None:
     await connection.execute("ROLLBACK")
 
 
+async def _keeps_settings(driver: Driver, settings: Collection[str], seconds: float) -> bool:
+    """Whether the session got its settings from us. If not, the connection is closed."""
+    names = ", ".join(f"'{name}'" for name in settings)
+    kept = False
+    try:
+        # `execute` prepares no statement, which would stay behind on a pooler's connection.
+        status = await driver.execute(
+            f"SELECT FROM pg_settings WHERE source = 'client' AND name IN ({names})",
+            timeout=seconds,
+        )
+        kept = status == f"SELECT {len(settings)}"
+        return kept
+    finally:
+        if not kept:
+            driver.terminate()
+
+
 class Pool:
     """Appends, reads and lock waits each have their own allowance, so none starves another."""
 
     def __init__(self, address: PostgresAddress) -> None:
         self.address = address
         self.pooled = address.pooled
+        self.schema = address.schema
+        """The only schema that statements may see. With None, the server's default path holds."""
         self.appending = asyncio.Semaphore(2)
         self.reading = asyncio.Semaphore(4)
         self.locking = asyncio.Semaphore(8)
@@ -140,6 +160,17 @@ class Pool:
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._opening: set[asyncio.Task[Driver]] = set()
+
+    def keep_to(self, schema: str) -> None:
+        """Call this before the pool is in use."""
+        self.schema = schema
+        self._drop_idle()
+
+    def begin(self, statement: str = "BEGIN") -> str:
+        """Starts a transaction in our schema. Behind a pooler, no setting outlasts one."""
+        if self.schema is None or not self.pooled:
+            return statement
+        return f"{statement}; SET LOCAL search_path = {quoted(self.schema)}"
 
     async def acquire(self, allowance: asyncio.Semaphore) -> Connection:
         common.check_usable(self.closed, self.process)
@@ -173,7 +204,12 @@ class Pool:
         while True:
             connection = await self.acquire(self.reading)
             try:
-                return await connection.fetch(sql, *values)
+                if self.schema is None or not self.pooled:
+                    return await connection.fetch(sql, *values)
+                await connection.execute(self.begin())
+                rows = await connection.fetch(sql, *values)
+                await connection.execute("COMMIT")
+                return rows
             except ConnectionFailed:
                 if retried:
                     raise
@@ -190,7 +226,7 @@ class Pool:
             ((standby, read_only, encoding),) = await connection.fetch(_DESCRIBE_SERVER)
             common.check_usable(self.closed, self.process)
             if standby:
-                raise StorageError(f"{label} is a standby: connect to the primary")
+                raise errors.standby(label)
             if read_only:
                 raise errors.read_only(label)
             if encoding not in ("UTF8", "SQL_ASCII"):
@@ -203,19 +239,25 @@ class Pool:
         return connection
 
     async def open_driver(self) -> Driver:
-        pooled = self.pooled
+        """A server that refuses or ignores the session's settings is taken to be a pooler."""
+        pooled, arguments = self.pooled, self.address.arguments
+        session = {} if pooled else dict(_SESSION_SETTINGS)
+        if self.schema is not None and not pooled:
+            session["search_path"] = quoted(self.schema)
         try:
-            return await asyncpg.connect(
-                **self.address.arguments,
+            driver = await asyncpg.connect(
+                **arguments,
                 connection_class=_TrackedDriver,
-                server_settings=self.address.settings | ({} if pooled else _SESSION_SETTINGS),
+                server_settings=self.address.settings | session,
                 statement_cache_size=0 if pooled else 100,
                 max_cached_statement_lifetime=0,
             )
+            if pooled or await _keeps_settings(driver, session, arguments["timeout"]):
+                return driver
         except (*errors.FAILURES, ValueError) as error:
+            # Those are PgBouncer's words.
             if pooled or "unsupported startup parameter" not in str(error):
                 raise errors.from_connecting(error, self.address.label) from None
-        # Those are PgBouncer's words.
         self.pooled = True
         return await self.open_driver()
 

@@ -1,17 +1,22 @@
 """Checking a PostgreSQL database, and giving it our schema."""
 
 import asyncio
+import logging
 
-from sqlalchemy import NullPool
+from sqlalchemy import Connection, NullPool, func, inspect, select
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.schema import CreateSchema
 
 from queue_runtime.errors import StorageError
+from queue_runtime.postgres import schemas
 from queue_runtime_broker.store import versions
 from queue_runtime_broker.store.postgres import errors
 from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.urls import PostgresAddress
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
+
+log = logging.getLogger("queue_runtime.broker")
 
 _SETUP_SECONDS = 120
 
@@ -25,15 +30,18 @@ _LOCK_SCHEMA = """
 _LIST_TABLES = (
     "SELECT relname FROM pg_class WHERE relname = ANY($1::name[]) AND pg_table_is_visible(oid)"
 )
+_SURVEY = schemas.SURVEY.format(table=VERSION_TABLE)
 
 
 async def prepare(pool: Pool, *, upgrading: bool = False) -> versions.Upgrade:
-    tables = [name for (name,) in await pool.read(_LIST_TABLES, list(versions.OUR_TABLES))]
+    tables = await _find_tables(pool)
     rows = await pool.read(versions.READ_REVISION) if VERSION_TABLE in tables else []
     revision = rows[0][0] if rows else None
     versions.check_revision(tables, revision, upgrading=upgrading)
     done = versions.Upgrade(revision, REVISIONS[-1])
     if revision != REVISIONS[-1]:
+        if revision is None and pool.schema is not None:
+            await _mention_other_schemas(pool)
         # Alembic blocks, so it gets a thread and an event loop of its own.
         done = await asyncio.to_thread(lambda: asyncio.run(_migrate(pool, upgrading)))
     ((level,),) = await pool.read("SELECT max(level) FROM qrt_format")
@@ -53,7 +61,7 @@ async def check_writable(pool: Pool) -> None:
 async def is_set_up(address: PostgresAddress) -> bool:
     pool = Pool(address)
     try:
-        return bool(await pool.read(_LIST_TABLES, list(versions.OUR_TABLES)))
+        return bool(await _find_tables(pool))
     finally:
         pool.close()
 
@@ -64,6 +72,32 @@ async def upgrade(address: PostgresAddress) -> versions.Upgrade:
         return await prepare(pool, upgrading=True)
     finally:
         pool.close()
+
+
+async def _find_tables(pool: Pool) -> list[str]:
+    """Settle on the schema, and list our tables in it."""
+    if pool.schema is None and pool.address.search_path:
+        pool.keep_to(schemas.choose(pool.address, await pool.read(_SURVEY), "the queues"))
+    return [name for (name,) in await pool.read(_LIST_TABLES, list(versions.OUR_TABLES))]
+
+
+async def _mention_other_schemas(pool: Pool) -> None:
+    """Whoever expected the queues to be here learns where they are."""
+    for name, _, _, holds in await pool.read(_SURVEY):
+        if holds and name != pool.schema:
+            log.warning(
+                "setting up the schema %r with no queues; those in %r are not used from this URL",
+                pool.schema,
+                name,
+            )
+            return
+
+
+def _enter_schema(connection: Connection, schema: str) -> None:
+    # IF NOT EXISTS alone would need the right to create schemas even when this one is there.
+    if not inspect(connection).has_schema(schema):
+        connection.execute(CreateSchema(schema, if_not_exists=True))
+    connection.execute(select(func.set_config("search_path", schemas.quoted(schema), True)))
 
 
 async def _migrate(pool: Pool, upgrading: bool) -> versions.Upgrade:
@@ -86,6 +120,8 @@ async def _migrate(pool: Pool, upgrading: bool) -> versions.Upgrade:
     try:
         async with engine.begin() as connection:
             await connection.exec_driver_sql(_LOCK_SCHEMA)
+            if pool.schema is not None:
+                await connection.run_sync(_enter_schema, pool.schema)
             return await connection.run_sync(versions.migrate, upgrading=upgrading)
     except (DBAPIError, *errors.FAILURES) as error:
         cause: BaseException = error

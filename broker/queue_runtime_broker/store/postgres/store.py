@@ -9,9 +9,16 @@ from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from queue_runtime.clock import Clock
 from queue_runtime.errors import ConnectionFailed, QueueError
+from queue_runtime.postgres.schemas import quoted
 from queue_runtime_broker.store import common, procedures
 from queue_runtime_broker.store.postgres import errors, setup
-from queue_runtime_broker.store.postgres.appends import APPEND_MANY, APPEND_ONE, for_many, for_one
+from queue_runtime_broker.store.postgres.appends import (
+    APPEND_MANY,
+    APPEND_ONE,
+    append_many_in,
+    for_many,
+    for_one,
+)
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, ticks
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
@@ -151,6 +158,8 @@ class PostgresStore(SqlStore):
             sql, (values, size) = APPEND_ONE, for_one(appends[0], row)
         else:
             sql, (values, size) = APPEND_MANY, for_many(appends)
+            if self._pool.pooled and (schema := self._pool.schema) is not None:
+                sql, values = append_many_in(schema), [*values, quoted(schema)]
         behind = _MAX_BEHIND_MS + size // _BYTES_PER_MILLISECOND
         tolerances = (_MAX_AHEAD_MS, behind) if self._clock is None else (None, None)
         asked_at = ticks()
@@ -183,15 +192,15 @@ class PostgresStore(SqlStore):
     async def _lock(self, streams: Sequence[int]) -> Connection:
         # Everyone locks in one order, so there is no deadlock.
         ordered = ",".join(f"{stream:d}" for stream in sorted(set(streams)))
-        script = (
-            f"{_BEGIN}; SELECT qrt_lock_v1({FORMAT_LEVEL}, '{{{ordered}}}', "
+        lock = (
+            f"SELECT qrt_lock_v1({FORMAT_LEVEL}, '{{{ordered}}}', "
             f"{common.LOCK_WAIT_SECONDS * 1000:.0f}, {IDLE_HOLDER_SECONDS * 1000:.0f})"
         )
         retried = False
         while True:
             connection = await self._pool.acquire(self._pool.locking)
             try:
-                await connection.execute(script)
+                await connection.execute(f"{self._pool.begin(_BEGIN)}; {lock}")
                 return connection
             except BaseException as error:
                 self._pool.release(connection, self._pool.locking)
