@@ -8,6 +8,7 @@ from queue_runtime.clock import Clock
 from queue_runtime.crypto.errors import KeyStoreUnavailable
 from queue_runtime.crypto.keys import InMemoryKeyProvider, KeyProvider, KeySet
 from queue_runtime.errors import InvalidArgument, QueueError
+from queue_runtime.uptime import uptime_of
 
 log = logging.getLogger("queue_runtime.crypto")
 
@@ -24,7 +25,7 @@ class KeyCache:
         self._provider = provider
         self._held = provider if type(provider) is InMemoryKeyProvider else None
         self._ttl = ttl
-        self._clock = clock
+        self._uptime = uptime_of(clock)
         self._keys: KeySet | None = None
         self._loaded_at = self._refresh_at = self._last_start = -math.inf
         self._reading = False
@@ -34,7 +35,7 @@ class KeyCache:
         """The cached keys, refreshed if that is due and the store answers promptly."""
         if self._held is not None:
             return self._held.keys
-        now = self._clock.now()
+        now = self._uptime()
         if self._keys is None or now - self._loaded_at > self._ttl + MAX_STALE_SECONDS:
             return await asyncio.shield(self._load_in_progress())
         keys = self._keys
@@ -83,7 +84,7 @@ class KeyCache:
         finally:
             self._loading = None
             self._reading = False
-        self._loaded_at = self._clock.now()
+        self._loaded_at = self._uptime()
         self._refresh_at = self._loaded_at + self._ttl
         return self._keys
 

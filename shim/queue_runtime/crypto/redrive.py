@@ -20,6 +20,7 @@ from queue_runtime.limits import MAX_BATCH_MESSAGES, MIB
 from queue_runtime.messages import Message, ReceivedMessage
 from queue_runtime.provider import Action, Provider, Relay, Settlement, Source
 from queue_runtime.requests import RequestPool
+from queue_runtime.uptime import uptime_of
 
 MAX_PASSED_MESSAGES = 100_000
 MAX_PASSED_BYTES = 256 * MIB
@@ -48,7 +49,7 @@ class Redrive:
         self._sealer = sealer
         self._requests = requests
         self._reporter = reporter
-        self._clock = clock
+        self._uptime = uptime_of(clock)
         self._source = Source(queue, dead_letters=True)
         self._wanted = None if message_ids is None else set(message_ids)
         self._exact = provider.capabilities["exact_stats"] is Support.NATIVE
@@ -62,11 +63,11 @@ class Redrive:
         await self._sealer.seal([])  # Without a usable key, fail before locking anything.
         self._half_a_lock = (await self._provider.get_queue(queue)).lock_duration / 2
         present = (await self._provider.stats(queue)).dead_lettered
-        self._renewed_at = self._clock.now()
+        self._renewed_at = self._uptime()
         try:
             # A consumer may be dead-lettering the copies again, so the run needs an end.
             while not self._exact or self._moved < present:
-                if not (batch := await self._take(self._clock.now() + self._half_a_lock / 4)):
+                if not (batch := await self._take(self._uptime() + self._half_a_lock / 4)):
                     break
                 await self._move(await self._movable(batch))
                 self._check_bounds()
@@ -87,7 +88,7 @@ class Redrive:
             self._held.update((id(message), message) for message in got)
             batch += got
             size += sum(len(message.body) for message in got)
-            if not got or self._clock.now() > deadline:
+            if not got or self._uptime() > deadline:
                 break
         if self._provider.capabilities.supports("sequence_numbers"):
             return sorted(batch, key=lambda message: message.sequence_number or 0)
@@ -166,9 +167,9 @@ class Redrive:
             )
 
     async def _keep_locks(self) -> None:
-        if self._clock.now() - self._renewed_at < self._half_a_lock:
+        if self._uptime() - self._renewed_at < self._half_a_lock:
             return
-        self._renewed_at = self._clock.now()
+        self._renewed_at = self._uptime()
         held = list(self._held.values())
         for start in range(0, len(held), _RENEWALS_AT_ONCE):
             some = held[start : start + _RENEWALS_AT_ONCE]

@@ -12,6 +12,7 @@ from queue_runtime.link import Link
 from queue_runtime.messages import ReceivedMessage
 from queue_runtime.provider import Provider, Source
 from queue_runtime.telemetry import metrics
+from queue_runtime.uptime import uptime_of
 
 log = logging.getLogger("queue_runtime.worker")
 
@@ -67,6 +68,8 @@ class Leases:
         self.lock_duration = lock_duration
         self._link = link
         self._clock = link.clock
+        self.now = uptime_of(link.clock)
+        """What `renew_at` and `expires_at` go by, so that a step of the clock moves neither."""
         self._metrics = metrics.by_provider[link.capabilities.provider][queue]
         self._timer: Timer | None = None
         self._timer_due = math.inf
@@ -115,9 +118,9 @@ class Leases:
     def extend(self, lease: Lease, until: datetime | None) -> None:
         # `until` is by the provider's clock, which may be off from ours in either direction. It
         # can only bring a renewal forward, as it must when the queue's locks were made shorter.
-        now = self._clock.now()
+        now = self.now()
         longest = self.lock_duration or _ASSUMED_LOCK_SECONDS
-        stated = longest if until is None else until.timestamp() - now
+        stated = longest if until is None else until.timestamp() - self._clock.now()
         lease.length = min(longest, max(stated, _SHORTEST_BELIEVED_SECONDS))
         lease.renew_at = now + lease.length * _RENEW_AFTER
         lease.expires_at = now + max(self.lock_duration or stated, lease.length)
@@ -127,11 +130,11 @@ class Leases:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_due = due
-            self._timer = self._clock.call_later(max(0, due - self._clock.now()), self._look)
+            self._timer = self._clock.call_later(max(0, due - self.now()), self._look)
 
     def _look(self) -> None:
         self._timer, self._timer_due = None, math.inf
-        now = self._clock.now() + 0.001
+        now = self.now() + 0.001
         for lease in list(self.held):
             if lease.renewal is None and lease.renew_at <= now + lease.length * _RENEW_EARLY_BY:
                 lease.renewal = asyncio.create_task(self._renew(lease))
@@ -147,7 +150,7 @@ class Leases:
         try:
             self.extend(lease, await lease.renew_with(await self._link.provider()))
         except QueueError as error:
-            now = self._clock.now()
+            now = self.now()
             if not isinstance(error, TransientError) or now >= lease.expires_at:
                 self._renewal_failed(lease, error)
                 return

@@ -143,7 +143,7 @@ class SessionLoop:
                 await session._close(failed=lease is not None and lease.lost)
                 break
             except QueueError as error:
-                now = self._shift.queue._link.clock.now()
+                now = self._shift.leases.now()
                 lasts = lease is not None and now < lease.expires_at
                 if (
                     lasts

@@ -144,7 +144,7 @@ class Shift:
                     return await self._settle_singly(receiver, failed or leased, settlement)
                 if isinstance(error, TransientError):
                     failures += 1
-                    if self._clock.now() >= max(lease.expires_at for _, lease in leased):
+                    if self.leases.now() >= max(lease.expires_at for _, lease in leased):
                         return self._give_up(leased, error)
                     await asyncio.sleep(_RECONNECT.delay(failures))
                     continue

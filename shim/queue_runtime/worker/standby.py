@@ -7,7 +7,6 @@ opens a connection of its own and renews through that.
 import asyncio
 import logging
 import threading
-import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -53,7 +52,7 @@ class Standby:
                     asyncio.run(self._stand_in(pause))
 
     def _due(self) -> list[Lease]:
-        now = time.time()
+        now = self._leases.now()
         return [lease for lease in self._leases.held.copy() if lease.renew_at <= now]
 
     async def _stand_in(self, pause: float) -> None:

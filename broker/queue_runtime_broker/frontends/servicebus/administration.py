@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from email.utils import formatdate
 from xml.etree.ElementTree import Element
 
 from aiohttp import web
@@ -65,6 +66,12 @@ class Administration:
             raise InvalidArgument(f"Service Bus queue {name!r}: {error}") from None
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
+        response = await self._respond(request)
+        # Clients time their delays by this, and on PostgreSQL the clock is not this machine's.
+        response.headers["Date"] = formatdate(self._engine.now() // 1000, usegmt=True)
+        return response
+
+    async def _respond(self, request: web.BaseRequest) -> web.Response:
         try:
             status, root = await self._route(request)
         except Exception as error:

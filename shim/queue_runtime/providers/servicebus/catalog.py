@@ -19,6 +19,7 @@ from queue_runtime.errors import (
     TransientError,
     Unsupported,
 )
+from queue_runtime.providers.service_clock import ServiceClock
 from queue_runtime.providers.servicebus import layout
 from queue_runtime.providers.servicebus.account import Account
 from queue_runtime.providers.servicebus.capabilities import PREMIUM, STANDARD
@@ -30,7 +31,8 @@ _MOST_REMEMBERED = 10_000
 
 
 class _Transport(AioHttpTransport):
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, clock: ServiceClock) -> None:
+        self._clock = clock
         options = account.options
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=account.tls),
@@ -45,7 +47,11 @@ class _Transport(AioHttpTransport):
     async def send(self, request: Any, **options: Any) -> Any:
         if self._plain:
             request.url = request.url.replace("https://", "http://", 1)
-        return await super().send(request, **options)
+        asked_at = self._clock.uptime()
+        response = await super().send(request, **options)
+        # A refusal has a date too, so a key that may only send learns the time.
+        self._clock.observe(response.headers.get("Date"), asked_at)
+        return response
 
 
 class _Known(NamedTuple):
@@ -56,14 +62,15 @@ class _Known(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, clock: ServiceClock) -> None:
         self.tier = STANDARD
         self.knows_tier = False
         self._options = account.options
         self._known: dict[str, _Known] = {}
         self._reading: dict[str, asyncio.Task[None]] = {}
+        transport = _Transport(account, clock)
         self._admin: Any = ServiceBusAdministrationClient(
-            account.authority, account.credential, transport=_Transport(account), retry_total=0
+            account.authority, account.credential, transport=transport, retry_total=0
         )
 
     @contextlib.asynccontextmanager

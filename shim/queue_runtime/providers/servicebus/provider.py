@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Self
 
 from queue_runtime.capabilities import Capabilities
-from queue_runtime.clock import SystemClock
 from queue_runtime.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import (
     InvalidArgument,
@@ -25,11 +24,12 @@ from queue_runtime.provider import (
     Settlement,
     Source,
 )
+from queue_runtime.providers.service_clock import ServiceClock
 from queue_runtime.providers.servicebus import envelope, sending
 from queue_runtime.providers.servicebus.account import Account
 from queue_runtime.providers.servicebus.catalog import Catalog
 from queue_runtime.providers.servicebus.delays import Delays
-from queue_runtime.providers.servicebus.inbox import Inbox
+from queue_runtime.providers.servicebus.inbox import Delivery, Inbox
 from queue_runtime.providers.servicebus.links import Links
 from queue_runtime.providers.servicebus.purge import Purge
 from queue_runtime.providers.servicebus.redrive import Redrive
@@ -40,9 +40,9 @@ from queue_runtime.providers.servicebus.sessions import SessionInbox, Sessions
 class ServiceBus:
     def __init__(self, account: Account) -> None:
         self._account = account
-        self._clock = account.options.clock or SystemClock()
+        self._clock = ServiceClock(account.options.clock)
         self._links = Links(account)
-        self._catalog = Catalog(account)
+        self._catalog = Catalog(account, self._clock)
         self._sessions = Sessions(self._links, self._clock)
         parts = self._links, self._catalog, self._sessions, self._clock
         self._delays = Delays(*parts)
@@ -139,13 +139,21 @@ class ServiceBus:
         self, source: Source, max_messages: int, wait: float, request: Request
     ) -> list[ReceivedMessage]:
         inbox = self._inbox(source)
-        return list(map(inbox.message, await inbox.receive(max_messages, wait, self._catalog)))
+        return self._locked(inbox, await inbox.receive(max_messages, wait, self._catalog))
+
+    def _locked(self, inbox: Inbox, deliveries: Sequence[Delivery]) -> list[ReceivedMessage]:
+        """Callers compare `locked_until` with their own clock."""
+        messages = list(map(inbox.message, deliveries))
+        for message in messages:
+            if message.locked_until is not None:
+                message.locked_until = self._clock.to_local(message.locked_until)
+        return messages
 
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
     ) -> list[ReceivedMessage]:
         inbox = self._inbox(source)
-        return list(map(inbox.message, await inbox.take_deferred(sequence_numbers)))
+        return self._locked(inbox, await inbox.take_deferred(sequence_numbers))
 
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
@@ -175,15 +183,17 @@ class ServiceBus:
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
         inbox = self._inbox(source)
-        return await inbox.renew([inbox.find(message)])
+        return self._clock.to_local(await inbox.renew([inbox.find(message)]))
 
     async def accept_session(
         self, queue: str, session_id: str | None, wait: float, request: Request
     ) -> SessionLock | None:
-        return await self._sessions.accept(queue, session_id, wait)
+        if lock := await self._sessions.accept(queue, session_id, wait):
+            lock.locked_until = self._clock.to_local(lock.locked_until)
+        return lock
 
     async def renew_session(self, source: Source) -> datetime:
-        return await self._session(source).renew()
+        return self._clock.to_local(await self._session(source).renew())
 
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
         if source.session is not None:

@@ -16,5 +16,5 @@ async def open_provider(url: str, options: ProviderOptions) -> Provider:
 
     api = await Api.open(url, options)
     if options.state is None:
-        return SqsAlone(api, options.clock)
-    return SqsWithState(api, options.clock, options.state)
+        return SqsAlone(api)
+    return SqsWithState(api, options.state)

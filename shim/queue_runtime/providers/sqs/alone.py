@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NoReturn
 
-from queue_runtime.clock import Clock
 from queue_runtime.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import InvalidArgument, LockLost, QueueError, SessionLockLost
 from queue_runtime.messages import Message, ReceivedMessage, SendResult
@@ -31,8 +30,8 @@ _NOT_DUE = "not due"
 class SqsAlone(SqsBase):
     capabilities = ALONE
 
-    def __init__(self, api: Api, clock: Clock | None) -> None:
-        super().__init__(api, clock, has_state=False)
+    def __init__(self, api: Api) -> None:
+        super().__init__(api, has_state=False)
         self._locks = Locks(self._ticks)
         self._settler = Settler(api, self._ticks)
 
@@ -235,7 +234,8 @@ class SqsAlone(SqsBase):
         return message
 
     def _locked_until(self, lock: Lock) -> datetime:
-        return datetime.fromtimestamp(self._now() + (lock.arrival.deadline - self._ticks()), UTC)
+        left = lock.arrival.deadline - self._ticks()
+        return datetime.fromtimestamp(self._api.clock.local.now() + left, UTC)
 
 
 def _refuse(feature: str) -> NoReturn:

@@ -14,6 +14,7 @@ import botocore.config
 import botocore.loaders
 import botocore.session
 
+from queue_runtime.clock import Clock
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,
@@ -22,8 +23,10 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime.provider import ProviderOptions
+from queue_runtime.providers.service_clock import ServiceClock
 from queue_runtime.providers.sqs import failures
 from queue_runtime.providers.sqs.limits import BATCH_ENTRIES, LONGEST_POLL_SECONDS
+from queue_runtime.uptime import Machine, is_system
 
 CALL_THREADS = 64
 POLL_THREADS = 128
@@ -37,7 +40,10 @@ _creating_client = threading.Lock()
 class Api:
     """Receives have threads of their own, so that long polls never hold up a settlement."""
 
-    def __init__(self, client: Any, timeout: float) -> None:
+    def __init__(self, client: Any, timeout: float, clock: Clock | None) -> None:
+        self.clock = ServiceClock(clock)
+        # A test that injects a plain clock gives the same one to its stand-in for SQS.
+        self._learns_time = is_system(clock) or isinstance(clock, Machine)
         self._client = client
         self._timeout = timeout
         self._calls = ThreadPoolExecutor(CALL_THREADS, "queue-runtime-sqs")
@@ -46,7 +52,8 @@ class Api:
 
     @classmethod
     async def open(cls, url: str, options: ProviderOptions) -> Self:
-        return cls(await asyncio.to_thread(_create_client, url, options), options.operation_timeout)
+        client = await asyncio.to_thread(_create_client, url, options)
+        return cls(client, options.operation_timeout, options.clock)
 
     async def call(self, action: str, **parameters: Any) -> Reply:
         return await self.reply(self.start(action, **parameters), parameters.get("QueueUrl"))
@@ -88,10 +95,13 @@ class Api:
             raise
 
     def call_blocking(self, action: str, **parameters: Any) -> Reply:
+        asked_at = self.clock.uptime()
         try:
             reply: Reply = getattr(self._client, action)(**parameters)
         except Exception as error:
             raise failures.of_call(action, error) from error
+        if self._learns_time:
+            self.clock.observe(reply["ResponseMetadata"]["HTTPHeaders"].get("date"), asked_at)
         return reply
 
     async def each(

@@ -1,9 +1,7 @@
 """What SQS does in the same way with and without `state`."""
 
 import contextlib
-import time
 
-from queue_runtime.clock import Clock
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import Unsupported
 from queue_runtime.providers.outcomes import raise_failures
@@ -21,10 +19,10 @@ SEARCH_SECONDS = 5
 
 
 class SqsBase:
-    def __init__(self, api: Api, clock: Clock | None, *, has_state: bool) -> None:
+    def __init__(self, api: Api, *, has_state: bool) -> None:
         self._api = api
-        self._now = time.time if clock is None else clock.now
-        self._ticks = time.monotonic if clock is None else clock.now
+        self._now = api.clock.now
+        self._ticks = api.clock.uptime
         self._catalog = Catalog(api, has_state=has_state)
         self._sender = Sender(api)
         self._poller = Poller(api, self._ticks)

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import TypeVar
 
-from queue_runtime.clock import Clock
 from queue_runtime.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import MessageTooLarge, QueueError, QueueExists, QueueNotFound
 from queue_runtime.messages import Message, ReceivedMessage, SendResult
@@ -60,8 +59,8 @@ def _state_definition(queue: Queue) -> QueueDefinition:
 class SqsWithState(SqsBase):
     capabilities = WITH_STATE
 
-    def __init__(self, api: Api, clock: Clock | None, state: Provider) -> None:
-        super().__init__(api, clock, has_state=True)
+    def __init__(self, api: Api, state: Provider) -> None:
+        super().__init__(api, has_state=True)
         self._state = state
         self._in_sessions = SessionReceives(state.receive, state.settle)
         self._parts = Parts(api, self._poller, state, RequestPool(), self._now, self._ticks)
