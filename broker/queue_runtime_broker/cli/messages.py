@@ -1,11 +1,10 @@
 """How commands show a message."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from queue_runtime import ReceivedMessage, properties
+from queue_runtime import ReceivedMessage, body_text, properties
 from queue_runtime_broker.cli import output
 
 PREVIEW_CHARACTERS = 60
@@ -13,16 +12,16 @@ PREVIEW_CHARACTERS = 60
 # A receipt is a secret, and spent by the time anyone reads it.
 _HIDDEN = ("body", "receipt", "delay")
 _FIELDS = [field.name for field in fields(ReceivedMessage) if field.name not in _HIDDEN]
+# DEL is escaped too, for the sake of terminals.
+_ESCAPED = body_text.JSON_CONTROLS + b"\x7f"
 
 
 def document(message: ReceivedMessage) -> dict[str, Any]:
     """The API's field names. `body` is text, or `body_base64` stands in its place."""
     found = {name: getattr(message, name) for name in _FIELDS}
     found["properties"] = properties.to_json(message.properties)
-    try:
-        found["body"] = message.body.decode()
-    except UnicodeDecodeError:
-        found["body_base64"] = base64.b64encode(message.body).decode()
+    text, is_base64 = body_text.text_or_base64(message.body, _ESCAPED)
+    found["body_base64" if is_base64 else "body"] = text
     return found
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -10,46 +11,78 @@ from aiohttp.http import HttpProcessingError
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 
 BODY_STALL_SECONDS = 30
+DISCARD_SECONDS = 600
+
+_DISCARD_STALL_SECONDS = 10
+
+
+def declared_size(request: web.BaseRequest) -> int | None:
+    """The size of the body as it will be read, unless it is chunked or compressed."""
+    compressed = request.headers.get("Content-Encoding", "identity").lower() != "identity"
+    return None if compressed else request.content_length
 
 
 async def read_body(
-    request: web.BaseRequest, limit: int, reserve: Callable[[int], None] = lambda size: None
+    request: web.BaseRequest,
+    limit: int,
+    reserve: Callable[[int], None] = lambda size: None,
+    check: Callable[[bytes], None] = lambda piece: None,
 ) -> bytes:
     """The whole body. Use this in place of `request.read()`, which has no useful bounds.
 
     Raises `MessageTooLarge` as soon as it is known to pass `limit` bytes, and `InvalidArgument`
-    if it is malformed or stalls. Answers `Expect: 100-continue`. `reserve(size)` hears of each
-    piece as it comes, and may raise to refuse it.
+    if it is malformed or stalls. Answers `Expect: 100-continue`. `reserve(size)` and
+    `check(piece)` hear of each piece as it comes, and may raise to refuse it.
     """
-    if (request.content_length or 0) > limit:
+    # Compressing can make a body slightly larger.
+    most_sent = limit if declared_size(request) is not None else limit + limit // 8 + 1024
+    if (request.content_length or 0) > most_sent:
         raise _too_large(limit)
-    content = request.content
+    expects = request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.transport and not request.content.is_eof():
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    pieces: list[bytes] = []
+    size = 0
     try:
-        if content.is_eof():
-            body = content.read_nowait()
-            reserve(len(body))
-        else:
-            body = await _read_rest(request, limit, reserve)
+        while not request.content.at_eof():
+            piece = await _next_piece(request, BODY_STALL_SECONDS)
+            if (size := size + len(piece)) > limit:
+                raise _too_large(limit)
+            reserve(len(piece))
+            check(piece)
+            pieces.append(piece)
     except TimeoutError:
         raise InvalidArgument(f"the request body stalled for {BODY_STALL_SECONDS} s") from None
     except (HttpProcessingError, web.RequestPayloadError):
         raise InvalidArgument("the request body is cut short or wrongly encoded") from None
-    if len(body) > limit:
-        raise _too_large(limit)
-    return body
+    return b"".join(pieces)
 
 
-async def _read_rest(request: web.BaseRequest, limit: int, reserve: Callable[[int], None]) -> bytes:
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    chunks: list[bytes] = []
-    size = 0
-    while size <= limit and not request.content.at_eof():
-        async with asyncio.timeout(BODY_STALL_SECONDS):
-            chunks.append(await request.content.readany())
-        reserve(len(chunks[-1]))
-        size += len(chunks[-1])
-    return b"".join(chunks)
+async def _next_piece(request: web.BaseRequest, stall_seconds: float) -> bytes:
+    content = request.content
+    if content.is_eof():
+        return content.read_nowait()
+    # Decompressing can supply one piece after another without ever waiting for the socket.
+    await asyncio.sleep(0)
+    async with asyncio.timeout(stall_seconds):
+        return await content.readany()
+
+
+async def refuse_upload(request: web.BaseRequest, refusal: web.StreamResponse) -> None:
+    """Answer a request whose body is still on its way, discard the rest, and hang up.
+
+    Many clients read only once they have written everything. Hanging up before that would show
+    them a broken connection, which they would retry, in place of the refusal.
+    """
+    refusal.force_close()
+    await refusal.prepare(request)
+    await refusal.write_eof()
+    with suppress(TimeoutError, HttpProcessingError, web.RequestPayloadError):
+        async with asyncio.timeout(DISCARD_SECONDS):
+            while not request.content.at_eof():
+                await _next_piece(request, _DISCARD_STALL_SECONDS)
+    if request.transport:
+        request.transport.close()
 
 
 def _too_large(limit: int) -> MessageTooLarge:

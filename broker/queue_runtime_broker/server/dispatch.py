@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from queue_runtime.errors import QueueError, Unsupported
 from queue_runtime_broker.frontends.access import Forbidden
 from queue_runtime_broker.frontends.context import Context, Frontend
+from queue_runtime_broker.frontends.http import refuse_upload
 from queue_runtime_broker.frontends.native.responses import error_response, json_response
 from queue_runtime_broker.server.origins import OriginGuard
 from queue_runtime_broker.server.settings import Settings
@@ -45,7 +46,10 @@ class Dispatcher:
             return error_response(Forbidden(objection))
         for frontend in self._frontends:
             if frontend.claims(request):
-                return await frontend.handle(request)
+                response = await frontend.handle(request)
+                if response.status == 413 and not request.content.is_eof():
+                    await refuse_upload(request, response)
+                return response
         return error_response(Unsupported("no such path; the HTTP API is under /v1/"), 404)
 
     async def _health(self) -> web.Response:

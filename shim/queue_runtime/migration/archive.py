@@ -12,7 +12,7 @@ from typing import IO, Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from queue_runtime import checks, limits
+from queue_runtime import body_text, checks, limits
 from queue_runtime import properties as typed
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
@@ -118,10 +118,8 @@ def message_line(queue: str, parcel: Parcel) -> MessageLine:
 
 def _spelled(data: bytes) -> tuple[str | None, str | None]:
     """As text, or else in base64."""
-    try:
-        return data.decode(), None
-    except UnicodeDecodeError:
-        return None, base64.b64encode(data).decode()
+    text, is_base64 = body_text.text_or_base64(data)
+    return (None, text) if is_base64 else (text, None)
 
 
 class Reader:

@@ -77,6 +77,16 @@ class Inbox:
                 self._missing = size
                 self._partial = (number, kind, bytearray() if self._admit(size) else None)
 
+    @property
+    def unfinished(self) -> tuple[int, bytearray] | None:
+        """The kind of the record that is being collected, and what has come of it."""
+        _, kind, payload = self._partial
+        return None if payload is None else (kind, payload)
+
+    def drop(self) -> None:
+        """Treat the record that is being collected as if it had not been admitted."""
+        self._partial = (*self._partial[:2], None)
+
     def _collect(self, piece: memoryview) -> bool:
         if (payload := self._partial[2]) is not None:
             payload += piece

@@ -140,3 +140,9 @@ def test_sessions_that_give_one_message_at_a_time_come_out_whole(broker, monkeyp
     received = qrt("receive", name, "--count", "12").text.splitlines()
     assert sorted(received, key=lambda line: line.partition(",")[0]) == lines
     assert "state=" in refusal("peek", name)
+
+
+@pytest.mark.parametrize("byte", [b"\0", b"\x7f"])
+def test_json_gives_a_large_body_of_control_characters_in_base64(broker, byte):
+    (found,) = qrt("receive", broker.queue(byte * 100_000), "--json").json
+    assert base64.b64decode(found["body_base64"]) == byte * 100_000

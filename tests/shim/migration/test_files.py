@@ -220,3 +220,10 @@ async def test_a_file_that_is_not_one_whole_export_is_refused(then, lines, compl
     with pytest.raises(qr.InvalidArgument, match=complaint):
         await migration.import_queues(then, file_of(*lines))
     assert await then.list_queues() == []
+
+
+async def test_a_large_body_of_zero_bytes_is_exported_in_base64(then):
+    await then.create_queue(qr.QueueDefinition("q"))
+    await then.queue("q").send(bytes(90_000))
+    (line,) = [line for line in await exported(then) if line["type"] == "message"]
+    assert line["body_base64"] == "A" * 120_000

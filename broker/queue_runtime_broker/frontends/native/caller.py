@@ -15,6 +15,7 @@ from queue_runtime.errors import ConnectionFailed, InvalidArgument
 from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, ReplayStep
 from queue_runtime.messages import Message, ReceivedMessage, SendResult, new_message_id
 from queue_runtime.provider import Action, Relay, Request, SessionLock, Settlement, Source
+from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.frontends.access import Key, Right
@@ -110,6 +111,14 @@ class Caller:
 
     async def list_queues(self) -> list[QueueDefinition]:
         return [queue for queue in await self.provider.list_queues() if self.key.covers(queue.name)]
+
+    async def max_message_bytes(self, right: Right | None, queue: str, wanted: int) -> int:
+        """The queue's limit. If below `wanted` it is read anew, in case a node has raised it."""
+        self.require(right, queue)
+        handle = await self.provider.queue(queue)
+        if (limit := (await handle.settings()).max_message_bytes) >= wanted:
+            return limit
+        return (await handle.run(Describe())).settings.max_message_bytes
 
     async def stats(self, queue: str) -> QueueStats:
         self.require(None, queue)

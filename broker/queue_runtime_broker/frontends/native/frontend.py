@@ -5,16 +5,19 @@ import asyncio
 from aiohttp import web
 
 from queue_runtime.errors import ConnectionFailed, InvalidArgument
-from queue_runtime.limits import MAX_BATCH_BYTES, MIB
 from queue_runtime.wire import records
 from queue_runtime_broker.frontends.access import Key
 from queue_runtime_broker.frontends.context import Context, Frontend
 from queue_runtime_broker.frontends.documents import suggestion
-from queue_runtime_broker.frontends.http import read_body
-from queue_runtime_broker.frontends.native import openapi
+from queue_runtime_broker.frontends.long_text import json_pieces, write_reply
+from queue_runtime_broker.frontends.native import openapi, uploads
 from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
 from queue_runtime_broker.frontends.native.load import Load, NativeSection, calls_in
-from queue_runtime_broker.frontends.native.responses import error_response, json_response
+from queue_runtime_broker.frontends.native.responses import (
+    JSON_HEADERS,
+    error_response,
+    json_response,
+)
 from queue_runtime_broker.frontends.native.routes import OPENAPI_PATH
 from queue_runtime_broker.frontends.native.routing import (
     QUEUE_PATH,
@@ -25,9 +28,6 @@ from queue_runtime_broker.frontends.native.routing import (
 )
 from queue_runtime_broker.frontends.native.socket import SHUTTING_DOWN, Socket
 
-# Room for the largest batch in base64.
-MAX_BODY_BYTES = MAX_BATCH_BYTES * 4 // 3 + 8 * MIB
-MAX_ARGUMENT_BYTES = MIB
 _REQUEST_BYTES = 1_024
 
 
@@ -98,20 +98,17 @@ class NativeFrontend(Frontend):
             caller.require(route.right, queue)
         with self.load.bytes.lease() as take:
             take(_REQUEST_BYTES)
-            limit = MAX_BODY_BYTES if route.takes_bodies else MAX_ARGUMENT_BYTES
-            body = await read_body(request, limit, take)
+            body = await uploads.read_request(request, route, caller, queue, take)
             arguments = route.read_arguments(request, body)
             with self.load.calls.lease() as take_call:
                 take_call(calls_in(arguments))
                 result = await route.run(Call(caller, queue, request, body), arguments)
         if route.result is None:
             return web.Response(status=204)
-        response = json_response(result)
+        pieces = await json_pieces(result, b"\n")
         # Until the client has read it, a reply counts against the server's memory.
-        with self.load.bytes.overdraft(response.content_length or 0):
-            await response.prepare(request)
-            await response.write_eof()
-        return response
+        with self.load.bytes.overdraft(sum(map(len, pieces))):
+            return await write_reply(request, pieces, JSON_HEADERS)
 
 
 def _no_route(method: str, path: str) -> web.Response:

@@ -12,6 +12,12 @@ from queue_runtime_broker.frontends.access import Forbidden
 
 _log = logging.getLogger("queue_runtime.server")
 
+JSON_HEADERS = {
+    "Content-Type": "application/json",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+}
+
 _STATUSES: dict[type, int] = {
     errors.InvalidArgument: 400,
     errors.Unsupported: 400,
@@ -72,10 +78,5 @@ def json_response(
     return web.Response(
         body=msgspec.json.encode(value) + b"\n",
         status=status,
-        content_type="application/json",
-        headers={
-            "Cache-Control": "no-store",
-            "X-Content-Type-Options": "nosniff",
-            **(headers or {}),
-        },
+        headers=JSON_HEADERS | (headers or {}),
     )

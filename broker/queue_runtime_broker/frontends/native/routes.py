@@ -108,7 +108,7 @@ async def receive(call: Call, wanted: shapes.Receive) -> shapes.Deliveries:
         found = await call.caller.receive(source, wanted.max_messages, wanted.wait, call.request())
     except Interrupted:
         found = []
-    return shapes.Deliveries.of(found)
+    return await shapes.Deliveries.of(found)
 
 
 @route("POST", f"{QUEUE_PATH}/receive-deferred", Right.LISTEN, idempotency_key=True)
@@ -116,7 +116,7 @@ async def receive_deferred(call: Call, wanted: shapes.ReceiveDeferred) -> shapes
     """Lock and return deferred messages."""
     source = wanted.source(call.queue)
     found = await call.caller.receive_deferred(source, wanted.sequence_numbers, call.request())
-    return shapes.Deliveries.of(found)
+    return await shapes.Deliveries.of(found)
 
 
 @route("GET", f"{QUEUE_PATH}/peek", Right.LISTEN)
@@ -124,7 +124,7 @@ async def peek(call: Call, wanted: shapes.Peek) -> shapes.Deliveries:
     """Return messages in any state without locking them."""
     source = Source(call.queue, wanted.dead_letters)
     found = await call.caller.peek(source, wanted.max_messages, wanted.from_sequence_number)
-    return shapes.Deliveries.of(found)
+    return await shapes.Deliveries.of(found)
 
 
 @route("POST", f"{QUEUE_PATH}/complete", Right.LISTEN, idempotency_key=True)
@@ -217,7 +217,7 @@ async def close_session(call: Call, session: shapes.CloseSession) -> None:
 async def get_session_state(call: Call, session: shapes.InSession) -> shapes.State:
     """Return a session's state."""
     state = await call.caller.get_session_state(session.source(call.queue))
-    return shapes.State(None) if state is None else shapes.State(*shapes.text_or_base64(state))
+    return await shapes.State.of(state)
 
 
 @route(

@@ -2,15 +2,16 @@
 
 import base64
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from msgspec import UNSET, Struct, UnsetType
 
-from queue_runtime import checks, properties
+from queue_runtime import body_text, checks, properties
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.messages import Message, ReceivedMessage, SendResult
 from queue_runtime.provider import SessionLock, Source
+from queue_runtime_broker.frontends.long_text import LONG_BYTES, LongText, off_loop_if_long
 
 _UNKNOWN_TIME = datetime.fromtimestamp(0, UTC)
 
@@ -177,7 +178,10 @@ class SetState(InSession):
 
 
 class Delivery(Struct, kw_only=True):
-    """A message. It has `body` if that is UTF-8 text, and otherwise `body_base64`."""
+    """A message. It has `body` if that is UTF-8 text, and otherwise `body_base64`.
+
+    Over 64 KiB, a body of which more than a tenth is control characters is not taken for text.
+    """
 
     message_id: str
     body: str | UnsetType = UNSET
@@ -214,8 +218,9 @@ class Deliveries(Struct):
     messages: list[Delivery]
 
     @classmethod
-    def of(cls, messages: list[ReceivedMessage]) -> Self:
-        return cls([Delivery.of(message) for message in messages])
+    async def of(cls, messages: list[ReceivedMessage]) -> Self:
+        bodies = (message.body for message in messages)
+        return await off_loop_if_long(bodies, lambda: cls(list(map(Delivery.of, messages))))
 
 
 class SendResults(Struct):
@@ -251,10 +256,16 @@ class SessionIds(Struct):
 
 
 class State(Struct):
-    """`state` is null if there is none, and gives way to `state_base64` if it is not UTF-8."""
+    """`state` is null if there is none, and gives way to `state_base64` if it is not text."""
 
     state: str | UnsetType | None = UNSET
     state_base64: str | UnsetType = UNSET
+
+    @classmethod
+    async def of(cls, state: bytes | None) -> Self:
+        if state is None:
+            return cls(None)
+        return await off_loop_if_long([state], lambda: cls(*text_or_base64(state)))
 
 
 class About(Struct):
@@ -276,7 +287,10 @@ def bytes_from(name: str, text: str | None, encoded: str | None) -> bytes | None
 
 
 def text_or_base64(data: bytes) -> tuple[str | UnsetType, str | UnsetType]:
-    try:
-        return data.decode(), UNSET
-    except UnicodeDecodeError:
-        return UNSET, base64.b64encode(data).decode()
+    if len(data) <= LONG_BYTES:
+        text, is_base64 = body_text.text_or_base64(data)
+    else:
+        is_base64 = body_text.swells(data) or not body_text.is_utf8(data)
+        # The fields' types make the OpenAPI document, and in the reply this is a string.
+        text = cast(str, LongText(data, as_base64=is_base64))
+    return (UNSET, text) if is_base64 else (text, UNSET)

@@ -18,7 +18,9 @@ from queue_runtime.errors import (
     InvalidArgument,
     MessageTooLarge,
     QueueError,
+    QueueNotFound,
     Throttled,
+    TransientError,
     Unsupported,
 )
 from queue_runtime.limits import MIB
@@ -27,6 +29,7 @@ from queue_runtime.wire.records import Inbox, Outbox, Payload, ProtocolError
 from queue_runtime.wire.values import Greeting
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.native import uploads
 from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
 from queue_runtime_broker.frontends.native.load import Load, calls_in
 from queue_runtime_broker.frontends.native.responses import problem
@@ -41,6 +44,7 @@ MAX_UNREAD_BYTES = 16 * MIB
 MAX_BULKY_CALLS = 8
 _HEARTBEAT_SECONDS = 60
 _BACKED_UP_SECONDS = 1
+_CHECK_SECONDS = 2
 _CLOSE_SECONDS = 2
 
 
@@ -63,6 +67,7 @@ class Socket:
         self._bytes = 0
         self._arriving = 0
         """Bytes set aside for the record that is being collected."""
+        self._unchecked = False
         self._refusal: QueueError = Throttled()
         self._progress = asyncio.Event()
         self._bulky = asyncio.Semaphore(MAX_BULKY_CALLS)
@@ -118,8 +123,26 @@ class Socket:
                 self._accept(number, kind, payload)
                 while self._calls >= MAX_CALLS or self._bytes > MAX_CALL_BYTES or self._backed_up:
                     await self._wait_for_progress()
+            if self._unchecked:
+                await self._check_large(inbox)
         if frame.type is WSMsgType.TEXT:
             raise ProtocolError("frames must be binary")
+
+    async def _check_large(self, inbox: Inbox) -> None:
+        """Drop the call that has begun to arrive if its queue cannot take it."""
+        self._unchecked = False
+        if (unfinished := inbox.unfinished) is None:
+            return
+        kind, start = unfinished
+        try:
+            # The connection's other calls wait meanwhile, so a slow queue is not waited for.
+            with contextlib.suppress(TimeoutError, TransientError, QueueNotFound):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await uploads.check_call(self._caller, kind, self._arriving, start)
+        except QueueError as error:
+            inbox.drop()
+            self._load.bytes.give(self._arriving)
+            self._refusal, self._arriving = error, 0
 
     async def _wait_for_progress(self) -> None:
         self._progress.clear()
@@ -133,7 +156,7 @@ class Socket:
         except QueueError as error:
             self._refusal = error
             return False
-        self._arriving = size
+        self._arriving, self._unchecked = size, True
         return True
 
     def _accept(self, number: int, kind: int, payload: Payload | None) -> None:

@@ -15,6 +15,7 @@ from queue_runtime_broker.frontends.access import ANYONE, Key
 from queue_runtime_broker.frontends.allowance import SMALL_REPLY_BYTES, Allowance
 from queue_runtime_broker.frontends.context import Context, Frontend
 from queue_runtime_broker.frontends.http import read_body
+from queue_runtime_broker.frontends.long_text import write_reply
 from queue_runtime_broker.frontends.sqs import (
     errors,
     json_protocol,
@@ -125,10 +126,10 @@ class SqsFrontend(Frontend):
         try:
             with self.bytes.lease() as take:
                 if target is None:
-                    body = await self._answer_query(request, request_id, take)
+                    pieces = await self._answer_query(request, request_id, take)
                 else:
-                    body = await self._answer_json(request, target, take)
-            return await self._reply(request, web.Response(body=body, headers=headers), len(body))
+                    pieces = await self._answer_json(request, target, take)
+            return await self._reply(request, pieces, headers)
         except SqsError as error:
             failure = error
         except QueueError as error:
@@ -147,29 +148,30 @@ class SqsFrontend(Frontend):
         return web.Response(status=failure.status, body=body, headers=headers)
 
     async def _reply(
-        self, request: web.BaseRequest, response: web.Response, size: int
-    ) -> web.Response:
-        if size > SMALL_REPLY_BYTES:
-            # Until the client has read it, a reply counts against the server's memory.
-            with self.bytes.overdraft(size):
-                await response.prepare(request)
-                await response.write_eof()
-        return response
+        self, request: web.BaseRequest, pieces: list[bytes], headers: dict[str, str]
+    ) -> web.StreamResponse:
+        if (size := sum(map(len, pieces))) <= SMALL_REPLY_BYTES:
+            return web.Response(body=b"".join(pieces), headers=headers)
+        # Until the client has read it, a reply counts against the server's memory.
+        with self.bytes.overdraft(size):
+            return await write_reply(request, pieces, headers)
 
-    async def _answer_json(self, request: web.BaseRequest, target: str, take: _Take) -> bytes:
+    async def _answer_json(self, request: web.BaseRequest, target: str, take: _Take) -> list[bytes]:
         name = target.removeprefix(json_protocol.TARGET_PREFIX)
         caller, body = await self._admit(request, name, take)
         shape, action = self._action(name)
-        return json_protocol.encode(await action(caller, json_protocol.decode(body, shape)))
+        return await json_protocol.encode(await action(caller, json_protocol.decode(body, shape)))
 
-    async def _answer_query(self, request: web.BaseRequest, request_id: str, take: _Take) -> bytes:
+    async def _answer_query(
+        self, request: web.BaseRequest, request_id: str, take: _Take
+    ) -> list[bytes]:
         caller, body = await self._admit(request, "", take)
         posted = body.decode(errors="surrogateescape") if request.method == "POST" else ""
         form = query_protocol.parse_form(request.rel_url.raw_query_string, posted)
         name = form.get("Action", "")
         shape, action = self._action(name)
         reply = await action(caller, query_protocol.decode(form, shape))
-        return query_protocol.encode(name, reply, request_id)
+        return await query_protocol.encode(name, reply, request_id)
 
     def _action(self, name: str) -> _Action:
         if action := self._actions.get(name):

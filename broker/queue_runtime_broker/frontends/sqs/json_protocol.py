@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from queue_runtime_broker.frontends.http import has_more_values
+from queue_runtime_broker.frontends.long_text import json_pieces
 from queue_runtime_broker.frontends.sqs import text
 from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
 from queue_runtime_broker.frontends.sqs.shapes import Reply, Shape
@@ -48,8 +49,8 @@ def _with_valid_unicode(body: bytes) -> str:
     return text.without_surrogates(json.dumps(document, ensure_ascii=False))
 
 
-def encode(reply: Reply | None) -> bytes:
-    return _encode(reply) if reply else b"{}"
+async def encode(reply: Reply | None) -> list[bytes]:
+    return await json_pieces(reply or {})
 
 
 def encode_error(error: SqsError) -> bytes:

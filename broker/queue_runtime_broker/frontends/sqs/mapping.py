@@ -9,14 +9,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from queue_runtime.body_text import decoded_slices
 from queue_runtime.errors import StorageError
 from queue_runtime.messages import Message
 from queue_runtime.providers.sqs import envelope
 from queue_runtime.providers.sqs.arrivals import group_id as group_id_of
 from queue_runtime_broker.engine.content import Content, Delivery
+from queue_runtime_broker.frontends.long_text import LONG_BYTES, LongText
 from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
+from queue_runtime_broker.frontends.sqs.text import is_legal_utf8
 
 TOKEN = re.compile(r"[!-~]{1,128}")
 """What a group id, a deduplication id or an attempt id looks like."""
@@ -40,7 +43,7 @@ class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):
 
 class Shown(NamedTuple):
     message_id: str
-    body: str
+    body: str | LongText
     attributes: MessageAttributes
     group_id: str | None
     data: MessageData
@@ -49,6 +52,8 @@ class Shown(NamedTuple):
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(MessageData).decode
 _FROM_ELSEWHERE = MessageData(1)
+# The envelope says only whether a body is in base64, so a short one is packed for a long one.
+_STAND_INS = {False: b"text", True: b"\0"}
 
 
 def stored(content: Content, data: MessageData, fifo: bool) -> Content:
@@ -141,8 +146,9 @@ def _packed(content: Content, data: MessageData) -> Shown:
         message_id = hashlib.sha256(message_id.encode()).hexdigest()
     group_id = None if content.session_id is None else group_id_of(content.session_id)
 
+    long = _long_text(content.body)
     # Set unchecked: other protocols have limits of their own, and a receive must not fail here.
-    message = Message(content.body)
+    message = Message(content.body if long is None else _STAND_INS[long.as_base64])
     message.message_id, message.session_id = content.message_id, content.session_id
     message.correlation_id, message.content_type = content.correlation_id, content.content_type
     message.subject, message.reply_to = content.subject, content.reply_to
@@ -157,7 +163,17 @@ def _packed(content: Content, data: MessageData) -> Shown:
         )
         for name, value in plain.items()
     }
-    return Shown(message_id, body, attributes, group_id, data)
+    return Shown(message_id, long or body, attributes, group_id, data)
+
+
+def _long_text(body: bytes) -> LongText | None:
+    if len(body) <= LONG_BYTES:
+        return None
+    try:
+        legal = all(is_legal_utf8(part.encode()) for part in decoded_slices(body))
+    except UnicodeDecodeError:
+        legal = False
+    return LongText(body, as_base64=not legal)
 
 
 def dead_letter_source(content: Content) -> str | None:

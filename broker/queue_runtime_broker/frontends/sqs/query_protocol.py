@@ -8,6 +8,8 @@ from xml.sax.saxutils import escape
 
 import msgspec
 
+from queue_runtime.body_text import ALWAYS_TEXT_BYTES
+from queue_runtime_broker.frontends.long_text import PLACEHOLDER, LongText, spliced
 from queue_runtime_broker.frontends.sqs import errors, text
 from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
 from queue_runtime_broker.frontends.sqs.shapes import Reply, Shape
@@ -134,10 +136,13 @@ def _pair(parameter: str, item: Any) -> tuple[str, Any]:
     return key, _structure(item.get("Value", ""))
 
 
-def encode(action: str, reply: Reply | None, request_id: str) -> bytes:
+async def encode(action: str, reply: Reply | None, request_id: str) -> list[bytes]:
     result = "" if reply is None else _element(f"{action}Result", reply, action)
     metadata = _element("ResponseMetadata", {"RequestId": request_id})
-    return _document(f"{action}Response", result + metadata)
+    outline = _document(f"{action}Response", result + metadata)
+    bodies = (message["Body"] for message in (reply or {}).get("Messages", ()))
+    texts = [body for body in bodies if isinstance(body, LongText)]
+    return await spliced(outline, texts, lambda part: _escaped(part).encode())
 
 
 def encode_error(error: SqsError, request_id: str) -> bytes:
@@ -162,9 +167,20 @@ def _element(name: str, value: Any, action: str = "") -> str:
             content = base64.b64encode(value).decode()
         case bool():
             content = str(value).lower()
+        case LongText():
+            content = PLACEHOLDER
         case _:
-            content = escape(text.made_legal(str(value)), _ENTITIES)
+            content = _escaped(text.made_legal(str(value)))
     return f"<{name}>{content}</{name}>"
+
+
+def _escaped(content: str) -> str:
+    """With entities, as SQS writes it, unless they would add more than half to a long text."""
+    usual = escape(content, _ENTITIES)
+    if len(usual) <= max(ALWAYS_TEXT_BYTES, len(content) * 3 // 2):
+        return usual
+    inner = content.replace("]]>", "]]]]><![CDATA[>").replace("\r", "]]>&#xD;<![CDATA[")
+    return min(usual, f"<![CDATA[{inner}]]>", key=len)
 
 
 def _members(structure: Reply, action: str) -> Iterator[str]:

@@ -1,9 +1,12 @@
 """ReceiveMessage."""
 
+import hashlib
+
 from queue_runtime.provider import Request
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.long_text import LongText, off_loop_if_long
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, names, receipts, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY, MAX_WAIT
@@ -20,7 +23,18 @@ async def receive_message(caller: Caller, asked: shapes.ReceiveMessage) -> Reply
     deliveries = await queue.handle.receive(command, 0 if stopping else wait)
     if not deliveries:
         return {}
-    return {"Messages": [_message(caller, queue, asked, delivery) for delivery in deliveries]}
+    bodies = [delivery.content.body for delivery in deliveries]
+    shown = await off_loop_if_long(bodies, lambda: list(map(_shown_with_md5, deliveries)))
+    pairs = zip(deliveries, shown, strict=True)
+    return {"Messages": [_message(caller, queue, asked, got, *body) for got, body in pairs]}
+
+
+def _shown_with_md5(delivery: Delivery) -> tuple[mapping.Shown, str]:
+    shown = mapping.shown(delivery)
+    digest = hashlib.md5(usedforsecurity=False)
+    for part in shown.body.slices() if isinstance(shown.body, LongText) else [shown.body]:
+        digest.update(part.encode())
+    return shown, digest.hexdigest()
 
 
 def _command(queue: Queue, asked: shapes.ReceiveMessage) -> Receive:
@@ -41,8 +55,14 @@ def _wait(queue: Queue, asked: shapes.ReceiveMessage) -> int:
     return errors.in_range("WaitTimeSeconds", asked.wait_time_seconds, 0, MAX_WAIT)
 
 
-def _message(caller: Caller, queue: Queue, asked: shapes.ReceiveMessage, got: Delivery) -> Reply:
-    shown = mapping.shown(got)
+def _message(
+    caller: Caller,
+    queue: Queue,
+    asked: shapes.ReceiveMessage,
+    got: Delivery,
+    shown: mapping.Shown,
+    md5: str,
+) -> Reply:
     received_at = caller.engine.now()
     if asked.receive_request_attempt_id is not None:
         # A repeat must return the same handle, and only a first delivery's time is recorded.
@@ -50,7 +70,7 @@ def _message(caller: Caller, queue: Queue, asked: shapes.ReceiveMessage, got: De
     message: Reply = {
         "MessageId": shown.message_id,
         "ReceiptHandle": receipts.handle_of(queue.name, got.token, received_at),
-        "MD5OfBody": attributes.md5(shown.body.encode()),
+        "MD5OfBody": md5,
         "Body": shown.body,
     }
     if asked.attribute_names or asked.message_system_attribute_names:
