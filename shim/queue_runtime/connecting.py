@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Literal
 
 from queue_runtime.checks import Duration
 from queue_runtime.client import Client
 from queue_runtime.clock import Clock
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.link import Link
 from queue_runtime.options import Tls, resolve
@@ -97,7 +97,9 @@ async def open_client(
 def _crypto_config(given: object) -> CryptoConfig | None:
     if given is False:
         return None
-    if given is None and not any(name.startswith("QUEUE_RUNTIME_CRYPTO") for name in os.environ):
+    if given is None and not any(
+        name.startswith("QUEUE_RUNTIME_CRYPTO") for name in own_variables()
+    ):
         return None
     from queue_runtime.crypto.config import CryptoConfig
 

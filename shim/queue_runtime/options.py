@@ -17,6 +17,7 @@ from queue_runtime.checks import Duration
 from queue_runtime.clock import Clock
 from queue_runtime.database_urls import with_plain_scheme
 from queue_runtime.definitions import checked_queue_name
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MAX_WAIT_SECONDS
 from queue_runtime.provider import ProviderOptions
@@ -140,7 +141,7 @@ def scheme_of(url: str) -> str:
 
 def _url_or_default(url: object) -> str:
     if url is None:
-        url = os.environ.get("QUEUE_RUNTIME_URL", "").strip()
+        url = own_variables().get("QUEUE_RUNTIME_URL")
         if not url:
             raise InvalidArgument("no URL was given, and QUEUE_RUNTIME_URL is not set")
     if not isinstance(url, str):
@@ -164,10 +165,11 @@ def _take_query(url: str) -> tuple[str, dict[str, Any]]:
 
 
 def _from_environment() -> dict[str, Any]:
+    given = own_variables()
     return {
         name: _read(name, text, variable)
         for variable, name in VARIABLES.items()
-        if (text := os.environ.get(variable, "").strip())
+        if (text := given.get(variable))
     }
 
 

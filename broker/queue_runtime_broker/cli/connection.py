@@ -1,7 +1,6 @@
 """Finding the queues that a command is about, and running it against them."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from queue_runtime import Client, QueueDefinition, connect
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import ConnectionFailed, InvalidArgument, Unauthorized
 from queue_runtime_broker.cli.output import Failure, sentence
 
@@ -22,7 +22,7 @@ def given_url(url: str | None) -> str | None:
     if url == "":
         # A script's unset variable must not send a command to some other broker.
         raise InvalidArgument("--url is empty")
-    return url or os.environ.get("QUEUE_RUNTIME_URL") or None
+    return url or own_variables().get("QUEUE_RUNTIME_URL") or None
 
 
 def resolve_url(url: str | None) -> str:
@@ -30,7 +30,7 @@ def resolve_url(url: str | None) -> str:
 
 
 def _local_server_url() -> str:
-    if not (key := os.environ.get("QUEUE_RUNTIME_KEY")):
+    if not (key := own_variables().get("QUEUE_RUNTIME_KEY")):
         return f"http://{LOCAL_SERVER}"
     name, _, secret = key.partition(":")
     if not name or not secret:

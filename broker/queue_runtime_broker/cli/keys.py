@@ -1,6 +1,5 @@
 """`qrt keys`: the keys that clients encrypt messages with. No command prints key material."""
 
-import os
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from queue_runtime import checks
 from queue_runtime.crypto.config import KEYS_VARIABLE
 from queue_runtime.crypto.key_store import KeyStore
 from queue_runtime.crypto.keys import Key, KeySet
+from queue_runtime.environment import own_variables
 from queue_runtime_broker.cli import connection, options, output
 from queue_runtime_broker.cli.options import Json, Yes
 
@@ -113,7 +113,7 @@ def _store(location: str | None) -> KeyStore:
     from queue_runtime.crypto.locations import key_store_at
 
     if location is None:
-        location = os.environ.get(KEYS_VARIABLE)
+        location = own_variables().get(KEYS_VARIABLE)
     if not location:
         raise output.Failure(f"say where the keys are, with --keys or {KEYS_VARIABLE}")
     return key_store_at(location)

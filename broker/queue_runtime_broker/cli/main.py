@@ -27,6 +27,7 @@ from queue_runtime_broker.cli import (
     receive,
     send,
     serve,
+    streams,
     work,
 )
 
@@ -88,6 +89,7 @@ app.add_typer(keys.app, name="keys")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     try:
+        streams.prepare(next(iter(sys.argv[1:] if arguments is None else arguments), None))
         status = _run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

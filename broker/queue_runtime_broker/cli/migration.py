@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,9 +13,10 @@ import typer
 
 from queue_runtime import connect
 from queue_runtime.connecting import Connecting
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.options import resolve, scheme_of
-from queue_runtime_broker.cli import migration_output, options, output, units
+from queue_runtime_broker.cli import migration_output, options, output, streams, units
 from queue_runtime_broker.cli.connection import resolve_url, run
 from queue_runtime_broker.cli.options import Json, Url
 from queue_runtime_broker.cli.progress import progress
@@ -205,6 +205,8 @@ def import_(
     from queue_runtime import migration
 
     names, max_age = _names(queues), _max_age(max_message_age)
+    if file == "-":
+        streams.require_input()
     stream = sys.stdin.buffer if file == "-" else file
     target = _End(resolve_url(url))
 
@@ -252,7 +254,9 @@ def _max_age(text: str | None) -> float | None:
     """The option, or else what consumers with this environment would use."""
     if text is None:
         stem = "QUEUE_RUNTIME_CRYPTO_"
-        setting = {k.removeprefix(stem): v for k, v in os.environ.items() if k.startswith(stem)}
+        setting = {
+            k.removeprefix(stem): v for k, v in own_variables().items() if k.startswith(stem)
+        }
         unchecked = setting.get("VALIDATE_FRESHNESS", "").lower() in ("false", "no", "off", "0")
         if unchecked or setting.get("FRESHNESS") == "enqueue":
             return None

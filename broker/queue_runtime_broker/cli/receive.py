@@ -9,7 +9,7 @@ import typer
 from queue_runtime import Client
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MAX_WAIT_SECONDS
-from queue_runtime_broker.cli import messages, output
+from queue_runtime_broker.cli import messages, output, streams
 from queue_runtime_broker.cli.connection import visible_definition, with_client
 from queue_runtime_broker.cli.draining import Drain
 from queue_runtime_broker.cli.options import Count, Json, QueueName, Url, Yes, duration, text
@@ -44,7 +44,13 @@ def receive(
     if wait is not None and follow:
         raise InvalidArgument("give --wait or --follow, not both")
     on_terminal = sys.stdout.isatty()
-    if on_terminal and sys.stdin.isatty() and count is None and session is None and not yes:
+    if (
+        on_terminal
+        and streams.input_is_terminal()
+        and count is None
+        and session is None
+        and not yes
+    ):
         _confirm_if_many(queue, dead_letters, url)
     plain = messages.terminal_lines if on_terminal else messages.exact_lines
 

@@ -11,7 +11,7 @@ import typer
 from queue_runtime import Message
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime.limits import MAX_MESSAGE_BYTES
-from queue_runtime_broker.cli import output, units
+from queue_runtime_broker.cli import output, streams, units
 from queue_runtime_broker.cli.connection import with_client
 from queue_runtime_broker.cli.lines import CHUNK_BYTES, checked_encoding, read_some
 from queue_runtime_broker.cli.loading import LineFormat, Load
@@ -122,6 +122,7 @@ def _parsed_properties(pairs: list[str] | None) -> dict[str, str] | None:
 def _opened(path: str) -> BinaryIO:
     # Unbuffered, so that a read returns what a pipe has, and holds no lock while it waits.
     if path == "-":
+        streams.require_input()
         return open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
     return open(path, "rb", buffering=0)
 
@@ -131,7 +132,7 @@ def _whole_body(body: str | None, path: str | None) -> bytes:
         return os.fsencode(body)
     asked_for = body is not None or path is not None
     data = bytearray()
-    if asked_for or not sys.stdin.isatty():
+    if asked_for or not streams.input_is_terminal():
         with _opened("-" if path is None else path) as file:
             while chunk := read_some(file, CHUNK_BYTES):
                 data += chunk

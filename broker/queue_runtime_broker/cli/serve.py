@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import typer
 
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.cli import output
 from queue_runtime_broker.cli.options import Json
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from queue_runtime_broker.server.settings import Settings
 
 ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
+    Path | None, typer.Option("--config", metavar="FILE", help="A TOML or JSON file of settings.")
 ]
 DataDir = Annotated[
     str | None,
@@ -55,7 +56,7 @@ def serve(
         str | None,
         typer.Option(
             metavar="URL",
-            help="sqlite:///FILE, postgresql://… or memory://. Default: SQLite in the data folder.",
+            help="A sqlite:, postgresql: or memory: URL. Default: SQLite in the data folder.",
         ),
     ] = None,
     data_dir: DataDir = None,
@@ -151,7 +152,11 @@ def env(
         output.json_line(variables)
         return
     for name, value in variables.items():
-        output.line(_assignment(shell, name, value))
+        if shell is Shell.POWERSHELL:
+            output.line(_assignment(shell, name, value))
+        else:
+            # A shell hands these bytes on as they are, so a path must be in the system's encoding.
+            output.write(os.fsencode(f"{_assignment(shell, name, value)}\n"))
 
 
 def _endpoint(settings: Settings, url: str | None) -> Endpoint:
@@ -180,7 +185,7 @@ def _endpoint(settings: Settings, url: str | None) -> Endpoint:
 
 
 def _http_url_from_environment() -> str | None:
-    url = os.environ.get("QUEUE_RUNTIME_URL", "")
+    url = own_variables().get("QUEUE_RUNTIME_URL", "")
     return url if url.startswith(("http://", "https://")) else None
 
 

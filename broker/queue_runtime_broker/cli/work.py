@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import logging
-import os
 import signal
 import sys
 import traceback
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from queue_runtime.paths import absolute_path
 from queue_runtime_broker.cli import options, output
 from queue_runtime_broker.cli.connection import with_client
 from queue_runtime_broker.cli.output import Failure
@@ -91,7 +91,7 @@ def _imported(reference: str) -> Any:
     name, _, attribute = reference.partition(":")
     if not all(part.isidentifier() for part in (*name.split("."), *attribute.split("."))):
         raise Failure(f"{reference!r} is not of the form module:handler")
-    sys.path.insert(0, os.getcwd())
+    sys.path.insert(0, str(absolute_path(".")))
     try:
         module = importlib.import_module(name)
     except Exception as error:

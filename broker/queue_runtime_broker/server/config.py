@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import os
 import re
 import tomllib
 import unicodedata
@@ -13,16 +12,17 @@ from typing import Any
 import msgspec
 import rapidjson
 
+from queue_runtime.environment import PREFIX, own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MIB
 from queue_runtime.options import VARIABLES as CLIENT_VARIABLES
+from queue_runtime.paths import absolute_path
 from queue_runtime.text_files import encoding_of
 from queue_runtime_broker.frontends import documents
 from queue_runtime_broker.frontends.context import Section
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import Settings
 
-PREFIX = "QUEUE_RUNTIME_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 KEY_VARIABLE = f"{PREFIX}KEY"
 
@@ -37,9 +37,9 @@ def load_config(
     **overrides: Any,
 ) -> Settings:
     """Overrides are top-level settings or tables; those that are None are left out."""
-    environment = os.environ if environment is None else environment
+    environment = own_variables(environment)
     config_file = config_file or environment.get(CONFIG_VARIABLE)
-    tree = _from_file(Path(config_file)) if config_file else {}
+    tree = _from_file(absolute_path(config_file)) if config_file else {}
     _merge(tree, _from_environment(environment))
     _merge(tree, _coerced({name: value for name, value in overrides.items() if value is not None}))
     settings = documents.read(tree, _settings_type(), "setting")
@@ -63,12 +63,19 @@ def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Variables that nearly name a setting. Others may be a client's, so none is an error."""
     known = [name.removeprefix(PREFIX) for name in (*variables(), CONFIG_VARIABLE, KEY_VARIABLE)]
     found = {}
-    for name in environment:
+    for name in own_variables(environment):
         short = name.removeprefix(PREFIX)
-        if name.startswith(PREFIX) and short not in known and name not in CLIENT_VARIABLES:
+        if short not in known and name not in CLIENT_VARIABLES:
             for near in difflib.get_close_matches(short, known, n=1, cutoff=0.75):
                 found[name] = PREFIX + near
     return found
+
+
+def empty_locations(environment: Mapping[str, str]) -> list[str]:
+    """The variables that say where the data is, and that count as unset because they are empty."""
+    given = own_variables(environment)
+    names = (CONFIG_VARIABLE, f"{PREFIX}DATABASE", f"{PREFIX}DATA_DIR")
+    return [name for name in names if given.get(name) == ""]
 
 
 @functools.cache
@@ -96,9 +103,8 @@ def _merge(tree: Tree, later: Tree) -> None:
 def _from_environment(environment: Mapping[str, str]) -> Tree:
     tree: Tree = {}
     for name, path in variables().items():
-        value: Any = environment.get(name, "").strip()
-        # Kubernetes sets QUEUE_RUNTIME_PORT=tcp://… for a service that is called queue-runtime.
-        if not value or (path == ("port",) and value.startswith("tcp://")):
+        value: Any = environment.get(name)
+        if not value:
             continue
         for part in reversed(path):
             value = {part: value}
@@ -109,7 +115,7 @@ def _from_environment(environment: Mapping[str, str]) -> Tree:
             raise InvalidArgument(f"{name}: {error}") from None
     if (key := environment.get(KEY_VARIABLE)) is not None:
         # Even an empty one is an error: a secret that failed to arrive must not open the server.
-        name, _, secret = key.strip().partition(":")
+        name, _, secret = key.partition(":")
         if not name or not secret:
             raise InvalidArgument(f"{KEY_VARIABLE} must have the form name:secret")
         _merge(tree, _coerced({"keys": {name: {"secret": secret, "rights": ["manage"]}}}))
@@ -130,7 +136,7 @@ def _from_file(path: Path) -> Tree:
     try:
         text = _read_text(path)
         tree = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
-        return _anchored(_coerced(tree), path.absolute().parent)
+        return _anchored(_coerced(tree), path.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
@@ -218,5 +224,5 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
             fields = _anchored(msgspec.structs.asdict(value), folder)
             tree[name] = msgspec.structs.replace(value, **fields)
         elif isinstance(value, str) and value and name.endswith(("_file", "_dir")):
-            tree[name] = str(folder / Path(value).expanduser())
+            tree[name] = str(absolute_path(value, folder))
     return tree

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import cast
 
 from queue_runtime_broker.server.addresses import forget_running, note_running
-from queue_runtime_broker.server.config import misspelled_variables
+from queue_runtime_broker.server.config import empty_locations, misspelled_variables
 from queue_runtime_broker.server.log import start_logging
 from queue_runtime_broker.server.server import Server, serving
 from queue_runtime_broker.server.settings import Settings
@@ -36,6 +36,8 @@ def run(settings: Settings, started: Callable[[Server], Awaitable[None]]) -> Non
     start_logging(settings.log_level)
     for name, near in misspelled_variables(os.environ).items():
         _log.warning("%r is not a setting; did you mean %s?", name, near)
+    for name in empty_locations(os.environ):
+        _log.warning("%s is empty, so it counts as unset", name)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve_until_signalled(settings, started))
 

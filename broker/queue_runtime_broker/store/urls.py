@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 from queue_runtime.database_urls import with_plain_scheme
 from queue_runtime.errors import InvalidArgument
+from queue_runtime.paths import path_in_url
 from queue_runtime.postgres.address import PostgresAddress, postgres_address
 
 __all__ = ["PostgresAddress", "database_kind", "postgres_address", "sqlite_path"]
@@ -36,5 +37,7 @@ def sqlite_path(url: str) -> Path:
             "a SQLite URL names a file: sqlite:///relative/path.db or sqlite:////absolute/path.db"
         )
     if query:
-        raise InvalidArgument(f"a SQLite URL has no option {query.partition('=')[0]!r}")
-    return Path(name).expanduser().resolve()
+        raise InvalidArgument(
+            f"a SQLite URL has no option {query.partition('=')[0]!r}; write a ? in a path as %3F"
+        )
+    return path_in_url(location[1:])

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, inspect
 
 import queue_runtime_migrations
 from queue_runtime.errors import StorageError
+from queue_runtime_broker.store import leftovers
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.schema import metadata
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
@@ -30,7 +31,11 @@ def check_revision(tables: Collection[str], revision: object, *, upgrading: bool
     """Pass an empty or current database, and when `upgrading`, an older one."""
     ours = OUR_TABLES.intersection(tables)
     if revision is None:
-        if ours:
+        if VERSION_TABLE in ours and "qrt_format" in ours:
+            if not upgrading:
+                raise _emptied(VERSION_TABLE)
+        # SQLite keeps a view whose tables were dropped.
+        elif ours := ours - {"qrt_events"}:
             raise StorageError(
                 f"the database has a table named {min(ours)} but no queue-runtime schema version, "
                 "so it is not ours or was only partly restored"
@@ -50,8 +55,18 @@ def check_revision(tables: Collection[str], revision: object, *, upgrading: bool
         raise StorageError(f"the database has lost its table {min(lost)}: restore it from a backup")
 
 
+def _emptied(table: str) -> StorageError:
+    return StorageError(
+        f"the table {table} is empty, as after a partial restore or a test harness that empties "
+        f"every table: have the harness skip {VERSION_TABLE} and qrt_format. If all the qrt_ "
+        "tables are empty, `qrt db upgrade` sets them up again; if not, restore a backup"
+    )
+
+
 def wrong_format_level(level: int | None) -> StorageError:
-    advice = "upgrade queue-runtime" if (level or 0) > FORMAT_LEVEL else "run `qrt db upgrade`"
+    if not level:
+        return _emptied("qrt_format")
+    advice = "upgrade queue-runtime" if level > FORMAT_LEVEL else "run `qrt db upgrade`"
     return StorageError(
         f"the database is at format level {level} and this release writes {FORMAT_LEVEL}: {advice}"
     )
@@ -66,6 +81,12 @@ def migrate(connection: Connection, *, upgrading: bool) -> Upgrade:
     tables = [*inspector.get_table_names(), *inspector.get_view_names()]
     before = connection.exec_driver_sql(READ_REVISION).scalar() if VERSION_TABLE in tables else None
     check_revision(tables, before, upgrading=upgrading)
+    ours = OUR_TABLES.intersection(tables) - {"qrt_events"}
+    if not ours or (upgrading and leftovers.were_emptied(connection, ours)):
+        leftovers.drop(connection, ours)
+        before = None
+    elif before is None:
+        raise _emptied(VERSION_TABLE)
     config = Config(attributes={"connection": connection})
     folder = Path(queue_runtime_migrations.__file__).parent
     config.set_main_option("script_location", str(folder).replace("%", "%%"))

@@ -1,6 +1,5 @@
 """The settings that turn encryption on."""
 
-import os
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any, Literal, Self
@@ -11,6 +10,7 @@ from queue_runtime.crypto.cipher import AesGcm, CryptoProvider
 from queue_runtime.crypto.keys import KeyProvider
 from queue_runtime.crypto.nonces import MemoryNonceStore, NonceStore
 from queue_runtime.database_urls import with_plain_scheme
+from queue_runtime.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 
 KEYS_VARIABLE = "QUEUE_RUNTIME_CRYPTO_KEYS"
@@ -78,8 +78,7 @@ class CryptoConfig:
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] | None = None) -> Self | None:
         """The settings in the `QUEUE_RUNTIME_CRYPTO_*` variables; None if there are none."""
-        if environment is None:
-            environment = os.environ
+        environment = own_variables(environment)
         _refuse_misspellings(environment)
         given = {name: text for name in _PARSERS if (text := environment.get(_variable(name)))}
         # Whoever set any of these expects encryption, and must not silently get none.

@@ -12,6 +12,7 @@ from queue_runtime.crypto.errors import KeyStoreUnavailable
 from queue_runtime.crypto.key_store import Change, KeyStore, encode, zero
 from queue_runtime.crypto.keys import KeySet
 from queue_runtime.errors import InvalidArgument, Unauthorized
+from queue_runtime.paths import absolute_path
 
 _MAX_FILE_BYTES = 64 * 1024
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -21,7 +22,7 @@ class FileKeyProvider(KeyStore):
     """Reads the file that `qrt keys generate` writes, and follows changes to it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(os.path.expanduser(path)).absolute()
+        self._path = absolute_path(path)
         self.location = str(self._path)
 
     def _read(self) -> KeySet | None:

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
@@ -14,6 +14,7 @@ from queue_runtime.migration.planning import Draft
 from queue_runtime.migration.results import QueuePlan
 from queue_runtime.migration.side import Side, log
 from queue_runtime.options import scheme_of
+from queue_runtime.paths import path_in_url
 
 PROBE = "qrt-probe-"
 
@@ -93,8 +94,7 @@ def _address(url: str, private: object) -> object:
     if scheme == "memory":
         return private
     if scheme == "sqlite":
-        path = unquote(url.partition("://")[2].partition("?")[0][1:])
-        return os.path.realpath(os.path.expanduser(path))
+        return str(path_in_url(url.partition("://")[2].partition("?")[0][1:]))
     if endpoint := re.search(r"(?i)Endpoint\s*=\s*(sb://[^;\s]+)", url):
         url = endpoint[1]
     try:

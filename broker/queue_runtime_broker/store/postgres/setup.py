@@ -39,7 +39,7 @@ async def prepare(pool: Pool, *, upgrading: bool = False) -> versions.Upgrade:
     revision = rows[0][0] if rows else None
     versions.check_revision(tables, revision, upgrading=upgrading)
     done = versions.Upgrade(revision, REVISIONS[-1])
-    if revision != REVISIONS[-1]:
+    if upgrading or revision != REVISIONS[-1]:
         if revision is None and pool.schema is not None:
             await _mention_other_schemas(pool)
         # Alembic blocks, so it gets a thread and an event loop of its own.

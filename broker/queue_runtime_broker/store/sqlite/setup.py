@@ -51,7 +51,7 @@ def _prepare(path: Path, upgrading: bool) -> versions.Upgrade:
             lock.acquire()
             _switch_to_wal(handle)
         upgrade = versions.Upgrade(revision, REVISIONS[-1])
-        if revision != REVISIONS[-1]:
+        if upgrading or revision != REVISIONS[-1]:
             lock.acquire()
             upgrade = _migrate(handle, upgrading)
         ((level,),) = handle.execute("SELECT max(level) FROM qrt_format")
