@@ -37,6 +37,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reach its database"
 
+      - alert: BrokerDiskLow
+        expr: queue_runtime_server_disk_free_bytes < 3 * queue_runtime_server_disk_reserve_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value | humanize1024 }}B left for its database"
+
+      - alert: BrokerDiskFull
+        expr: max_over_time(queue_runtime_server_disk_full[2m]) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses sends, because its disk is full"
+
       - alert: BrokerCallsFailing
         expr: >-
           sum by (job, error) (rate(queue_runtime_server_errors_total{

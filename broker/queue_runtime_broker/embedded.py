@@ -228,6 +228,10 @@ class EmbeddedProvider:
     async def ping(self) -> None:
         await self.engine.ping()
 
+    async def check_room(self) -> None:
+        await self.engine.disk.measure()
+        self.engine.disk.check()
+
     async def close(self) -> None:
         """The engine is its maker's to close."""
 

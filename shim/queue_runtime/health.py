@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from queue_runtime.definitions import QueueStats
 from queue_runtime.errors import ConnectionFailed, QueueError, Unauthorized
@@ -16,6 +17,12 @@ from queue_runtime.resilience import CircuitState
 
 MAX_LISTED_QUEUES = 100
 _CHECKS_AT_ONCE = 8
+
+
+@runtime_checkable
+class _HasDisk(Protocol):
+    async def check_room(self) -> None:
+        """Raise `QueueFull` if the broker refuses sends because its disk is full."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +48,8 @@ class Health:
     """`healthy` means the provider and every checked queue answered, the breaker is not open,
     and there is no `crypto_error`.
 
-    `latency` is the seconds the provider took to answer, and `error` says why it did not.
+    `latency` is the seconds the provider took to answer, and `error` says why it did not, or
+    that the broker's disk is full.
     `crypto_error` says why messages cannot be sealed or verified now.
     """
 
@@ -68,6 +76,8 @@ async def check(link: Link, names: Sequence[str] | None) -> Health:
             names = await _listed(provider, link.prefix)
         turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
         queues = await asyncio.gather(*(_queue(provider, link.prefix, n, turns) for n in names))
+        if isinstance(provider, _HasDisk):
+            await asyncio.wait_for(provider.check_room(), link.options.provider.operation_timeout)
     except QueueError as error:
         failure = _described(error)
     except TimeoutError:

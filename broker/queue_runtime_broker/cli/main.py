@@ -23,6 +23,7 @@ from queue_runtime_broker.cli import (
     migration,
     output,
     peek,
+    prune,
     queues,
     receive,
     send,
@@ -82,6 +83,7 @@ app.command("capabilities")(capabilities.capabilities)
 app.command("verify")(database.verify)
 app.add_typer(queues.app, name="queue")
 app.add_typer(dead_letters.app, name="dlq")
+database.app.command("prune")(prune.prune)
 app.add_typer(database.app, name="db")
 app.add_typer(keys.app, name="keys")
 

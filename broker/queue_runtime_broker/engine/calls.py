@@ -16,6 +16,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.engine.call import Call
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
 
@@ -25,8 +26,9 @@ def closed() -> ConnectionFailed:
 
 
 class Calls:
-    def __init__(self, runtime: Runtime, committer: Committer) -> None:
+    def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
         self._runtime = runtime
+        self._disk = disk
         self._committer = committer
         self.count = 0
         self._size = 0
@@ -48,6 +50,8 @@ class Calls:
             raise Throttled(f"the broker is overloaded: {self.count:,} calls are under way")
         if size and self._size and self._size + size > options.max_pending_bytes:
             raise Throttled(f"the broker is overloaded: {self._size:,} bytes await a commit")
+        if size:
+            self._disk.admit(size, self._size)
         self.count += 1
         self._size += size
         call = Call(command, Caller(actor, salt), runtime.loop.create_future(), size)
@@ -58,6 +62,7 @@ class Calls:
     def finish(self, call: Call) -> None:
         self.count -= 1
         self._size -= call.size
+        self._disk.wrote(call.size)
         if call.size and call.future.cancelled():
             # It stays in line until its stream next moves, and no longer counts against the bound.
             call.command = Describe()

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.engine.calls import closed
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.locked import commit_locked
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.round import Round
@@ -74,8 +75,9 @@ def _reconfigure(round: Round, change: Change, actor: str) -> list[CatalogChange
 
 
 class Catalog:
-    def __init__(self, runtime: Runtime, committer: Committer) -> None:
+    def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
         self._runtime = runtime
+        self._disk = disk
         self._committer = committer
 
     async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
@@ -127,7 +129,11 @@ class Catalog:
 
         if source == target:
             raise InvalidArgument(f"queue {source!r} cannot move messages to itself")
-        return await self._exclusively([source, target], move)
+        size = sum(len(draft.payload) for _, draft in moves)
+        self._disk.admit(size)
+        moved = await self._exclusively([source, target], move)
+        self._disk.wrote(size)
+        return moved
 
     async def _exclusively(
         self, names: list[str], work: Callable[[list[Round]], tuple[R, list[CatalogChange]]]

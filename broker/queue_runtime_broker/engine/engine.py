@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from queue_runtime.clock import Clock, SystemClock
 from queue_runtime.definitions import checked_queue_name
-from queue_runtime.errors import InvalidArgument, QueueExists
+from queue_runtime.errors import InvalidArgument, QueueError, QueueExists
 from queue_runtime_broker.core.administration import summarize
 from queue_runtime_broker.core.commands import Draft, Summary
 from queue_runtime_broker.core.records import Entry
@@ -15,9 +15,12 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.calls import Calls, closed
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.failures import Failures
 from queue_runtime_broker.engine.forwarding import Forwarder
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.history_limits import HistoryLimits, Limits
+from queue_runtime_broker.engine.housekeeping import Housekeeping
 from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.retention import Retention
@@ -52,15 +55,27 @@ class Engine:
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
         self._failures = Failures()
         committer = Committer(runtime, self._failures, self._at_rest)
-        self._calls = Calls(runtime, committer)
-        self._catalog = Catalog(runtime, committer)
-        self._retention = Retention(runtime)
+        self.disk = Disk(store, runtime.spawn)
+        self._calls = Calls(runtime, committer, self.disk)
+        self._catalog = Catalog(runtime, committer, self.disk)
+        self.history_limits = HistoryLimits(runtime)
+        self._retention = Retention(runtime, self.history_limits)
         self._forwarder = Forwarder(runtime, self._catalog, self.queue)
-        self._upkeep = Upkeep(runtime, committer, self._catalog, self._retention)
+        self._upkeep = Upkeep(runtime, committer, self.disk, self._retention)
+        self._housekeeping = Housekeeping(
+            runtime,
+            self.disk,
+            self._catalog,
+            self.history_limits,
+            self._retention,
+            self._forwarder,
+            self._upkeep,
+        )
         self._aliases: dict[tuple[str, tuple[str, ...], bool], tuple[str, float]] = {}
 
     async def start(self) -> None:
         self._upkeep.start()
+        await self._housekeeping.start()
 
     async def ping(self) -> None:
         """Raise unless the database answers and the engine itself is working."""
@@ -74,7 +89,6 @@ class Engine:
         if forwards := bool(settings.forward_to or settings.forward_dead_letters_to):
             self._forwarder.consider(stream)
         self._upkeep.note_forwarding(stream.name, forwards)
-        self._upkeep.note_settings(stream.name, settings.auto_delete_ms)
 
     def queue(self, name: str, actor: str = "") -> QueueHandle:
         """The queue of exactly that name. Does no I/O."""
@@ -148,7 +162,6 @@ class Engine:
                 raise QueueExists(f"the queue already exists, as {fifo.name!r}")
         info = await self._catalog.create(name, settings, actor)
         self._aliases.clear()
-        self._upkeep.note_settings(name, settings.auto_delete_ms)
         return info
 
     async def update_queue(self, name: str, change: Change, actor: str = "") -> QueueInfo:
@@ -159,7 +172,7 @@ class Engine:
     async def delete_queue(self, name: str, actor: str = "") -> None:
         self._check_could_exist(name)
         if stream := await self._catalog.delete(name, actor):
-            self._upkeep.erase(stream)
+            self._housekeeping.erase(stream)
 
     async def transfer(
         self,
@@ -178,10 +191,12 @@ class Engine:
         self._check_could_exist(target)
         return await self._catalog.transfer(source, target, moves, actor, change)
 
-    async def maintain(self) -> None:
-        """Do now what is otherwise done from time to time: prune, and delete idle queues."""
-        await self._upkeep.sweep()
-        await self._upkeep.delete_idle_queues()
+    async def maintain(self, limits: Limits | None = None) -> dict[str, QueueError]:
+        """`qrt db prune`: do all housekeeping now, and return the queues at which it failed.
+
+        `limits` stand in for the stored ones, this once.
+        """
+        return await self._housekeeping.run(limits)
 
     def end_waits(self) -> None:
         """Let every long poll return what there is."""
@@ -196,12 +211,15 @@ class Engine:
         if runtime.closing:
             return
         self.end_waits()
-        runtime.closing = True
         try:
+            await self._housekeeping.before_closing()
+            self.end_waits()
+            runtime.closing = True
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
                     await self._come_to_rest()
         finally:
+            runtime.closing = True
             await runtime.cancel_tasks()
             for stream in runtime.streams.values():
                 stream.close(closed())

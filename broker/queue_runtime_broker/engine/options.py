@@ -9,9 +9,9 @@ from queue_runtime.limits import MIB
 class EngineOptions:
     """Sizes are bytes and times are seconds."""
 
-    history_seconds: float = 24 * 3600
-    history_bytes: int = 1024 * MIB
-    """Each queue keeps its history until either limit is passed."""
+    history_seconds: float | None = None
+    history_bytes: int | None = None
+    """Limits on each queue's history, to store in the database. None leaves the stored one."""
     body_cache_bytes: int = 64 * MIB
     idle_seconds: float = 300
     """A queue unused for this long leaves memory."""
@@ -30,3 +30,5 @@ class EngineOptions:
     """Past either, new calls are refused with `Throttled`."""
     forward_on_start: bool = False
     """Look at once for forwarding that an earlier process left unfinished, as a server should."""
+    server: bool = False
+    """A server does its housekeeping as it runs. Any other process also does some as it closes."""

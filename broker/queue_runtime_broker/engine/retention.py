@@ -7,6 +7,7 @@ from typing import Any
 
 from queue_runtime.errors import DataDamaged, QueueError
 from queue_runtime_broker.core.state import QueueState
+from queue_runtime_broker.engine.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.snapshots import read_snapshot, write_snapshot
@@ -24,11 +25,10 @@ _LIVENESS_PARTS = ("messages", "dead", "sessions")
 
 
 class Retention:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, limits: HistoryLimits) -> None:
         self._runtime = runtime
         self._store = runtime.store
-        self._history_ms = round(runtime.options.history_seconds * 1000)
-        self._history_bytes = runtime.options.history_bytes
+        self._limits = limits
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pause_until = 0.0
 
@@ -51,10 +51,8 @@ class Retention:
         )
 
     def _spaced(self, elapsed: int, grown: int) -> bool:
-        return (
-            elapsed * BASES_PER_HISTORY > self._history_ms
-            or grown * BASES_PER_HISTORY > self._history_bytes
-        )
+        max_age, max_bytes = self._limits.latest
+        return elapsed * BASES_PER_HISTORY > max_age or grown * BASES_PER_HISTORY > max_bytes
 
     def consider(self, replica: Replica, *, resting: bool = False) -> None:
         if replica.stream in self._running or not self.wants_snapshot(replica, resting=resting):
@@ -86,9 +84,10 @@ class Retention:
             replica.steps_since_snapshot -= steps
             damaged, replica.damaged_snapshots = replica.damaged_snapshots, []
             await self._drop_damaged(replica.stream, damaged)
+            limits = await self._limits.read()
             await self._thin(replica.stream)
-            if not self._runtime.closing:
-                await self.prune(replica.stream, info.log_bytes)
+            if not (self._runtime.closing and self._runtime.options.server):
+                await self.prune(replica.stream, limits)
         except QueueError as error:
             logger.warning("stream %d was not snapshotted and pruned: %s", replica.stream, error)
             self._pause_until = self._runtime.loop.time() + _RETRY_SECONDS
@@ -110,14 +109,14 @@ class Retention:
             else:
                 await self._store.delete_snapshot(stream, info.id)
 
-    async def prune(self, stream: int, log_bytes: int = 0) -> None:
+    async def prune(self, stream: int, limits: Limits) -> None:
         """Remove what lies before the newest sound snapshot that is past the history limit."""
         store = self._store
         snapshots = await store.list_snapshots(stream)
-        log_bytes = max([log_bytes, *(info.log_bytes for info in snapshots)])
+        log_bytes = max((info.log_bytes for info in snapshots), default=0)
         for info in reversed(snapshots):
-            old = store.now() - info.time >= self._history_ms
-            if not old and log_bytes - info.log_bytes < self._history_bytes:
+            old = store.now() - info.time >= limits.max_age_ms
+            if not old and log_bytes - info.log_bytes < limits.max_bytes:
                 continue
             first = await store.read_log(stream, 0, 1)
             if not first or first[0].position >= info.head.position:

@@ -17,6 +17,7 @@ from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Store,
 T = TypeVar("T", bound=msgspec.Struct)
 
 _ATTEMPTS = 10
+_ROWS_KEPT = 50
 
 
 class _Document(msgspec.Struct, Generic[T]):
@@ -48,8 +49,11 @@ class SharedRecord(Generic[T]):
             encoded = msgspec.json.encode(_Document(1, [wanted]))
             async with store.locked([self.stream]) as transaction:
                 row = row_of_json(self.stream, head, store.now(), random(16), encoded)
-                if await transaction.commit([Append(self.stream, head, row)]) is Verdict.ACCEPTED:
-                    return wanted
+                verdict = await transaction.commit([Append(self.stream, head, row)])
+            if verdict is Verdict.ACCEPTED:
+                if row.position % _ROWS_KEPT == 0:
+                    await store.trim_log(self.stream, row.position - _ROWS_KEPT)
+                return wanted
         raise Throttled("other processes kept changing the database's settings; try again")
 
     async def _latest(self, store: Store) -> tuple[Head, T | None]:

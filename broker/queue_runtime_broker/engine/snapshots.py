@@ -4,12 +4,13 @@ import asyncio
 import logging
 import zlib
 from collections.abc import Callable, Collection, Coroutine, Iterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
 from msgspec.structs import replace
 
-from queue_runtime.errors import DataDamaged
+from queue_runtime.errors import DataDamaged, QueueError, Throttled
 from queue_runtime_broker.core.snapshot import capture, restore_slice
 from queue_runtime_broker.engine.replica import Diverged, Replica
 from queue_runtime_broker.store.protocol import SnapshotInfo, Store
@@ -49,7 +50,13 @@ async def _store_slices(
     for index, plain in enumerate(slices):
         data = await _computed(_compressed, plain)
         digest.update(data)
-        await store.write_slice(stream, info.id, index, data)
+        try:
+            await store.write_slice(stream, info.id, index, data)
+        except Throttled:
+            # The disk may be full, and the slices so far would keep it so.
+            with suppress(QueueError):
+                await store.delete_snapshot(stream, info.id)
+            raise
         info = replace(info, slices=index + 1, size=info.size + len(data))
     info = replace(info, checksum=_final_checksum(stream, info, digest.digest()))
     return info if await store.publish_snapshot(stream, info) else None

@@ -1,76 +1,47 @@
-"""The engine's slow rounds: noticing others' commits, dropping idle queues, and sweeping."""
+"""The engine's slow rounds: noticing others' commits, and dropping idle queues from memory."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
-from queue_runtime.errors import PermanentError, QueueError, QueueNotFound, TransientError
-from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
-from queue_runtime_broker.core.state import QueueState
-from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
+from queue_runtime.errors import PermanentError
+from queue_runtime_broker.engine.attempts import attempt, every, insist_on
+from queue_runtime_broker.engine.catalog import info_of
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.loading import load
-from queue_runtime_broker.engine.retention import BASES_PER_HISTORY, Retention
+from queue_runtime_broker.engine.replica import Replica
+from queue_runtime_broker.engine.retention import Retention
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
 
-logger = logging.getLogger("queue_runtime.broker")
-
 _RESTING_SECONDS = 5
-_RETRY_SECONDS = 2
-_LONGEST_SWEEP_INTERVAL = 3600
-_IDLE_CHECK_SECONDS = 30
 
 
 class Upkeep:
     def __init__(
-        self, runtime: Runtime, committer: Committer, catalog: Catalog, retention: Retention
+        self, runtime: Runtime, committer: Committer, disk: Disk, retention: Retention
     ) -> None:
         self._runtime = runtime
+        self._disk = disk
         self._committer = committer
-        self._catalog = catalog
         self._retention = retention
         self._changed = asyncio.Event()
-        self._self_deleting: set[str] = set()
         self._forwarding: set[str] = set()
 
     def start(self) -> None:
         runtime, options = self._runtime, self._runtime.options
-        sweep_interval = min(options.history_seconds / BASES_PER_HISTORY, _LONGEST_SWEEP_INTERVAL)
         runtime.store.watch(self._notified)
         runtime.spawn(self._compare_heads_when_told())
-        runtime.spawn(self._every(options.poll_seconds, self._tick))
-        runtime.spawn(self._every(max(sweep_interval, 1), self.sweep))
-        runtime.spawn(self._every(_IDLE_CHECK_SECONDS, self.delete_idle_queues))
+        runtime.spawn(every(options.poll_seconds, self._tick))
         if options.forward_on_start:
-            runtime.spawn(self._insist_on(self._resume))
-
-    async def _every(self, seconds: float, work: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            await asyncio.sleep(seconds)
-            await self._attempt(work)
-
-    async def _insist_on(self, work: Callable[[], Awaitable[None]]) -> None:
-        while not (await self._attempt(work) or self._runtime.closing):
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _attempt(self, work: Callable[[], Awaitable[None]]) -> bool:
-        """False if it is worth trying again."""
-        try:
-            await work()
-        except QueueNotFound:
-            pass
-        except QueueError as error:
-            logger.warning("upkeep is put off: %s", error)
-            return not isinstance(error, TransientError)
-        except Exception:
-            logger.exception("upkeep failed unexpectedly")
-        return True
+            runtime.spawn(insist_on(self._resume))
 
     # Following other processes
 
     def _notified(self, changed: int | None) -> None:
+        self._disk.others_wrote()
         if changed is None:
             self._changed.set()
         elif stream := self._runtime.loaded(changed):
@@ -83,7 +54,7 @@ class Upkeep:
     async def _compare_heads_when_told(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
-            await self._attempt(lambda: self._compare_heads(list(self._runtime.streams.values())))
+            await attempt(lambda: self._compare_heads(list(self._runtime.streams.values())))
 
     async def _compare_heads(self, streams: list[Stream]) -> None:
         if replicas := [(stream, stream.replica) for stream in streams if stream.replica]:
@@ -106,7 +77,7 @@ class Upkeep:
         for name in sorted(self._forwarding):
             known = self._runtime.streams.get(name)
             if known is None or not (known.replica or known.owned):
-                await self._attempt(partial(self._reload_forwarding, name))
+                await attempt(partial(self._reload_forwarding, name))
 
     def note_forwarding(self, name: str, forwards: bool) -> None:
         """A server watches such queues, as another may stop before it has forwarded all."""
@@ -117,7 +88,7 @@ class Upkeep:
 
     async def _reload_forwarding(self, name: str) -> None:
         try:
-            await self._load(name)
+            await self.load(name)
         except PermanentError:
             self._forwarding.discard(name)
             raise
@@ -140,77 +111,20 @@ class Upkeep:
 
     # Queues that nobody may be using
 
-    def note_settings(self, name: str, auto_delete_ms: int | None) -> None:
-        if auto_delete_ms:
-            self._self_deleting.add(name)
-
-    async def _queues(self) -> list[QueueInfo]:
-        queues = [info_of(row) for row in await self._runtime.store.list_queues()]
-        for queue in queues:
-            self.note_settings(queue.name, queue.settings.auto_delete_ms)
-        return queues
-
     async def _resume(self) -> None:
-        for queue in await self._queues():
+        for queue in map(info_of, await self._runtime.store.list_queues()):
             if queue.settings.forward_to or queue.settings.forward_dead_letters_to:
-                await self._insist_on(partial(self._load, queue.name))
-        await self._erase_leftovers()
+                await insist_on(partial(self.load, queue.name))
 
-    async def _load(self, name: str, *, snapshot: bool = False) -> None:
+    async def load(self, name: str) -> None:
+        """Bring the queue into memory, which starts any forwarding that it has to do."""
+        async with self.loaded(name):
+            pass
+
+    @asynccontextmanager
+    async def loaded(self, name: str) -> AsyncIterator[Replica]:
+        """The queue's replica, with nothing uncommitted in it."""
         runtime = self._runtime
         async with self._committer.owning([name]) as (stream,):
             stream.mark_used(runtime.loop.time())
-            replica = stream.replica or await load(runtime, stream)
-            writing = self._retention.snapshot(replica) if snapshot else None
-        if writing is not None:
-            await asyncio.wait([writing])
-
-    async def sweep(self) -> None:
-        """Prune the queues whose history has aged without any commit to prompt it."""
-        for queue in await self._queues():
-            await self._attempt(partial(self._sweep, queue))
-        await self._erase_leftovers()
-
-    async def _sweep(self, queue: QueueInfo) -> None:
-        store = self._runtime.store
-        if writing := self._retention.under_way(queue.stream):
-            await asyncio.wait([writing])
-        aged = store.now() - round(self._runtime.options.history_seconds * 1000)
-        last_aged = await store.position_at(queue.stream, aged) or 0
-        snapshots = await store.list_snapshots(queue.stream)
-        if last_aged > (snapshots[-1].head.position if snapshots else 1):
-            await self._load(queue.name, snapshot=True)
-        else:
-            await self._retention.prune(queue.stream)
-
-    async def _erase_leftovers(self) -> None:
-        for stream in await self._runtime.store.unerased_streams():
-            await self._runtime.store.erase(stream)
-
-    def erase(self, stream: int) -> None:
-        self._runtime.spawn(self._insist_on(lambda: self._runtime.store.erase(stream)))
-
-    async def delete_idle_queues(self) -> None:
-        for name in sorted(self._self_deleting):
-            await self._attempt(partial(self._delete_if_idle, name))
-
-    async def _delete_if_idle(self, name: str) -> None:
-        def idle(state: QueueState) -> bool:
-            limit = state.settings.auto_delete_ms or 0
-            unused = self._runtime.store.now() - state.totals.active_at
-            return bool(limit) and unused > limit + limit // TOUCHES_PER_IDLE_PERIOD
-
-        stream = self._runtime.streams.get(name)
-        if stream and stream.replica and (stream.waiters or not idle(stream.replica.state)):
-            return
-        self._self_deleting.discard(name)
-        try:
-            deleted = await self._catalog.delete(name, "", idle)
-        except QueueNotFound:
-            return
-        except QueueError:
-            self._self_deleting.add(name)
-            raise
-        if deleted is not None:
-            logger.info("queue %r was idle, and has deleted itself", name)
-            self.erase(deleted)
+            yield stream.replica or await load(runtime, stream)

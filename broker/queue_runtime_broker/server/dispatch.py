@@ -62,7 +62,9 @@ class Dispatcher:
         if self._pinging is None or self._pinging.done():
             self._pinging = asyncio.create_task(self._database_answers())
         if await asyncio.shield(self._pinging):
-            return json_response({"status": "ok"})
+            # A node with a full disk stays ready, since consumers must reach it to drain it.
+            full = self._context.engine.disk.full
+            return json_response({"status": "the disk is full" if full else "ok"})
         return json_response({"status": "the database does not answer"}, 503)
 
     async def _database_answers(self) -> bool:

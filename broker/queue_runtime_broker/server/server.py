@@ -83,6 +83,7 @@ async def _start_engine(stack: AsyncExitStack, settings: Settings, clock: Clock 
         history_bytes=settings.history.max_bytes,
         body_cache_bytes=settings.cache.max_bytes,
         forward_on_start=True,
+        server=True,
     )
     engine = Engine(await open_store(settings.database_url, clock), options, clock)
     stack.push_async_callback(engine.close)

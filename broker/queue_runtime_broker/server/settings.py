@@ -40,8 +40,10 @@ class Connections(Section, frozen=True, kw_only=True):
 
 
 class History(Section, frozen=True, kw_only=True):
-    max_age: Seconds = 24 * 3600
-    max_bytes: Count = 1024 * MIB
+    """None leaves the limit that the database has stored."""
+
+    max_age: Seconds | None = None
+    max_bytes: Count | None = None
 
 
 class Cache(Section, frozen=True, kw_only=True):

@@ -28,9 +28,12 @@ def scrape(server, key=None):
     }
 
 
-def test_queues_and_traffic_are_counted_for_every_protocol():
+def test_queues_and_traffic_are_counted_for_every_protocol(tmp_path):
     clock = ManualClock()
-    with ServerThread(clock=clock) as server, qr.sync.connect(server.url) as client:
+    with (
+        ServerThread(clock=clock, database=f"sqlite:///{tmp_path}/q.db") as server,
+        qr.sync.connect(server.url) as client,
+    ):
         client.create_queue(qr.QueueDefinition("jobs", max_messages=50, max_bytes=9999))
         jobs = client.queue("jobs")
         jobs.send_batch(["done", "dead", "waits"])

@@ -15,13 +15,14 @@ _ROOM = 256 * 2**20
 class SmallDisk:
     """A tmpfs, where this user may mount one."""
 
-    def __init__(self, *, mount=True):
+    def __init__(self, *, mount=True, size=_ROOM):
+        self._size = size
         self._may_mount = mount and shutil.which("mount") is not None
 
     def __enter__(self):
         self.folder = unprivileged_folder("qrt-disk-")
         owner = self.folder.stat()
-        options = f"size={_ROOM},mode=700,uid={owner.st_uid},gid={owner.st_gid}"
+        options = f"size={self._size},mode=700,uid={owner.st_uid},gid={owner.st_gid}"
         command = ["mount", "-t", "tmpfs", "-o", options, "tmpfs", self.folder]
         self.mounted = (
             self._may_mount and not subprocess.run(command, capture_output=True).returncode

@@ -42,6 +42,11 @@ async def _ping(caller: Caller, _: None) -> None:
     await caller.provider.ping()
 
 
+@handles(ops.CHECK_ROOM)
+async def _check_room(caller: Caller, _: None) -> None:
+    await caller.provider.check_room()
+
+
 @handles(ops.CREATE_QUEUE)
 async def _create_queue(caller: Caller, settings: ops.Settings) -> None:
     await caller.create_queue(definition_from(settings, ignore_unknown=False))

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from queue_runtime.telemetry import prometheus
 from queue_runtime_broker.core.commands import Summary
+from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _QUEUE = "queue_runtime_queue_"
@@ -86,6 +87,15 @@ def of_traffic(traffic: Traffic, is_visible: Callable[[str], bool]) -> Iterator[
         prometheus.add_histogram(sizes, values, numbers.message_bytes)
     yield sizes
     yield from prometheus.calls(queues, _SERVER, labels)
+
+
+def of_disk(disk: Disk) -> Iterator[Metric]:
+    """Nothing, where the broker cannot see the database's disk."""
+    if (space := disk.space) is not None:
+        gauge, name = GaugeMetricFamily, f"{_SERVER}disk_"
+        yield gauge(f"{name}free_bytes", "Room left for the database.", space.free)
+        yield gauge(f"{name}reserve_bytes", "Room kept for draining.", space.reserve)
+        yield gauge(f"{name}full", "1 if sends are refused for lack of room.", int(disk.full))
 
 
 def of_server(connections: int, database_is_up: bool) -> Iterator[Metric]:

@@ -46,6 +46,7 @@ class MetricsFrontend(Frontend):
         visible = {name: summary for name, summary in census.queues.items() if key.covers(name)}
         found = [
             *families.of_server(self._connections(), census.database_is_up),
+            *families.of_disk(self._context.engine.disk),
             *families.of_queues(visible, self._context.engine.now()),
             *families.of_traffic(self._traffic, key.covers),
         ]

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
 from queue_runtime.capabilities import Capabilities
 from queue_runtime.definitions import QueueDefinition, QueueStats
-from queue_runtime.errors import ConnectionFailed, QueueError
+from queue_runtime.errors import ConnectionFailed, QueueError, Unsupported
 from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, ReplayStep
 from queue_runtime.messages import Message, ReceivedMessage, SendResult
 from queue_runtime.provider import (
@@ -178,6 +179,11 @@ class RemoteProvider:
 
     async def ping(self) -> None:
         await self._call(ops.PING, None)
+
+    async def check_room(self) -> None:
+        # An earlier server has no such operation.
+        with suppress(Unsupported):
+            await self._call(ops.CHECK_ROOM, None)
 
     async def close(self) -> None:
         """End long polls, and wait briefly for other calls and for unwanted locks to be freed."""
