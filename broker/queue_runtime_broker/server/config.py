@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import logging
 import re
 import tomllib
 import unicodedata
@@ -27,6 +28,8 @@ CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 KEY_VARIABLE = f"{PREFIX}KEY"
 
 _MAX_FILE_BYTES = 16 * MIB
+
+_log = logging.getLogger("queue_runtime.server")
 
 Tree = dict[str, Any]
 
@@ -136,6 +139,8 @@ def _from_file(path: Path) -> Tree:
     try:
         text = _read_text(path)
         tree = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
+        if not tree:
+            _log.warning("%s holds no settings, so the defaults apply", path)
         return _anchored(_coerced(tree), path.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
@@ -185,8 +190,9 @@ class _JsonDecoder(rapidjson.Decoder):
     def end_object(self, pairs: list[tuple[str, Any]]) -> Tree:
         members: Tree = {}
         for key, value in pairs:
-            if members.setdefault(key, value) != value and not documents.is_remark(key):
+            if key in members and members[key] != value and not documents.is_remark(key):
                 raise InvalidArgument(f"{key[:100]!r} is given twice in one object")
+            members[key] = value
         return members
 
 

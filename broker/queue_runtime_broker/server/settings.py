@@ -11,6 +11,8 @@ from msgspec import Meta, field
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MAX_DURATION_SECONDS, MIB
+from queue_runtime.paths import absolute_path, sqlite_url
+from queue_runtime.text_files import encoding_of
 from queue_runtime_broker.frontends.access import Access, Key
 from queue_runtime_broker.frontends.context import Section
 from queue_runtime_broker.frontends.documents import QueueSettings
@@ -69,7 +71,8 @@ class KeySettings(Section, frozen=True, kw_only=True):
         secret = self.secret
         if secret is None:
             try:
-                secret = Path(self.secret_file or "").read_text("utf-8-sig", "replace").strip()
+                data = absolute_path(self.secret_file or "").read_bytes()
+                secret = data.decode(encoding_of(data), "replace").strip()
             except OSError as error:
                 text = f"keys.{name}: cannot read {self.secret_file}: {error.strerror}"
                 raise InvalidArgument(text) from None
@@ -106,11 +109,11 @@ class Settings(Section, frozen=True, kw_only=True):
 
     @property
     def data_path(self) -> Path:
-        return Path(self.data_dir).expanduser().absolute()
+        return absolute_path(self.data_dir)
 
     @property
     def database_url(self) -> str:
-        return self.database or f"sqlite:///{self.data_path / 'queues.db'}"
+        return self.database or sqlite_url(self.data_path / "queues.db")
 
     @property
     def own_names(self) -> list[str]:

@@ -68,8 +68,9 @@ def _members(value: object, kind: str, place: str) -> dict[str, Any]:
             raise InvalidArgument(f"{place}{given[:100]!r} is not a key of {kind}; {advice}")
         if not isinstance(member, _KEYS[kind][key]):
             raise InvalidArgument(f"{place}{key} must be {_JSON_KINDS[_KEYS[kind][key]]}")
-        if members.setdefault(key, member) != member:
+        if key in members and members[key] != member:
             raise InvalidArgument(f"{place}{key} is given twice")
+        members[key] = member
     return members
 
 
