@@ -3,8 +3,8 @@
 A rule is broken only if no order of the overlapping and unanswered calls would keep it.
 """
 
-from collections import defaultdict
-from itertools import combinations, permutations
+from collections import Counter, defaultdict
+from itertools import chain, combinations, permutations
 from typing import NamedTuple
 
 from tests.faults.history import ABANDON, COMPLETE, DEAD_LETTER, REFUSED, RELEASE, UNKNOWN
@@ -28,6 +28,7 @@ RULES = (
     "torn_batch",
     "came_back",
     "two_holders",
+    "wrong_receipt",
     "out_of_order",
     "miscounted",
     "duplicated",
@@ -74,14 +75,39 @@ class _Checker:
         return [s for s in self.by_id[send.queue, send.message_id] if s.call.outcome != REFUSED]
 
     def lost(self):
+        return self._unexplained(self._missing())
+
+    def torn_batch(self):
+        return self._unexplained(self._missing_from_batches())
+
+    def _unexplained(self, missing):
+        """Each unanswered receive-and-delete explains as many missing messages as it asked for."""
+        room = Counter()
+        for removal in self.history.removals:
+            room[self.history.rules[removal.queue].fed_by or removal.queue] += removal.most
+        gone = {self._copies(s)[0] for s, _ in chain(self._missing(), self._missing_from_batches())}
+        needed = Counter(send.queue for send in gone)
+        return [text for send, text in missing if needed[send.queue] > room[send.queue]]
+
+    def _missing(self):
         for send in self.history.sends:
             if self.stands(send.call):
                 kept = [send] if send.duplicate is False else self._copies(send)
                 if not any(self._attempts(copy.body, COMPLETE) for copy in kept):
-                    yield f"{send.body} was acknowledged and never completed"
+                    yield send, f"{send.body} was acknowledged and never completed"
         for body in dict.fromkeys(delivery.subject for delivery in self.standing):
-            if not self._attempts(body, COMPLETE):
-                yield f"{body} was delivered, never completed, and is gone"
+            send = self.sends.get(body)
+            if send and send.call.outcome != REFUSED and not self._attempts(body, COMPLETE):
+                yield send, f"{body} was delivered, never completed, and is gone"
+
+    def _missing_from_batches(self):
+        for call, batch in _grouped(self.history.sends, lambda send: send.call).items():
+            if call.outcome == UNKNOWN and any(
+                self.stands(d.call) for send in batch for d in self.seen.get(send.body, ())
+            ):
+                for send in batch:
+                    if not any(copy.body in self.seen for copy in self._copies(send)):
+                        yield send, f"{send.body} did not arrive with the rest of its batch"
 
     def invented(self):
         for delivery in self.history.deliveries:
@@ -90,17 +116,6 @@ class _Checker:
                 yield f"{delivery.subject} was delivered, but its send was refused or never made"
             elif send.session != delivery.session:
                 yield f"{send.body} was sent in session {send.session}, not {delivery.session}"
-
-    def torn_batch(self):
-        for call, batch in _grouped(self.history.sends, lambda send: send.call).items():
-            if call.outcome != UNKNOWN:
-                continue
-            arrived = any(self.stands(d.call) for s in batch for d in self.seen.get(s.body, ()))
-            absent = [
-                s.body for s in batch if not any(c.body in self.seen for c in self._copies(s))
-            ]
-            if arrived and absent:
-                yield f"{absent} did not arrive with the rest of their batch"
 
     def came_back(self):
         for body, deliveries in _grouped(self.standing, lambda d: d.subject).items():
@@ -114,11 +129,38 @@ class _Checker:
     def two_holders(self):
         locks = [lock for lock in self.history.session_locks if self.stands(lock.call)]
         sessions = _grouped(locks, lambda lock: (lock.queue, lock.subject))
-        for group in [*self.by_place.values(), *sessions.values()]:
-            for one, other in combinations(group, 2):
-                if not (_may_follow(one, other) or _may_follow(other, one)):
-                    times = f"{one.call.end:.3f} and {other.call.end:.3f}"
-                    yield f"the locks on {one.subject} in {one.queue} given at {times} overlap"
+        groups = [*self.by_place.values(), *sessions.values()]
+        pairs = [pair for group in groups for pair in combinations(group, 2)]
+        # Two grouped receives may share a session, when a message comes back ahead of locked ones.
+        for held in self.standing:
+            if held.grouped:
+                pairs += [(lock, held) for lock in sessions.get((held.queue, held.session), ())]
+        for one, other in pairs:
+            if not (_may_follow(one, other) or _may_follow(other, one)):
+                times = f"{one.call.end:.3f} and {other.call.end:.3f}"
+                yield f"the locks on {one.subject} in {one.queue} given at {times} overlap"
+
+    def wrong_receipt(self):
+        for (body, _, _), deliveries in self.by_place.items():
+            for old, new in permutations(deliveries, 2):
+                settled = filter(self.stands, old.successes(COMPLETE, ABANDON, RELEASE))
+                if not _may_follow(new, old) and any(map(new.call.before, settled)):
+                    yield f"{body} was settled with the receipt of an earlier delivery"
+            for delivery in deliveries:
+                if delivery.refused_late and not self._may_have_moved_on(delivery, deliveries):
+                    yield f"{body} could not be settled late, though nobody had received it since"
+
+    def _may_have_moved_on(self, delivery, deliveries):
+        """Whether the message can have been received again or dead-lettered, or has a session."""
+        send, most = (
+            self.sends.get(delivery.subject),
+            self.history.rules[delivery.queue].max_deliveries,
+        )
+        if send is None or send.expires or send.session or delivery.count == most:
+            return True
+        later = [d.call for d in deliveries if d is not delivery and _may_follow(delivery, d)]
+        receives = later + self.history.unheard[delivery.queue]
+        return any(call.may_precede(delivery.refused_late) for call in receives)
 
     def out_of_order(self):
         rules, sent = self.history.rules, self.history.sends
@@ -144,6 +186,9 @@ class _Checker:
 
     def _may_be_gone(self, send, delivery):
         endings = self._attempts(send.body, COMPLETE, DEAD_LETTER)
+        # A receive-and-delete cannot have taken a message that somebody went on to complete.
+        if not any(d.successes(COMPLETE) for d in self.seen[send.body]):
+            endings += [r.call for r in self.history.removals if r.queue == send.queue]
         return any(call.may_precede(delivery.call) for call in endings)
 
     def _held_first(self, send, delivery, place):
@@ -214,6 +259,9 @@ class _Checker:
                 and delivery.granted_by + _ROUNDING < send.scheduled_for
             ):
                 yield f"{send.body} was delivered before its time"
+            earliest, latest = delivery.granted_within
+            if not earliest - _ROUNDING <= delivery.granted_by <= latest + _ROUNDING:
+                yield f"{send.body} was not locked for the time that its receive asked for"
             if delivery.expired:
                 yield f"{send.body} was delivered after its TTL"
             if delivery.reason == "TTLExpiredException" and not send.expires:

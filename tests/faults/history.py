@@ -31,6 +31,8 @@ class Rules:
     max_deliveries: int | None = None
     detects_duplicates: bool = False
     ordered: bool = False
+    fed_by: str | None = None
+    """The queue that forwards to this one."""
 
 
 @dataclass(eq=False)
@@ -74,11 +76,26 @@ class Delivery(Lock):
     session: str | None = None
     sequence: int | None = None
     holder: object = None
-    """What the deliveries under one session lock share."""
+    """What the deliveries under one session lock, or of one grouped receive, share."""
+    grouped: bool = False
+    """Its lock keeps its session from being accepted."""
+    granted_within: tuple[float, float] = (-math.inf, math.inf)
+    """When it can have been granted, as known from other things than its lock's end."""
+    refused_late: Call | None = None
+    """A settlement that needed no live lock, and was told that the lock was lost."""
     dead: bool = False
     reason: str | None = None
     expired: bool = False
     """Its own times show that its TTL had run out."""
+
+
+@dataclass(eq=False)
+class Removal:
+    """A receive-and-delete that went unanswered, or whose outcome the broker did not know."""
+
+    call: Call
+    queue: str
+    most: int
 
 
 @dataclass(eq=False)
@@ -100,6 +117,7 @@ class History:
     state_reads: list[StateAccess] = field(default_factory=list)
     unheard: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     """By queue, the receives that may have locked messages which no client saw."""
+    removals: list[Removal] = field(default_factory=list)
     redrives: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     rewinds: list[Call] = field(default_factory=list)
     """Each lasts from the start of a backup to the end of its restore."""

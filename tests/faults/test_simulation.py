@@ -10,6 +10,16 @@ from tests.faults.simulated.weather import FAULTS
 from tests.support.stores import CHECKOUT
 
 SEEDS_PER_TEST = 75
+WORK = (
+    "dead letters seen",
+    "duplicates dropped",
+    "grouped deliveries",
+    "late settlements accepted",
+    "late settlements refused",
+    "logs pruned",
+    "received and deleted",
+    "short-lived processes",
+)
 
 
 @pytest.mark.parametrize("first", range(0, 4 * SEEDS_PER_TEST, SEEDS_PER_TEST))
@@ -19,7 +29,7 @@ def test_the_contract_holds_through_every_kind_of_fault(first):
         outcome = simulate(seed)
         assert not outcome.violations, f"replay: python -m tests.faults.simulated --first {seed}"
         tally += outcome.tally
-    for happening in (*FAULTS, "dead letters seen", "duplicates dropped", "logs pruned"):
+    for happening in (*FAULTS, *WORK):
         assert tally[happening] > 5, happening
 
 

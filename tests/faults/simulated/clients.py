@@ -30,6 +30,10 @@ class Failed(Exception):
     pass
 
 
+class LockWasLost(Failed):
+    pass
+
+
 class Client:
     def __init__(self, name, cluster, history):
         self._name = name
@@ -44,16 +48,19 @@ class Client:
         slots = RequestPool(lambda: f"{name}/{next(self._numbers)}")
         self._in_sessions = SessionReceives(self._receive_once, self._settle_once, slots)
 
-    async def call(self, call, work, *, wait=0, expected=()):
+    async def call(self, call, work, *, wait=0, expected=(), remembered=True):
         """Runs `work(provider, request)` on some node."""
 
         def once(request):
             return self._cluster.call(lambda provider: work(provider, request), wait)
 
-        return await self._retry(call, once, expected)
+        return await self._retry(call, once, expected, remembered=remembered)
 
-    async def _retry(self, call, once, expected=(), unheard_in=None):
-        """Runs `once(request)` with retries, and records its outcome in `call`."""
+    async def _retry(self, call, once, expected=(), unheard_in=None, remembered=True):
+        """Runs `once(request)` with retries, and records its outcome in `call`.
+
+        `remembered` says that the broker knows a retry by its request.
+        """
         request = Request(self._slot, next(self._numbers))
         self._doubts = 0
         for attempt in range(_ATTEMPTS):
@@ -61,9 +68,9 @@ class Client:
             try:
                 reply = await once(request)
             except LockLost:
-                # Whatever became of earlier attempts: had one worked, this would have said so.
-                self._history.finish(call, REFUSED)
-                raise Failed from None
+                # Had an earlier attempt of a remembered request worked, this would have said so.
+                self._history.finish(call, REFUSED if remembered or not self._doubts else UNKNOWN)
+                raise LockWasLost from None
             except expected:
                 break
             except (Unanswered, TransientError) as error:
@@ -136,7 +143,11 @@ class Client:
         exact = exact and not any(
             c.start == call.start for c in self._history.unheard[source.queue]
         )
-        deliveries = [_delivery(call, source, message, holder, exact) for message in messages]
+        deliveries = [delivery_of(call, source, m, holder, **lock_times(m)) for m in messages]
+        for message, delivery in zip(messages, deliveries, strict=True):
+            if exact and message.ttl:
+                expiry = message.enqueued_at.timestamp() + message.ttl
+                delivery.expired = delivery.granted_by > expiry
         self._history.deliveries += deliveries
         return list(zip(messages, deliveries, strict=True))
 
@@ -163,7 +174,7 @@ class Client:
 
     # Sessions
 
-    async def consume_session(self, queue, wait):
+    async def _accept(self, queue, wait):
         weather, call = self._weather, self._history.begin()
         wanted = None if weather.calm else weather.choice((None, None, "s0"))
         held = await self.call(
@@ -173,10 +184,15 @@ class Client:
             expected=SessionLocked,
         )
         if held is None:
-            return
-        lock = seen.Lock(call=call, queue=queue, subject=held.session_id, **_times(held))
+            return None
+        lock = seen.Lock(call=call, queue=queue, subject=held.session_id, **lock_times(held))
         self._history.session_locks.append(lock)
-        source, deliveries = Source(queue, session=held), []
+        return Source(queue, session=held), lock
+
+    async def consume_session(self, queue, wait):
+        if not (accepted := await self._accept(queue, wait)):
+            return
+        weather, (source, lock), deliveries = self._weather, accepted, []
         with suppress(Failed):
             await self._use_state(source)
             await self._work_through(source, lock, deliveries)
@@ -214,13 +230,13 @@ class Client:
         await self.call(self._history.begin(), lambda p, r: p.close_session(source, failed, r))
 
 
-def _times(locked):
+def lock_times(locked, length=LOCK_SECONDS):
     until = locked.locked_until.timestamp()
-    return {"granted_by": until - LOCK_SECONDS, "until": until}
+    return {"granted_by": until - length, "until": until}
 
 
-def _delivery(call, source, message, holder, exact):
-    delivery = seen.Delivery(
+def delivery_of(call, source, message, holder, **times):
+    return seen.Delivery(
         call=call,
         queue=source.queue,
         subject=message.text,
@@ -230,8 +246,5 @@ def _delivery(call, source, message, holder, exact):
         holder=holder,
         dead=source.dead_letters,
         reason=message.dead_letter_reason if source.dead_letters else None,
-        **_times(message),
+        **times,
     )
-    if exact and message.ttl:
-        delivery.expired = delivery.granted_by > message.enqueued_at.timestamp() + message.ttl
-    return delivery

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from queue_runtime.errors import ConnectionFailed, QueueError
 from queue_runtime_broker.embedded import EmbeddedProvider
@@ -49,18 +50,23 @@ def _options(weather):
 
 
 class Node(Process):
-    """One life of a server."""
+    """One life of a server, or of a short-lived process."""
 
-    def __init__(self, cluster, clock):
+    def __init__(self, cluster, clock, options):
         super().__init__(asyncio.get_running_loop())
         self.clock = clock
         self.crashed = False
+        self.calls = []
         self.store = FaultyStore(cluster.weather, clock, cluster.database)
         self.engine = self.context.run(
-            Engine, self.store, cluster.options, clock, cluster.weather.randbytes
+            Engine, self.store, options, clock, cluster.weather.randbytes
         )
         self.provider = EmbeddedProvider(self.engine, "simulation")
         self.spawn(self.engine.start())
+
+    def kill(self):
+        """From now on, nothing that it does reaches the database or a client."""
+        self.crashed, self.store.reachable = True, False
 
 
 class Cluster:
@@ -68,7 +74,13 @@ class Cluster:
         self.weather = weather
         self.database = MemoryDatabase()
         self.options = _options(weather)
-        self.nodes = [Node(self, SkewedClock()) for _ in range(weather.choice((1, 2, 2, 3)))]
+        self.clocks = [SkewedClock() for _ in range(weather.choice((1, 2, 2, 3)))]
+        """One for each machine."""
+        self._short_lived_share = weather.choice((0, 0, 0, 0, 0.2, 0.2, 1))
+        has_servers = self._short_lived_share < 1
+        self.servers = [Node(self, clock, self.options) for clock in self.clocks if has_servers]
+        self._short_lived = []
+        """Those that still take calls."""
         self.tasks = []
         """Every call and shutdown. None may hang."""
         self._furthest_offset = 0
@@ -80,20 +92,24 @@ class Cluster:
         troubles, end = [], loop.time() + seconds
         while loop.time() < end:
             await asyncio.sleep(weather.uniform(0.1, 0.7))
-            index = weather.randrange(len(self.nodes))
-            troubles.append(asyncio.create_task(self._trouble(index)))
+            if nodes := self.servers + self._short_lived:
+                troubles.append(asyncio.create_task(self._trouble(weather.choice(nodes))))
         await asyncio.gather(*troubles)
         weather.calm = True
-        for node in self.nodes:
-            node.clock.offset = self._furthest_offset
+        for clock in self.clocks:
+            clock.offset = self._furthest_offset
 
-    async def _trouble(self, index):
-        weather, node = self.weather, self.nodes[index]
+    def latest_time(self):
+        """No machine's clock has yet shown a later time."""
+        return EPOCH + asyncio.get_running_loop().time() + self._furthest_offset
+
+    async def _trouble(self, node):
+        weather = self.weather
         if weather.strikes("node crashes"):
-            node.crashed, node.store.reachable = True, False
-            self._replace(index)
+            node.kill()
+            self._replace(node)
         elif weather.strikes("node restarts"):
-            self._replace(index)
+            self._replace(node)
         elif weather.strikes("node freezes"):
             node.freeze()
             await asyncio.sleep(2 * weather.delay())
@@ -104,23 +120,53 @@ class Cluster:
         elif weather.strikes("database is unreachable"):
             node.store.reachable = False
             await asyncio.sleep(2 * weather.delay())
-            node.store.reachable = node in self.nodes
+            node.store.reachable = not (node.crashed or node.store.closed)
 
-    def _replace(self, index):
-        old = self.nodes[index]
-        self.tasks.append(old.spawn(old.engine.close()))
-        self.nodes[index] = Node(self, old.clock)
+    def _replace(self, old):
+        self.tasks.append(old.spawn(self._shut_down(old)))
+        if old in self.servers:
+            self.servers[self.servers.index(old)] = Node(self, old.clock, self.options)
+        elif old in self._short_lived:
+            self._short_lived.remove(old)
+
+    async def _shut_down(self, node):
+        if self.weather.strikes("process is killed while closing"):
+            asyncio.get_running_loop().call_later(3 * self.weather.moment(), node.kill)
+        await node.engine.close()
 
     async def close(self):
-        self.tasks += [node.spawn(node.engine.close()) for node in self.nodes]
+        """Ends every process. Later calls are made by short-lived ones."""
+        self.tasks += [node.spawn(node.engine.close()) for node in self.servers]
+        self.servers = []
         await asyncio.wait(self.tasks, timeout=60)
+
+    def _node_for_call(self):
+        weather = self.weather
+        if self.servers and (weather.calm or weather.random() >= self._short_lived_share):
+            return weather.choice(self.servers)
+        if not self._short_lived or weather.random() < 0.3:
+            options = replace(self.options, forward_on_start=False)
+            self._short_lived.append(node := Node(self, weather.choice(self.clocks), options))
+            self.tasks.append(asyncio.create_task(self._live_briefly(node)))
+            return node
+        return weather.choice(self._short_lived)
+
+    async def _live_briefly(self, node):
+        """Takes calls for a moment, finishes them, and closes."""
+        self.weather.struck["short-lived processes"] += 1
+        await asyncio.sleep(self.weather.choice((0, 0.1, 0.5)))
+        if node in self._short_lived:
+            self._short_lived.remove(node)
+            await asyncio.wait(node.calls)
+            await node.spawn(self._shut_down(node))
 
     async def call(self, work, wait=0):
         """One attempt at `work(provider)`, on any node."""
-        weather, node = self.weather, self.weather.choice(self.nodes)
+        weather, node = self.weather, self._node_for_call()
         late = weather.strikes("request arrives late")
         task = node.spawn(self._serve(node, work, weather.delay() if late else weather.moment()))
         self.tasks.append(task)
+        node.calls.append(task)
         if late or weather.strikes("reply is lost"):
             await asyncio.sleep(weather.moment())
             # The server learns some time later that the connection is gone.

@@ -20,6 +20,7 @@ class FaultyStore:
     def __init__(self, weather, clock, database):
         self.weather = weather
         self.reachable = True
+        self.closed = False
         self._inner = MemoryStore(clock, database)
         self._loop = asyncio.get_running_loop()
         self.now = self._inner.now
@@ -40,7 +41,7 @@ class FaultyStore:
 
     async def close(self):
         # The inner store stays open, for commits that are still on their way.
-        self.reachable = False
+        self.reachable, self.closed = False, True
 
     async def call(self, work):
         await self._reach()

@@ -19,6 +19,7 @@ from tests.faults.checker import Violation, check
 from tests.faults.history import History, Rules
 from tests.faults.simulated.clients import LOCK_SECONDS, Client
 from tests.faults.simulated.cluster import Cluster
+from tests.faults.simulated.front_ends import FrontEndClient
 from tests.faults.simulated.loop import Stuck, VirtualLoop
 from tests.faults.simulated.weather import Weather
 
@@ -36,8 +37,13 @@ _LAYOUTS = [
     {"grouped": _queue(sessions=True)},
     {"inlet": _queue(forward_to="outlet"), "outlet": _queue()},
     {"source": _queue(forward_dead_letters_to="morgue"), "morgue": _queue()},
+    {
+        "source": _queue(forward_dead_letters_to="morgue", dead_letter_on_receive=True),
+        "morgue": _queue(),
+    },
+    {"grouped": _queue(sessions=True, dead_letter_on_receive=True)},
 ]
-_FED_BY_FORWARDING = ("outlet", "morgue")
+_FED_BY = {"outlet": "inlet", "morgue": "source"}
 
 
 @dataclass
@@ -66,6 +72,7 @@ def simulate(seed):
         "deliveries": len(history.deliveries),
         "dead letters seen": sum(delivery.dead for delivery in history.deliveries),
         "duplicates dropped": sum(bool(send.duplicate) for send in history.sends),
+        "grouped deliveries": sum(delivery.grouped for delivery in history.deliveries),
         "logs pruned": sum(log[0].position > 1 for log in logs),
     }
     fingerprint = [log[-1].checksum for log in logs]
@@ -96,13 +103,19 @@ class _Run:
         for layout in weather.sample(_LAYOUTS, weather.choice((1, 1, 2))):
             self._queues |= layout
         self._clients = []
+        self._like_sqs = weather.random() < 0.5
+        # Most runs go without, since an unanswered receive-and-delete can hide a lost message.
+        self._deleting = weather.random() < 0.3
 
     async def main(self):
         self.cluster = Cluster(self._weather)
         for name, settings in self._queues.items():
-            await self.cluster.nodes[0].engine.create_queue(name, settings)
+            await self.cluster.call(lambda p, n=name, s=settings: p.engine.create_queue(n, s))
             self._history.rules[name] = Rules(
-                settings.max_delivery_count, bool(settings.duplicate_window_ms), name == "ordered"
+                settings.max_delivery_count,
+                bool(settings.duplicate_window_ms),
+                name == "ordered",
+                _FED_BY.get(name),
             )
         storm = asyncio.create_task(self.cluster.disturb(_STORM_SECONDS))
         await asyncio.sleep(0)
@@ -112,7 +125,7 @@ class _Run:
         await self._inspect()
 
     def _start(self, step, going, pause):
-        client = Client(f"client{len(self._clients)}", self.cluster, self._history)
+        client = FrontEndClient(f"client{len(self._clients)}", self.cluster, self._history)
         self._clients.append(asyncio.create_task(client.repeat(step, going, pause)))
 
     def _consumers(self, name, wait):
@@ -127,18 +140,35 @@ class _Run:
             None if settings.forward_dead_letters_to else dead,
         )
 
+    def _front_end_consumers(self, name, wait):
+        settings, source = self._queues[name], Source(name)
+        if self._like_sqs:
+            visible = FrontEndClient.consume_visible
+            yield from [partial(visible, source=source, wait=wait, grouped=settings.sessions)] * 2
+        if self._deleting:
+            if not settings.forward_dead_letters_to and self._weather.random() < 0.2:
+                source = Source(name, dead_letters=True)
+            if settings.sessions and not source.dead_letters:
+                yield partial(FrontEndClient.delete_from_session, queue=name, wait=wait)
+            else:
+                yield partial(FrontEndClient.receive_and_delete, source=source, wait=wait)
+
     async def _work(self):
         weather, end = self._weather, self._history.now() + _STORM_SECONDS
         start = partial(self._start, going=lambda: self._history.now() < end)
         for name, settings in self._queues.items():
-            if name not in _FED_BY_FORWARDING:
+            if name not in _FED_BY:
                 timed = name not in ("ordered", "grouped", "inlet")
                 send = partial(Client.send, queue=name, sessions=settings.sessions, timed=timed)
                 start(send, pause=1)
                 start(send, pause=weather.choice((0.5, 2)))
-            live, dead = self._consumers(name, wait=weather.choice((0, 1, 3)))
-            for _ in range(weather.choice((2, 3)) if live else 0):
-                start(live, pause=0.6)
+            wait = weather.choice((0, 1, 3))
+            live, dead = self._consumers(name, wait)
+            if live:
+                steps = list(self._front_end_consumers(name, wait))
+                steps += [live] * (weather.choice((2, 3)) - len(steps))
+                for step in steps:
+                    start(step, pause=0.6)
             if live and dead and weather.random() < 0.5:
                 start(dead, pause=3)
             if live and weather.random() < 0.4:
@@ -165,19 +195,29 @@ class _Run:
         await client.call(call, lambda provider, _: work(provider), expected=expected)
 
     async def _drain(self):
-        """Only endless long polls, so that a lost wake-up, timer or forwarding leaves messages."""
+        """Only endless long polls, so that a lost wake-up, timer or forwarding leaves messages.
+
+        Where there is no server, a long poll would keep a process alive, so those runs ask anew.
+        """
+        wait, pause = (3_600, 0.01) if self.cluster.servers else (0, _QUIET_SECONDS / 2)
         for name, settings in self._queues.items():
             if not settings.forward_to:
-                for step in filter(None, self._consumers(name, wait=3_600)):
-                    self._start(step, lambda: True, pause=0.01)
+                for step in filter(None, self._consumers(name, wait)):
+                    self._start(step, lambda: True, pause)
+            elif not self.cluster.servers:
+                # Without a server, only a process that uses a queue forwards from it.
+                self._start(partial(self._count, queue=name), lambda: True, pause)
         deliveries = None
-        for _ in range(20):
+        for _ in range(40):
             if deliveries == len(self._history.deliveries):
                 break
             deliveries = len(self._history.deliveries)
             await asyncio.sleep(_QUIET_SECONDS)
         for client in self._clients:
             client.cancel()
+
+    async def _count(self, client, queue):
+        await client.call(self._history.begin(), lambda provider, _: provider.stats(queue))
 
     async def _inspect(self):
         history, cluster = self._history, self.cluster
@@ -187,5 +227,5 @@ class _Run:
                 history.leftovers[name] = stats
         await cluster.close()
         history.surprises += cluster.misbehaviour()
-        async for report in verify_store(MemoryStore(cluster.nodes[0].clock, cluster.database)):
+        async for report in verify_store(MemoryStore(cluster.clocks[0], cluster.database)):
             history.surprises += [f"verify: {report.queue}: {fault}" for fault in report.faults]

@@ -18,6 +18,7 @@ _FAULTS = {
     "node crashes": 0.15,
     "node restarts": 0.1,
     "node freezes": 0.15,
+    "process is killed while closing": 0.15,
     "clock jumps": 0.15,
     "database is unreachable": 0.1,
 }
