@@ -35,6 +35,7 @@ RULES = (
     "mistimed",
     "stale_state",
     "undrained",
+    "unpruned",
     "surprise",
 )
 
@@ -283,6 +284,9 @@ class _Checker:
     def undrained(self):
         for queue, counts in self.history.leftovers.items():
             yield f"{queue} still holds {counts}"
+
+    def unpruned(self):
+        yield from self.history.unpruned
 
     def surprise(self):
         yield from self.history.surprises

@@ -123,6 +123,8 @@ class History:
     """Each lasts from the start of a backup to the end of its restore."""
     leftovers: dict[str, object] = field(default_factory=dict)
     """The counts of each queue that was not empty after the drain."""
+    unpruned: list[str] = field(default_factory=list)
+    """What was still stored long after it should have been pruned or erased."""
     surprises: list[str] = field(default_factory=list)
     """Errors that no fault excuses, and calls that never returned."""
 

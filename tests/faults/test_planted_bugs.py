@@ -6,12 +6,15 @@ from msgspec.structs import replace
 from queue_runtime.errors import Throttled
 from queue_runtime.provider import Request
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core import decide, evolve, requests, sending
+from queue_runtime_broker.core import decide, evolve, receiving, requests, sending, settling
 from queue_runtime_broker.core import events as ev
+from queue_runtime_broker.core.records import LOCKED, READY
 from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.embedded import EmbeddedProvider
-from queue_runtime_broker.engine import transactions
-from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine import recovery
+from queue_runtime_broker.engine.deadline_timer import DeadlineTimer
+from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.housekeeping import Housekeeping
 from queue_runtime_broker.engine.retention import Retention
 from queue_runtime_broker.store.protocol import Verdict
 from tests.faults.checker import RULES
@@ -31,12 +34,25 @@ def a_doubtful_commit_is_taken_for_done(patch):
     async def landed(*_):
         return Verdict.ACCEPTED
 
-    patch.setattr(transactions, "_fate", landed)
+    patch.setattr(recovery, "commit_outcome", landed)
 
 
 @caught_as("lost")
 def dead_lettering_drops_the_message(patch):
     patch.setitem(CHANGES, ev.DeadLettered, evolve._completed)
+
+
+@caught_as("lost")
+def receive_and_delete_reads_bodies_after_removing(patch):
+    receive = QueueHandle.receive
+
+    async def remove_then_read(self, command, *rest):
+        deliveries = await receive(self, command, *rest)
+        if command.consume and deliveries:
+            await self._runtime.store.read_bodies(await self.stream_id(), [1])
+        return deliveries
+
+    patch.setattr(QueueHandle, "receive", remove_then_read)
 
 
 @caught_as("invented")
@@ -68,6 +84,64 @@ def a_first_completion_only_unlocks(patch):
         (evolve._lock_expired if first else evolve._completed)(state, entries, *rest)
 
     patch.setitem(CHANGES, ev.Completed, completed)
+
+
+@caught_as("came_back")
+def receive_and_delete_removes_nothing(patch):
+    def removed(state, entries, event, now):
+        change = evolve._lock_expired if event.cause == "consumed" else evolve._removed
+        change(state, entries, event, now)
+
+    patch.setitem(CHANGES, ev.Removed, removed)
+
+
+@caught_as("two_holders")
+def a_late_renewal_locks_nothing(patch):
+    def renewed(state, entries, *rest):
+        late = entries[0].status != LOCKED
+        (evolve._lock_expired if late else evolve._renewed)(state, entries, *rest)
+
+    patch.setitem(CHANGES, ev.Renewed, renewed)
+
+
+@caught_as("wrong_receipt")
+def a_late_receipt_outlasts_the_next_delivery(patch):
+    locked_by = settling._locked_by
+
+    def careless(state, tokens, late):
+        entries = state.entries([settling.sequence_of(token) for token in tokens])
+        return entries if late and entries else locked_by(state, tokens, late)
+
+    patch.setattr(settling, "_locked_by", careless)
+
+
+@caught_as("wrong_receipt")
+def a_late_receipt_is_refused(patch):
+    locked_by = settling._locked_by
+    patch.setattr(settling, "_locked_by", lambda state, tokens, _: locked_by(state, tokens, False))
+
+
+@caught_as("out_of_order")
+def a_grouped_receive_passes_locked_messages(patch):
+    def across_sessions(state, step):
+        for key in state.sessions.values:
+            if not state.sessions.values[key].lock:
+                yield from receiving.in_line(state, key, READY, step)
+
+    patch.setattr(receiving, "_across_sessions", across_sessions)
+
+
+@caught_as("miscounted")
+def a_receive_dead_letters_nothing(patch):
+    def next_in_line(state, lane, command):
+        return receiving.upcoming(state, lane, command.max_messages, command.max_bytes), []
+
+    patch.setattr(receiving, "_next_in_line", next_in_line)
+
+
+@caught_as("mistimed")
+def the_lock_length_of_a_receive_is_ignored(patch):
+    patch.setattr(receiving, "lock_end", lambda state, _, now: now + state.settings.lock_ms)
 
 
 @caught_as("two_holders")
@@ -145,7 +219,15 @@ def session_state_is_not_saved(patch):
 
 @caught_as("undrained")
 def deadlines_wake_nobody(patch):
-    patch.setattr(Committer, "_arm", lambda *_: None)
+    patch.setattr(DeadlineTimer, "set", lambda *_: None)
+
+
+@caught_as("unpruned")
+def a_closing_process_does_no_housekeeping(patch):
+    async def nothing(_):
+        pass
+
+    patch.setattr(Housekeeping, "before_closing", nothing)
 
 
 @caught_as("surprise")

@@ -46,6 +46,7 @@ def _options(weather):
         doubt_seconds=weather.choice((0.1, 2)),
         commit_steps=weather.choice((3, 1_500)),
         forward_on_start=True,
+        server=True,
     )
 
 
@@ -62,7 +63,11 @@ class Node(Process):
             Engine, self.store, options, clock, cluster.weather.randbytes
         )
         self.provider = EmbeddedProvider(self.engine, "simulation")
-        self.spawn(self.engine.start())
+        self.starting = self.spawn(self.engine.start())
+
+    async def close(self):
+        await self.starting
+        await self.engine.close()
 
     def kill(self):
         """From now on, nothing that it does reaches the database or a client."""
@@ -132,11 +137,11 @@ class Cluster:
     async def _shut_down(self, node):
         if self.weather.strikes("process is killed while closing"):
             asyncio.get_running_loop().call_later(3 * self.weather.moment(), node.kill)
-        await node.engine.close()
+        await node.close()
 
     async def close(self):
         """Ends every process. Later calls are made by short-lived ones."""
-        self.tasks += [node.spawn(node.engine.close()) for node in self.servers]
+        self.tasks += [node.spawn(node.close()) for node in self.servers]
         self.servers = []
         await asyncio.wait(self.tasks, timeout=60)
 
@@ -145,7 +150,7 @@ class Cluster:
         if self.servers and (weather.calm or weather.random() >= self._short_lived_share):
             return weather.choice(self.servers)
         if not self._short_lived or weather.random() < 0.3:
-            options = replace(self.options, forward_on_start=False)
+            options = replace(self.options, forward_on_start=False, server=False)
             self._short_lived.append(node := Node(self, weather.choice(self.clocks), options))
             self.tasks.append(asyncio.create_task(self._live_briefly(node)))
             return node
@@ -193,6 +198,7 @@ class Cluster:
 
     async def _serve(self, node, work, delay):
         await asyncio.sleep(delay)
+        await asyncio.shield(node.starting)
         if node.crashed:
             return ConnectionFailed("the node is down")
         try:

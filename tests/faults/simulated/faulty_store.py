@@ -56,6 +56,12 @@ class FaultyStore:
         if not self.reachable or self.weather.strikes("store call fails"):
             raise self.weather.choice((ConnectionFailed, Throttled))("injected")
 
+    async def read_bodies(self, *arguments):
+        if self.weather.strikes("reading bodies fails"):
+            await self.weather.travel()
+            raise ConnectionFailed("injected")
+        return await self.call(lambda: self._inner.read_bodies(*arguments))
+
     async def append(self, appends):
         await self._reach()
         if self.weather.strikes("commit is refused"):

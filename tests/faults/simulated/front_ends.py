@@ -105,10 +105,7 @@ class FrontEndClient(Client):
         held, call = source.session, history.begin()
         key = held and cmd.SessionKey(held.session_id, bytes.fromhex(held.token))
 
-        attempts = []
-
-        def once(request):
-            attempts.append(request)
+        def once(_):
             command = cmd.Receive(most, dead=source.dead_letters, session=key, consume=True)
             return self._receive_with(source.queue, command, wait)
 
@@ -116,8 +113,7 @@ class FrontEndClient(Client):
             received = await self._retry(call, once, unheard_in=source.queue, remembered=False)
         finally:
             removal = seen.Removal(seen.Call(call.start), source.queue, most)
-            # The engine removes before it reads bodies, so any failed attempt may lose messages.
-            history.removals += [removal] * (len(attempts) - (call.outcome == seen.OK))
+            history.removals += [removal] * self._doubts
         self._weather.struck["received and deleted"] += len(received)
         times = {"granted_by": self._cluster.latest_time(), "until": -math.inf}
         for one in received:

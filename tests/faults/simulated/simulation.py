@@ -26,6 +26,9 @@ from tests.faults.simulated.weather import Weather
 _STORM_SECONDS = 4
 _QUIET_SECONDS = 15
 """Longer than a lock and a schedule, plus the furthest that a clock can have been out."""
+_DELETING_LOCK_SECONDS = 60
+"""How long messages stay locked if a node dies in the middle of a receive-and-delete."""
+_PAST_ALL_HISTORY_SECONDS = 8 * 86_400
 
 _queue = partial(Settings, lock_ms=LOCK_SECONDS * 1000, max_delivery_count=3)
 _HOUR = 3_600_000
@@ -121,6 +124,8 @@ class _Run:
         await asyncio.sleep(0)
         await self._work()
         await storm
+        if self._deleting:
+            await asyncio.sleep(_DELETING_LOCK_SECONDS)
         await self._drain()
         await self._inspect()
 
@@ -219,13 +224,31 @@ class _Run:
     async def _count(self, client, queue):
         await client.call(self._history.begin(), lambda provider, _: provider.stats(queue))
 
+    async def _inspect_housekeeping(self):
+        """Processes that each make one unrelated call must, in time, remove every body."""
+        cluster = self.cluster
+        for _ in range(2):
+            await asyncio.sleep(_PAST_ALL_HISTORY_SECONDS)
+            await cluster.call(lambda provider: provider.list_queues())
+            await cluster.close()
+        # The queue `scratch` is not drained, and the state of a session stays until it is cleared.
+        scratch = cluster.database.catalog.get("scratch")
+        for stream, stored in cluster.database.streams.items():
+            kept = sum(number > 0 for number in stored.bodies)
+            if kept and not (scratch and scratch.stream == stream):
+                self._history.unpruned.append(f"stream {stream} keeps {kept} bodies")
+        self._history.unpruned += [f"stream {s} is not erased" for s in cluster.database.unerased]
+
     async def _inspect(self):
         history, cluster = self._history, self.cluster
         for name in self._queues:
             stats = await cluster.call(lambda provider, name=name: provider.stats(name))
             if any(astuple(stats)[:5]):
                 history.leftovers[name] = stats
+        had_servers = bool(cluster.servers)
         await cluster.close()
+        if not (had_servers or history.leftovers):
+            await self._inspect_housekeeping()
         history.surprises += cluster.misbehaviour()
         async for report in verify_store(MemoryStore(cluster.clocks[0], cluster.database)):
             history.surprises += [f"verify: {report.queue}: {fault}" for fault in report.faults]

@@ -7,6 +7,7 @@ from collections import Counter
 _FAULTS = {
     "store call fails": 0.03,
     "store call is slow": 0.02,
+    "reading bodies fails": 0.15,
     "commit is refused": 0.03,
     "commit is lost unreported": 0.04,
     "commit lands unreported": 0.04,
