@@ -106,6 +106,37 @@ class Message:
         return copy
 
 
+_LABEL_LIMITS = {
+    "correlation_id": MAX_ID_LENGTH,
+    "content_type": MAX_LABEL_LENGTH,
+    "subject": MAX_LABEL_LENGTH,
+    "reply_to": MAX_LABEL_LENGTH,
+}
+
+
+def carried_message(
+    body: bytes, *, properties: Mapping[str, PropertyValue] | None = None, **fields: Any
+) -> Message:
+    """`Message(…)` for one that a queue has accepted before, perhaps through another protocol.
+
+    Its labels and property names may be any text. `carried_size` bounds them instead.
+    """
+    labels = {name: fields.pop(name, None) for name in _LABEL_LIMITS}
+    message = Message(body, **fields)
+    message.properties = typed.carried(properties or {})
+    for name, text in labels.items():
+        if text is not None:
+            checks.utf8(name, text)
+            setattr(message, name, text)
+    return message
+
+
+def carried_size(message: Message) -> int:
+    """The body and properties, and as much of each label as is beyond its usual limit."""
+    excess = (len(getattr(message, name) or "") - most for name, most in _LABEL_LIMITS.items())
+    return len(message.body) + typed.size_of(message.properties) + sum(max(0, n) for n in excess)
+
+
 def _as_bytes(body: object) -> bytes:
     if isinstance(body, str):
         return checks.utf8("body", body)

@@ -34,6 +34,14 @@ def checked(properties: Mapping[str, PropertyValue]) -> Properties:
     }
 
 
+def carried(properties: Mapping[str, PropertyValue]) -> Properties:
+    """`checked` for a stored message, to which other protocols may have given more properties
+    than this client can, or other names."""
+    for name in properties:
+        checks.utf8("a property name", name)
+    return {name: _checked_value(f"property {name[:100]!r}", v) for name, v in properties.items()}
+
+
 def _checked_value(label: str, value: object) -> PropertyValue:
     # Subclasses, such as enums, are reduced to the plain type that will come back.
     if value is None or isinstance(value, bool | UUID):
@@ -88,6 +96,10 @@ def from_json(document: Mapping[str, Any]) -> Properties:
     if not isinstance(document, Mapping):
         raise InvalidArgument("properties must be a JSON object")
     return checked({name: _value_from_json(name, value) for name, value in document.items()})
+
+
+def carried_from_json(document: Mapping[str, Any]) -> Properties:
+    return carried({name: _value_from_json(name, value) for name, value in document.items()})
 
 
 def _value_from_json(name: str, value: Any) -> Any:

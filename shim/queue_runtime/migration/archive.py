@@ -16,7 +16,7 @@ from queue_runtime import body_text, checks, limits
 from queue_runtime import properties as typed
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.messages import Message, ReceivedMessage
+from queue_runtime.messages import ReceivedMessage, carried_message
 from queue_runtime.migration import parcels
 from queue_runtime.migration.parcels import Kind, Parcel
 from queue_runtime.text_files import encoding_of
@@ -204,10 +204,10 @@ class Reader:
         ahead = ((line.scheduled_for or self._now) - self._now).total_seconds()
         if ahead > limits.MAX_DURATION_SECONDS:
             raise InvalidArgument("a message can be scheduled at most 100 years ahead")
-        sendable = Message(
+        sendable = carried_message(
             _bytes("body", line.body, line.body_base64),
             message_id=line.message_id,
-            properties=typed.from_json(line.properties),
+            properties=typed.carried_from_json(line.properties),
             scheduled_for=line.scheduled_for,
             **{name: getattr(line, name) for name in _LABELS},
         )

@@ -118,7 +118,10 @@ class Courier:
 
     async def _send(self, parcels: Sequence[Parcel], arrived: list[Parcel]) -> None:
         can_defer = self._target.capabilities.supports("defer")
-        pairs = [parcel.outgoing(self._source, can_defer=can_defer) for parcel in parcels]
+        pairs = [
+            parcel.outgoing(self._source, can_defer=can_defer, to_broker=self._target.is_broker)
+            for parcel in parcels
+        ]
         messages, relays = zip(*pairs, strict=True)
         send = self._target.provider.send
         try:

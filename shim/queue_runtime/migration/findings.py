@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from queue_runtime.crypto import envelope as sealed
 from queue_runtime.crypto.errors import VerificationFailed
@@ -28,6 +29,7 @@ class Survey:
         self, source: QueueDefinition, chosen: QueueDefinition, target: Side, max_age: float | None
     ) -> None:
         self.kinds: Counter[Kind] = Counter()
+        self.largest = self.size = 0
         self._source = source
         self._chosen = chosen
         self._target = target
@@ -35,8 +37,13 @@ class Survey:
         self._found: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
+    def raise_size_limit(self, max_message_bytes: int) -> None:
+        self._chosen = replace(self._chosen, max_message_bytes=max_message_bytes)
+
     def add(self, parcel: Parcel) -> None:
         self.kinds[parcel.kind] += 1
+        size = parcel.size
+        self.largest, self.size = max(self.largest, size), self.size + size
         for trouble in self._troubles(parcel):
             self._found[trouble] += 1
             self._examples.setdefault(trouble, parcel.message.message_id)
@@ -86,7 +93,9 @@ class Survey:
             yield "stale"
 
     def _check(self, parcel: Parcel) -> None:
-        message, relay = parcel.outgoing(self._source, can_defer=False)
+        message, relay = parcel.outgoing(
+            self._source, can_defer=False, to_broker=self._target.is_broker
+        )
         if parcel.size > self._chosen.max_message_bytes:
             raise MessageTooLarge
         if self._target.is_service_bus:

@@ -13,6 +13,7 @@ from queue_runtime.checks import Duration
 from queue_runtime.client import Client
 from queue_runtime.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import QueueError, QueueNotFound
+from queue_runtime.limits import MAX_MESSAGE_BYTES
 from queue_runtime.migration import findings, planning, tasks
 from queue_runtime.migration.archive import Reader, SessionState
 from queue_runtime.migration.courier import BATCH_BYTES, Courier
@@ -138,6 +139,8 @@ async def _plan(
         if isinstance(item, QueueDefinition):
             drafts[queue] = await planning.draft(item, (names or {}).get(queue), target)
             surveys[queue] = findings.Survey(item, drafts[queue].chosen, target, max_age)
+            if target.is_broker and not drafts[queue].exists:
+                surveys[queue].raise_size_limit(MAX_MESSAGE_BYTES)
         elif isinstance(item, Parcel):
             surveys[queue].add(item)
         else:
@@ -147,6 +150,8 @@ async def _plan(
     planning.require_distinct_targets(drafts.values(), target)
     plans = []
     for queue, draft in drafts.items():
+        if target.is_broker and not draft.exists:
+            draft.make_room(surveys[queue])
         waiting, scheduled, deferred, dead = (surveys[queue].kinds[kind] for kind in Kind)
         counts = QueueStats(waiting, 0, scheduled, deferred, dead, None)
         lacking = findings.missing_features(draft.source, counts, states[queue] > 0, True, target)

@@ -1,13 +1,12 @@
 """A message on its way: what it was at the source, and what the target is asked to make of it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from enum import StrEnum
 
-from queue_runtime import properties
 from queue_runtime.definitions import QueueDefinition
-from queue_runtime.messages import Message, ReceivedMessage
+from queue_runtime.messages import Message, ReceivedMessage, carried_message, carried_size
 from queue_runtime.provider import Relay
 
 REMEMBER_SECONDS = 86400
@@ -31,7 +30,7 @@ class Parcel:
 
     @property
     def size(self) -> int:
-        return len(self.message.body) + properties.size_of(self.message.properties)
+        return carried_size(self.message)
 
     @property
     def available_at(self) -> datetime:
@@ -42,11 +41,14 @@ class Parcel:
     def ttl(self, source: QueueDefinition) -> float | None:
         return min(filter(None, (self.message.ttl, source.ttl)), default=None)
 
-    def outgoing(self, source: QueueDefinition, *, can_defer: bool) -> tuple[Message, Relay]:
-        """Raises `InvalidArgument` for what another client could send and this one cannot."""
+    def outgoing(
+        self, source: QueueDefinition, *, can_defer: bool, to_broker: bool
+    ) -> tuple[Message, Relay]:
+        """Raises `InvalidArgument` for what another client could send and only a broker takes."""
         stored = self.message
         stored.message_id = stored.message_id or self.key  # Service Bus allows none at all.
-        message = Message._copy_of(stored)
+        sendable = {field.name: getattr(stored, field.name) for field in fields(Message)}
+        message = carried_message(**sendable) if to_broker else Message(**sendable)
         message.ttl = self.ttl(source)
         enqueued_at = stored.enqueued_at
         if self.kind is not Kind.SCHEDULED:

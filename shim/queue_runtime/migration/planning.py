@@ -1,11 +1,13 @@
 """Choosing each queue's target, for a migration and for an import alike."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from queue_runtime import checks
 from queue_runtime.definitions import QueueDefinition, QueueStats, checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueExists
+from queue_runtime.limits import MAX_MESSAGE_BYTES
 from queue_runtime.migration import findings, fitting
 from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
 from queue_runtime.migration.side import Side
@@ -44,6 +46,22 @@ class Draft:
     exists: bool
     findings: list[Finding]
 
+    def make_room(self, survey: findings.Survey) -> None:
+        """Raise a new queue's limits to what the source holds. A queue can be over its own, since
+        protocols count sizes differently, settling adds properties, and limits can be lowered."""
+        needs = {
+            "max_message_bytes": min(survey.largest, MAX_MESSAGE_BYTES),
+            "max_messages": survey.kinds.total(),
+            "max_bytes": survey.size,
+        }
+        for setting, need in needs.items():
+            if (limit := getattr(self.chosen, setting)) is not None and need > limit:
+                raised: dict[str, Any] = {setting: need}
+                self.chosen = replace(self.chosen, **raised)
+                text = f"{setting} is raised from {limit:,} to {need:,}, so that every message fits"
+                way_out = "lower it afterwards with `qrt queue update`"
+                self.findings.append(Finding("note", "settings", text, way_out))
+
     def plan(self, counts: QueueStats, more: Iterable[Finding], target: Side) -> QueuePlan:
         found = [*self.findings, *more, *findings.repeats(self.chosen, target)]
         found.sort(key=lambda finding: ("loss", "unknown", "note").index(finding.level))
@@ -70,8 +88,12 @@ async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) 
 def require_distinct_targets(drafts: Iterable[Draft], target: Side) -> None:
     taken: dict[str, str] = {}
     for each in drafts:
-        name = each.chosen.name.removesuffix(".fifo")
-        name = name.lower() if target.is_service_bus else name
+        name = each.chosen.name
+        # Only a broker keeps a queue without sessions apart from its `.fifo` namesake.
+        if each.chosen.sessions or not target.is_broker:
+            name = name.removesuffix(".fifo") + ".fifo"
+        if target.is_service_bus or (target.is_broker and not each.exists):
+            name = name.lower()
         if (other := taken.setdefault(name, each.source.name)) != each.source.name:
             raise InvalidArgument(
                 f"{other!r} and {each.source.name!r} would both become {each.chosen.name!r}: "
@@ -85,6 +107,7 @@ def require_no_losses(plans: Sequence[QueuePlan]) -> None:
 
 
 async def create_targets(plans: Iterable[QueuePlan], target: Side) -> None:
-    for plan in plans:
+    # In name order, since `orders` can be created before `orders.fifo` but not after it.
+    for plan in sorted(plans, key=lambda plan: plan.target.name.lower()):
         if not plan.target_exists:
             await target.client.create_queue(plan.target)

@@ -14,7 +14,7 @@ from queue_runtime import properties
 from queue_runtime.capabilities import FEATURES, Capabilities, Support
 from queue_runtime.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument, Unsupported
-from queue_runtime.messages import Message, ReceivedMessage
+from queue_runtime.messages import Message, ReceivedMessage, carried_message
 from queue_runtime.provider import SessionLock, Source
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(QueueDefinition))
@@ -99,13 +99,13 @@ class Sent(Value):
             message.scheduled_for,
         )
 
-    def message(self) -> Message:
+    def message(self, *, relayed: bool = False) -> Message:
         """Checks every field, since a server cannot trust its clients to have done so."""
         try:
             typed = properties.from_msgpack(self.properties) if self.properties else None
         except ValueError:
             raise InvalidArgument("a property holds an unknown extension type") from None
-        return Message(
+        return (carried_message if relayed else Message)(
             self.body,
             message_id=self.message_id,
             session_id=self.session_id,

@@ -79,7 +79,7 @@ async def _stats(caller: Caller, queue: str) -> QueueStats:
 
 @handles(ops.SEND)
 async def _send(caller: Caller, call: ops.Send) -> list[ops.Accepted]:
-    messages = [sent.message() for sent in call.messages]
+    messages = [sent.message(relayed=call.relays is not None) for sent in call.messages]
     return [
         ops.Accepted(result.message_id, result.sequence_number, result.duplicate)
         for result in await caller.send(call.queue, messages, call.request, call.relays)

@@ -19,7 +19,7 @@ import msgspec
 from queue_runtime import properties as typed
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.limits import MAX_DELIVERY_COUNT
-from queue_runtime.messages import Message
+from queue_runtime.messages import Message, carried_message
 from queue_runtime.properties import Properties, PropertyValue
 
 ATTRIBUTE = "queue-runtime"
@@ -124,7 +124,7 @@ def unpack(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> tuple[Mess
     envelope = _read(attributes.get(ATTRIBUTE))
     properties = {name: _plain_value(a) for name, a in attributes.items() if name != ATTRIBUTE}
     try:
-        message = Message(
+        message = carried_message(
             _body_from_text(body, envelope.body),
             message_id=envelope.id,
             session_id=envelope.session_id,
@@ -135,7 +135,7 @@ def unpack(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> tuple[Mess
             ttl=envelope.ttl,
         )
         if envelope.properties:
-            properties |= typed.from_json(envelope.properties)
+            properties |= typed.carried_from_json(envelope.properties)
     except (InvalidArgument, ValueError) as error:
         raise UnreadableEnvelope(f"the {ATTRIBUTE} attribute is damaged: {error}") from error
     message.properties = properties
