@@ -8,7 +8,7 @@ from queue_runtime.capabilities import Capabilities
 from queue_runtime.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime.errors import InvalidArgument, LockLost, OutcomeUnknown, QueueExists
 from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, ReplayStep
-from queue_runtime.messages import Message, ReceivedMessage, SendResult
+from queue_runtime.messages import Message, ReceivedMessage, SendResult, carried_size
 from queue_runtime.provider import (
     Action,
     ProviderOptions,
@@ -26,6 +26,7 @@ from queue_runtime_broker.engine.content import Content, Delivery, draft_of, not
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.loading import no_such_queue
+from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import replay_step
 from queue_runtime_broker.history.times import ms_of as ms_of
@@ -53,7 +54,10 @@ class EmbeddedProvider:
 
     async def resolve(self, name: str) -> str:
         """With no exact match, `orders` reaches the SQS queue `orders.fifo`."""
-        return await self.engine.resolve(name, f"{name}.fifo")
+        return await self.engine.directory.resolve(name, Dialect.NATIVE)
+
+    async def resolve_to_change(self, name: str) -> str:
+        return await self.engine.directory.resolve_to_change(name, Dialect.NATIVE)
 
     async def queue(self, name: str) -> QueueHandle:
         if not self.engine.is_loaded(name):
@@ -69,10 +73,7 @@ class EmbeddedProvider:
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         name = definition.name
-        existing = await self.engine.find_queue(name)
-        if existing is None and definition.sessions:
-            fifo = await self.engine.find_queue(f"{name}.fifo")
-            existing = fifo if fifo and fifo.settings.sessions else None
+        existing = await self.engine.directory.find(name, Dialect.NATIVE)
         if existing is None:
             try:
                 await self.engine.create_queue(
@@ -80,25 +81,25 @@ class EmbeddedProvider:
                 )
                 return
             except QueueExists:
-                if (existing := await self.engine.find_queue(name)) is None:
+                if (existing := await self.engine.directory.find(name, Dialect.NATIVE)) is None:
                     raise
         if differences := differences_from(definition, existing.settings.definition(name)):
             raise QueueExists(f"queue {existing.name!r} exists with other settings: {differences}")
+        await self.engine.directory.adopt(name, existing, self._actor)
 
     async def update_queue(self, definition: QueueDefinition) -> None:
         await self.engine.update_queue(
-            await self.resolve(definition.name),
+            await self.resolve_to_change(definition.name),
             lambda settings: settings.with_definition(definition),
             self._actor,
         )
 
     async def delete_queue(self, queue: str) -> None:
-        await self.engine.delete_queue(await self.resolve(queue), self._actor)
+        await self.engine.delete_queue(await self.resolve_to_change(queue), self._actor)
 
     async def get_queue(self, queue: str) -> QueueDefinition:
-        for name in (queue, f"{queue}.fifo"):
-            if info := await self.engine.find_queue(name):
-                return info.settings.definition(queue)
+        if info := await self.engine.directory.find(queue, Dialect.NATIVE):
+            return info.settings.definition(queue)
         raise no_such_queue(queue)
 
     async def list_queues(self) -> list[QueueDefinition]:
@@ -119,7 +120,8 @@ class EmbeddedProvider:
         if relays is not None:
             if len(relays) != len(drafts):
                 raise InvalidArgument("relays must have one entry per message")
-            for draft, relay in zip(drafts, relays, strict=True):
+            for draft, message, relay in zip(drafts, messages, relays, strict=True):
+                draft.size = carried_size(message)
                 _place(draft, relay)
         accepted = await self._once(queue, cmd.Send(drafts), request)
         return [
@@ -210,10 +212,12 @@ class EmbeddedProvider:
         return [session.session_id for session in sessions]
 
     async def purge(self, source: Source) -> int:
-        return await (await self.queue(source.queue)).purge(dead=source.dead_letters)
+        name = await self.resolve_to_change(source.queue)
+        return await self.engine.queue(name, self._actor).purge(dead=source.dead_letters)
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
-        return await (await self.queue(queue)).redrive(message_ids)
+        name = await self.resolve_to_change(queue)
+        return await self.engine.queue(name, self._actor).redrive(message_ids)
 
     async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
         return await read_history(self.engine, queue, query)

@@ -29,7 +29,7 @@ async def change_settings(
         await _patch(link.options, name, changes)
     elif isinstance(provider, EmbeddedProvider):
         await provider.engine.update_queue(
-            await provider.resolve(name),
+            await provider.resolve_to_change(name),
             lambda settings: settings.with_definition(changed(settings.definition(name))),
             "embedded",
         )

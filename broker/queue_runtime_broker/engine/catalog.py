@@ -17,11 +17,12 @@ from queue_runtime_broker.engine.calls import closed
 from queue_runtime_broker.engine.committer import Committer
 from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.locked import commit_locked
+from queue_runtime_broker.engine.names import check_free, creation_lock, namesakes_of
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.round import Round
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
-from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow
+from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, NameGuard
 
 R = TypeVar("R")
 
@@ -59,6 +60,12 @@ def _checked(name: str, settings: Settings) -> Settings:
     return settings
 
 
+def _guard(name: str) -> NameGuard:
+    return NameGuard(
+        creation_lock(name), namesakes_of(name), lambda rows: check_free(name, map(info_of, rows))
+    )
+
+
 def _row(round: Round) -> CatalogRow:
     settings, totals = msgspec.json.encode(round.state.settings), round.state.totals
     name, stream = round.stream.name, round.replica.stream
@@ -83,7 +90,7 @@ class Catalog:
     async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
         def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
             rounds[0].execute(cmd.Configure(settings), Caller(actor))
-            return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]))]
+            return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]), _guard(name))]
 
         _checked(name, settings)
         if self._runtime.closing:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from queue_runtime.clock import Clock, SystemClock
 from queue_runtime.definitions import checked_queue_name
-from queue_runtime.errors import InvalidArgument, QueueError, QueueExists
+from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.core.administration import summarize
 from queue_runtime_broker.core.commands import Draft, Summary
 from queue_runtime_broker.core.records import Entry
@@ -15,6 +15,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.calls import Calls, closed
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.directory import Directory
 from queue_runtime_broker.engine.disk import Disk
 from queue_runtime_broker.engine.failures import Failures
 from queue_runtime_broker.engine.forwarding import Forwarder
@@ -32,8 +33,6 @@ from queue_runtime_broker.store.protocol import Store
 __all__ = ["Engine", "EngineOptions", "QueueInfo"]
 
 _CLOSE_SECONDS = 10
-_ALIAS_SECONDS = 1
-_MAX_ALIASES = 10_000
 
 
 class Engine:
@@ -71,7 +70,7 @@ class Engine:
             self._forwarder,
             self._upkeep,
         )
-        self._aliases: dict[tuple[str, tuple[str, ...], bool], tuple[str, float]] = {}
+        self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:
         self._upkeep.start()
@@ -102,25 +101,6 @@ class Engine:
         except InvalidArgument:
             raise no_such_queue(name[:300]) from None
 
-    async def resolve(self, name: str, *fallbacks: str, ignore_case: bool = False) -> str:
-        """The first of these names that a queue has, as the queue spells it.
-
-        A queue in memory costs no I/O, and a fallback is looked up again once a second.
-        """
-        if self.is_loaded(name):
-            return name
-        key, now = (name, fallbacks, ignore_case), self._runtime.loop.time()
-        found, until = self._aliases.get(key, (name, 0))
-        if until > now and self.is_loaded(found):
-            return found
-        for candidate in (name, *fallbacks):
-            if info := await self.find_queue(candidate, ignore_case=ignore_case):
-                if len(self._aliases) >= _MAX_ALIASES:
-                    self._aliases.clear()
-                self._aliases[key] = info.name, now + _ALIAS_SECONDS
-                return info.name
-        raise no_such_queue(name[:300])
-
     def limit_replies(self, protocol: str, check: Callable[[int], None]) -> None:
         """`check(size)` may refuse a reply to that protocol. What it locked is then released."""
         self._runtime.reply_checks[protocol] = check
@@ -129,13 +109,13 @@ class Engine:
         stream = self._runtime.streams.get(name)
         return stream is not None and stream.replica is not None
 
-    async def find_queue(self, name: str, *, ignore_case: bool = False) -> QueueInfo | None:
+    async def find_queue(self, name: str) -> QueueInfo | None:
         """From the catalog: always current, and it loads no queue."""
         try:
             checked_queue_name(name)
         except InvalidArgument:
             return None
-        row = await self.store.find_queue(name, ignore_case=ignore_case)
+        row = await self.store.find_queue(name)
         return None if row is None else info_of(row)
 
     async def list_queues(self) -> list[QueueInfo]:
@@ -154,14 +134,8 @@ class Engine:
         }
 
     async def create_queue(self, name: str, settings: Settings, actor: str = "") -> QueueInfo:
-        """Raises `QueueExists` if the name is taken, whatever that queue's settings."""
-        # A second session queue would take the receivers away from what SQS clients send.
-        if settings.sessions:
-            fifo = await self.find_queue(f"{name}.fifo", ignore_case=True)
-            if fifo is not None and fifo.settings.sessions:
-                raise QueueExists(f"the queue already exists, as {fifo.name!r}")
+        """Raises `QueueExists` if the name reaches a queue already, in any protocol."""
         info = await self._catalog.create(name, settings, actor)
-        self._aliases.clear()
         return info
 
     async def update_queue(self, name: str, change: Change, actor: str = "") -> QueueInfo:
@@ -171,6 +145,7 @@ class Engine:
 
     async def delete_queue(self, name: str, actor: str = "") -> None:
         self._check_could_exist(name)
+        await self.directory.protect_namesakes(name, actor)
         if stream := await self._catalog.delete(name, actor):
             self._housekeeping.erase(stream)
 

@@ -115,8 +115,6 @@ def test_a_fifo_queue_is_destroyed_only_by_its_whole_name(broker, command):
     qrt("queue", "create", f"{name}.fifo")
     for agreement in ([], ["--yes"]):
         assert f"'{name}.fifo'" in refusal(*command.split(), name, *agreement, stdin=b"y\n")
-    qrt("queue", "create", name)
-    qrt(*command.split(), name, "--yes")
     qrt(*command.split(), f"{name}.fifo", "--yes")
 
 

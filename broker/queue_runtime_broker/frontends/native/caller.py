@@ -95,7 +95,7 @@ class Caller:
         """Apply `change` under the queue's lock, so that concurrent changes all take effect."""
         self.require(Right.MANAGE, queue)
         info = await self.provider.engine.update_queue(
-            await self.provider.resolve(queue),
+            await self.provider.resolve_to_change(queue),
             lambda settings: settings.with_definition(change(settings.definition(queue))),
             self.actor,
         )

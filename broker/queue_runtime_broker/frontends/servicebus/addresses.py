@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.engine.names import ENTITY_PATH, is_subscription_path
 from queue_runtime_broker.frontends.servicebus.errors import no_topics
 
 CBS = "$cbs"
 
 _ORIGIN = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]{0,15}:)?//[^/]*")
-_ADDRESS = re.compile(
-    r"(?P<queue>[^$]+?)(?P<dead>(?P<transfer>/\$transfer)?/\$deadletterqueue)?"
-    r"(?P<management>/\$management)?",
-    re.IGNORECASE,
-)
-_SUBSCRIPTION = re.compile(r"/subscriptions(/|$)", re.IGNORECASE)
 
 
 def path_of(uri: str) -> str:
@@ -25,7 +20,7 @@ def path_of(uri: str) -> str:
 
 
 def refuse_subscription(path: str) -> None:
-    if _SUBSCRIPTION.search(path):
+    if is_subscription_path(path):
         raise no_topics()
 
 
@@ -41,7 +36,7 @@ class Address:
     @classmethod
     def parse(cls, uri: str | None) -> "Address":
         path = path_of(uri or "")
-        parts = _ADDRESS.fullmatch(path)
+        parts = ENTITY_PATH.fullmatch(path)
         if parts is None:
             raise InvalidArgument(f"{path!r} is not the address of a queue")
         flags = (bool(parts[name]) for name in ("dead", "transfer", "management"))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from queue_runtime.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
 from queue_runtime_broker.core.commands import Describe
+from queue_runtime_broker.engine.names import Dialect, folded
 from queue_runtime_broker.frontends.access import Key, Right
 from queue_runtime_broker.frontends.context import Context
 from queue_runtime_broker.frontends.http import read_body
@@ -37,13 +38,13 @@ class Administration:
         self._engine = context.engine
         self._section = section
         self._started_at = context.engine.now()
-        # Names that differ only in case are one name here, which the catalog does not enforce.
-        self._creating = asyncio.Lock()
 
     async def declare_queues(self) -> None:
         """Create the configured queues, or bring them into line. All exist before any forwards."""
         declared = self._section.queues
-        for name, wanted in declared.items():
+        # In name order, since `orders` can be created before `orders.fifo` but not after it.
+        for name in sorted(declared, key=folded):
+            wanted = declared[name]
             if await self._find(name) is None:
                 bare = replace(wanted, forward_to="", forward_dead_lettered_messages_to="")
                 await self._declare(name, bare)
@@ -99,10 +100,8 @@ class Administration:
                 raise no_topics()
             case _, "":
                 raise InvalidArgument("the URL names no queue")
-        name = await self._find(path)
-        # Not on deletion: SDKs retry that, and the repeat would take the namesake too.
-        if name is None and (request.method == "GET" or _is_update(request)):
-            name = await self._find(f"{path}.fifo")
+        queue = await self._engine.directory.find(path, Dialect.SERVICE_BUS)
+        name = None if queue is None else queue.name
         key.require(Right.MANAGE, name or path)
         if name is None:
             refuse_subscription(path)
@@ -120,7 +119,7 @@ class Administration:
             # An empty feed is how Azure says "not found" here.
             return 200, self._feed(request, []) if entry is None else entry
         if request.method == "DELETE":
-            await self._engine.delete_queue(name or path, _actor(key))
+            await self._engine.delete_queue(await self._to_change(path, key), _actor(key))
             return 200, None
         if request.method != "PUT":
             raise InvalidArgument(f"the administration API has no {request.method} request")
@@ -129,8 +128,10 @@ class Administration:
             raise InvalidArgument("MaxMessageSizeInKilobytes needs api-version 2021-05 or later")
         await self._authorize_forwarding(request, claim, wanted)
         if _is_update(request):
-            await self._update(name or path, wanted, key)
-            return 200, await self._entry(request, name or path)
+            name = await self._to_change(path, key)
+            await self._update(name, wanted, key)
+            return 200, await self._entry(request, name)
+        key.require(Right.MANAGE, path)
         await self._create(path, wanted, key)
         return 201, await self._entry(request, path)
 
@@ -148,17 +149,20 @@ class Administration:
                 proof.key.require(Right.MANAGE, await self._find(path) or path)
 
     async def _find(self, name: str) -> str | None:
-        info = await self._engine.find_queue(name, ignore_case=True)
-        return None if info is None else info.name
+        """The queue of that name in any case. A `.fifo` namesake does not count."""
+        queue = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
+        return queue.name if queue and folded(queue.name) == folded(name) else None
+
+    async def _to_change(self, path: str, key: Key) -> str:
+        name = await self._engine.directory.resolve_to_change(path, Dialect.SERVICE_BUS)
+        key.require(Right.MANAGE, name)
+        return name
 
     async def _create(self, name: str, wanted: QueueDescription, key: Key | None) -> None:
         checked_queue_name(name)
         default_size = self._section.max_message_size_in_kilobytes
         settings = description.new_settings(await self._with_targets(wanted), default_size)
-        async with self._creating:
-            if existing := await self._find(name):
-                raise QueueExists(f"the queue {existing!r} already exists")
-            await self._engine.create_queue(name, settings, _actor(key))
+        await self._engine.create_queue(name, settings, _actor(key))
 
     async def _update(self, name: str, wanted: QueueDescription, key: Key | None) -> None:
         wanted = await self._with_targets(wanted)
@@ -188,7 +192,7 @@ class Administration:
         skip = _number(request, "$skip", 0)
         top = min(_number(request, "$top", _DEFAULT_PAGE), MAX_PAGE)
         names = [info.name for info in await self._engine.list_queues() if key.covers(info.name)]
-        page = sorted(names, key=str.lower)[skip : skip + top]
+        page = sorted(names, key=folded)[skip : skip + top]
         entries = await asyncio.gather(*(self._entry(request, name) for name in page))
         following = None
         if page and skip + top < len(names):

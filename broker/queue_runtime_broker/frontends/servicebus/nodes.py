@@ -16,6 +16,7 @@ from queue_runtime.errors import (
 from queue_runtime.limits import MIB
 from queue_runtime_broker.core.commands import Draft, Send
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.events import Arrived, Disposed
@@ -78,7 +79,7 @@ class Node(Generic[LinkT]):
         claims, address, engine = self.peer.claims, self.address, self.peer.context.engine
         claims.for_path(address.path)
         try:
-            name = await engine.resolve(address.queue, f"{address.queue}.fifo", ignore_case=True)
+            name = await engine.directory.resolve(address.queue, Dialect.SERVICE_BUS)
         except QueueNotFound:
             claims.require(right, address.path, address.queue)
             refuse_subscription(address.queue)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from queue_runtime.errors import Unauthorized
+from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.frontends.access import ANYONE, Access, Key, Right, same_secret
 from queue_runtime_broker.frontends.servicebus.addresses import path_of
 
@@ -28,7 +29,7 @@ class Claim:
     expires_at: float = math.inf
 
     def covers(self, path: str) -> bool:
-        return not self.scope or f"{path.lower()}/".startswith(f"{self.scope}/")
+        return not self.scope or f"{folded(path)}/".startswith(f"{self.scope}/")
 
 
 def verify(access: Access, token: str, path: str) -> Claim:
@@ -53,7 +54,7 @@ def verify(access: Access, token: str, path: str) -> Claim:
 def _scope(resource: str) -> str:
     # The JavaScript SDK may sign a bare `host:port`. No queue's name has a colon.
     bare = _HOST_AND_PORT.match(resource)
-    return path_of(f"//{resource}" if bare else resource).lower()
+    return folded(path_of(f"//{resource}" if bare else resource))
 
 
 def _fields(token: str) -> dict[str, str]:
@@ -102,7 +103,7 @@ class Claims:
 
     def for_path(self, path: str) -> list[Claim]:
         """The unexpired claims that cover `path`, longest-lived first. Raises if there are none."""
-        parts, now = path.lower().split("/"), time.time()
+        parts, now = folded(path).split("/"), time.time()
         scopes = ("/".join(parts[:length]) for length in range(len(parts) + 1))
         claims = [claim for scope in scopes for claim in self._by_scope.get(scope, {}).values()]
         live = [claim for claim in claims if claim.expires_at > now]

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import msgspec
 
 from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.engine.names import has_suffix
 from queue_runtime_broker.frontends.access import Key
-from queue_runtime_broker.frontends.sqs import names, queues, shapes, tags
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
+from queue_runtime_broker.frontends.sqs import queues, shapes, tags
 from queue_runtime_broker.frontends.sqs.config import DeclaredQueue
 from queue_runtime_broker.frontends.sqs.errors import SqsError
 from queue_runtime_broker.frontends.sqs.service import Caller, Service
@@ -19,9 +20,10 @@ async def declare_queues(service: Service) -> None:
     caller = Caller(service, Key("config", "unused"), None)
     declared = service.section.queues
     # All exist before any is configured, so a dead-letter queue may come later in the file.
-    for name, queue in declared.items():
+    # In name order, since `orders` can be created before `orders.fifo` but not after it.
+    for name, queue in sorted(declared.items()):
         with _blaming(name):
-            fifo = name.endswith(names.FIFO_SUFFIX)
+            fifo = has_suffix(name)
             attributes.checked(_attributes(caller, queue), fifo)
             kind = {"FifoQueue": "true"} if fifo else None
             await queues.create_queue(caller, shapes.CreateQueue(queue_name=name, attributes=kind))

@@ -7,6 +7,7 @@ import msgspec
 from queue_runtime.errors import QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes
 from queue_runtime_broker.frontends.sqs.mover import Mover, running_task, with_task
@@ -99,7 +100,7 @@ def _described(caller: Caller, source: Queue, task: MoveTask) -> Reply:
         "TaskHandle": _handle_of(task, prefix + source.shown) if task.status == "RUNNING" else None,
         "Status": task.status,
         "SourceArn": prefix + source.shown,
-        "DestinationArn": task.destination and prefix + names.shown(task.destination, fifo),
+        "DestinationArn": task.destination and prefix + sqs_name(task.destination, fifo),
         "MaxNumberOfMessagesPerSecond": task.rate,
         "ApproximateNumberOfMessagesMoved": task.moved,
         "ApproximateNumberOfMessagesToMove": task.to_move,

@@ -1,12 +1,11 @@
-"""Queue names as SQS shows them, and the URLs and ARNs that carry them."""
+"""The names that SQS allows a new queue, and the URLs and ARNs that carry a name."""
 
 import functools
 import re
 from urllib.parse import quote, unquote
 
+from queue_runtime_broker.engine.names import without_suffix
 from queue_runtime_broker.frontends.sqs import errors
-
-FIFO_SUFFIX = ".fifo"
 
 _MAX_NAME_LENGTH = 80
 _LONGEST_URL = 2_048
@@ -16,7 +15,7 @@ _PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
 
 
 def check_new(name: str, fifo: bool) -> None:
-    stem = name.removesuffix(FIFO_SUFFIX) if fifo else name
+    stem = without_suffix(name) if fifo else name
     if len(name) <= _MAX_NAME_LENGTH and _NEW_NAME.fullmatch(stem) and fifo == (stem != name):
         return
     if fifo:
@@ -27,11 +26,6 @@ def check_new(name: str, fifo: bool) -> None:
     raise errors.invalid(
         "Can only include alphanumeric characters, hyphens, or underscores. 1 to 80 in length"
     )
-
-
-def shown(name: str, sessions: bool) -> str:
-    """SQS programs know a FIFO queue by its suffix, so every session queue is shown with one."""
-    return name + FIFO_SUFFIX if sessions and not name.endswith(FIFO_SUFFIX) else name
 
 
 def url(base: str, account_id: str, name: str) -> str:

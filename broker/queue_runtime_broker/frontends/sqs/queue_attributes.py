@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from queue_runtime.limits import MIB
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.sqs import errors, names, text
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 
@@ -199,7 +200,7 @@ def configured(settings: Settings, arn_prefix: str) -> dict[str, str]:
     if "KmsMasterKeyId" in attributes:
         attributes.setdefault("KmsDataKeyReusePeriodSeconds", "300")
     if settings.forward_dead_letters_to and settings.max_delivery_count:
-        arn = arn_prefix + names.shown(settings.forward_dead_letters_to, settings.sessions)
+        arn = arn_prefix + sqs_name(settings.forward_dead_letters_to, settings.sessions)
         policy = {"deadLetterTargetArn": arn, "maxReceiveCount": settings.max_delivery_count}
         attributes["RedrivePolicy"] = json.dumps(policy)
     return attributes

@@ -2,13 +2,13 @@
 
 import base64
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from itertools import takewhile
 
 from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.commands import Describe, ResetKeys
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.engine import QueueInfo
+from queue_runtime_broker.engine.names import Dialect, sqs_name
 from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes, tags
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
@@ -28,15 +28,19 @@ async def create_queue(caller: Caller, asked: shapes.CreateQueue) -> Reply:
     target = await _dead_letter_target(caller, name, fifo, given)
     settings = attributes.applied(attributes.new_settings(fifo), given, target)
     settings = tags.added(settings, name, asked.tags or {})
-    try:
-        existing = await caller.queue_named(name, Right.MANAGE)
-    except QueueNotFound:
+    directory = caller.engine.directory
+    if (existing := await directory.find(name, Dialect.SQS)) is None:
         _check_not_deleted_recently(caller, name)
-        with suppress(QueueExists):  # Somebody else was first.
+        try:
             await caller.engine.create_queue(name, settings, caller.actor)
             return {"QueueUrl": caller.url_of(name)}
-        existing = await caller.queue_named(name, Right.MANAGE)
-    _check_same((await existing.handle.run(Describe())).settings, settings, given)
+        except QueueExists as error:
+            # Somebody else was first, or the name reaches a queue through another protocol.
+            if (existing := await directory.find(name, Dialect.SQS)) is None:
+                raise errors.queue_exists(str(error)) from None
+    caller.key.require(Right.MANAGE, existing.name)
+    _check_same(existing.settings, settings, given)
+    await directory.adopt(name, existing, caller.actor)
     return {"QueueUrl": caller.url_of(name)}
 
 
@@ -144,7 +148,7 @@ async def dead_letter_sources(caller: Caller, queue: Queue) -> list[QueueInfo]:
 
 def _visible(caller: Caller, queues: Iterable[QueueInfo]) -> set[str]:
     covered = (info for info in queues if caller.key.covers(info.name))
-    return {names.shown(info.name, info.settings.sessions) for info in covered}
+    return {sqs_name(info.name, info.settings.sessions) for info in covered}
 
 
 def _page(

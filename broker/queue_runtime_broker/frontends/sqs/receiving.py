@@ -5,9 +5,10 @@ import hashlib
 from queue_runtime.provider import Request
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
+from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.long_text import LongText, off_loop_if_long
-from queue_runtime_broker.frontends.sqs import batches, errors, mapping, names, receipts, shapes
+from queue_runtime_broker.frontends.sqs import batches, errors, mapping, receipts, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY, MAX_WAIT
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
@@ -108,5 +109,5 @@ def _system_attributes(
         system["MessageDeduplicationId"] = given or shown.message_id
         system["SequenceNumber"] = sequence_number(entry.sequence)
     if source is not None:
-        system["DeadLetterQueueSourceArn"] = caller.arn_prefix + names.shown(source, fifo)
+        system["DeadLetterQueueSourceArn"] = caller.arn_prefix + sqs_name(source, fifo)
     return system

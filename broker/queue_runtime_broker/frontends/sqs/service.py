@@ -12,6 +12,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.catalog import Change
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.names import Dialect, has_suffix, sqs_name
 from queue_runtime_broker.frontends.access import Key, Right
 from queue_runtime_broker.frontends.context import Context
 from queue_runtime_broker.frontends.sqs import errors, names, signature
@@ -53,7 +54,7 @@ class Queue:
     @property
     def shown(self) -> str:
         """The name that SQS clients see."""
-        return names.shown(self.handle.name, self.settings.sessions)
+        return sqs_name(self.handle.name, self.settings.sessions)
 
 
 class Caller:
@@ -79,14 +80,16 @@ class Caller:
     async def queue_named(self, name: str, right: Right | None) -> Queue:
         # Rights come first, so that a key learns nothing of queues that it does not cover.
         self.key.require(right, name)
-        stem = name.removesuffix(names.FIFO_SUFFIX)
-        real = name if stem == name else await self.engine.resolve(name, stem)
+        real, directory = name, self.engine.directory
+        if has_suffix(name):
+            # Whatever needs the manage right changes the queue, or destroys something in it.
+            resolve = directory.resolve_to_change if right is Right.MANAGE else directory.resolve
+            real = await resolve(name, Dialect.SQS)
+            self.key.require(right, real)
         handle = self.engine.queue(real, self.actor)
         settings = await handle.settings()
-        if real != name:
-            self.key.require(right, real)
-            if not settings.sessions:
-                raise QueueNotFound(f"no queue is named {name!r}")
+        if name not in (real, sqs_name(real, settings.sessions)):
+            raise QueueNotFound(f"no queue is named {name!r}")  # It was replaced since the lookup.
         return Queue(handle, settings)
 
     async def update(self, queue: Queue, change: Change) -> Settings:

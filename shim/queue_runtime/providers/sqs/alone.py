@@ -42,7 +42,7 @@ class SqsAlone(SqsBase):
         await self._catalog.update(definition)
 
     async def delete_queue(self, queue: str) -> None:
-        await self._catalog.delete(queue)
+        await self._catalog.delete(await self._catalog.find_to_change(queue))
 
     async def stats(self, queue: str) -> QueueStats:
         return await self._catalog.stats(queue)
@@ -133,13 +133,13 @@ class SqsAlone(SqsBase):
             self._locks.remove(lock)
 
     async def purge(self, source: Source) -> None:
-        queue = await self._catalog.find(source.queue)
+        queue = await self._catalog.find_to_change(source.queue)
         url = await self._own_dead_letters(queue) if source.dead_letters else queue.url
         await self._purge(url)
         self._locks.remove_all(url)
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
-        found = await self._catalog.find(queue)
+        found = await self._catalog.find_to_change(queue)
         await self._own_dead_letters(found)
         redrive = Redrive(found, message_ids, self._poller, self._settler, self._now())
         return await redrive.run(self._catalog)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from queue_runtime.definitions import QueueDefinition, QueueStats, differences_from
@@ -41,6 +42,8 @@ class Catalog:
         self._has_state = has_state
         self._cache: dict[str, tuple[float, Queue]] = {}
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._adopted: set[str] = set()
+        """URLs of FIFO queues that this client has created or listed without their suffix."""
         api.on_missing_queue = self._forget
 
     async def find(self, name: str) -> Queue:
@@ -57,16 +60,33 @@ class Catalog:
             raise Unauthorized(f"reading the definition of {name!r} needs sqs:GetQueueAttributes")
         return queue
 
+    def require_meant(self, queue: Queue) -> Queue:
+        """To a destructive call, `orders` is `orders.fifo` only if that goes by the name."""
+        name, sqs_name = queue.definition.name, layout.name_in(queue.url)
+        made_so = queue.tag not in (None, layout.DEAD_LETTERS_TAG) and not queue.whole_name
+        if name == sqs_name or made_so or queue.url in self._adopted:
+            return queue
+        raise QueueNotFound(
+            f"there is no queue {name!r}; if you mean {sqs_name!r}, give its whole name"
+        )
+
+    async def find_to_change(self, name: str) -> Queue:
+        return self.require_meant(await self._load(name))
+
     async def definitions(self) -> list[QueueDefinition]:
         urls = {layout.name_in(url): url for url in await self._all_urls()}
 
         async def describe(sqs_name: str) -> Queue | None:
             short = sqs_name.removesuffix(FIFO)
             try:
-                return await self._describe(sqs_name if short in urls else short, urls[sqs_name])
+                queue = await self._describe(sqs_name, urls[sqs_name])
             except (QueueNotFound, Unsupported) as error:
                 log.warning("left %s out of the list: %s", sqs_name, error)
                 return None
+            if short in urls or queue.whole_name:
+                return queue
+            self._adopt(queue)
+            return replace(queue, definition=replace(queue.definition, name=short))
 
         queues = [q for q in await asyncio.gather(*map(describe, urls)) if q and q.described]
         dead_letters = {queue.dead_letter_url for queue in queues}
@@ -90,16 +110,27 @@ class Catalog:
                 # SQS may take a second to show a new queue, and a repeat carries on from here.
                 raise Throttled(f"SQS does not show the new queue yet: {error}") from error
         _require_same(existing, definition)
+        if definition.name != sqs_name:
+            self._adopt(existing)
+
+    def _adopt(self, queue: Queue) -> None:
+        if queue.tag is None or queue.whole_name:
+            self._adopted.add(queue.url)
 
     async def update(self, definition: QueueDefinition) -> None:
         self._require_possible(definition)
         queue = await self.get(definition.name)
+        # A definition with sessions can only mean the FIFO queue, whoever made it.
+        if queue.whole_name:
+            self.require_meant(queue)
         if queue.fifo != definition.sessions:
             raise InvalidArgument(f"sessions cannot be turned on or off for {definition.name!r}")
         dead_letter_url = queue.dead_letter_url or await self._make_dead_letters(
             layout.name_in(queue.url)
         )
         attributes, tags = await self._settings(definition, dead_letter_url)
+        if queue.tag is None and definition.name.endswith(FIFO):
+            tags |= layout.WHOLE_NAME_TAG
         if definition.max_message_bytes > queue.wire_bytes:
             attributes["MaximumMessageSize"] = str(limits.MESSAGE_BYTES)
         try:
@@ -108,9 +139,9 @@ class Catalog:
         finally:
             self._forget(queue.url)
 
-    async def delete(self, name: str) -> None:
+    async def delete(self, queue: Queue) -> None:
         """A dead-letter queue goes too, unless someone else made it or another queue uses it."""
-        queue = await self._load(name)
+        await self._protect_namesake(queue)
         dead_letters = queue.dead_letter_url
         # The queue goes last, so that a retry still finds it.
         if (
@@ -121,6 +152,16 @@ class Catalog:
             await self._api.call("delete_queue", QueueUrl=dead_letters)
         await self._api.call("delete_queue", QueueUrl=queue.url)
         self._forget(queue.url)
+        self._adopted.discard(queue.url)
+
+    async def _protect_namesake(self, queue: Queue) -> None:
+        """Once `orders` is gone that name reaches `orders.fifo`, which a repeat must spare."""
+        for sqs_name in layout.spellings(layout.name_in(queue.url))[1:]:
+            # Credentials that may not see or tag the namesake can still delete their own queue.
+            with contextlib.suppress(AccessDenied, QueueNotFound):
+                if url := await self._url(sqs_name):
+                    self._adopted.discard(url)
+                    await self._api.call("tag_queue", QueueUrl=url, Tags=layout.WHOLE_NAME_TAG)
 
     async def stats(self, name: str) -> QueueStats:
         queue = await self.find(name)
@@ -155,6 +196,8 @@ class Catalog:
         attributes, tags = await self._settings(definition, await self._make_dead_letters(sqs_name))
         attributes = {name: value for name, value in attributes.items() if value}
         attributes |= layout.dead_letter_attributes(definition.sessions)
+        if definition.name.endswith(FIFO):
+            tags |= layout.WHOLE_NAME_TAG
         # If another client got there first, the caller compares the two definitions.
         with contextlib.suppress(QueueExists):
             await self._api.call(
@@ -218,7 +261,8 @@ class Catalog:
             attributes = await self._attributes(url, ["All"])
         except AccessDenied:
             attributes = {}
-        tag = await self._tag(url)
+        tags = await self._tags(url)
+        tag = tags.get(layout.TAG)
         dead_letter_url = None
         target = layout.redrive_policy(attributes).get("deadLetterTargetArn")
         if target or tag not in (None, layout.DEAD_LETTERS_TAG):
@@ -232,6 +276,7 @@ class Catalog:
             int(attributes.get("MaximumMessageSize", limits.MESSAGE_BYTES)),
             tag,
             described=bool(attributes),
+            whole_name=layout.WHOLE_NAME_TAG.items() <= tags.items(),
         )
 
     async def _url(self, sqs_name: str) -> str | None:
@@ -255,6 +300,9 @@ class Catalog:
         return dict(reply.get("Attributes", {}))
 
     async def _tag(self, url: str) -> str | None:
+        return (await self._tags(url)).get(layout.TAG)
+
+    async def _tags(self, url: str) -> dict[str, str]:
         try:
             reply = await self._api.call("list_queue_tags", QueueUrl=url)
         except AccessDenied:
@@ -262,9 +310,8 @@ class Catalog:
                 "without sqs:ListQueueTags, any ttl or duplicate_window of %s is not applied",
                 layout.name_in(url),
             )
-            return None
-        tag: str | None = reply.get("Tags", {}).get(layout.TAG)
-        return tag
+            return {}
+        return dict(reply.get("Tags", {}))
 
 
 def _require_same(existing: Queue, wanted: QueueDefinition) -> None:

@@ -17,6 +17,8 @@ from queue_runtime.providers.sqs import limits
 TAG = "queue-runtime"
 DEAD_LETTERS_TAG = "v=1 role=dead-letters"
 FIFO = ".fifo"
+WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
+"""On `orders.fifo` if it was created by that name, or has had a standard namesake `orders`."""
 
 _DEAD_LETTERS = "-dlq"
 _NAME = re.compile(r"[A-Za-z0-9_-]+(\.fifo)?")
@@ -35,6 +37,8 @@ class Queue:
     """None for a queue that someone else made."""
     described: bool = True
     """False if the credentials may not read its attributes, so `definition` is a guess."""
+    whole_name: bool = False
+    """Whether it has the `WHOLE_NAME_TAG`."""
 
     @property
     def fifo(self) -> bool:

@@ -76,7 +76,7 @@ class SqsWithState(SqsBase):
         await self._find(definition.name)
 
     async def delete_queue(self, queue: str) -> None:
-        found = await self._catalog.find(queue)
+        found = await self._catalog.find_to_change(queue)
         for key in [key for key in self._movers if key[0] in (found.url, found.dead_letter_url)]:
             await self._movers.pop(key).forget()
         with contextlib.suppress(QueueNotFound):
@@ -84,7 +84,7 @@ class SqsWithState(SqsBase):
             if twin.sessions == found.fifo:  # If not, it holds a namesake's messages.
                 await self._state.delete_queue(twin.name)
         self._mirrored.pop(queue, None)
-        await self._catalog.delete(queue)
+        await self._catalog.delete(found)
 
     async def stats(self, queue: str) -> QueueStats:
         await self._find(queue)
@@ -220,12 +220,14 @@ class SqsWithState(SqsBase):
         return await self._state.list_sessions(state_name(queue), after, limit)
 
     async def purge(self, source: Source) -> None:
+        await self._catalog.find_to_change(source.queue)
         if mover := await self._mover_for(source):
             await self._purge(mover.url)
             await mover.forget()
         await self._state.purge(_in_state(source))
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        await self._catalog.find_to_change(queue)
         if mover := await self._mover_for(Source(queue, dead_letters=True)):
             await mover.catch_up(SURE_POLL_SECONDS)
         return await self._state.redrive(state_name(queue), message_ids)

@@ -104,14 +104,14 @@ def test_an_update_leaves_alone_what_azure_cannot_express(server, admin):
     assert (settings.max_bytes, settings.protocol_data["other"]) == (None, b"x")
 
 
-def test_a_name_reaches_its_fifo_queue_until_it_has_a_queue_of_its_own(server, admin):
+def test_a_name_reaches_its_fifo_queue_and_no_new_queue_takes_it(server, admin):
     name = unique()
     admin.create_queue(f"{name}.fifo", requires_session=True)
     assert admin.get_queue(name).requires_session
     with pytest.raises(ResourceExistsError, match=r"\.fifo"):
         admin.create_queue(name, requires_session=True)
-    admin.create_queue(name)
-    assert not admin.get_queue(name).requires_session
+    with pytest.raises(ResourceExistsError, match=r"\.fifo"):
+        admin.create_queue(name)
 
 
 def test_a_repeated_delete_spares_the_fifo_queue_of_the_same_name(admin):
@@ -256,7 +256,7 @@ def test_the_emulators_config_declares_queues(tmp_path, caplog):
 def test_a_declared_session_queue_may_not_hide_its_fifo_namesake():
     declared = {name: {"requires_session": True} for name in ("orders.fifo", "orders")}
     with (
-        pytest.raises(InvalidArgument, match=r"'orders'.*exists, as 'orders\.fifo'"),
+        pytest.raises(InvalidArgument, match=r"'orders\.fifo'.*exists, as 'orders'"),
         ServerThread(config={"servicebus": {"queues": declared}}),
     ):
         pass

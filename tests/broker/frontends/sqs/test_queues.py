@@ -117,15 +117,18 @@ def test_creating_again_compares_only_what_is_given(sqs):
         sqs.create_queue(QueueName=queue.name, Attributes={"DelaySeconds": "6"})
 
 
-def test_a_standard_and_a_fifo_queue_of_one_stem_are_distinct(sqs, fifo):
+def test_a_fifo_queue_is_not_found_without_its_suffix(sqs, fifo):
     stem = fifo.name.removesuffix(".fifo")
     with refused("NonExistentQueue"):
         sqs.get_queue_url(QueueName=stem)
     with refused("NonExistentQueue"):
         sqs.delete_queue(QueueUrl=stem)
-    twin = SqsQueue(sqs, sqs.create_queue(QueueName=stem)["QueueUrl"])
-    twin.send()
-    assert (twin.counts(), fifo.counts()) == ((1, 0, 0), (0, 0, 0))
+
+
+def test_a_standard_and_a_fifo_queue_of_one_stem_are_distinct(sqs, standard):
+    made = sqs.create_queue(QueueName=f"{standard.name}.fifo", Attributes={"FifoQueue": "true"})
+    standard.send()
+    assert (standard.counts(), SqsQueue(sqs, made["QueueUrl"]).counts()) == ((1, 0, 0), (0, 0, 0))
 
 
 def test_a_deleted_name_is_free_at_once_and_starts_empty(sqs, standard):
