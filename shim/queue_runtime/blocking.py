@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from queue_runtime import greenlets
 from queue_runtime.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ class _Background:
     def forget_inherited_loop(self) -> None:
         if self._loop is not None:
             _inherited.append((self._loop, asyncio.all_tasks(self._loop)))
+            if greenlets.threads_are_greenlets():
+                self._loop.stop()  # Unlike a thread, a greenlet lives on in the child.
         self._loop = self._thread = None
         self._starting = threading.Lock()
 
@@ -38,6 +41,8 @@ class _Background:
     def _start(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
+                if greenlets.threads_are_greenlets():
+                    greenlets.keep_loops_to_their_greenlets()
                 loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
                     target=_run_for_ever, args=[loop], name="queue-runtime", daemon=True
@@ -48,11 +53,14 @@ class _Background:
 
 
 def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
+    process = os.getpid()
+    while os.getpid() == process:
         try:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
             continue  # A handler's exit reaches its caller; other clients still need the loop.
+    # Only a greenlet in a forked child gets here. `threading` has forgotten it, so it cannot end.
+    threading.Event().wait()
 
 
 _background = _Background()
