@@ -91,12 +91,16 @@ class Unauthorized(PermanentError):
     """The credentials are wrong, or lack a right."""
 
 
+class CredentialsExpired(Unauthorized, TransientError):
+    """A token has run out, and a new one may follow. Nothing was done."""
+
+
 class Unsupported(PermanentError):
     """The provider cannot do this. The message names the way out."""
 
 
 class StorageError(PermanentError):
-    """The database cannot be used: it is read-only, not ours, or newer than this release."""
+    """The database cannot be used: it refuses us, is not ours, or is newer than this release."""
 
 
 class DataDamaged(StorageError):

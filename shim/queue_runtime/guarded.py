@@ -11,6 +11,7 @@ from queue_runtime.capabilities import Capabilities
 from queue_runtime.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import (
     ConnectionFailed,
+    CredentialsExpired,
     OutcomeUnknown,
     QueueError,
     QueueNotFound,
@@ -38,7 +39,7 @@ T = TypeVar("T")
 RETRY_WINDOW_SECONDS = 240
 """No retry starts later than this, because a broker remembers an outcome for five minutes."""
 
-UNAVAILABLE = (ConnectionFailed, Throttled)
+UNAVAILABLE = (ConnectionFailed, Throttled, CredentialsExpired)
 """The other transient errors are answers from a healthy provider, for the caller to act on."""
 
 # A repeat of these would act on messages that arrived after the first attempt.

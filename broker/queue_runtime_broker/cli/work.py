@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import logging
 import signal
 import sys
 import traceback
+from collections.abc import Awaitable, Callable
 from enum import StrEnum
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +17,7 @@ import typer
 
 from queue_runtime.paths import absolute_path
 from queue_runtime_broker.cli import options, output
-from queue_runtime_broker.cli.connection import with_client
+from queue_runtime_broker.cli.connection import given_url, run, with_client
 from queue_runtime_broker.cli.output import Failure
 
 if TYPE_CHECKING:
@@ -65,10 +67,34 @@ def work(
     if metrics_port is not None:
         _serve_metrics(metrics_host, metrics_port)
 
-    async def run(client: Client) -> None:
+    async def work_with(client: Client) -> None:
         await _run(Worker(client.queue(queue), function, concurrency=concurrency, backoff=backoff))
 
-    with_client(url, run)
+    if given := given_url(url):
+        run(_once_connected(given, queue, work_with))
+    else:
+        with_client(None, work_with)
+
+
+async def _once_connected(
+    url: str, queue: str, work_with: Callable[[Client], Awaitable[None]]
+) -> None:
+    """An outage at the start is waited out like a later one."""
+    from queue_runtime import connect
+    from queue_runtime.worker.shift import Stopping, persist
+    from queue_runtime.worker.signals import stop_on_sigterm
+
+    stopping, loop = Stopping(), asyncio.get_running_loop()
+
+    def stop() -> None:
+        loop.call_soon_threadsafe(stopping.request)
+
+    with stop_on_sigterm(stop):
+        client = await stopping.cuts_short(persist(queue, lambda: connect(url)))
+    if client is not None:
+        async with client:
+            if not stopping.requested:
+                await work_with(client)
 
 
 async def _run(worker: Worker) -> None:

@@ -23,7 +23,7 @@ from queue_runtime_broker.server.listener import Listener
 from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import Settings
-from queue_runtime_broker.store.opening import open_store
+from queue_runtime_broker.store.opening import open_store_when_ready
 
 _log = logging.getLogger("queue_runtime.server")
 
@@ -85,7 +85,7 @@ async def _start_engine(stack: AsyncExitStack, settings: Settings, clock: Clock 
         forward_on_start=True,
         server=True,
     )
-    engine = Engine(await open_store(settings.database_url, clock), options, clock)
+    engine = Engine(await open_store_when_ready(settings.database_url, clock), options, clock)
     stack.push_async_callback(engine.close)
     await engine.start()
     return engine

@@ -17,6 +17,10 @@ ABANDONED_SLICE_AGE_MS = 3_600_000
 Watcher = Callable[[int | None], None]
 
 
+class NotReady(ConnectionFailed):
+    """The server is there, but is starting, a standby or read-only. Nothing was written."""
+
+
 def milliseconds(clock: Clock | None) -> int:
     """The time on `clock`, or on this machine's if there is none."""
     return time.time_ns() // 1_000_000 if clock is None else round(clock.now() * 1000)

@@ -1,15 +1,23 @@
 """From a URL to a store. Each database's libraries are imported only when it is used."""
 
+import asyncio
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from queue_runtime.clock import Clock
-from queue_runtime.errors import InvalidArgument
+from queue_runtime.errors import InvalidArgument, TransientError
+from queue_runtime.resilience import RetryPolicy
+from queue_runtime_broker.store.common import NotReady
 from queue_runtime_broker.store.protocol import Store
 from queue_runtime_broker.store.urls import database_kind, postgres_address, sqlite_path
 
 if TYPE_CHECKING:
     from queue_runtime_broker.store.versions import Upgrade
+
+log = logging.getLogger("queue_runtime.broker")
+
+_PAUSES = RetryPolicy(initial_delay=0.1, max_delay=2)
 
 
 async def open_store(url: str, clock: Clock | None = None, *, writing: bool = True) -> Store:
@@ -29,6 +37,25 @@ async def open_store(url: str, clock: Clock | None = None, *, writing: bool = Tr
     from queue_runtime_broker.store.memory import MemoryStore
 
     return MemoryStore(clock)
+
+
+async def open_store_when_ready(url: str, clock: Clock | None = None) -> Store:
+    """Wait for a database that is there but not ready, also if it restarts meanwhile.
+
+    One that has never answered is more likely a wrong address, so that failure is raised.
+    """
+    failures, reported = 0, ""
+    while True:
+        try:
+            return await open_store(url, clock)
+        except TransientError as error:
+            if not failures and not isinstance(error, NotReady):
+                raise
+            failures += 1
+            if str(error) != reported:
+                reported = str(error)
+                log.warning("Waiting for the database: %s", error)
+            await asyncio.sleep(_PAUSES.delay(failures))
 
 
 async def is_set_up(url: str) -> bool:

@@ -75,6 +75,9 @@ class KeyVaultKeyProvider(KeyStore):
         text = f"cannot use {self.location}: {type(error).__name__}"
         if status is not None:
             text += f" (HTTP {status})"
+        if status == 401 and "expired" in str(error).lower():
+            self._client = None  # It would go on sending the token that it has.
+            return KeyStoreUnavailable(f"{text}: the token has expired")
         if status in (401, 403):
             return Unauthorized(text)
         return InvalidArgument(text) if status in (400, 409) else KeyStoreUnavailable(text)
@@ -86,8 +89,9 @@ class KeyVaultKeyProvider(KeyStore):
         except ImportError:
             raise Unsupported("Key Vault needs: pip install 'queue-runtime[azure]'") from None
         with self._connecting:
-            if self._client is None or self._process != os.getpid():
+            client = self._client
+            if client is None or self._process != os.getpid():
                 self._process = os.getpid()
                 credential = self._credential or DefaultAzureCredential()
-                self._client = SecretClient(self._vault_url, credential, **self._options)
-            return self._client
+                client = self._client = SecretClient(self._vault_url, credential, **self._options)
+            return client

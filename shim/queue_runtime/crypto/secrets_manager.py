@@ -105,7 +105,13 @@ class SecretsManagerKeyProvider(KeyStore):
         try:
             return getattr(self._connected(), operation)(**arguments)
         except ClientError as error:
-            problem = self._error_for(operation, error.response.get("Error", {}).get("Code", ""))
+            detail = error.response.get("Error", {})
+            code = detail.get("Code", "")
+            if "expired" in f"{code} {detail.get('Message')}".lower():
+                with self._connecting:
+                    self._client = None  # boto3 reads a credentials file only for a new session.
+                code = f"the credentials have expired ({code})"
+            problem = self._error_for(operation, code)
         except BotoCoreError as error:
             kind = type(error).__name__
             failure = InvalidArgument if kind == "NoRegionError" else KeyStoreUnavailable

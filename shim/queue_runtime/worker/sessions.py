@@ -12,7 +12,7 @@ from queue_runtime.messages import ReceivedMessage
 from queue_runtime.provider import Action, Settlement
 from queue_runtime.receivers import Session
 from queue_runtime.worker.leases import Lease
-from queue_runtime.worker.shift import ABANDON, POLL_SECONDS, Shift, persist
+from queue_runtime.worker.shift import ABANDON, PASSING, POLL_SECONDS, Shift, past_damage, persist
 
 log = logging.getLogger("queue_runtime.worker")
 
@@ -121,8 +121,8 @@ class SessionLoop:
 
     async def _receive(self, session: Session, count: int, wait: float) -> list[ReceivedMessage]:
         try:
-            messages = await session.receive(count, wait)
-        except TransientError as error:
+            messages = await past_damage(self._shift.name, lambda: session.receive(count, wait))
+        except PASSING as error:
             # It may have locked messages all the same. Asking again would skip over them, whereas
             # closing the session puts them back at its head.
             about = {"event": "worker_waiting", "queue": self._shift.name}

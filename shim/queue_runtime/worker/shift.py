@@ -7,7 +7,15 @@ from typing import Any, TypeVar
 
 from queue_runtime import clock
 from queue_runtime.capabilities import Support
-from queue_runtime.errors import BatchFailed, LockLost, QueueError, TransientError, Unsupported
+from queue_runtime.errors import (
+    BatchFailed,
+    DataDamaged,
+    LockLost,
+    QueueDisabled,
+    QueueError,
+    TransientError,
+    Unsupported,
+)
 from queue_runtime.messages import ReceivedMessage
 from queue_runtime.provider import Action, Settlement
 from queue_runtime.queues import Queue
@@ -29,6 +37,10 @@ MAX_PARKED = 100
 ABANDON = Settlement(Action.ABANDON)
 RELEASE = Settlement(Action.RELEASE)
 
+PASSING = (TransientError, QueueDisabled)
+"""What a worker waits out. An administrator who turns a queue off will turn it on again."""
+
+_SAME_DAMAGE_LIMIT = 3
 _RECONNECT = RetryPolicy(initial_delay=0.1, max_delay=2)
 
 
@@ -63,13 +75,33 @@ class Stopping:
             self._waits.discard(wait)
 
 
+async def past_damage(queue: str, call: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a receive that met a damaged body, which the broker then dead-letters.
+
+    The error names the message, so it differs each time. One that recurs is about the queue.
+    """
+    last, repeats = "", 0
+    while True:
+        try:
+            return await call()
+        except DataDamaged as error:
+            last, repeats = str(error), repeats + 1 if str(error) == last else 1
+            if repeats == _SAME_DAMAGE_LIMIT:
+                raise
+            if repeats == 1:
+                about = {"event": "damage_met", "queue": queue}
+                log.error("a receive from %r met damage: %s", queue, error, extra=about)
+            else:
+                await asyncio.sleep(_RECONNECT.delay(repeats))
+
+
 async def persist(queue: str, call: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `call` for as long as it fails with a transient error."""
+    """Repeat `call` for as long as it fails with an error that passes."""
     failures = 0
     while True:
         try:
-            result = await call()
-        except TransientError as error:
+            result = await past_damage(queue, call)
+        except PASSING as error:
             failures += 1
             level = logging.WARNING if failures == 1 else logging.DEBUG
             about = {"event": "worker_waiting", "queue": queue}

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from queue_runtime import checks
-from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized
+from queue_runtime.errors import CredentialsExpired, InvalidArgument, QueueError, Unauthorized
 from queue_runtime.queues import Queue
 from queue_runtime.receivers import Session
 from queue_runtime.worker.handlers import Handler, HandlerRunner, WorkerBackoff
@@ -84,6 +84,8 @@ class Worker:
         provider = await self._queue._link.provider()
         try:
             definition = await provider.get_queue(self._queue._source.queue)
+        except CredentialsExpired:
+            raise
         except Unauthorized:
             return await self._accepts_sessions(), None
         return definition.sessions, definition.lock_duration

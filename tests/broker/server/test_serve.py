@@ -166,7 +166,6 @@ def test_a_database_that_turns_read_only_is_a_503_until_it_can_be_written(
         message = {"QueueUrl": "q", "MessageBody": "x"}
         assert call(server, "POST", "/", message, headers=sqs).status == 503
         assert call(server, "GET", "/readyz").status == 503
-        assert "read-only" in refusal("serve", "--port", 0, "--database", postgres_url)
         set_read_only("off")
         eventually(lambda: call(server, "POST", "/v1/queues/q/send", b"x").status == 200)
         assert call(server, "GET", "/v1/queues/q/stats").json["active"] == 1

@@ -62,6 +62,7 @@ class Vault:
     def __init__(self):
         self.values = {}
         self.status = None
+        self.reason = "as the test asked"
 
     async def handle(self, request):
         if request.headers.get("Authorization") != "Bearer test-token":
@@ -72,7 +73,7 @@ class Vault:
         if request.method == "PUT" and not self.status:
             self.values[name] = (await request.json())["value"]
         if self.status or name not in self.values:
-            error = {"error": {"code": "Failed", "message": "as the test asked"}}
+            error = {"error": {"code": "Failed", "message": self.reason}}
             return web.json_response(error, status=self.status or 404)
         id = f"{request.url.origin()}/secrets/{name}/1"
         return web.json_response({"id": id, "value": self.values[name], "attributes": {}})
@@ -190,6 +191,32 @@ async def test_key_vault_errors_are_typed(vault, key_vault, status, expected):
     vault.status = status
     with pytest.raises(expected, match=f"HTTP {status}"):
         await key_vault().load()
+
+
+async def test_an_expired_key_vault_token_is_an_outage(vault, key_vault):
+    store = key_vault()
+    await store.update(first_key)
+    vault.status, vault.reason = 401, "[TokenExpired] Error validating token"
+    with pytest.raises(qr.KeyStoreUnavailable, match="expired"):
+        await store.load()
+    vault.status = None
+    assert list(await store.load()) == ["k1"]
+
+
+async def test_secrets_manager_takes_new_credentials_after_an_expiry(monkeypatch):
+    async def answer(request):
+        if "Credential=renewed/" not in request.headers["Authorization"]:
+            return web.json_response({"__type": "ExpiredTokenException"}, status=400)
+        return web.json_response({"SecretString": encode(first_key(None)), "VersionId": "1"})
+
+    app = web.Application()
+    app.router.add_post("/", answer)
+    async with TestServer(app, host="127.0.0.1") as server:
+        store = qr.SecretsManagerKeyProvider("keys", endpoint=f"http://127.0.0.1:{server.port}")
+        with pytest.raises(qr.KeyStoreUnavailable, match="Expired"):
+            await store.load()
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")
+        assert list(await store.load()) == ["k1"]
 
 
 async def test_a_vault_that_is_down_dead_letters_nothing(rig, vault, key_vault):

@@ -14,12 +14,9 @@ from queue_runtime.errors import (
     Throttled,
 )
 from queue_runtime_broker.store import common, versions
+from queue_runtime_broker.store.common import NotReady
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-
-
-class NotReady(ConnectionFailed):
-    """The server is there, but is starting, a standby or read-only. Nothing was written."""
 
 
 class NotReadCommitted(StorageError):
@@ -64,7 +61,7 @@ def translated(error: BaseException, label: str, *, committing: bool = False) ->
     return StorageError(f"{label} refused: {reason}")
 
 
-def from_connecting(error: BaseException, label: str) -> QueueError:
+def from_connecting(error: BaseException, label: str, *, several_hosts: bool = False) -> QueueError:
     state = getattr(error, "sqlstate", None) or ""
     reason = _reason(error)
     if isinstance(error, ValueError) and not isinstance(error, OSError):
@@ -78,8 +75,9 @@ def from_connecting(error: BaseException, label: str) -> QueueError:
             f"cannot verify the certificate of {label} ({error.verify_message}): "
             "check the host's name, or name its authority's file by sslrootcert"
         )
-    if isinstance(error, asyncpg.TargetServerAttributeNotMatched):
-        return NotReady(f"{label} has no primary yet")
+    # The driver reports a host that is down, even if another answered as a standby.
+    if several_hosts or isinstance(error, asyncpg.TargetServerAttributeNotMatched):
+        return NotReady(f"cannot reach a primary of {label}: {reason}")
     if state.startswith(("53", "55", "57")):
         return NotReady(f"{label} accepts no connection yet: {reason}")
     return ConnectionFailed(f"cannot reach {label}: {reason}")

@@ -257,7 +257,8 @@ class Pool:
         except (*errors.FAILURES, ValueError) as error:
             # Those are PgBouncer's words.
             if pooled or "unsupported startup parameter" not in str(error):
-                raise errors.from_connecting(error, self.address.label) from None
+                label, several = self.address.label, len(arguments["host"] or ()) > 1
+                raise errors.from_connecting(error, label, several_hosts=several) from None
         self.pooled = True
         return await self.open_driver()
 

@@ -14,10 +14,19 @@ from azure.servicebus import TransportType
 from azure.servicebus.aio import ServiceBusClient
 from azure.servicebus.aio._base_handler_async import ServiceBusSharedKeyCredential
 
-from queue_runtime.errors import ConnectionFailed, InvalidArgument, Unauthorized, Unsupported
+from queue_runtime.errors import (
+    ConnectionFailed,
+    CredentialsExpired,
+    InvalidArgument,
+    TransientError,
+    Unauthorized,
+    Unsupported,
+)
 from queue_runtime.provider import ProviderOptions
 
 _FRESH_TOKEN_SECONDS = 600
+_REMEMBERED_SECONDS = 60
+"""A token can run out before the time that its credential states."""
 
 
 class _Signature(ServiceBusSharedKeyCredential):
@@ -46,14 +55,21 @@ class _Entra:
             )
         self._credential = credential
         self._tokens: dict[tuple[str, ...], AccessToken] = {}
+        self._ask_again_at = 0.0
         self._asking = asyncio.Lock()
 
     async def get_token(self, *scopes: str, **options: Any) -> AccessToken:
         async with self._asking:
             token = self._tokens.get(scopes)
-            if token is None or token.expires_on < time.time() + _FRESH_TOKEN_SECONDS:
-                token = self._tokens[scopes] = await self._ask(scopes)
-            return token
+            is_fresh = token is not None and token.expires_on > time.time() + _FRESH_TOKEN_SECONDS
+            if not is_fresh or time.monotonic() > self._ask_again_at:
+                self._ask_again_at = time.monotonic() + _REMEMBERED_SECONDS
+                try:
+                    self._tokens[scopes] = await self._ask(scopes)
+                except TransientError:
+                    if not is_fresh:
+                        raise
+            return self._tokens[scopes]
 
     async def _ask(self, scopes: tuple[str, ...]) -> AccessToken:
         ask = self._credential.get_token
@@ -64,7 +80,9 @@ class _Entra:
         except (OSError, ServiceRequestError, ServiceResponseError) as error:
             raise ConnectionFailed(f"cannot reach Microsoft Entra: {error}") from error
         except Exception as error:
-            raise Unauthorized(f"the credential gave no token: {error}") from error
+            # A credential that has worked is not misconfigured, and may work again.
+            kind = CredentialsExpired if self._tokens else Unauthorized
+            raise kind(f"the credential gave no token: {error}") from error
         return token
 
 

@@ -123,6 +123,9 @@ def _kind_of_response(error: HttpResponseError) -> type[QueueError]:
 
 
 def _caused(kind: type[QueueError], path: str, detail: str, cause: BaseException) -> QueueError:
+    # Only the text tells an expired token from a wrong one.
+    if kind is errors.Unauthorized and "expired" in detail.lower():
+        kind = errors.CredentialsExpired
     error = kind(f"Service Bus queue {path!r}: {detail}" if path else f"Service Bus: {detail}")
     error.__cause__ = cause
     return error

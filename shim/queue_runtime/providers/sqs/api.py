@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -13,10 +14,12 @@ import boto3
 import botocore.config
 import botocore.loaders
 import botocore.session
+from botocore.exceptions import NoCredentialsError
 
 from queue_runtime.clock import Clock
 from queue_runtime.errors import (
     ConnectionFailed,
+    CredentialsExpired,
     InvalidArgument,
     QueueError,
     QueueNotFound,
@@ -30,6 +33,7 @@ from queue_runtime.uptime import Machine, is_system
 
 CALL_THREADS = 64
 POLL_THREADS = 128
+_SECONDS_BETWEEN_CLIENTS = 1.0
 
 Reply = dict[str, Any]
 
@@ -40,11 +44,15 @@ _creating_client = threading.Lock()
 class Api:
     """Receives have threads of their own, so that long polls never hold up a settlement."""
 
-    def __init__(self, client: Any, timeout: float, clock: Clock | None) -> None:
+    def __init__(
+        self, create_client: Callable[[], Any], timeout: float, clock: Clock | None
+    ) -> None:
         self.clock = ServiceClock(clock)
         # A test that injects a plain clock gives the same one to its stand-in for SQS.
         self._learns_time = is_system(clock) or isinstance(clock, Machine)
-        self._client = client
+        self._create_client = create_client
+        self._client = create_client()
+        self._replace_after = 0.0
         self._timeout = timeout
         self._calls = ThreadPoolExecutor(CALL_THREADS, "queue-runtime-sqs")
         self._polls = ThreadPoolExecutor(POLL_THREADS, "queue-runtime-sqs-poll")
@@ -52,8 +60,8 @@ class Api:
 
     @classmethod
     async def open(cls, url: str, options: ProviderOptions) -> Self:
-        client = await asyncio.to_thread(_create_client, url, options)
-        return cls(client, options.operation_timeout, options.clock)
+        create_client = functools.partial(_create_client, url, options)
+        return await asyncio.to_thread(cls, create_client, options.operation_timeout, options.clock)
 
     async def call(self, action: str, **parameters: Any) -> Reply:
         return await self.reply(self.start(action, **parameters), parameters.get("QueueUrl"))
@@ -99,10 +107,23 @@ class Api:
         try:
             reply: Reply = getattr(self._client, action)(**parameters)
         except Exception as error:
-            raise failures.of_call(action, error) from error
+            failure = failures.of_call(action, error)
+            if self._replace_after and isinstance(error, NoCredentialsError):
+                # The last replacement came while the file was being written.
+                failure = CredentialsExpired(*failure.args)
+            if isinstance(failure, CredentialsExpired):
+                self._replace_client()
+            raise failure from error
         if self._learns_time:
             self.clock.observe(reply["ResponseMetadata"]["HTTPHeaders"].get("date"), asked_at)
         return reply
+
+    def _replace_client(self) -> None:
+        """boto3 reads a credentials file only for a new session. Calls under way keep the old."""
+        if time.monotonic() >= self._replace_after:
+            self._replace_after = time.monotonic() + _SECONDS_BETWEEN_CLIENTS
+            with contextlib.suppress(QueueError):  # The file may be half written.
+                self._client = self._create_client()
 
     async def each(
         self, action: str, url: str, entries: Sequence[dict[str, Any]]

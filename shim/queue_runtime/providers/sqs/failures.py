@@ -28,8 +28,9 @@ _CODES: Mapping[type[QueueError], str] = {
     errors.ConnectionFailed: "InternalError InternalFailure ServiceUnavailable RequestTimeout "
     "RequestTimeoutException",
     errors.Unauthorized: "InvalidClientTokenId UnrecognizedClientException SignatureDoesNotMatch "
-    "InvalidSignatureException IncompleteSignature MissingAuthenticationToken InvalidSecurity "
-    "ExpiredToken ExpiredTokenException RequestExpired",
+    "InvalidSignatureException IncompleteSignature MissingAuthenticationToken InvalidSecurity",
+    errors.CredentialsExpired: "ExpiredToken ExpiredTokenException RequestExpired "
+    "TokenRefreshRequired",
     AccessDenied: "AccessDenied AccessDeniedException",
     PurgedRecently: "PurgeQueueInProgress",
 }
@@ -46,8 +47,9 @@ _CREDENTIAL_ERRORS = (
     sdk.PartialCredentialsError,
     sdk.NoAuthTokenError,
     sdk.SSOError,
-    sdk.TokenRetrievalError,
 )
+# Signing in again, in another terminal, ends these.
+_EXPIRED_SIGN_IN = (sdk.UnauthorizedSSOTokenError, sdk.TokenRetrievalError)
 _BAD_SETTINGS = (
     sdk.ParamValidationError,
     sdk.ProfileNotFound,
@@ -65,6 +67,8 @@ def of_call(action: str, error: Exception) -> QueueError:
         detail = error.response.get("Error", {})
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
         return _refusal(action, detail.get("Code") or "", detail.get("Message") or "", status)
+    if isinstance(error, _EXPIRED_SIGN_IN):
+        return errors.CredentialsExpired(f"no usable AWS credentials: {error}")
     if isinstance(error, _CREDENTIAL_ERRORS):
         return errors.Unauthorized(f"no usable AWS credentials: {error}")
     if isinstance(error, _BAD_SETTINGS):
@@ -87,6 +91,8 @@ def _refusal(action: str, code: str, text: str, status: int) -> QueueError:
 
 
 def _kind(code: str, text: str, status: int) -> type[QueueError]:
+    if _KIND_OF_CODE.get(code) is errors.Unauthorized and "expired" in text:
+        return errors.CredentialsExpired  # As for a request signed before the machine slept.
     if code in _KIND_OF_CODE:
         return _KIND_OF_CODE[code]
     if code.startswith("InvalidParameterValue"):

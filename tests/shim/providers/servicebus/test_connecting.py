@@ -21,6 +21,7 @@ from tests.contract.rig import in_session, texts
 from tests.support.cli import qrt
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import ADMIN, LISTENER, SENDER, connection_string, unique
+from tests.support.workers import working
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +149,41 @@ async def test_a_credential_that_fails_is_unauthorized(keyless):
             with pytest.raises(qr.Unauthorized, match="no identity here") as caught:
                 await call()
             assert caught.value.__cause__ is credential.error
+
+
+async def test_a_credential_that_stops_giving_tokens_is_an_outage():
+    credential = Credential(seconds=-1)
+    entra = account._Entra(credential)
+    await entra.get_token("scope")
+    credential.error = ClientAuthenticationError("sign in again")
+    with pytest.raises(qr.TransientError, match="sign in again"):
+        await entra.get_token("scope")
+
+
+async def test_a_fresh_token_still_serves_when_asking_again_fails(monkeypatch):
+    monkeypatch.setattr(account, "_REMEMBERED_SECONDS", -1)
+    credential = Credential()
+    entra = account._Entra(credential)
+    token = await entra.get_token("scope")
+    credential.error = ClientAuthenticationError("sign in again")
+    assert (await entra.get_token("scope"), len(credential.asked)) == (token, 2)
+
+
+async def test_a_worker_waits_out_an_expired_token(bus, monkeypatch):
+    queue = await bus.queue()
+    await queue.send("x")
+    verify, refusals = tokens.verify, [qr.Unauthorized("ExpiredToken: The token is expired")] * 4
+
+    def expired_at_first(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return verify(*arguments)
+
+    monkeypatch.setattr(tokens, "verify", expired_at_first)
+    seen = []
+    async with working(await bus.seen_by(queue, retry=False), seen.append):
+        await bus.until(lambda: seen)
+    assert not refusals
 
 
 async def test_tls_is_verified_on_both_protocols(bus):
