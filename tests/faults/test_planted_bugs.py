@@ -8,7 +8,7 @@ from queue_runtime.provider import Request
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core import decide, evolve, receiving, requests, sending, settling
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.records import LOCKED, READY
+from queue_runtime_broker.core.records import READY
 from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine import recovery
@@ -96,12 +96,14 @@ def receive_and_delete_removes_nothing(patch):
 
 
 @caught_as("two_holders")
-def a_late_renewal_locks_nothing(patch):
-    def renewed(state, entries, *rest):
-        late = entries[0].status != LOCKED
-        (evolve._lock_expired if late else evolve._renewed)(state, entries, *rest)
+def a_renewal_that_may_be_late_unlocks(patch):
+    def renew(state, command, *rest):
+        decision = settling.renew(state, command, *rest)
+        if command.late:
+            decision.events = [ev.LockExpired(event.sequences) for event in decision.events]
+        return decision
 
-    patch.setitem(CHANGES, ev.Renewed, renewed)
+    patch.setitem(decide._DECISIONS, cmd.Renew, renew)
 
 
 @caught_as("wrong_receipt")
