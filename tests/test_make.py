@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def make_run(clone):
 
     yield start
     for make in started:
-        if make.poll() is None:
+        with suppress(ProcessLookupError):
             os.killpg(make.pid, signal.SIGKILL)
         make.wait()
         make.stdout.close()

@@ -42,7 +42,7 @@ def load_config(
     """Overrides are top-level settings or tables; those that are None are left out."""
     environment = own_variables(environment)
     config_file = config_file or environment.get(CONFIG_VARIABLE)
-    tree = _from_file(absolute_path(config_file)) if config_file else {}
+    tree = _from_file(Path(config_file)) if config_file else {}
     _merge(tree, _from_environment(environment))
     _merge(tree, _coerced({name: value for name, value in overrides.items() if value is not None}))
     settings = documents.read(tree, _settings_type(), "setting")
@@ -137,11 +137,12 @@ def _check_alone(tree: Tree, path: tuple[str, ...]) -> None:
 
 def _from_file(path: Path) -> Tree:
     try:
-        text = _read_text(path)
+        file = absolute_path(path)
+        text = _read_text(file)
         tree = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
         if not tree:
             _log.warning("%s holds no settings, so the defaults apply", path)
-        return _anchored(_coerced(tree), path.parent)
+        return _anchored(_coerced(tree), file.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
