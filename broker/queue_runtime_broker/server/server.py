@@ -10,10 +10,11 @@ from aiohttp import web
 
 from queue_runtime.clock import Clock, SystemClock
 from queue_runtime.definitions import QueueDefinition
-from queue_runtime.errors import PermanentError, QueueExists, StorageError
+from queue_runtime.errors import PermanentError, QueueExists, QueueNotFound, StorageError
 from queue_runtime.provider import Provider
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
+from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.frontends.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
@@ -94,13 +95,21 @@ async def _start_engine(stack: AsyncExitStack, settings: Settings, clock: Clock 
 async def _declare(provider: Provider, definitions: Sequence[QueueDefinition]) -> None:
     """Make each declared queue exist as declared. Other queues are left alone."""
     existing = {queue.name: queue for queue in await provider.list_queues()} if definitions else {}
-    for definition in definitions:
+    # In name order, since `orders` can be created before `orders.fifo` but not after it.
+    for definition in sorted(definitions, key=lambda definition: folded(definition.name)):
         if existing.get(definition.name) == definition:
             continue
         try:
             try:
                 await provider.create_queue(definition)
-            except QueueExists:
+            except QueueExists as taken:
+                try:
+                    current = await provider.get_queue(definition.name)
+                except QueueNotFound:
+                    raise taken from None
+                if current.sessions == definition.sessions:
+                    # Creating the queue as it is lets the update follow an alias to it.
+                    await provider.create_queue(current)
                 await provider.update_queue(definition)
                 _log.info("Updated queue %s to match the configuration", definition.name)
         except PermanentError as error:
