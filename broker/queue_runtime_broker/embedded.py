@@ -232,6 +232,10 @@ class EmbeddedProvider:
     async def ping(self) -> None:
         await self.engine.ping()
 
+    async def clock_warning(self) -> str | None:
+        await self.engine.log_clock.refresh()
+        return self.engine.log_clock.warning()
+
     async def check_room(self) -> None:
         await self.engine.disk.measure()
         self.engine.disk.check()
@@ -303,7 +307,7 @@ def _draft(message: Message, now: int) -> cmd.Draft:
     if delay_ms:
         # Once it is due, only this shows that it took its place in line late.
         content.scheduled_for = now + delay_ms
-    return draft_of(content)
+    return draft_of(content, delay_ms=delay_ms)
 
 
 def _place(draft: cmd.Draft, relay: Relay) -> None:

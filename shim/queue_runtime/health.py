@@ -25,6 +25,12 @@ class _HasDisk(Protocol):
         """Raise `QueueFull` if the broker refuses sends because its disk is full."""
 
 
+@runtime_checkable
+class _HasClock(Protocol):
+    async def clock_warning(self) -> str | None:
+        """Describe a recent step of the broker's clock."""
+
+
 @dataclass(frozen=True, slots=True)
 class QueueHealth:
     name: str
@@ -51,6 +57,7 @@ class Health:
     `latency` is the seconds the provider took to answer, and `error` says why it did not, or
     that the broker's disk is full.
     `crypto_error` says why messages cannot be sealed or verified now.
+    `clock_warning` describes a step of the broker's clock in the last day, which did no harm.
     """
 
     healthy: bool
@@ -61,10 +68,11 @@ class Health:
     queues: list[QueueHealth]
     resources: Resources
     crypto_error: str | None = None
+    clock_warning: str | None = None
 
 
 async def check(link: Link, names: Sequence[str] | None) -> Health:
-    latency = failure = None
+    latency = failure = clock_warning = None
     queues: list[QueueHealth] = []
     try:
         # Beneath the breaker and the retries: a check should say how things stand, and at once.
@@ -72,6 +80,9 @@ async def check(link: Link, names: Sequence[str] | None) -> Health:
         started = time.monotonic()
         await asyncio.wait_for(provider.ping(), link.options.provider.operation_timeout)
         latency = time.monotonic() - started
+        if isinstance(provider, _HasClock):
+            async with asyncio.timeout(link.options.provider.operation_timeout):
+                clock_warning = await provider.clock_warning()
         if names is None:
             names = await _listed(provider, link.prefix)
         turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
@@ -94,6 +105,7 @@ async def check(link: Link, names: Sequence[str] | None) -> Health:
         queues=queues,
         resources=_resources(link),
         crypto_error=crypto_error,
+        clock_warning=clock_warning,
     )
 
 

@@ -49,6 +49,7 @@ def _print(report: Health) -> None:
             "latency": None if report.latency is None else f"{report.latency * 1000:.1f} ms",
             **({"error": report.error} if report.error else {}),
             **({"crypto error": report.crypto_error} if report.crypto_error else {}),
+            **({"clock warning": report.clock_warning} if report.clock_warning else {}),
             "circuit": report.circuit.value,
             "client memory": None if memory is None else units.format_size(memory >> 20 << 20),
             "client CPU": f"{report.resources.cpu_seconds:.2f} s",

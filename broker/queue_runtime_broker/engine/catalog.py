@@ -95,6 +95,7 @@ class Catalog:
         _checked(name, settings)
         if self._runtime.closing:
             raise closed()
+        await self._runtime.log_clock.refresh()
         stream = Stream(name)
         stream.attach(Replica(self._runtime.random_id()))
         return info_of(await self._commit([stream], configure))

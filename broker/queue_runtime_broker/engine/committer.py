@@ -115,7 +115,7 @@ class Committer:
         """Give up ownership. With `retry_at`, no next step starts before that time."""
         try:
             if stream.replica is not None:
-                self._set_timer(stream, stream.replica.state.next_deadline(), retry_at)
+                self._set_timer(stream, self._runtime.next_deadline(stream.replica), retry_at)
                 self._on_committed(stream)
         except Exception as error:
             self._failures.report(f"the upkeep of queue {stream.name!r}", error)
@@ -132,16 +132,14 @@ class Committer:
         # A timer that is set too early stays: firing in vain costs less than moving it each commit.
         if deadline is not None and not stream.timer.fires_by(deadline):
             runtime, on_timer = self._runtime, partial(self._on_timer, stream)
-            stream.timer.set(
-                max(deadline, not_before), runtime.store.now(), runtime.clock, on_timer
-            )
+            stream.timer.set(max(deadline, not_before), runtime.now(), runtime.clock, on_timer)
 
     def _on_timer(self, stream: Stream, deadline: int | None) -> None:
         if stream.owned or self._runtime.closing:
             return
         if stream.replica is not None:
-            deadline = stream.replica.state.next_deadline()
-        if deadline is not None and deadline <= self._runtime.store.now():
+            deadline = self._runtime.next_deadline(stream.replica)
+        if deadline is not None and deadline <= self._runtime.now():
             stream.mark_due()
             self.schedule(stream)
         else:
@@ -172,12 +170,12 @@ class Committer:
 
     def _decide_group(self, rounds: list[Round]) -> None:
         runtime = self._runtime
-        now, budget = runtime.store.now(), runtime.budget()
+        budget = runtime.budget()
         while self._ready and not budget.spent():
             stream = self._ready.popleft()
             stream.join_commit()
             assert stream.replica is not None
-            rounds.append(round := Round(stream, stream.replica, now, budget))
+            rounds.append(round := Round(stream, stream.replica, runtime.log_clock, budget))
             try:
                 round.run_calls()
                 round.seal(runtime.random(16))
@@ -237,7 +235,7 @@ class Committer:
         while self._ready:
             (stream := self._ready.popleft()).join_commit()
             stream.fail_pending(ConnectionFailed("the broker failed before this call's turn came"))
-            self._release(stream, self._runtime.store.now() + _RETRY_MS)
+            self._release(stream, self._runtime.now() + _RETRY_MS)
 
     # Steps in a task of their own
 
@@ -278,7 +276,7 @@ class Committer:
             if isinstance(error, OutcomeUnknown):
                 error = ConnectionFailed("the database failed before this call's turn came")
             stream.fail_pending(error)
-            retry_at = runtime.store.now() + _RETRY_MS
+            retry_at = runtime.now() + _RETRY_MS
             if (stream.take_due() or stream.waiters) and stream.replica is None:
                 self._set_timer(stream, retry_at)
             self._release(stream, retry_at)

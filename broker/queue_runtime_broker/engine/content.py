@@ -91,7 +91,10 @@ def draft_of(
     keys: Sequence[tuple[str, int]] = (),
     detect_duplicates: bool = True,
 ) -> Draft:
-    """`size` is what counts against the queue's limits: by default, body and properties."""
+    """`size` is what counts against the queue's limits: by default, body and properties.
+
+    A delay counts from the commit, and `content.scheduled_for` is then only for show.
+    """
     message_id, session_id = content.message_id, content.session_id
     # Only the ids reach SQL and the log as text, where one bad string would fail a whole commit.
     checks.text("message_id", message_id, limits.MAX_ID_LENGTH, empty=False)
@@ -104,9 +107,10 @@ def draft_of(
         content.properties = typed.to_msgpack(properties)
     payload = _CONTENT_VERSION + _encode(content)
     content.properties = properties
+    scheduled_for = 0 if delay_ms else content.scheduled_for
     # fmt: off
     return Draft(
-        payload, size, message_id, session_id, content.ttl_ms, delay_ms, content.scheduled_for,
+        payload, size, message_id, session_id, content.ttl_ms, delay_ms, scheduled_for,
         keys, detect_duplicates,
     )
     # fmt: on

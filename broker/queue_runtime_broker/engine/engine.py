@@ -24,10 +24,12 @@ from queue_runtime_broker.engine.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.housekeeping import Housekeeping
 from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.options import EngineOptions
+from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.retention import Retention
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stream import Stream
 from queue_runtime_broker.engine.upkeep import Upkeep
+from queue_runtime_broker.engine.wall_time import summary_in_wall_time
 from queue_runtime_broker.store.protocol import Store
 
 __all__ = ["Engine", "EngineOptions", "QueueInfo"]
@@ -49,10 +51,12 @@ class Engine:
         self.store = store
         self.options = options or EngineOptions()
         self.now = store.now
+        """The wall clock, which commands and replies go by. Measure durations by `log_clock`."""
         self.new_handle: Callable[..., QueueHandle] = QueueHandle
         """The server puts handles here that count what passes through them."""
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
         self._failures = Failures()
+        self.log_clock = runtime.log_clock
         committer = Committer(runtime, self._failures, self._at_rest)
         self.disk = Disk(store, runtime.spawn)
         self._calls = Calls(runtime, committer, self.disk)
@@ -73,6 +77,7 @@ class Engine:
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:
+        self._runtime.spawn(self.log_clock.keep_watch())
         self._upkeep.start()
         await self._housekeeping.start()
 
@@ -128,10 +133,14 @@ class Engine:
         """Of the queues in memory, without I/O, so perhaps one commit ahead or behind."""
         streams = self._runtime.streams
         return {
-            name: summarize(stream.replica.state, self.now())
+            name: self._summary_of(stream.replica)
             for name in (streams if names is None else names)
             if (stream := streams.get(name)) is not None and stream.replica is not None
         }
+
+    def _summary_of(self, replica: Replica) -> Summary:
+        summary = summarize(replica.state, self.log_clock.now(replica.stream))
+        return summary_in_wall_time(summary, self.log_clock.skew(replica.stream))
 
     async def create_queue(self, name: str, settings: Settings, actor: str = "") -> QueueInfo:
         """Raises `QueueExists` if the name reaches a queue already, in any protocol."""
@@ -205,6 +214,8 @@ class Engine:
         await asyncio.sleep(0)
         while any(stream.owned for stream in streams.values()):
             await asyncio.sleep(0.002)
+        with suppress(QueueError):
+            await self.log_clock.save()
         for stream in list(streams.values()):
             if (replica := stream.replica) is None:
                 continue

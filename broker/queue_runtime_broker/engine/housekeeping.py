@@ -167,7 +167,7 @@ class Housekeeping:
 
         def claim(progress: _Progress | None) -> _Progress | None:
             nonlocal after
-            now, progress = self._store.now(), progress or _Progress()
+            now, progress = self._runtime.now(), progress or _Progress()
             # A time in the future is left from a wrong clock.
             due = progress.stopped_after is not None or abs(now - progress.started_at) >= interval
             after = (progress.stopped_after or "") if due else None
@@ -178,7 +178,7 @@ class Housekeeping:
 
     async def _hand_over(self) -> None:
         for record, name in list(self._unfinished.items()):
-            await self._leave_note(record, _Progress(self._store.now(), name))
+            await self._leave_note(record, _Progress(self._runtime.now(), name))
 
     async def _leave_note(self, record: SharedRecord[_Progress], progress: _Progress) -> None:
         await record.update(self._store, lambda _: progress, self._runtime.random)
@@ -206,7 +206,7 @@ class Housekeeping:
             await self._upkeep.load(queue.name)
             await self._forwarded(queue.name)
         if _deletes_itself(queue):
-            await self._delete_if_idle(queue.name)
+            await self._delete_if_idle(queue)
 
     async def _forwarded(self, name: str) -> None:
         """A server forwards in the background. A client waits, as it may be about to close."""
@@ -215,10 +215,12 @@ class Housekeeping:
             if self._out_of_time():
                 return
 
-    async def _delete_if_idle(self, name: str) -> None:
+    async def _delete_if_idle(self, queue: QueueInfo) -> None:
+        name = queue.name
+
         def idle(state: QueueState) -> bool:
             limit = state.settings.auto_delete_ms or 0
-            unused = self._store.now() - state.totals.active_at
+            unused = self._runtime.now(queue.stream) - state.totals.active_at
             return bool(limit) and unused > limit + limit // TOUCHES_PER_IDLE_PERIOD
 
         stream = self._runtime.streams.get(name)
@@ -237,7 +239,12 @@ class Housekeeping:
         if writing := retention.under_way(queue.stream):
             await asyncio.wait([writing])
         await retention.prune(queue.stream, limits)
-        last_aged = await store.position_at(queue.stream, store.now() - limits.max_age_ms) or 0
+        last_aged = (
+            await store.position_at(
+                queue.stream, self._runtime.now(queue.stream) - limits.max_age_ms
+            )
+            or 0
+        )
         snapshots = await store.list_snapshots(queue.stream)
         if last_aged > (snapshots[-1].head.position if snapshots else 1):
             async with self._upkeep.loaded(queue.name) as replica:

@@ -1,7 +1,5 @@
 """Bringing a stream's replica up to date with the log. The caller owns the stream."""
 
-import logging
-
 from queue_runtime.errors import ConnectionFailed, DataDamaged, QueueNotFound, Throttled
 from queue_runtime_broker.engine.replica import Diverged, Replica
 from queue_runtime_broker.engine.runtime import Runtime
@@ -9,9 +7,6 @@ from queue_runtime_broker.engine.snapshots import open_replica
 from queue_runtime_broker.engine.stream import Stream
 from queue_runtime_broker.store.protocol import LogReader
 
-logger = logging.getLogger("queue_runtime.broker")
-
-AHEAD_OF_CLOCK_MS = 60_000
 _LOAD_ATTEMPTS = 3
 
 
@@ -36,13 +31,7 @@ async def load(runtime: Runtime, stream: Stream) -> Replica:
             if len(faults) == _LOAD_ATTEMPTS:
                 raise Throttled(f"queue {stream.name!r} was pruned as it loaded") from None
             continue
-        if (ahead := replica.time - store.now()) > AHEAD_OF_CLOCK_MS:
-            logger.warning(
-                "queue %r is %d s ahead of the clock; nothing in it expires until the clock "
-                "catches up",
-                stream.name,
-                ahead // 1000,
-            )
+        await runtime.log_clock.admit(stream.name, replica.stream, replica.time)
         stream.attach(replica)
         runtime.by_id[replica.stream] = stream
         return replica
@@ -66,6 +55,12 @@ async def catch_up(runtime: Runtime, stream: Stream, reader: LogReader) -> bool:
     if stream.replica.state.totals.deleted:
         stream.drop_replica()
         return False
+    if runtime.log_clock.is_ahead(stream.replica.stream, stream.replica.time):
+        try:
+            await runtime.log_clock.admit(stream.name, stream.replica.stream, stream.replica.time)
+        except BaseException:
+            stream.drop_replica()
+            raise
     # While another process keeps writing, calls here get a turn only by taking the lock.
     if rows and (stream.pending or stream.is_contended(runtime.loop.time())):
         mark_contended(runtime, stream)

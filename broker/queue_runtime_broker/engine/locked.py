@@ -27,8 +27,8 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
             for stream, replica in zip(streams, replicas, strict=True):
                 if replica.head.position and not await catch_up(runtime, stream, transaction):
                     return False
-            now, budget = runtime.store.now(), runtime.budget()
-            rounds = [Round(*pair, now, budget) for pair in zip(streams, replicas, strict=True)]
+            clock, budget = runtime.log_clock, runtime.budget()
+            rounds = [Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)]
             catalog = decide(rounds)
             appends = [round.seal(runtime.random(16)) for round in rounds]
             verdict = Verdict.ACCEPTED

@@ -115,7 +115,7 @@ class Retention:
         snapshots = await store.list_snapshots(stream)
         log_bytes = max((info.log_bytes for info in snapshots), default=0)
         for info in reversed(snapshots):
-            old = store.now() - info.time >= limits.max_age_ms
+            old = self._runtime.now(stream) - info.time >= limits.max_age_ms
             if not old and log_bytes - info.log_bytes < limits.max_bytes:
                 continue
             first = await store.read_log(stream, 0, 1)

@@ -28,8 +28,10 @@ from queue_runtime_broker.core.together import decide_together, likeness
 from queue_runtime_broker.engine.bodies import Bodies, row_of
 from queue_runtime_broker.engine.call import Call
 from queue_runtime_broker.engine.log import marks_of, row_after, steps_of
+from queue_runtime_broker.engine.log_clock import LogClock
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.stream import Stream
+from queue_runtime_broker.engine.wall_time import command_in_log_time, reply_in_wall_time
 from queue_runtime_broker.store.protocol import Append
 
 logger = logging.getLogger("queue_runtime.broker")
@@ -61,11 +63,12 @@ class Budget:
 
 
 class Round:
-    def __init__(self, stream: Stream, replica: Replica, now: int, budget: Budget) -> None:
+    def __init__(self, stream: Stream, replica: Replica, clock: LogClock, budget: Budget) -> None:
         self.stream = stream
         self.replica = replica
         self.state = replica.state
-        self.now = max(now, replica.time)
+        self.now = max(clock.now(replica.stream), replica.time)
+        self._skew = clock.skew(replica.stream)
         self.append = Append(replica.stream, replica.head)
         self._budget = budget
         self._events: list[Event] = []
@@ -140,7 +143,7 @@ class Round:
             other, count = likeness(call.command, call.caller)
             if other != kind or not 0 < count <= steps or size <= 0 or call.future.done():
                 break
-            asks.append((call.command, call.caller))
+            asks.append((command_in_log_time(call.command, self._skew), call.caller))
             counts.append(count)
             steps, size = steps - count, size - call.size
         decision = decide_together(self.state, asks, counts, self.now) if len(asks) > 1 else None
@@ -175,7 +178,8 @@ class Round:
         Such a try costs no step, or a long line of waiters would never be tried to its end.
         """
         try:
-            decision = decide(self.state, call.command, self.now, call.caller)
+            command = command_in_log_time(call.command, self._skew)
+            decision = decide(self.state, command, self.now, call.caller)
         except Exception as error:
             if not isinstance(error, QueueError):
                 logger.exception("a command on queue %r failed unexpectedly", self.stream.name)
@@ -225,6 +229,7 @@ class Round:
                 row_after(stream, head, self.now, commit_id, self._events),
                 [row_of(stream, write) for write in self._writes],
                 marks_of(self._events),
+                self._skew,
             )
         return self.append
 
@@ -241,6 +246,8 @@ class Round:
                 call.fail(call.error)
                 continue
             call.replica = replica
+            if self._skew:
+                call.reply = reply_in_wall_time(call.command, call.reply, self._skew)
             if call.future.done():
                 call.release_undelivered()
             else:

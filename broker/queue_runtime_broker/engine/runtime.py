@@ -8,7 +8,9 @@ from weakref import WeakValueDictionary
 
 from queue_runtime.clock import Clock
 from queue_runtime_broker.engine.bodies import Bodies
+from queue_runtime_broker.engine.log_clock import LogClock
 from queue_runtime_broker.engine.options import EngineOptions
+from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.round import Budget
 from queue_runtime_broker.engine.stream import Stream
 from queue_runtime_broker.store.protocol import Store
@@ -34,8 +36,15 @@ class Runtime:
         self.reply_checks: dict[str, Callable[[int], None]] = {}
         self.streams: dict[str, Stream] = {}
         self.by_id: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+        self.log_clock = LogClock(store, clock, self.random, self.loaded)
+        self.now = self.log_clock.now
         self.closing = False
         self._tasks: dict[asyncio.Task[None], None] = {}
+
+    def next_deadline(self, replica: Replica) -> int | None:
+        """In log time, which is what timers go by."""
+        deadline = replica.state.next_deadline()
+        return deadline and deadline - self.log_clock.lead(replica.stream)
 
     def random(self, size: int) -> bytes:
         """Drawn in bulk, as a system call for each receive and commit would show."""

@@ -98,8 +98,8 @@ class Upkeep:
         idle_seconds = self._runtime.options.idle_seconds
         if now - stream.used_at <= idle_seconds:
             return False
-        deadline = stream.replica and stream.replica.state.next_deadline()
-        return not deadline or deadline > self._runtime.store.now() + idle_seconds * 1000
+        deadline = stream.replica and self._runtime.next_deadline(stream.replica)
+        return not deadline or deadline > self._runtime.now() + idle_seconds * 1000
 
     def _rest(self, stream: Stream, *, idle: bool) -> None:
         replica = stream.replica

@@ -9,7 +9,6 @@ from queue_runtime_broker.core.records import ENTRY, Entry
 from queue_runtime_broker.core.snapshot import differences
 from queue_runtime_broker.engine.bodies import read_payloads
 from queue_runtime_broker.engine.catalog import info_of
-from queue_runtime_broker.engine.loading import AHEAD_OF_CLOCK_MS
 from queue_runtime_broker.engine.replica import Diverged, Replica
 from queue_runtime_broker.engine.snapshots import read_snapshot
 from queue_runtime_broker.store.protocol import CatalogRow, SnapshotInfo, Store
@@ -54,8 +53,6 @@ async def _verify_queue(store: Store, row: CatalogRow) -> QueueReport:
         replica = await _replay(store, row.stream, report)
         if info_of(row).settings != replica.state.settings:
             report.faults.append("the catalog's settings differ from the log's")
-        if (ahead := replica.time - store.now()) > AHEAD_OF_CLOCK_MS:
-            report.faults.append(f"the log is {ahead // 60_000} min ahead of the clock")
         await _check_bodies(store, replica, report)
     except StorageError as error:
         report.faults.append(str(error))

@@ -42,6 +42,9 @@ class KeptLog:
     head: int
     earliest: int
     """The first time from which all is known."""
+    now: int
+    skew: int
+    """The stream's time, which every number here is in, minus the wall clock's."""
 
     @classmethod
     async def of(cls, engine: Engine, name: str) -> "KeptLog":
@@ -63,7 +66,15 @@ class KeptLog:
                 raise DataDamaged(f"queue {name!r} has no snapshot from which its log starts")
             base, earliest = usable[0].head.position, usable[0].time + 1
         head = (await store.heads([stream]))[stream].position
-        return cls(store, queue, base, head, earliest)
+        clock = engine.log_clock
+        await clock.refresh()
+        return cls(store, queue, base, head, earliest, clock.now(stream), clock.skew(stream))
+
+    def ms_of(self, time: datetime) -> int:
+        return ms_of(time) + self.skew
+
+    def time_of(self, ms: int) -> datetime:
+        return time_of(ms - self.skew)
 
     @property
     def stream(self) -> int:
@@ -72,7 +83,7 @@ class KeptLog:
     def too_early(self) -> InvalidArgument:
         return InvalidArgument(
             f"the history of queue {self.queue.name!r} does not reach back that far; "
-            f"the earliest time available is {precise(time_of(self.earliest))}"
+            f"the earliest time available is {precise(self.time_of(self.earliest))}"
         )
 
     async def position_at(self, ms: int) -> int:
@@ -84,9 +95,9 @@ class KeptLog:
         """Where to read on from. A log that was never pruned has all there is since any time."""
         if since is None:
             return self.base
-        if self.base and ms_of(since) < self.earliest:
+        if self.base and self.ms_of(since) < self.earliest:
             raise self.too_early()
-        return await self.position_at(ms_of(since) - 1)
+        return await self.position_at(self.ms_of(since) - 1)
 
     def cursor(self, *numbers: int) -> str:
         return "-".join(f"{number:x}" for number in (self.stream, *numbers))

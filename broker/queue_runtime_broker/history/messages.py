@@ -70,7 +70,7 @@ async def _under_mark(
                 return found, last
             after = row.position
             if any(clue in row.events for clue in clues):
-                found += ((after, event) for event in narrate(row, wanted))
+                found += ((after, event) for event in narrate(row, log.skew, wanted))
                 if len(found) * shares >= PAGE_EVENTS:
                     return found, after
                 await pacer.breathe()
@@ -102,7 +102,7 @@ async def _session_renewals(log: KeptLog, found: Placed, last: int) -> Placed:
             if (budget := budget - len(row.events)) < 0:
                 return renewals
             if clue[0] in row.events and clue[1] in row.events:
-                told = narrate(row, (), session)
+                told = narrate(row, log.skew, (), session)
                 renewals += ((row.position, e) for e in told if e.type == "session_renewed")
     return renewals
 

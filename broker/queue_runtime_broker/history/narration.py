@@ -44,7 +44,7 @@ _IDS_AT_ONCE = 1_000
 
 
 def narrate(
-    row: LogRow, sequences: Container[int] | None = None, session: str | None = None
+    row: LogRow, skew: int, sequences: Container[int] | None = None, session: str | None = None
 ) -> Iterator[HistoryEvent]:
     """All that the row tells, or just what concerns `sequences` and `session`."""
     everything = sequences is None
@@ -54,29 +54,31 @@ def narrate(
             for sequence, message in enumerate(event.messages, event.first):
                 in_session = session is not None and message.session == session
                 if sequences is None or in_session or sequence in sequences:
-                    yield _sent(row, event, sequence, message)
+                    yield _sent(row, skew, event, sequence, message)
         elif isinstance(event, ev.MessageEvent):
             # A dead letter's reason is stored as an amendment, but it is one thing that happened.
             if not (isinstance(event, ev.Amended) and _explains(following)):
                 for sequence in event.sequences:
                     if sequences is None or sequence in sequences:
-                        yield _told(row, event, sequence_number=sequence)
+                        yield _told(row, skew, event, sequence_number=sequence)
         elif isinstance(event, ev.SessionEvent):
             if everything or event.session == session:
-                yield _told(row, event, session_id=event.session)
+                yield _told(row, skew, event, session_id=event.session)
         elif everything and type(event) in _TYPES:
-            yield _told(row, event)
+            yield _told(row, skew, event)
 
 
 def _explains(event: ev.Event | None) -> bool:
     return isinstance(event, ev.DeadLettered) and event.explained
 
 
-def _sent(row: LogRow, event: ev.Sent, sequence: int, message: ev.Admitted) -> HistoryEvent:
-    told = _told(row, event, sequence_number=sequence, session_id=message.session)
+def _sent(
+    row: LogRow, skew: int, event: ev.Sent, sequence: int, message: ev.Admitted
+) -> HistoryEvent:
+    told = _told(row, skew, event, sequence_number=sequence, session_id=message.session)
     told.details["size"] = message.size
     if message.due:
-        told.until = time_of(message.due)
+        told.until = time_of(message.due - skew)
     if message.ttl:
         told.details["ttl"] = message.ttl / 1000
     if message.deliveries:
@@ -84,12 +86,12 @@ def _sent(row: LogRow, event: ev.Sent, sequence: int, message: ev.Admitted) -> H
     return told
 
 
-def _told(row: LogRow, event: ev.Event, **subject: Any) -> HistoryEvent:
+def _told(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEvent:
     protocol, _, key = event.by.partition(":")
     kind = event.cause if isinstance(event, ev.Removed) else _TYPES[type(event)]
-    told = HistoryEvent(time_of(row.time), kind, protocol or None, key or None, **subject)
+    told = HistoryEvent(time_of(row.time - skew), kind, protocol or None, key or None, **subject)
     if until := getattr(event, "until", 0):
-        told.until = time_of(until)
+        told.until = time_of(until - skew)
     if isinstance(event, ev.DeadLettered):
         told.details["reason"] = event.reason
         if event.explained:
@@ -108,7 +110,7 @@ def _told(row: LogRow, event: ev.Event, **subject: Any) -> HistoryEvent:
 
 def pruned(log: KeptLog) -> HistoryEvent:
     """Stands first where earlier events are no longer kept."""
-    return HistoryEvent(time_of(log.earliest), "pruned")
+    return HistoryEvent(log.time_of(log.earliest), "pruned")
 
 
 class Deliveries:

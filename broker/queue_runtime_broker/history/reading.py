@@ -38,7 +38,7 @@ async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> Histo
 async def _queue_page(log: KeptLog, after: int) -> HistoryPage:
     events: list[HistoryEvent] = []
     async for row in log.rows(after, min(log.head, after + PAGE_EVENTS)):
-        events += narrate(row)
+        events += narrate(row, log.skew)
         after = row.position
         if len(events) >= PAGE_EVENTS:
             break
@@ -51,7 +51,7 @@ async def latest_events(log: KeptLog, count: int) -> list[HistoryEvent]:
     rows = [row async for row in log.rows(max(log.base, log.head - count), log.head)]
     events: list[HistoryEvent] = []
     while rows and len(events) < count:
-        events += reversed(list(narrate(rows.pop())))
+        events += reversed(list(narrate(rows.pop(), log.skew)))
     del events[count:]
     await name_messages(log, events)
     return events

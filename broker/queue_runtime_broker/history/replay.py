@@ -22,7 +22,6 @@ from queue_runtime_broker.engine.content import content_of, draft_of
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.log import events_of
 from queue_runtime_broker.history.kept import KeptLog, Pacer
-from queue_runtime_broker.history.times import ms_of, time_of
 from queue_runtime_broker.history.workspace import workspace_of
 
 STEP_MESSAGES = 250
@@ -36,9 +35,9 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
     log = await KeptLog.of(engine, queue)
     target = log.queue if query.to is None else (await KeptLog.of(engine, query.to)).queue
     if query.cursor is None:
-        return await _begin(log, query, engine.now())
+        return await _begin(log, query)
     after, last, until, start, run = log.read_cursor(query.cursor, 5)
-    if not after <= last <= log.head or until > engine.now() + 86_400_000:
+    if not after <= last <= log.head or until > log.now + 86_400_000:
         raise InvalidArgument("the cursor is not one that this call returned")
 
     workspace, key = workspace_of(engine), (log.stream, after, last)
@@ -57,17 +56,17 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
         await engine.queue(target.name, actor).run(send)
     messages = [Replayed(n, draft.message_id, draft.session_id) for n, draft in drafts.items()]
     if first + len(numbers) == len(completed):
-        return ReplayStep(messages, time_of(until), None)
+        return ReplayStep(messages, log.time_of(until), None)
     cursor = log.cursor(after, last, until, numbers[-1] + 1, run)
-    return ReplayStep(messages, time_of(until), cursor)
+    return ReplayStep(messages, log.time_of(until), cursor)
 
 
-async def _begin(log: KeptLog, query: ReplayQuery, now: int) -> ReplayStep:
+async def _begin(log: KeptLog, query: ReplayQuery) -> ReplayStep:
     after = await log.position_before(query.since)
-    until = now if query.until is None else max(0, min(ms_of(query.until), now))
+    until = log.now if query.until is None else max(0, min(log.ms_of(query.until), log.now))
     last = max(after, log.head if query.until is None else await log.position_at(until))
     cursor = log.cursor(after, last, until, query.from_sequence_number, secrets.randbits(63))
-    return ReplayStep([], time_of(until), cursor)
+    return ReplayStep([], log.time_of(until), cursor)
 
 
 async def _completed_between(log: KeptLog, after: int, last: int) -> Sequence[int]:

@@ -34,11 +34,11 @@ class _Follower:
     def __contains__(self, sequence: object) -> bool:
         return sequence in self._members or sequence in self._settled
 
-    def read(self, row: LogRow) -> list[HistoryEvent]:
+    def read(self, row: LogRow, skew: int) -> list[HistoryEvent]:
         if not (self._members or self._clue in row.events or b'"suppressed"' in row.events):
             return []
         events = []
-        for event in narrate(row, self, self._session_id):
+        for event in narrate(row, skew, self, self._session_id):
             event.session_id = self._session_id
             self._deliveries.count(event)
             events.append(event)
@@ -63,7 +63,7 @@ async def session_page(
     events: list[HistoryEvent] = []
     size = 0
     async for row in log.rows(after, log.head):
-        events += follower.read(row)
+        events += follower.read(row, log.skew)
         after, size = row.position, size + len(row.events)
         if len(events) >= PAGE_EVENTS or size >= PAGE_BYTES:
             break
@@ -85,5 +85,5 @@ async def _follower_at(log: KeptLog, session_id: str, position: int) -> _Followe
         await pacer.breathe()
     follower = _Follower(session_id, members)
     async for row in log.rows(replica.head.position, position):
-        follower.read(row)
+        follower.read(row, log.skew)
     return follower

@@ -9,8 +9,9 @@ from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.expiry import expire
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.wall_time import summary_in_wall_time
 from queue_runtime_broker.history.kept import KeptLog
-from queue_runtime_broker.history.times import ms_of, precise, time_of
+from queue_runtime_broker.history.times import precise
 from queue_runtime_broker.history.workspace import workspace_of
 
 _CLOCK_SLACK_MS = 5_000
@@ -19,13 +20,14 @@ _CLOCK_SLACK_MS = 5_000
 
 async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
     async with workspace_of(engine).turn():
-        now = engine.now()
         log = await KeptLog.of(engine, queue)
-        if ms_of(time) < log.earliest:
+        now, asked = log.now, log.ms_of(time)
+        if asked < log.earliest:
             raise log.too_early()
-        if ms_of(time) > now + _CLOCK_SLACK_MS:
-            raise InvalidArgument(f"that time is yet to come; it is now {precise(time_of(now))}")
-        moment = min(ms_of(time), max(now, log.earliest))
+        if asked > now + _CLOCK_SLACK_MS:
+            shown = precise(log.time_of(now))
+            raise InvalidArgument(f"that time is yet to come; it is now {shown}")
+        moment = min(asked, max(now, log.earliest))
         position = await log.position_at(moment)
         replica = await log.replica_before(position)
         async for row in log.rows(replica.head.position, position):
@@ -37,4 +39,4 @@ async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
                 evolve(state, event, moment)
             state.keep()
             await asyncio.sleep(0)
-        return summarize(state, moment)
+        return summary_in_wall_time(summarize(state, moment), log.skew)

@@ -53,6 +53,8 @@ class Dispatcher:
         return error_response(Unsupported("no such path; the HTTP API is under /v1/"), 404)
 
     async def _health(self) -> web.Response:
+        if warning := self._context.engine.log_clock.warning():
+            return json_response({"status": "ok", "clock": warning})
         return json_response({"status": "ok"})
 
     async def _readiness(self) -> web.Response:

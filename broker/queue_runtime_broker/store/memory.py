@@ -121,6 +121,8 @@ class MemoryDatabase:
 
 
 class MemoryStore:
+    has_own_clock = False
+
     def __init__(self, clock: Clock | None = None, database: MemoryDatabase | None = None) -> None:
         self.database = database or MemoryDatabase()
         self._clock = clock

@@ -71,6 +71,8 @@ class Append(Struct, frozen=True):
     bodies: Sequence[BodyRow] = ()
     marks: Collection[int] = ()
     """Distinct keys under which `read_marked` finds this row."""
+    skew: int = 0
+    """How far the row's time is meant to be ahead of `Store.now`."""
 
 
 class Verdict(Enum):
@@ -81,7 +83,7 @@ class Verdict(Enum):
     """Someone else holds the stream's lock."""
     CLOCK = auto()
     """The row's time is far ahead of both the database's clock and the previous row, or far
-    behind that clock. The store has set `now()` right again."""
+    behind that clock, even allowing for the skew. The store has set `now()` right again."""
 
 
 class CatalogRow(Struct, frozen=True):
@@ -154,6 +156,9 @@ class Transaction(LogReader, Protocol):
 
 
 class Store(LogReader, Protocol):
+    has_own_clock: bool
+    """Whether the database's clock may be another machine's."""
+
     async def close(self) -> None: ...
 
     async def ping(self) -> None: ...

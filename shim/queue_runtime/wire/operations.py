@@ -165,3 +165,4 @@ READ_HISTORY: Operation[ReadHistory, HistoryPage] = Operation(38, ReadHistory, H
 QUEUE_AT: Operation[QueueAt, Past] = Operation(39, QueueAt, Past)
 REPLAY: Operation[Replay, ReplayStep] = Operation(40, Replay, ReplayStep, changes=True)
 CHECK_ROOM: Operation[None, None] = Operation(41, None, None)
+CLOCK_WARNING: Operation[None, str] = Operation(42, None, str)

@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 
-from queue_runtime.clock import SystemClock
 from queue_runtime.errors import ConnectionFailed, DataDamaged, LockLost, OutcomeUnknown, Throttled
 from queue_runtime.provider import Request
 from queue_runtime_broker.core import commands as cmd
@@ -243,7 +242,7 @@ async def test_an_idle_queues_deadline_outlasts_an_outage(engine, store):
 
 @in_virtual_time
 async def test_forwarding_resumes_after_a_start_during_an_outage(engine, store):
-    earlier = Engine(MemoryStore(SkewedClock(), store.database), clock=SystemClock())
+    earlier = Engine(MemoryStore(clock := SkewedClock(), store.database), clock=clock)
     await (await make(earlier, forward_to="target")).run(sending("a"))
     await earlier.close()
     target = await make(engine, "target")
@@ -307,7 +306,7 @@ async def test_a_server_forwards_what_another_left_behind(engine, store):
     await held(await make(engine, forward_to="target"))
     await asyncio.sleep(60)
     store.database.watchers.clear()
-    other = Engine(MemoryStore(SkewedClock(), store.database))
+    other = Engine(MemoryStore(clock := SkewedClock(), store.database), clock=clock)
     await other.queue("q").run(sending("a"))
     await other.close()
     target = await make(engine, "target")

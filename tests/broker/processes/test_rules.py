@@ -345,7 +345,7 @@ class TestRule7Time:
         latecomer = await node(url, clock=ManualClock(1_000_000))
         await latecomer.orders.stats()
         assert "3600 s ahead of the clock" in caplog.text
-        assert await latecomer.faults() == ["the log is 60 min ahead of the clock"]
+        assert await latecomer.faults() == []
 
     @pytest.mark.parametrize("jump", [86_400_000, -86_400_000])
     async def test_a_jump_of_a_nodes_clock_never_reaches_the_log(self, postgres_url, node, jump):

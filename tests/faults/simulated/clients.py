@@ -19,7 +19,7 @@ from queue_runtime.requests import RequestPool
 from queue_runtime.session_receives import SessionReceives
 from tests.faults import history as seen
 from tests.faults.history import REFUSED, UNKNOWN
-from tests.faults.simulated.cluster import EPOCH, Cancelled, Unanswered
+from tests.faults.simulated.cluster import EPOCH, Cancelled, Unanswered, true_time
 
 LOCK_SECONDS = 2
 _ATTEMPTS = 4
@@ -109,7 +109,12 @@ class Client:
             send = seen.Send(call, queue, body, message_id, session)
             if timed and weather.random() < 0.2:
                 message.ttl, send.expires = weather.choice((0.05, 1, 3)), True
-            if timed and weather.random() < 0.2:
+            later = timed and weather.random() < 0.2
+            if later and self._cluster.clock_steps:
+                # A time of day would mean something else if the clock stepped during the call.
+                message.delay = weather.randrange(1, 4)
+                send.scheduled_for = EPOCH + call.start + message.delay - 0.001
+            elif later:
                 send.scheduled_for = EPOCH + int(call.start) + weather.randrange(1, 4)
                 message.scheduled_for = datetime.fromtimestamp(send.scheduled_for, UTC)
             messages.append(message)
@@ -146,7 +151,7 @@ class Client:
         deliveries = [delivery_of(call, source, m, holder, **lock_times(m)) for m in messages]
         for message, delivery in zip(messages, deliveries, strict=True):
             if exact and message.ttl:
-                expiry = message.enqueued_at.timestamp() + message.ttl
+                expiry = true_time(message.enqueued_at.timestamp()) + message.ttl
                 delivery.expired = delivery.granted_by > expiry
         self._history.deliveries += deliveries
         return list(zip(messages, deliveries, strict=True))
@@ -164,7 +169,7 @@ class Client:
             await asyncio.sleep(weather.choice((0, 0, 0, 0.05, 0.3, weather.delay())))
             if weather.random() < 0.1:
                 renewal = self.call(self._history.begin(), lambda p, _: p.renew(source, message))
-                delivery.until = (await renewal).timestamp()
+                delivery.until = true_time((await renewal).timestamp())
         if action is None or (action is Action.DEAD_LETTER and source.dead_letters):
             return
         delay = weather.choice((0, 0, 0.5)) if action is Action.ABANDON else 0
@@ -231,7 +236,7 @@ class Client:
 
 
 def lock_times(locked, length=LOCK_SECONDS):
-    until = locked.locked_until.timestamp()
+    until = true_time(locked.locked_until.timestamp())
     return {"granted_by": until - length, "until": until}
 
 

@@ -13,6 +13,7 @@ from tests.faults.simulated.loop import Process
 
 EPOCH = 1_800_000_000
 _CALL_SECONDS = 8
+_HOUR = 3600
 
 
 class Unanswered(Exception):
@@ -33,6 +34,21 @@ class SkewedClock:
 
     def call_later(self, delay, callback):
         return self._loop.call_later(delay, callback)
+
+
+class SteppingClock(SkewedClock):
+    """The clock of one machine that all processes share, as on SQLite."""
+
+    def uptime(self):
+        return self._loop.time()
+
+    def boot_id(self):
+        return "simulation"
+
+
+def true_time(shown):
+    """Clocks step by whole hours and a run lasts minutes, so the steps can be taken out again."""
+    return shown - round((shown - EPOCH) / _HOUR) * _HOUR
 
 
 def _options(weather):
@@ -81,6 +97,9 @@ class Cluster:
         self.options = _options(weather)
         self.clocks = [SkewedClock() for _ in range(weather.choice((1, 2, 2, 3)))]
         """One for each machine."""
+        self.clock_steps = weather.random() < 0.4
+        if self.clock_steps:
+            self.clocks = [SteppingClock()] * len(self.clocks)
         self._short_lived_share = weather.choice((0, 0, 0, 0, 0.2, 0.2, 1))
         has_servers = self._short_lived_share < 1
         self.servers = [Node(self, clock, self.options) for clock in self.clocks if has_servers]
@@ -97,12 +116,19 @@ class Cluster:
         troubles, end = [], loop.time() + seconds
         while loop.time() < end:
             await asyncio.sleep(weather.uniform(0.1, 0.7))
+            if self.clock_steps:
+                self._step_clock()
             if nodes := self.servers + self._short_lived:
                 troubles.append(asyncio.create_task(self._trouble(weather.choice(nodes))))
         await asyncio.gather(*troubles)
         weather.calm = True
-        for clock in self.clocks:
+        for clock in () if self.clock_steps else self.clocks:
             clock.offset = self._furthest_offset
+
+    def _step_clock(self):
+        for fault, sign in (("clock steps back by hours", -1), ("clock steps forward by hours", 1)):
+            if self.weather.strikes(fault):
+                self.clocks[0].offset += sign * self.weather.choice((1, 5, 48)) * _HOUR
 
     def latest_time(self):
         """No machine's clock has yet shown a later time."""
@@ -119,8 +145,9 @@ class Cluster:
             node.freeze()
             await asyncio.sleep(2 * weather.delay())
             node.thaw()
-        elif weather.strikes("clock jumps"):
-            node.clock.offset = weather.uniform(-3, 3)
+        elif not self.clock_steps and weather.strikes("clock jumps"):
+            # Too small to count as a step, so log time follows it.
+            node.clock.offset = weather.uniform(-0.9, 0.9)
             self._furthest_offset = max(self._furthest_offset, node.clock.offset)
         elif weather.strikes("database is unreachable"):
             node.store.reachable = False

@@ -16,6 +16,7 @@ from tests.faults.simulated.clients import (
     delivery_of,
     lock_times,
 )
+from tests.faults.simulated.cluster import true_time
 
 _LOCK_LENGTHS = (None, 0, 0.1, 0.1, 0.5, 4)
 _ACTIONS = [Action.COMPLETE] * 5 + [Action.ABANDON] * 2 + [Action.RELEASE, None]
@@ -61,7 +62,7 @@ class FrontEndClient(Client):
             delivery = delivery_of(call, source, message, call if grouped else None, **times)
             delivery.grouped = grouped
             delivery.granted_within = (
-                one.entry.first_received_at / 1000,
+                true_time(one.entry.first_received_at / 1000),
                 self._cluster.latest_time(),
             )
             held.append((one.token, delivery))
@@ -96,7 +97,8 @@ class FrontEndClient(Client):
         # An unanswered renewal may have made the lock shorter.
         delivery.until = min(delivery.until, delivery.granted_within[0] + length)
         command = cmd.Renew([token], _milliseconds(length), late=True)
-        delivery.until = await self._run(self._history.begin(), delivery.queue, command) / 1000
+        until = await self._run(self._history.begin(), delivery.queue, command)
+        delivery.until = true_time(until / 1000)
 
     # As AMQP does
 

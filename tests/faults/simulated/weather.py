@@ -21,6 +21,8 @@ _FAULTS = {
     "node freezes": 0.15,
     "process is killed while closing": 0.15,
     "clock jumps": 0.15,
+    "clock steps back by hours": 0.2,
+    "clock steps forward by hours": 0.2,
     "database is unreachable": 0.1,
 }
 FAULTS = tuple(_FAULTS)

@@ -81,7 +81,7 @@ class Track:
         else:
             sent, completed, dead = self.samples[-1][2:5] if self.samples else (0, 0, 0)
         self.samples.append(
-            Sample(now, depth_of(summary), sent, completed, dead, age_of(summary, now))
+            Sample(now, depth_of(summary), sent, completed, dead, age_of(summary, summary.time))
         )
 
 
@@ -149,7 +149,7 @@ class Monitor:
                 _log.exception("The console could not sample the queues")
 
     async def sample(self) -> None:
-        tracks, now = self._tracks, self._engine.now()
+        tracks, now = self._tracks, self._engine.log_clock.now()
         untracked = (name for name in self._engine.loaded_names() if name not in tracks)
         tracks.update({name: Track() for name in islice(untracked, MAX_TRACKS - len(tracks))})
         names = list(tracks)

@@ -42,6 +42,11 @@ async def _ping(caller: Caller, _: None) -> None:
     await caller.provider.ping()
 
 
+@handles(ops.CLOCK_WARNING)
+async def _clock_warning(caller: Caller, _: None) -> str:
+    return await caller.provider.clock_warning() or ""
+
+
 @handles(ops.CHECK_ROOM)
 async def _check_room(caller: Caller, _: None) -> None:
     await caller.provider.check_room()

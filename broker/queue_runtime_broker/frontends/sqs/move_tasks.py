@@ -35,7 +35,7 @@ async def start(mover: Mover, caller: Caller, asked: shapes.StartMessageMoveTask
         id=caller.service.ids.next(),
         key=caller.key.name,
         status="RUNNING",
-        started_at=summary.time,
+        started_at=caller.engine.log_clock.now(),
         to_move=summary.active,
         destination=destination,
         rate=rate,
@@ -105,7 +105,7 @@ def _described(caller: Caller, source: Queue, task: MoveTask) -> Reply:
         "ApproximateNumberOfMessagesMoved": task.moved,
         "ApproximateNumberOfMessagesToMove": task.to_move,
         "FailureReason": task.failure,
-        "StartedTimestamp": task.started_at,
+        "StartedTimestamp": task.started_at - caller.engine.log_clock.skew(),
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -94,7 +94,7 @@ class Mover:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _step(self, source: str, task: MoveTask) -> None:
-        now = self._engine.now()
+        now = self._engine.log_clock.now()
         if now > task.started_at + _LONGEST_TASK_MS:
             return await self._end(source, task, "The task did not finish within 36 hours.")
         if now < task.next_at:
@@ -120,7 +120,7 @@ class Mover:
         if key is None:
             raise Unauthorized(f"key {task.key!r} no longer exists")
         key.require(Right.SEND, target)
-        now, moved = self._engine.now(), task.moved + len(batch)
+        now, moved = self._engine.log_clock.now(), task.moved + len(batch)
         progress = {
             "moved": moved,
             "next_at": now + len(batch) * 1000 // task.rate if task.rate else 0,
@@ -129,14 +129,14 @@ class Mover:
         await self._engine.transfer(
             source,
             target,
-            [(delivery.entry, self._as_new(delivery, now)) for delivery in batch],
+            [(delivery.entry, self._as_new(delivery)) for delivery in batch],
             f"sqs:{task.key}",
             lambda settings: with_task(settings, task, **progress),
         )
 
-    def _as_new(self, delivery: Delivery, now: int) -> Draft:
+    def _as_new(self, delivery: Delivery) -> Draft:
         content = mapping.renamed(delivery.content, self._service.ids.next())
-        content = replace(content, sent_at=now, origin=None, scheduled_for=0)
+        content = replace(content, sent_at=self._engine.now(), origin=None, scheduled_for=0)
         return draft_of(content, size=delivery.entry.size, detect_duplicates=False)
 
     async def _end(self, source: str, task: MoveTask, failure: str | None) -> None:

@@ -113,7 +113,7 @@ async def set_queue_attributes(caller: Caller, asked: shapes.SetQueueAttributes)
     given = attributes.checked(asked.attributes, fifo)
     target = await _dead_letter_target(caller, queue.shown, fifo, given)
     some_delayed = fifo and (await queue.handle.run(Describe())).scheduled
-    now = caller.engine.now()
+    now = caller.engine.log_clock.now()
 
     def change(before: Settings) -> Settings:
         after = attributes.applied(before, given, target)
@@ -169,7 +169,7 @@ def _page(
 
 async def purge_queue(caller: Caller, asked: shapes.OnQueue) -> None:
     queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
-    cooldown, now = caller.service.section.purge_cooldown, caller.engine.now()
+    cooldown, now = caller.service.section.purge_cooldown, caller.engine.log_clock.now()
 
     def claim_turn(settings: Settings) -> Settings:
         if now < data_of(settings).purged_at + milliseconds(cooldown):
@@ -190,7 +190,7 @@ async def delete_queue(caller: Caller, asked: shapes.OnQueue) -> None:
     queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
     await caller.engine.delete_queue(queue.name, caller.actor)
     if cooldown := caller.service.section.delete_cooldown:
-        waiting, now = caller.service.deleted_until, caller.engine.now()
+        waiting, now = caller.service.deleted_until, caller.engine.log_clock.now()
         for name in list(takewhile(lambda name: waiting[name] <= now, waiting)):
             del waiting[name]
         waiting.pop(queue.shown, None)
@@ -198,7 +198,7 @@ async def delete_queue(caller: Caller, asked: shapes.OnQueue) -> None:
 
 
 def _check_not_deleted_recently(caller: Caller, name: str) -> None:
-    if caller.engine.now() < caller.service.deleted_until.get(name, 0):
+    if caller.engine.log_clock.now() < caller.service.deleted_until.get(name, 0):
         raise errors.legacy(
             "QueueDeletedRecently",
             f"You must wait {caller.service.section.delete_cooldown:g} seconds after deleting "

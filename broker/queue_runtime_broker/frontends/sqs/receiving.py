@@ -64,10 +64,11 @@ def _message(
     shown: mapping.Shown,
     md5: str,
 ) -> Reply:
-    received_at = caller.engine.now()
+    received_at = caller.engine.log_clock.now()
     if asked.receive_request_attempt_id is not None:
         # A repeat must return the same handle, and only a first delivery's time is recorded.
-        received_at = got.entry.first_received_at if got.entry.deliveries == 1 else 0
+        first = got.entry.first_received_at + caller.engine.log_clock.skew()
+        received_at = first if got.entry.deliveries == 1 else 0
     message: Reply = {
         "MessageId": shown.message_id,
         "ReceiptHandle": receipts.handle_of(queue.name, got.token, received_at),

@@ -103,8 +103,8 @@ def _prepared(
         keys=keys,
         detect_duplicates=False,
     )
-    if fifo and (held_until := data_of(queue.settings).held_until) > now + draft.delay_ms:
-        draft.scheduled_for = held_until
+    if fifo and (held_until := data_of(queue.settings).held_until):
+        draft.delay_ms = max(draft.delay_ms, held_until - caller.engine.log_clock.now())
     return draft, reply
 
 

@@ -77,7 +77,7 @@ async def _delete(queue: Queue, asked: shapes.DeleteMessage) -> None:
 
 async def _change(caller: Caller, queue: Queue, asked: shapes.ChangeMessageVisibility) -> None:
     token, received_at = _receipt(queue, asked.receipt_handle)
-    held_ms = caller.engine.now() - received_at if received_at else 0
+    held_ms = caller.engine.log_clock.now() - received_at if received_at else 0
     lock_ms = _checked_visibility(asked.visibility_timeout, held_ms)
     try:
         if lock_ms:

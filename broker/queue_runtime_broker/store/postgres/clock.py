@@ -2,12 +2,14 @@
 
 import time
 
+from queue_runtime.uptime import uptime
+
 READ_CLOCK = "SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint"
 
 
 def ticks() -> int:
     """Milliseconds that no change to this machine's clock disturbs."""
-    return time.monotonic_ns() // 1_000_000
+    return int(uptime() * 1000)
 
 
 class DatabaseClock:

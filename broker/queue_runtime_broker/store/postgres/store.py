@@ -53,6 +53,8 @@ _READ_LOG = (
 
 
 class PostgresStore(SqlStore):
+    has_own_clock = True
+
     def __init__(self, pool: Pool, clock: Clock | None) -> None:
         self._pool = pool
         self._clock = clock
@@ -160,8 +162,10 @@ class PostgresStore(SqlStore):
             sql, (values, size) = APPEND_MANY, for_many(appends)
             if self._pool.pooled and (schema := self._pool.schema) is not None:
                 sql, values = append_many_in(schema), [*values, quoted(schema)]
-        behind = _MAX_BEHIND_MS + size // _BYTES_PER_MILLISECOND
-        tolerances = (_MAX_AHEAD_MS, behind) if self._clock is None else (None, None)
+        skews = [append.skew for append in appends if append.row is not None] or [0]
+        ahead = _MAX_AHEAD_MS + max(skews)
+        behind = _MAX_BEHIND_MS + size // _BYTES_PER_MILLISECOND - min(skews)
+        tolerances = (ahead, behind) if self._clock is None else (None, None)
         asked_at = ticks()
         rows = await connection.fetch(
             sql, FORMAT_LEVEL, *tolerances, *values, size=size, commits=commits

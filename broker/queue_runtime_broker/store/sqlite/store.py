@@ -33,6 +33,8 @@ from queue_runtime_broker.store.sqlite.writer import Writer
 
 
 class SqliteStore(SqlStore):
+    has_own_clock = False
+
     def __init__(self, writer: Writer, reader: aiosqlite.Connection, clock: Clock | None) -> None:
         self._writer = writer
         self._reader = reader

@@ -180,6 +180,12 @@ class RemoteProvider:
     async def ping(self) -> None:
         await self._call(ops.PING, None)
 
+    async def clock_warning(self) -> str | None:
+        try:
+            return await self._call(ops.CLOCK_WARNING, None) or None
+        except Unsupported:  # An earlier server has no such operation.
+            return None
+
     async def check_room(self) -> None:
         # An earlier server has no such operation.
         with suppress(Unsupported):
