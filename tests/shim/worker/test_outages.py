@@ -65,7 +65,9 @@ async def test_a_queue_that_is_turned_off_is_waited_for(database, sessions, call
 async def test_on_sqs_expired_credentials_are_read_again_from_their_file(tmp_path, monkeypatch):
     def sign_in(key):
         text = f"[default]\naws_access_key_id = {key}\naws_secret_access_key = testing\n"
-        (tmp_path / "credentials").write_text(text)
+        # Replaced whole, so that boto3 never finds it empty and looks elsewhere.
+        (tmp_path / "new").write_text(text)
+        (tmp_path / "new").replace(tmp_path / "credentials")
 
     sign_in("stale")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
