@@ -9,6 +9,7 @@ from datetime import datetime
 from queue_runtime.errors import DataDamaged, InvalidArgument, Throttled
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.loading import no_such_queue
+from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.replica import Replica
 from queue_runtime_broker.engine.snapshots import read_snapshot
 from queue_runtime_broker.history.times import ms_of, precise, time_of
@@ -48,7 +49,7 @@ class KeptLog:
 
     @classmethod
     async def of(cls, engine: Engine, name: str) -> "KeptLog":
-        queue = await engine.find_queue(name) or await engine.find_queue(f"{name}.fifo")
+        queue = await engine.directory.find(name, Dialect.NATIVE)
         if queue is None:
             raise no_such_queue(name)
         store, stream = engine.store, queue.stream

@@ -119,6 +119,9 @@ async def _drafts(
         if session_id is None or content.session_id == session_id:
             content.sent_at, content.scheduled_for, content.origin = now, 0, None
             drafts[number] = draft_of(content, detect_duplicates=False)
+            # The protocol that sent it counted its properties in its own way, and they fitted.
+            most = max(len(content.body), log.queue.settings.max_message_bytes)
+            drafts[number].size = min(drafts[number].size, most)
     return drafts
 
 

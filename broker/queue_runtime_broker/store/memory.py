@@ -198,12 +198,9 @@ class MemoryStore:
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
         return nsmallest(limit, (n for n in self._stream(stream).bodies if above < n < below))
 
-    async def find_queue(self, name: str, *, ignore_case: bool = False) -> CatalogRow | None:
+    async def find_queue(self, name: str) -> CatalogRow | None:
         self._check_open()
-        found = self.database.catalog.get(name)
-        if found is not None or not ignore_case:
-            return found
-        return next((r for r in await self.list_queues() if r.name.lower() == name.lower()), None)
+        return self.database.catalog.get(name)
 
     async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
         self._check_open()

@@ -202,8 +202,7 @@ class Store(LogReader, Protocol):
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
         """Distinct stored numbers strictly between the two, ascending."""
 
-    async def find_queue(self, name: str, *, ignore_case: bool = False) -> CatalogRow | None:
-        """With `ignore_case`, an exact match still wins."""
+    async def find_queue(self, name: str) -> CatalogRow | None: ...
 
     async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
         """The queues whose names, in lower case, are among these."""

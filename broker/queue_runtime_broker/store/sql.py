@@ -90,12 +90,10 @@ class SqlStore(ABC):
         call = queries.list_body_numbers(stream=stream, first=first, last=last, limit=limit)
         return [number for (number,) in await self._read(call)]
 
-    async def find_queue(self, name: str, *, ignore_case: bool = False) -> CatalogRow | None:
+    async def find_queue(self, name: str) -> CatalogRow | None:
         if not _is_storable(name):
             return None
         rows = await self._read(queries.find_queue(name=name))
-        if not rows and ignore_case:
-            rows = await self._read(queries.find_queue_in_any_case(lowered=name.lower()))
         return CatalogRow(*rows[0]) if rows else None
 
     async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:

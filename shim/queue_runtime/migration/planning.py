@@ -9,6 +9,7 @@ from queue_runtime.definitions import QueueDefinition, QueueStats, checked_queue
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.limits import MAX_MESSAGE_BYTES
 from queue_runtime.migration import findings, fitting
+from queue_runtime.migration.findings import Survey
 from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
 from queue_runtime.migration.side import Side
 
@@ -46,7 +47,7 @@ class Draft:
     exists: bool
     findings: list[Finding]
 
-    def make_room(self, survey: findings.Survey) -> None:
+    def make_room(self, survey: Survey) -> None:
         """Raise a new queue's limits to what the source holds. A queue can be over its own, since
         protocols count sizes differently, settling adds properties, and limits can be lowered."""
         needs = {

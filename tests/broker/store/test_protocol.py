@@ -230,14 +230,14 @@ async def test_the_catalog(store, name):
     upper, lower = Stream(store), Stream(store)
     upper_row = await upper.change_catalog("create", f"{name}-B")
     assert await store.find_queue(f"{name}-b") is None
-    assert await store.find_queue(f"{name}-b", ignore_case=True) == upper_row
+    assert await store.find_queues_in_any_case([f"{name}-b"]) == [upper_row]
     await lower.change_catalog("create", f"{name}-b")
     lower_row = await lower.change_catalog("update", f"{name}-b", b'{"ttl":1}')
-    assert await store.find_queue(f"{name}-b", ignore_case=True) == lower_row
+    assert set(await store.find_queues_in_any_case([f"{name}-b"])) == {upper_row, lower_row}
     last_row = await Stream(store).change_catalog("create", f"{name}-a")
     listed = [row for row in await store.list_queues() if row.name.startswith(name)]
     assert listed == [upper_row, last_row, lower_row]
-    assert await store.find_queue("\0\ud800", ignore_case=True) is None
+    assert await store.find_queue("\0\ud800") is None
 
 
 async def test_a_name_goes_to_one_of_its_racing_creators(connect, name):

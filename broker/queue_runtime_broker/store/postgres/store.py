@@ -194,12 +194,7 @@ class PostgresStore(SqlStore):
             self._pool.release(connection, self._pool.locking)
 
     async def _lock(self, streams: Sequence[int]) -> Connection:
-        # Everyone locks in one order, so there is no deadlock.
-        ordered = ",".join(f"{stream:d}" for stream in sorted(set(streams)))
-        lock = (
-            f"SELECT qrt_lock_v1({FORMAT_LEVEL}, '{{{ordered}}}', "
-            f"{common.LOCK_WAIT_SECONDS * 1000:.0f}, {IDLE_HOLDER_SECONDS * 1000:.0f})"
-        )
+        lock = _locking(streams)
         retried = False
         while True:
             connection = await self._pool.acquire(self._pool.locking)
@@ -230,6 +225,9 @@ class _PostgresTransaction:
             if verdict is not Verdict.ACCEPTED:
                 return verdict
         for change in catalog:
+            if change.guard:
+                # This lock comes last and its holder waits for no other, so there is no deadlock.
+                await self._connection.execute(_locking([change.guard.lock]))
             try:
                 await _run(self._connection, procedures.change_catalog([change]))
             except errors.NameRace:
@@ -237,6 +235,15 @@ class _PostgresTransaction:
         await self._connection.execute("COMMIT", commits=True)
         self._store._announce(appends, verdicts)
         return Verdict.ACCEPTED
+
+
+def _locking(streams: Sequence[int]) -> str:
+    # Everyone locks in one order, so there is no deadlock.
+    ordered = ",".join(f"{stream:d}" for stream in sorted(set(streams)))
+    return (
+        f"SELECT qrt_lock_v1({FORMAT_LEVEL}, '{{{ordered}}}', "
+        f"{common.LOCK_WAIT_SECONDS * 1000:.0f}, {IDLE_HOLDER_SECONDS * 1000:.0f})"
+    )
 
 
 async def _roll_back(connection: Connection) -> None:
