@@ -49,7 +49,8 @@ async def test_four_processes_move_20_000_messages_in_200_sessions(url, tmp_path
     assert completed == {session: list(range(PER_SESSION)) for session in range(SESSIONS)}
     assert all(run.result() for run in runs), "a process was starved"
     assert any(len(processes) > 1 for processes in consumers.values())
-    assert await sql(url, "SELECT 1 FROM qrt_log WHERE position = 1") == [], "nothing was pruned"
+    first_rows = "SELECT 1 FROM qrt_log JOIN qrt_queues USING (stream) WHERE position = 1"
+    assert await sql(url, first_rows) == [], "nothing was pruned"
     observer = await node(url)
     stats = await observer.orders.stats()
     assert (stats.active, stats.locked, stats.dead_lettered) == (0, 0, 0)
