@@ -54,8 +54,9 @@ def get(port, path):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with ServerThread(keys=[KEY]) as server:
+def server(tmp_path_factory):
+    database = f"sqlite:///{tmp_path_factory.mktemp('server')}/queues.db"
+    with ServerThread(keys=[KEY], database=database) as server:
         yield server
 
 
