@@ -45,6 +45,9 @@ def boot_id_of(clock: Clock | None) -> str | None:
     if not is_system(clock):
         return None
     try:
+        # Tools such as libfaketime give one process a false uptime, which it must not share.
+        if abs(float(Path("/proc/uptime").read_text().split()[0]) - uptime()) > 1:
+            return None
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         # A container can have an uptime of its own.
         offsets = Path("/proc/self/timens_offsets")

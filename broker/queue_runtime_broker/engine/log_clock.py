@@ -80,6 +80,7 @@ class LogClock:
         """A step forward that may have been a pause of this machine, which uptime missed."""
         self._record: ClockRecord | None = None
         self._unsaved = False
+        self._saving = asyncio.Lock()
         self._wake = asyncio.Event()
 
     def now(self, stream: int = 0) -> int:
@@ -214,16 +215,18 @@ class LogClock:
         self._wake.set()
 
     async def save(self) -> None:
-        self.now()
-        if not self._unsaved:
-            return
-        await self.refresh()
-        self._unsaved = False
-        try:
-            self._record = await RECORD.update(self._store, self._merged_into, self._random)
-        except BaseException:
-            self._unsaved = True
-            raise
+        """Returns once all that is known is stored, so a closing process can rely on it."""
+        async with self._saving:
+            self.now()
+            if not self._unsaved:
+                return
+            await self.refresh()
+            self._unsaved = False
+            try:
+                self._record = await RECORD.update(self._store, self._merged_into, self._random)
+            except BaseException:
+                self._unsaved = True
+                raise
 
     def _merged_into(self, record: ClockRecord | None) -> ClockRecord:
         record = record or ClockRecord()

@@ -34,7 +34,6 @@ async def orders(request, node, sqlite_url, clock):
         return nodes[-1].orders
 
     async def step(seconds):
-        await nodes[-1].engine.log_clock.save()
         if request.param == "short-lived":
             await nodes[-1].client.close()
         clock.step(seconds)
@@ -148,7 +147,7 @@ async def test_running_and_new_processes_agree(node, url, clock, step):
     holder, rival = await created(node, url, clock=clock), await node(url, clock=clock)
     await holder.orders.send("a")
     await holder.orders.receive()
-    await holder.engine.log_clock.save()
+    await (await node(url, clock=clock)).client.close()  # By now the boot's uptime is stored.
     clock.step(step)
     clock.advance(29)
     for other in (rival, await node(url, clock=clock)):
@@ -244,6 +243,15 @@ async def test_one_write_with_the_system_clock_an_hour_ahead_does_no_harm(node, 
     (later,) = await right.orders.peek(9)
     assert timedelta(seconds=540) < later.scheduled_for - datetime.now(UTC) < timedelta(seconds=601)
     assert await right.faults() == []
+
+
+async def test_a_process_with_a_false_uptime_expires_nothing(node, sqlite_url, monkeypatch):
+    first = await created(node, sqlite_url)
+    await first.orders.send(qr.Message("kept", ttl=600))
+    await first.client.close()
+    real = time.clock_gettime
+    monkeypatch.setattr(time, "clock_gettime", lambda which: real(which) + HOUR)
+    assert await (await node(sqlite_url)).bodies() == ["kept"]
 
 
 class TestPostgres:
