@@ -16,9 +16,9 @@ from benchmarks.harness import (
     resident_megabytes,
     run_async,
 )
-from queue_runtime.messages import new_message_id
-from queue_runtime.provider import Action, Settlement, Source
-from queue_runtime.requests import RequestPool
+from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._model.messages import new_message_id
+from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.store.opening import open_store

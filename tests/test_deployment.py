@@ -19,9 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import queue_runtime as qr
 from queue_runtime import errors
-from queue_runtime.options import VARIABLES as CLIENT_VARIABLES
+from queue_runtime._client.options import VARIABLES as CLIENT_VARIABLES
 from queue_runtime_broker.cli.main import app
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server import config
 from queue_runtime_broker.server.addresses import note_running
 from tests.support.documents import ROOT

@@ -8,9 +8,9 @@ from uuid import UUID
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
+from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.opening import open_store, upgrade_database
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"

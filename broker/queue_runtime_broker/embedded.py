@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TypeVar
 
-from queue_runtime.capabilities import Capabilities
-from queue_runtime.definitions import QueueDefinition, QueueStats, differences_from
-from queue_runtime.errors import InvalidArgument, LockLost, OutcomeUnknown, QueueExists
-from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, ReplayStep
-from queue_runtime.messages import Message, ReceivedMessage, SendResult, carried_size
-from queue_runtime.provider import (
+from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
+from queue_runtime._model.history import (
+    HistoryPage,
+    HistoryQuery,
+    PastQueue,
+    ReplayQuery,
+    ReplayStep,
+)
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, carried_size
+from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
+from queue_runtime._providers.protocol import (
     Action,
     ProviderOptions,
     Relay,
@@ -18,14 +24,14 @@ from queue_runtime.provider import (
     Settlement,
     Source,
 )
-from queue_runtime.providers.broker_capabilities import BROKER_CAPABILITIES
+from queue_runtime.errors import InvalidArgument, LockLost, OutcomeUnknown, QueueExists
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.records import DELAYED, SCHEDULED
 from queue_runtime_broker.core.settings import Settings, milliseconds
+from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
+from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.content import Content, Delivery, draft_of, note_of
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import replay_step

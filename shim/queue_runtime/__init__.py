@@ -12,27 +12,46 @@ if TYPE_CHECKING:
     from queue_runtime import strategies as strategies
     from queue_runtime import sync as sync
     from queue_runtime import telemetry as telemetry
-    from queue_runtime.capabilities import Capabilities as Capabilities
-    from queue_runtime.capabilities import Support as Support
-    from queue_runtime.client import Client as Client
-    from queue_runtime.connecting import connect as connect
-    from queue_runtime.crypto.cipher import CryptoProvider as CryptoProvider
-    from queue_runtime.crypto.config import CryptoConfig as CryptoConfig
-    from queue_runtime.crypto.config import PlaintextPolicy as PlaintextPolicy
-    from queue_runtime.crypto.errors import KeyStoreUnavailable as KeyStoreUnavailable
-    from queue_runtime.crypto.errors import NonceStoreUnavailable as NonceStoreUnavailable
-    from queue_runtime.crypto.errors import VerificationFailed as VerificationFailed
-    from queue_runtime.crypto.key_file import FileKeyProvider as FileKeyProvider
-    from queue_runtime.crypto.key_vault import KeyVaultKeyProvider as KeyVaultKeyProvider
-    from queue_runtime.crypto.keys import InMemoryKeyProvider as InMemoryKeyProvider
-    from queue_runtime.crypto.keys import Key as Key
-    from queue_runtime.crypto.keys import KeyProvider as KeyProvider
-    from queue_runtime.crypto.keys import KeySet as KeySet
-    from queue_runtime.crypto.secrets_manager import (
+    from queue_runtime._client.client import Client as Client
+    from queue_runtime._client.connect import connect as connect
+    from queue_runtime._client.health import Health as Health
+    from queue_runtime._client.health import QueueHealth as QueueHealth
+    from queue_runtime._client.health import Resources as Resources
+    from queue_runtime._client.queue import Queue as Queue
+    from queue_runtime._client.receivers import DeadLetters as DeadLetters
+    from queue_runtime._client.receivers import Receiver as Receiver
+    from queue_runtime._client.receivers import Session as Session
+    from queue_runtime._crypto.cipher import CryptoProvider as CryptoProvider
+    from queue_runtime._crypto.config import CryptoConfig as CryptoConfig
+    from queue_runtime._crypto.config import PlaintextPolicy as PlaintextPolicy
+    from queue_runtime._crypto.errors import KeyStoreUnavailable as KeyStoreUnavailable
+    from queue_runtime._crypto.errors import NonceStoreUnavailable as NonceStoreUnavailable
+    from queue_runtime._crypto.errors import VerificationFailed as VerificationFailed
+    from queue_runtime._crypto.keys.file import FileKeyProvider as FileKeyProvider
+    from queue_runtime._crypto.keys.key_set import InMemoryKeyProvider as InMemoryKeyProvider
+    from queue_runtime._crypto.keys.key_set import Key as Key
+    from queue_runtime._crypto.keys.key_set import KeyProvider as KeyProvider
+    from queue_runtime._crypto.keys.key_set import KeySet as KeySet
+    from queue_runtime._crypto.keys.key_vault import KeyVaultKeyProvider as KeyVaultKeyProvider
+    from queue_runtime._crypto.keys.secrets_manager import (
         SecretsManagerKeyProvider as SecretsManagerKeyProvider,
     )
-    from queue_runtime.definitions import QueueDefinition as QueueDefinition
-    from queue_runtime.definitions import QueueStats as QueueStats
+    from queue_runtime._middleware.resilience import CircuitBreaker as CircuitBreaker
+    from queue_runtime._middleware.resilience import CircuitState as CircuitState
+    from queue_runtime._middleware.resilience import RetryPolicy as RetryPolicy
+    from queue_runtime._model.capabilities import Capabilities as Capabilities
+    from queue_runtime._model.capabilities import Support as Support
+    from queue_runtime._model.definitions import QueueDefinition as QueueDefinition
+    from queue_runtime._model.definitions import QueueStats as QueueStats
+    from queue_runtime._model.history import HistoryEvent as HistoryEvent
+    from queue_runtime._model.history import HistoryPage as HistoryPage
+    from queue_runtime._model.history import PastQueue as PastQueue
+    from queue_runtime._model.messages import Message as Message
+    from queue_runtime._model.messages import ReceivedMessage as ReceivedMessage
+    from queue_runtime._model.messages import SendResult as SendResult
+    from queue_runtime._worker.context import Context as Context
+    from queue_runtime._worker.context import Reject as Reject
+    from queue_runtime._worker.worker import Worker as Worker
     from queue_runtime.errors import BatchFailed as BatchFailed
     from queue_runtime.errors import CircuitOpen as CircuitOpen
     from queue_runtime.errors import ConnectionFailed as ConnectionFailed
@@ -55,39 +74,20 @@ if TYPE_CHECKING:
     from queue_runtime.errors import TransientError as TransientError
     from queue_runtime.errors import Unauthorized as Unauthorized
     from queue_runtime.errors import Unsupported as Unsupported
-    from queue_runtime.health import Health as Health
-    from queue_runtime.health import QueueHealth as QueueHealth
-    from queue_runtime.health import Resources as Resources
-    from queue_runtime.history import HistoryEvent as HistoryEvent
-    from queue_runtime.history import HistoryPage as HistoryPage
-    from queue_runtime.history import PastQueue as PastQueue
-    from queue_runtime.messages import Message as Message
-    from queue_runtime.messages import ReceivedMessage as ReceivedMessage
-    from queue_runtime.messages import SendResult as SendResult
-    from queue_runtime.queues import Queue as Queue
-    from queue_runtime.receivers import DeadLetters as DeadLetters
-    from queue_runtime.receivers import Receiver as Receiver
-    from queue_runtime.receivers import Session as Session
-    from queue_runtime.resilience import CircuitBreaker as CircuitBreaker
-    from queue_runtime.resilience import CircuitState as CircuitState
-    from queue_runtime.resilience import RetryPolicy as RetryPolicy
-    from queue_runtime.worker.context import Context as Context
-    from queue_runtime.worker.context import Reject as Reject
-    from queue_runtime.worker.worker import Worker as Worker
 
 _MODULES = ("migration", "strategies", "sync", "telemetry")
 _NAMES = {
-    "capabilities": ["Capabilities", "Support"],
-    "client": ["Client"],
-    "connecting": ["connect"],
-    "crypto.cipher": ["CryptoProvider"],
-    "crypto.config": ["CryptoConfig", "PlaintextPolicy"],
-    "crypto.errors": ["KeyStoreUnavailable", "NonceStoreUnavailable", "VerificationFailed"],
-    "crypto.key_file": ["FileKeyProvider"],
-    "crypto.key_vault": ["KeyVaultKeyProvider"],
-    "crypto.keys": ["InMemoryKeyProvider", "Key", "KeyProvider", "KeySet"],
-    "crypto.secrets_manager": ["SecretsManagerKeyProvider"],
-    "definitions": ["QueueDefinition", "QueueStats"],
+    "_model.capabilities": ["Capabilities", "Support"],
+    "_client.client": ["Client"],
+    "_client.connect": ["connect"],
+    "_crypto.cipher": ["CryptoProvider"],
+    "_crypto.config": ["CryptoConfig", "PlaintextPolicy"],
+    "_crypto.errors": ["KeyStoreUnavailable", "NonceStoreUnavailable", "VerificationFailed"],
+    "_crypto.keys.file": ["FileKeyProvider"],
+    "_crypto.keys.key_vault": ["KeyVaultKeyProvider"],
+    "_crypto.keys.key_set": ["InMemoryKeyProvider", "Key", "KeyProvider", "KeySet"],
+    "_crypto.keys.secrets_manager": ["SecretsManagerKeyProvider"],
+    "_model.definitions": ["QueueDefinition", "QueueStats"],
     "errors": [
         "BatchFailed",
         "CircuitOpen",
@@ -112,14 +112,14 @@ _NAMES = {
         "Unauthorized",
         "Unsupported",
     ],
-    "health": ["Health", "QueueHealth", "Resources"],
-    "history": ["HistoryEvent", "HistoryPage", "PastQueue"],
-    "messages": ["Message", "ReceivedMessage", "SendResult"],
-    "queues": ["Queue"],
-    "receivers": ["DeadLetters", "Receiver", "Session"],
-    "resilience": ["CircuitBreaker", "CircuitState", "RetryPolicy"],
-    "worker.context": ["Context", "Reject"],
-    "worker.worker": ["Worker"],
+    "_client.health": ["Health", "QueueHealth", "Resources"],
+    "_model.history": ["HistoryEvent", "HistoryPage", "PastQueue"],
+    "_model.messages": ["Message", "ReceivedMessage", "SendResult"],
+    "_client.queue": ["Queue"],
+    "_client.receivers": ["DeadLetters", "Receiver", "Session"],
+    "_middleware.resilience": ["CircuitBreaker", "CircuitState", "RetryPolicy"],
+    "_worker.context": ["Context", "Reject"],
+    "_worker.worker": ["Worker"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from queue_runtime.messages import SendResult
+    from queue_runtime._model.messages import SendResult
 
 
 class QueueError(Exception):

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from queue_runtime import checks
-from queue_runtime.checks import Duration
+from queue_runtime._model import validation
+from queue_runtime._model.limits import MAX_ID_LENGTH
+from queue_runtime._model.messages import Message
+from queue_runtime._model.validation import Duration
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MAX_ID_LENGTH
-from queue_runtime.messages import Message
 
 __all__ = ["SessionStrategy", "by_entity", "by_repository", "by_time_window"]
 
@@ -60,13 +60,13 @@ def by_time_window(
 
     Windows count from the Unix epoch. A message belongs to the time it is sent, or `time_of(it)`.
     """
-    length = checks.seconds("window", window, 1)
+    length = validation.seconds("window", window, 1)
     if length != int(length):
         raise InvalidArgument(f"window must be whole seconds, not {length}")
 
     def window_session(message: Message) -> str:
         moment = time_of(message) if time_of else datetime.now(UTC)
-        seconds = checks.aware_time("the result of time_of", moment).timestamp()
+        seconds = validation.aware_time("the result of time_of", moment).timestamp()
         return f"{datetime.fromtimestamp(seconds // length * length, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
     return window_session

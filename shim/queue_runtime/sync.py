@@ -12,13 +12,15 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from queue_runtime import blocking, client, connecting, queues, receivers
-from queue_runtime.checks import Duration
+from queue_runtime._client import client, loop_thread, receivers
+from queue_runtime._client import connect as connecting
+from queue_runtime._client import queue as queues
+from queue_runtime._model.validation import Duration
+from queue_runtime._worker import worker
+from queue_runtime._worker.handlers import Handler, WorkerBackoff
+from queue_runtime._worker.signals import stop_on_sigterm
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.strategies import SessionStrategy
-from queue_runtime.worker import worker
-from queue_runtime.worker.handlers import Handler, WorkerBackoff
-from queue_runtime.worker.signals import stop_on_sigterm
 
 __all__ = ["Client", "DeadLetters", "Queue", "Receiver", "Session", "Worker", "connect"]
 
@@ -37,7 +39,7 @@ def _blocking(
     def call(self: _Facade[Any], /, *arguments: P.args, **keywords: P.kwargs) -> T:
         given: Any = map(_consumed, arguments)
         named: Any = {name: _consumed(value) for name, value in keywords.items()}
-        return blocking.wait_for(method(self._async, *given, **named))
+        return loop_thread.wait_for(method(self._async, *given, **named))
 
     functools.update_wrapper(call, method)
     return call
@@ -92,7 +94,7 @@ class Session(Receiver[receivers.Session]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        blocking.wait_for(self._async.__aexit__(kind))
+        loop_thread.wait_for(self._async.__aexit__(kind))
 
 
 class Queue(Receiver[queues.Queue]):
@@ -112,7 +114,7 @@ class Queue(Receiver[queues.Queue]):
         return DeadLetters(self._async.dead_letters)
 
     def accept_session(self, session_id: str | None = None, wait: Duration = 0) -> Session | None:
-        session = blocking.wait_for(self._async.accept_session(session_id, wait))
+        session = loop_thread.wait_for(self._async.accept_session(session_id, wait))
         return None if session is None else Session(session)
 
 
@@ -136,7 +138,7 @@ class Client(_Facade[client.Client]):
 
     def close(self) -> None:
         _open_clients.discard(self._async)
-        blocking.wait_for(self._async.close())
+        loop_thread.wait_for(self._async.close())
 
 
 class Worker:
@@ -157,7 +159,7 @@ class Worker:
     def run(self) -> None:
         """Work until `stop()` or SIGTERM. Ctrl-C also lets running handlers finish first."""
         with stop_on_sigterm(self.stop):
-            running = blocking.submit(self._async.run())
+            running = loop_thread.submit(self._async.run())
             try:
                 running.result()
             except KeyboardInterrupt:
@@ -177,7 +179,7 @@ def _connecting(
 ) -> Callable[P, Client]:
     def connect(*arguments: P.args, **keywords: P.kwargs) -> Client:
         """Open a client with the arguments of `qr.connect`. Use `with`, or call `close()`."""
-        opened = blocking.wait_for(open_client(*arguments, **keywords))
+        opened = loop_thread.wait_for(open_client(*arguments, **keywords))
         _open_clients.add(opened)
         return Client(opened)
 
@@ -193,4 +195,4 @@ def _close_open_clients() -> None:
         if opened._link.guard is not None:
             # Whatever returned is durable already, so a failure here loses nothing.
             with suppress(Exception):
-                blocking.submit(opened.close()).result(_EXIT_SECONDS)
+                loop_thread.submit(opened.close()).result(_EXIT_SECONDS)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.connecting import open_client
+from queue_runtime._client.connect import open_client
 
 on_shared_loop = pytest.mark.asyncio(loop_scope="session")
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 
 
 @dataclass

@@ -36,7 +36,7 @@ async def test_creating_a_session_queue_finds_its_fifo_namesake(rig):
 async def test_at_the_bound_on_remembered_ids_a_send_is_refused_and_none_is_forgotten(
     rig, monkeypatch
 ):
-    monkeypatch.setattr("queue_runtime_broker.core.sending.MAX_DUPLICATE_KEYS", 2)
+    monkeypatch.setattr("queue_runtime_broker.core.decisions.sending.MAX_DUPLICATE_KEYS", 2)
     queue = await rig.queue(duplicate_window=600)
     first, second, third = (qr.Message(id, message_id=id) for id in "abc")
     await queue.send(first)
@@ -49,7 +49,7 @@ async def test_at_the_bound_on_remembered_ids_a_send_is_refused_and_none_is_forg
 async def test_at_the_bound_on_sessions_a_new_one_is_refused_and_no_state_is_forgotten(
     rig, monkeypatch
 ):
-    monkeypatch.setattr("queue_runtime_broker.core.lookups.MAX_SESSIONS", 1)
+    monkeypatch.setattr("queue_runtime_broker.core.decisions.guards.MAX_SESSIONS", 1)
     queue = await rig.queue(sessions=True)
     async with await queue.accept_session("kept") as session:
         await session.set_state(b"state")

@@ -4,7 +4,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.opening import open_store
 from tests.broker.engine.helpers import make, sending
 from tests.support.stores import sql

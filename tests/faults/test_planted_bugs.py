@@ -3,19 +3,20 @@
 import pytest
 from msgspec.structs import replace
 
+from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import Throttled
-from queue_runtime.provider import Request
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core import decide, evolve, receiving, requests, sending, settling
+from queue_runtime_broker.core import decide, evolve
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.records import READY
-from queue_runtime_broker.core.state import QueueState
+from queue_runtime_broker.core.decisions import idempotency, receiving, sending, settling
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.embedded import EmbeddedProvider
-from queue_runtime_broker.engine import recovery
-from queue_runtime_broker.engine.deadline_timer import DeadlineTimer
+from queue_runtime_broker.engine.background.housekeeping import Housekeeping
+from queue_runtime_broker.engine.background.retention import Retention
+from queue_runtime_broker.engine.commit import recovery
+from queue_runtime_broker.engine.commit.deadline_timer import DeadlineTimer
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.engine.housekeeping import Housekeeping
-from queue_runtime_broker.engine.retention import Retention
 from queue_runtime_broker.store.protocol import Verdict
 from tests.faults.checker import RULES
 from tests.faults.simulated.simulation import simulate
@@ -195,7 +196,7 @@ def message_ids_are_forgotten(patch):
 
 @caught_as("duplicated")
 def requests_are_forgotten(patch):
-    patch.setattr(requests, "earlier_answer", lambda *_: None)
+    patch.setattr(idempotency, "earlier_answer", lambda *_: None)
 
 
 @caught_as("mistimed")

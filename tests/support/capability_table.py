@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from queue_runtime.capabilities import FEATURES
-from queue_runtime.providers.broker_capabilities import BROKER_CAPABILITIES
-from queue_runtime.providers.servicebus.capabilities import STANDARD
-from queue_runtime.providers.sqs.capabilities import ALONE, WITH_STATE
+from queue_runtime._model.capabilities import FEATURES
+from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
+from queue_runtime._providers.servicebus.capabilities import STANDARD
+from queue_runtime._providers.sqs.capabilities import ALONE, WITH_STATE
 
 PAGE = Path(__file__).parents[2] / "docs" / "providers.md"
 COLUMNS = {

@@ -5,7 +5,7 @@ import inspect
 import time
 from collections import defaultdict
 
-from queue_runtime.link import link_of
+from queue_runtime._client.connection import link_of
 
 
 class Faults:

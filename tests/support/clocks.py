@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 
 HOUR = 3600
 

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 
 import queue_runtime as qr
-from queue_runtime.connecting import open_client
-from queue_runtime.link import link_of
+from queue_runtime._client.connect import open_client
+from queue_runtime._client.connection import link_of
 
 KEY = bytes(range(32))
 OTHER_KEY = bytes(range(32, 64))
@@ -87,7 +87,7 @@ class Rig:
             return provider
 
         with self._monkeypatch.context() as patch:
-            patch.setattr("queue_runtime.link._open_provider", lend)
+            patch.setattr("queue_runtime._client.connection._open_provider", lend)
             crypto = qr.CryptoConfig(keys or one_key(), **settings)
             client = await open_client("memory://", clock=self.clock, crypto=crypto, retry=False)
         self.clients.append(client)

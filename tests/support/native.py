@@ -8,7 +8,7 @@ import uuid
 from base64 import b64encode
 from typing import Any, NamedTuple
 
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 
 ADMIN = Key("admin", "s3cret/with:odd@characters")
 SENDER = Key("sender", "sender-secret", ["send"])

@@ -5,7 +5,7 @@ import uuid
 
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 
 ADMIN = Key("admin", "admin/secret+1=")
 SENDER = Key("sender", "sender-secret", ["send"])

@@ -17,7 +17,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import ClientError
 from defusedxml import ElementTree
 
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 
 KEYS = {
     "admin": Key("admin", "admin/secret+1"),

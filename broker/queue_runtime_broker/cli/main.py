@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.cli import (
+from queue_runtime_broker.cli.commands import (
     capabilities,
     database,
     dead_letters,
@@ -21,16 +21,15 @@ from queue_runtime_broker.cli import (
     history,
     keys,
     migration,
-    output,
     peek,
     prune,
     queues,
     receive,
     send,
     serve,
-    streams,
     work,
 )
+from queue_runtime_broker.cli.support import output, streams
 
 INTERRUPTED = 130
 

@@ -5,11 +5,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from queue_runtime.limits import MAX_BATCH_MESSAGES
-from queue_runtime.provider import Action, Request
+from queue_runtime._model.limits import MAX_BATCH_MESSAGES
+from queue_runtime._providers.protocol import Action, Request
 from queue_runtime_broker.core.events import Event
-from queue_runtime_broker.core.records import Entry
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.state.records import Entry
 
 R = TypeVar("R")
 

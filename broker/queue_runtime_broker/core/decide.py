@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from queue_runtime_broker.core import (
+from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.commands import Caller, Command, Decision
+from queue_runtime_broker.core.decisions import (
     administration,
+    idempotency,
     receiving,
-    requests,
     sending,
     sessions,
     settling,
 )
-from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Caller, Command, Decision
 from queue_runtime_broker.core.events import Event, Touched
-from queue_runtime_broker.core.state import QueueState
+from queue_runtime_broker.core.state.queue_state import QueueState
 
 R = TypeVar("R")
 
@@ -32,7 +32,7 @@ _DECISIONS: dict[type, Callable[[QueueState, Any, int, Caller], Decision[Any]]] 
     cmd.AcceptSession: sessions.accept,
     cmd.RenewSession: sessions.renew,
     cmd.CloseSession: sessions.close,
-    cmd.Withdraw: requests.withdraw,
+    cmd.Withdraw: idempotency.withdraw,
     cmd.SetSessionState: sessions.set_state,
     cmd.FindSessionState: sessions.find_state,
     cmd.ListSessions: sessions.list_sessions,
@@ -53,9 +53,9 @@ def decide(state: QueueState, command: Command[R], now: int, caller: Caller) -> 
     """Raises a `QueueError` to refuse."""
     decision: Decision[R] | None = None
     if request := command.request:
-        slot = requests.slot_of(type(command), caller.name, request.slot)
-        if answer := requests.earlier_answer(state, slot, request, now):
-            decision = requests.repeat(state, command, now, slot, answer)
+        slot = idempotency.slot_of(type(command), caller.name, request.slot)
+        if answer := idempotency.earlier_answer(state, slot, request, now):
+            decision = idempotency.repeat(state, command, now, slot, answer)
     if decision is not None:
         sign(state, decision.events, command, now, caller)
         return decision
@@ -63,7 +63,7 @@ def decide(state: QueueState, command: Command[R], now: int, caller: Caller) -> 
     changes = bool(decision.events)
     sign(state, decision.events, command, now, caller)
     if request and changes:
-        decision.events += requests.to_remember(
+        decision.events += idempotency.to_remember(
             slot, request.number, command, decision.reply, caller
         )
     return decision

@@ -7,7 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.records import (
+from queue_runtime_broker.core.settings import ANSWER_WINDOW_MS
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     DEFERRED,
     DELAYED,
@@ -22,8 +24,6 @@ from queue_runtime_broker.core.records import (
     Reason,
     Session,
 )
-from queue_runtime_broker.core.settings import ANSWER_WINDOW_MS
-from queue_runtime_broker.core.state import QueueState
 from queue_runtime_broker.core.tokens import session_key
 
 _OTHER_REASON_KEYS = range(3, 256)

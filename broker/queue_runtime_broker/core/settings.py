@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from queue_runtime import limits
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model import limits
+from queue_runtime._model.definitions import QueueDefinition
 
 MAX_SESSIONS = 1_000_000
 MAX_DUPLICATE_KEYS = 10_000_000

@@ -6,22 +6,22 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from queue_runtime.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Caller, Draft
-from queue_runtime_broker.core.records import Entry
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
-from queue_runtime_broker.core.state import QueueState
-from queue_runtime_broker.engine.calls import closed
-from queue_runtime_broker.engine.committer import Committer
-from queue_runtime_broker.engine.disk import Disk
-from queue_runtime_broker.engine.locked import commit_locked
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import Entry
+from queue_runtime_broker.engine.commit.admission import closed
+from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.locked import commit_locked
+from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.names import check_free, creation_lock, namesakes_of
-from queue_runtime_broker.engine.replica import Replica
-from queue_runtime_broker.engine.round import Round
+from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.engine.stream import Stream
 from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, NameGuard
 
 R = TypeVar("R")

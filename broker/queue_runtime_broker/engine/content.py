@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from queue_runtime import checks, limits
-from queue_runtime import properties as typed
+from queue_runtime._model import limits, validation
+from queue_runtime._model import properties as typed
+from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import MessageTooLarge, StorageError
-from queue_runtime.properties import Properties, PropertyValue
 from queue_runtime_broker.core.commands import Draft, Grant, Note
-from queue_runtime_broker.core.records import (
+from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     EXPIRED_REASON,
     MAX_DELIVERIES_REASON,
@@ -97,9 +97,9 @@ def draft_of(
     """
     message_id, session_id = content.message_id, content.session_id
     # Only the ids reach SQL and the log as text, where one bad string would fail a whole commit.
-    checks.text("message_id", message_id, limits.MAX_ID_LENGTH, empty=False)
+    validation.text("message_id", message_id, limits.MAX_ID_LENGTH, empty=False)
     if session_id is not None:
-        checks.text("session_id", session_id, limits.MAX_ID_LENGTH)
+        validation.text("session_id", session_id, limits.MAX_ID_LENGTH)
     if size is None:
         size = len(content.body) + (typed.size_of(content.properties) if content.properties else 0)
     properties = content.properties
@@ -124,7 +124,7 @@ def note_of(
     """A dead-letter reason, properties to change, or both."""
     for name, text in (("reason", reason), ("description", description)):
         if text is not None:
-            checks.text(name, text, limits.MAX_REASON_LENGTH)
+            validation.text(name, text, limits.MAX_REASON_LENGTH)
     changed = typed.checked(properties or {})
     if typed.size_of(changed) > _MAX_NOTE_BYTES:
         raise MessageTooLarge(f"changed properties are limited to {_MAX_NOTE_BYTES:,} bytes")

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from queue_runtime.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import DataDamaged, InvalidArgument, QueueNotFound
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
-from queue_runtime_broker.engine.loading import no_such_queue
+from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.runtime import Runtime
 

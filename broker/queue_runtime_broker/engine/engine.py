@@ -5,31 +5,31 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from queue_runtime.clock import Clock, SystemClock
-from queue_runtime.definitions import checked_queue_name
+from queue_runtime._model.clock import Clock, SystemClock
+from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueError
-from queue_runtime_broker.core.administration import summarize
 from queue_runtime_broker.core.commands import Draft, Summary
-from queue_runtime_broker.core.records import Entry
+from queue_runtime_broker.core.decisions.administration import summarize
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.calls import Calls, closed
+from queue_runtime_broker.core.state.records import Entry
+from queue_runtime_broker.engine.background.follower import Upkeep
+from queue_runtime_broker.engine.background.forwarding import Forwarder
+from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
+from queue_runtime_broker.engine.background.housekeeping import Housekeeping
+from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
-from queue_runtime_broker.engine.committer import Committer
+from queue_runtime_broker.engine.commit.admission import Calls, closed
+from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.failures import Failures
+from queue_runtime_broker.engine.commit.loading import no_such_queue
+from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.directory import Directory
-from queue_runtime_broker.engine.disk import Disk
-from queue_runtime_broker.engine.failures import Failures
-from queue_runtime_broker.engine.forwarding import Forwarder
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.engine.history_limits import HistoryLimits, Limits
-from queue_runtime_broker.engine.housekeeping import Housekeeping
-from queue_runtime_broker.engine.loading import no_such_queue
 from queue_runtime_broker.engine.options import EngineOptions
-from queue_runtime_broker.engine.replica import Replica
-from queue_runtime_broker.engine.retention import Retention
+from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.engine.stream import Stream
-from queue_runtime_broker.engine.upkeep import Upkeep
-from queue_runtime_broker.engine.wall_time import summary_in_wall_time
 from queue_runtime_broker.store.protocol import Store
 
 __all__ = ["Engine", "EngineOptions", "QueueInfo"]

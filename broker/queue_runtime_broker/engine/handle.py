@@ -5,17 +5,17 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from queue_runtime import checks, limits
+from queue_runtime._model import limits, validation
+from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
-from queue_runtime.provider import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Command, Grant
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.bodies import read_payloads
-from queue_runtime_broker.engine.call import Call
-from queue_runtime_broker.engine.calls import Calls
+from queue_runtime_broker.engine.commit.admission import Calls
+from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.content import Content, Delivery, delivery_of, note_of
-from queue_runtime_broker.engine.replica import Replica
+from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 
 logger = logging.getLogger("queue_runtime.broker")
@@ -220,7 +220,7 @@ class QueueHandle:
         return await self._find(await self.stream_id(), message_id)
 
     async def _find(self, stream: int, message_id: str) -> list[int]:
-        checks.text("message_id", message_id, limits.MAX_ID_LENGTH)
+        validation.text("message_id", message_id, limits.MAX_ID_LENGTH)
         store = self._runtime.store
         return await store.find_messages(stream, message_id, limits.MAX_BATCH_MESSAGES)
 

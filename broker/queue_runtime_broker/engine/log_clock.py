@@ -15,10 +15,10 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from queue_runtime.clock import Clock
+from queue_runtime._model.clock import Clock
+from queue_runtime._model.uptime import boot_id_of, is_system, uptime_of
 from queue_runtime.errors import QueueError
-from queue_runtime.uptime import boot_id_of, is_system, uptime_of
-from queue_runtime_broker.engine.shared_records import SharedRecord
+from queue_runtime_broker.engine.persistence.shared_records import SharedRecord
 from queue_runtime_broker.store.protocol import Store
 
 logger = logging.getLogger("queue_runtime.broker")

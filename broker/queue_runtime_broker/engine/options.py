@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from queue_runtime.limits import MIB
+from queue_runtime._model.limits import MIB
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

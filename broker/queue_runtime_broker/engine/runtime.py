@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
 
-from queue_runtime.clock import Clock
-from queue_runtime_broker.engine.bodies import Bodies
+from queue_runtime._model.clock import Clock
+from queue_runtime_broker.engine.commit.round import Budget
+from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.log_clock import LogClock
 from queue_runtime_broker.engine.options import EngineOptions
-from queue_runtime_broker.engine.replica import Replica
-from queue_runtime_broker.engine.round import Budget
-from queue_runtime_broker.engine.stream import Stream
+from queue_runtime_broker.engine.persistence.bodies import Bodies
+from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.store.protocol import Store
 
 logger = logging.getLogger("queue_runtime.broker")

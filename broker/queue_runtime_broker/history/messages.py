@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from queue_runtime import properties
-from queue_runtime.history import HistoryEvent, HistoryPage
-from queue_runtime_broker.engine.bodies import read_payloads
+from queue_runtime._model import properties
+from queue_runtime._model.history import HistoryEvent, HistoryPage
 from queue_runtime_broker.engine.content import amendment_of
-from queue_runtime_broker.engine.log import mark_of
-from queue_runtime_broker.history.kept import KeptLog, Pacer
-from queue_runtime_broker.history.narration import Deliveries, name_messages, narrate, pruned
+from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.engine.persistence.log import mark_of
+from queue_runtime_broker.history.events import Deliveries, name_messages, narrate, pruned
+from queue_runtime_broker.history.log_reader import KeptLog, Pacer
 from queue_runtime_broker.history.sessions import as_logged
 
 MAX_SENDS = 100

@@ -1,11 +1,11 @@
 """A queue's events, a page at a time."""
 
+from queue_runtime._model.history import HistoryEvent, HistoryPage, HistoryQuery
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.history import HistoryEvent, HistoryPage, HistoryQuery
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.history.kept import KeptLog
+from queue_runtime_broker.history.events import name_messages, narrate, pruned
+from queue_runtime_broker.history.log_reader import KeptLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
-from queue_runtime_broker.history.narration import name_messages, narrate, pruned
 from queue_runtime_broker.history.sessions import session_page
 from queue_runtime_broker.history.workspace import workspace_of
 

@@ -10,18 +10,18 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
+from queue_runtime._model.history import Replayed, ReplayQuery, ReplayStep
+from queue_runtime._model.limits import MIB
+from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import DataDamaged, InvalidArgument, MessageTooLarge
-from queue_runtime.history import Replayed, ReplayQuery, ReplayStep
-from queue_runtime.limits import MIB
-from queue_runtime.provider import Request
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import Draft, Send
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.bodies import read_payloads
 from queue_runtime_broker.engine.content import content_of, draft_of
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.engine.log import events_of
-from queue_runtime_broker.history.kept import KeptLog, Pacer
+from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.engine.persistence.log import events_of
+from queue_runtime_broker.history.log_reader import KeptLog, Pacer
 from queue_runtime_broker.history.workspace import workspace_of
 
 STEP_MESSAGES = 250

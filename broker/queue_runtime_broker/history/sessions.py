@@ -2,11 +2,11 @@
 
 import msgspec
 
-from queue_runtime.history import HistoryEvent, HistoryPage
-from queue_runtime_broker.core.records import ENTRY, Entry
+from queue_runtime._model.history import HistoryEvent, HistoryPage
+from queue_runtime_broker.core.state.records import ENTRY, Entry
 from queue_runtime_broker.core.tokens import session_key
-from queue_runtime_broker.history.kept import KeptLog, Pacer
-from queue_runtime_broker.history.narration import GONE, Deliveries, name_messages, narrate
+from queue_runtime_broker.history.events import GONE, Deliveries, name_messages, narrate
+from queue_runtime_broker.history.log_reader import KeptLog, Pacer
 from queue_runtime_broker.history.workspace import Workspace
 from queue_runtime_broker.store.protocol import LogRow
 

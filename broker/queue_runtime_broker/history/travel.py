@@ -4,13 +4,13 @@ import asyncio
 from datetime import datetime
 
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.administration import summarize
 from queue_runtime_broker.core.commands import Summary
+from queue_runtime_broker.core.decisions.administration import summarize
+from queue_runtime_broker.core.decisions.expiry import expire
 from queue_runtime_broker.core.evolve import evolve
-from queue_runtime_broker.core.expiry import expire
+from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.engine.wall_time import summary_in_wall_time
-from queue_runtime_broker.history.kept import KeptLog
+from queue_runtime_broker.history.log_reader import KeptLog
 from queue_runtime_broker.history.times import precise
 from queue_runtime_broker.history.workspace import workspace_of
 

@@ -2,7 +2,7 @@
 
 import json
 
-from queue_runtime.history import HistoryEvent
+from queue_runtime._model.history import HistoryEvent
 from queue_runtime_broker.history.times import precise
 from queue_runtime_broker.quantities import format_duration
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from queue_runtime_broker.frontends.access import Key
-from queue_runtime_broker.frontends.context import Endpoint
+from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.common.context import Endpoint
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import Settings, address_of
 

@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 import rapidjson
 
-from queue_runtime.environment import PREFIX, own_variables
+from queue_runtime._client.options import VARIABLES as CLIENT_VARIABLES
+from queue_runtime._model.limits import MIB
+from queue_runtime._support.environment import PREFIX, own_variables
+from queue_runtime._support.paths import absolute_path
+from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MIB
-from queue_runtime.options import VARIABLES as CLIENT_VARIABLES
-from queue_runtime.paths import absolute_path
-from queue_runtime.text_files import encoding_of
-from queue_runtime_broker.frontends import documents
-from queue_runtime_broker.frontends.context import Section
+from queue_runtime_broker.frontends.common import documents
+from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import Settings
 

@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from queue_runtime.errors import QueueError, Unsupported
-from queue_runtime_broker.frontends.access import Forbidden
-from queue_runtime_broker.frontends.context import Context, Frontend
-from queue_runtime_broker.frontends.http import refuse_upload
+from queue_runtime_broker.frontends.common.access import Forbidden
+from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.common.http import refuse_upload
 from queue_runtime_broker.frontends.native.responses import error_response, json_response
 from queue_runtime_broker.server.origins import OriginGuard
 from queue_runtime_broker.server.settings import Settings

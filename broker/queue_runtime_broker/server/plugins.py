@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from queue_runtime_broker.frontends.common.context import Plugin
 from queue_runtime_broker.frontends.console.plugin import PLUGIN as CONSOLE
-from queue_runtime_broker.frontends.context import Plugin
 from queue_runtime_broker.frontends.native.plugin import PLUGIN as NATIVE
 from queue_runtime_broker.frontends.servicebus.plugin import PLUGIN as SERVICE_BUS
 from queue_runtime_broker.frontends.sqs.plugin import PLUGIN as SQS

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from queue_runtime.clock import Clock, SystemClock
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.clock import Clock, SystemClock
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import PermanentError, QueueExists, QueueNotFound, StorageError
-from queue_runtime.provider import Provider
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.engine.names import folded
-from queue_runtime_broker.frontends.context import Context, Frontend
+from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
 from queue_runtime_broker.server.certificate import tls_context

@@ -8,14 +8,14 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.limits import MAX_DURATION_SECONDS, MIB
+from queue_runtime._support.paths import absolute_path, sqlite_url
+from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MAX_DURATION_SECONDS, MIB
-from queue_runtime.paths import absolute_path, sqlite_url
-from queue_runtime.text_files import encoding_of
-from queue_runtime_broker.frontends.access import Access, Key
-from queue_runtime_broker.frontends.context import Section
-from queue_runtime_broker.frontends.documents import QueueSettings
+from queue_runtime_broker.frontends.common.access import Access, Key
+from queue_runtime_broker.frontends.common.context import Section
+from queue_runtime_broker.frontends.common.documents import QueueSettings
 
 DEFAULT_PORT = 9672
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from queue_runtime.clock import Clock
+from queue_runtime._model.clock import Clock
 from queue_runtime.errors import ConnectionFailed, QueueExists, StorageError, Throttled
 from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo
 

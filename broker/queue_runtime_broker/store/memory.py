@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from heapq import nsmallest
 
-from queue_runtime.clock import Clock
+from queue_runtime._model.clock import Clock
 from queue_runtime.errors import ConnectionFailed
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import (

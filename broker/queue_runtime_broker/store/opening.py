@@ -5,15 +5,15 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from queue_runtime.clock import Clock
+from queue_runtime._middleware.resilience import RetryPolicy
+from queue_runtime._model.clock import Clock
 from queue_runtime.errors import InvalidArgument, TransientError
-from queue_runtime.resilience import RetryPolicy
 from queue_runtime_broker.store.common import NotReady
 from queue_runtime_broker.store.protocol import Store
 from queue_runtime_broker.store.urls import database_kind, postgres_address, sqlite_path
 
 if TYPE_CHECKING:
-    from queue_runtime_broker.store.versions import Upgrade
+    from queue_runtime_broker.store.sql.versions import Upgrade
 
 log = logging.getLogger("queue_runtime.broker")
 

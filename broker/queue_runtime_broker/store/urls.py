@@ -3,10 +3,10 @@
 from pathlib import Path
 from urllib.parse import unquote
 
-from queue_runtime.database_urls import with_plain_scheme
+from queue_runtime._support.database_urls import with_plain_scheme
+from queue_runtime._support.paths import path_in_url
+from queue_runtime._support.postgres.address import PostgresAddress, postgres_address
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.paths import path_in_url
-from queue_runtime.postgres.address import PostgresAddress, postgres_address
 
 __all__ = ["PostgresAddress", "database_kind", "postgres_address", "sqlite_path"]
 

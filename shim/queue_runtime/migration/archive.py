@@ -12,14 +12,14 @@ from typing import IO, Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from queue_runtime import body_text, checks, limits
-from queue_runtime import properties as typed
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model import body_text, limits, validation
+from queue_runtime._model import properties as typed
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import ReceivedMessage, carried_message
+from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.messages import ReceivedMessage, carried_message
-from queue_runtime.migration import parcels
-from queue_runtime.migration.parcels import Kind, Parcel
-from queue_runtime.text_files import encoding_of
+from queue_runtime.migration import items
+from queue_runtime.migration.items import Kind, Parcel
 
 FORMAT = "queue-runtime-export"
 VERSION = 1
@@ -186,7 +186,7 @@ class Reader:
                 session = msgspec.convert(line, SessionLine)
                 if not self._queue(session.queue).sessions:
                     raise InvalidArgument(f"queue {session.queue!r} has no sessions")
-                checks.text("session_id", session.session_id, limits.MAX_ID_LENGTH)
+                validation.text("session_id", session.session_id, limits.MAX_ID_LENGTH)
                 state = _bytes("state", session.state, session.state_base64)
                 return session.queue, SessionState(session.session_id, state)
             case "message":
@@ -225,9 +225,9 @@ class Reader:
             **{name: getattr(line, name) for name in _LABELS},
         )
         if self._salt is None and line.enqueued_at and line.sequence_number is not None:
-            key = parcels.stored_key(line.queue, message)
+            key = items.stored_key(line.queue, message)
         else:
-            key = parcels.key_of(message, self._salt, place, encoded(line))
+            key = items.key_of(message, self._salt, place, encoded(line))
         message.message_id = message.message_id or key
         kind = line.status
         if self._salt is not None:
@@ -261,9 +261,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         if name in found:
             raise InvalidArgument(f"the field {name[:100]!r} is given twice")
-        checks.utf8("a field's name", name)
+        validation.utf8("a field's name", name)
         if isinstance(value, str) and not value.isascii():
-            checks.utf8(repr(name[:100]), value)
+            validation.utf8(repr(name[:100]), value)
         found[name] = value
     return found
 
@@ -291,7 +291,7 @@ def _check_status(line: MessageLine, queue: QueueDefinition) -> None:
         raise InvalidArgument("a scheduled message needs scheduled_for")
     for name in ("dead_letter_reason", "dead_letter_description"):
         if (text := getattr(line, name)) is not None:
-            checks.text(name, text, limits.MAX_REASON_LENGTH)
+            validation.text(name, text, limits.MAX_REASON_LENGTH)
             if line.status is not Kind.DEAD_LETTER:
                 raise InvalidArgument(f'{name} needs "status":"dead_letter"')
     for name in ("enqueued_at", "scheduled_for"):

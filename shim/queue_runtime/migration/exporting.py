@@ -11,14 +11,14 @@ from math import inf
 from pathlib import Path
 from typing import IO
 
-from queue_runtime.client import Client
+from queue_runtime._client.client import Client
+from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import SessionLocked, Unsupported
 from queue_runtime.migration import archive, identity, tasks
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL, open_origins
 from queue_runtime.migration.origins import Origin
-from queue_runtime.migration.parcels import Kind
-from queue_runtime.migration.side import Side
-from queue_runtime.provider import Source
 
 File = str | os.PathLike[str] | IO[bytes]
 

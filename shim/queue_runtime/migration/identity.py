@@ -7,14 +7,14 @@ import secrets
 from collections.abc import Iterator, Sequence
 from urllib.parse import parse_qs, urlsplit
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._client.options import scheme_of
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._support.paths import path_in_url
 from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
-from queue_runtime.migration import fitting
+from queue_runtime.migration import adapt_definition
+from queue_runtime.migration.endpoint import Side, log
 from queue_runtime.migration.planning import Draft
 from queue_runtime.migration.results import QueuePlan
-from queue_runtime.migration.side import Side, log
-from queue_runtime.options import scheme_of
-from queue_runtime.paths import path_in_url
 
 PROBE = "qrt-probe-"
 
@@ -58,7 +58,7 @@ async def require_other_services(plans: Sequence[QueuePlan], source: Side, targe
 
 async def _sees_new_queue(maker: Side, other: Side) -> bool:
     name = PROBE + secrets.token_hex(6)
-    await maker.client.create_queue(fitting.fitted(QueueDefinition(name), name, maker))
+    await maker.client.create_queue(adapt_definition.fitted(QueueDefinition(name), name, maker))
     try:
         await other.provider.get_queue(maker.link.full_name(name))
     except (QueueNotFound, InvalidArgument):

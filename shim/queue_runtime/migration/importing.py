@@ -9,20 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from queue_runtime.checks import Duration
-from queue_runtime.client import Client
-from queue_runtime.definitions import QueueDefinition, QueueStats
+from queue_runtime._client.client import Client
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime._model.validation import Duration
 from queue_runtime.errors import QueueError, QueueNotFound
-from queue_runtime.limits import MAX_MESSAGE_BYTES
-from queue_runtime.migration import findings, planning, tasks
+from queue_runtime.migration import compatibility, planning, tasks
 from queue_runtime.migration.archive import Reader, SessionState
-from queue_runtime.migration.courier import BATCH_BYTES, Courier
+from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.exporting import File
+from queue_runtime.migration.items import Kind, Parcel
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL
-from queue_runtime.migration.parcels import Kind, Parcel
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Queues
 from queue_runtime.migration.results import QueuePlan, QueueReport, total
-from queue_runtime.migration.side import Side
+from queue_runtime.migration.target_writer import BATCH_BYTES, Courier
 
 
 async def plan_import(
@@ -131,14 +131,14 @@ async def _plan(
 ) -> list[QueuePlan]:
     names = planning.chosen_names(queues)
     drafts: dict[str, planning.Draft] = {}
-    surveys: dict[str, findings.Survey] = {}
+    surveys: dict[str, compatibility.Survey] = {}
     states: Counter[str] = Counter()
     for queue, item in reader.records():
         if names is not None and queue not in names:
             continue
         if isinstance(item, QueueDefinition):
             drafts[queue] = await planning.draft(item, (names or {}).get(queue), target)
-            surveys[queue] = findings.Survey(item, drafts[queue].chosen, target, max_age)
+            surveys[queue] = compatibility.Survey(item, drafts[queue].chosen, target, max_age)
             if target.is_broker and not drafts[queue].exists:
                 surveys[queue].raise_size_limit(MAX_MESSAGE_BYTES)
         elif isinstance(item, Parcel):
@@ -154,7 +154,9 @@ async def _plan(
             draft.make_room(surveys[queue])
         waiting, scheduled, deferred, dead = (surveys[queue].kinds[kind] for kind in Kind)
         counts = QueueStats(waiting, 0, scheduled, deferred, dead, None)
-        lacking = findings.missing_features(draft.source, counts, states[queue] > 0, True, target)
+        lacking = compatibility.missing_features(
+            draft.source, counts, states[queue] > 0, True, target
+        )
         plans.append(draft.plan(counts, [*surveys[queue].findings(), *lacking], target))
     return plans
 

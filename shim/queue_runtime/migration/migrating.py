@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import inf
 
-from queue_runtime import checks
-from queue_runtime.checks import Duration
-from queue_runtime.client import Client
-from queue_runtime.definitions import QueueStats
-from queue_runtime.migration import findings, identity, planning, tasks
+from queue_runtime._client.client import Client
+from queue_runtime._model import validation
+from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.validation import Duration
+from queue_runtime._providers.protocol import Source
+from queue_runtime.migration import compatibility, identity, planning, tasks
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind
 from queue_runtime.migration.moving import QueueMove, Settings
 from queue_runtime.migration.origins import Origin, ProviderOrigin
-from queue_runtime.migration.parcels import Kind
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Draft, Queues
 from queue_runtime.migration.results import Finding, QueuePlan, QueueReport
-from queue_runtime.migration.side import Side
 from queue_runtime.migration.sqs_origin import SqsOrigin
-from queue_runtime.provider import Source
 
 QUEUES_AT_ONCE = 4
 DEFAULT_PARALLEL = 16
@@ -57,9 +57,9 @@ async def migrate(
     object each time, whenever that changes.
     """
     settings = Settings(
-        parallel=checks.whole_number("parallel", parallel, 1, MAX_PARALLEL),
+        parallel=validation.whole_number("parallel", parallel, 1, MAX_PARALLEL),
         follow=follow,
-        wait=None if wait is None else checks.seconds("wait", wait),
+        wait=None if wait is None else validation.seconds("wait", wait),
         accept_losses=accept_losses,
         pace=tasks.Pace(planning.checked_rate(rate)),
         watch=on_progress or (lambda report: None),
@@ -123,9 +123,9 @@ async def _plan_queue(
     found: list[Finding] = []
     if source.is_sqs:
         # Even with `state` a peek takes messages out of SQS.
-        found += findings.unseen(max_age)
+        found += compatibility.unseen(max_age)
     elif survey:
-        seen = findings.Survey(draft.source, draft.chosen, target, max_age)
+        seen = compatibility.Survey(draft.source, draft.chosen, target, max_age)
         for dead in (False, True):
             async for page in source.pages(Source(origin.queue, dead)):
                 for parcel in page:
@@ -136,7 +136,9 @@ async def _plan_queue(
             counts = replace(counts, active=max(0, counts.active - deferred), deferred=deferred)
     found += _out_of_reach(origin, counts)
     has_state = source.capabilities.supports("session_state")
-    found += findings.missing_features(draft.source, counts, has_state, not source.is_sqs, target)
+    found += compatibility.missing_features(
+        draft.source, counts, has_state, not source.is_sqs, target
+    )
     return draft.plan(counts, found, target)
 
 

@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from queue_runtime.definitions import QueueStats
+from queue_runtime._model.definitions import QueueStats
+from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
@@ -20,12 +21,11 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime.migration import tasks
-from queue_runtime.migration.courier import Courier, Watch
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind, Parcel
 from queue_runtime.migration.origins import Hold, Origin, ProviderHold, ProviderOrigin
-from queue_runtime.migration.parcels import Kind, Parcel
 from queue_runtime.migration.results import QueueReport, total
-from queue_runtime.migration.side import Side
-from queue_runtime.provider import Source
+from queue_runtime.migration.target_writer import Courier, Watch
 
 DUE_SOON_SECONDS = 5
 """A message due this soon could come due between its copy and its cancellation, so it waits."""

@@ -10,7 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime.errors import (
     BatchFailed,
     LockLost,
@@ -18,11 +20,9 @@ from queue_runtime.errors import (
     QueueError,
     Unsupported,
 )
-from queue_runtime.messages import ReceivedMessage
-from queue_runtime.migration import parcels
-from queue_runtime.migration.parcels import Kind, Parcel
-from queue_runtime.migration.side import Side
-from queue_runtime.provider import Action, Settlement, Source
+from queue_runtime.migration import items
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind, Parcel
 
 LIFT = 1_000_000_000
 """Added to the limit, which so carries its own value through a crash."""
@@ -95,7 +95,7 @@ class ProviderHold(Hold):
         self._side = side
 
     def add(self, messages: Sequence[ReceivedMessage], kind: Kind) -> list[Parcel]:
-        taken = [parcels.received(self.source.queue, message, kind) for message in messages]
+        taken = [items.received(self.source.queue, message, kind) for message in messages]
         self.parcels = self.parcels + taken
         return taken
 

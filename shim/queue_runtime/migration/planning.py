@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from queue_runtime import checks
-from queue_runtime.definitions import QueueDefinition, QueueStats, checked_queue_name
+from queue_runtime._model import validation
+from queue_runtime._model.definitions import QueueDefinition, QueueStats, checked_queue_name
+from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime.errors import InvalidArgument, QueueExists
-from queue_runtime.limits import MAX_MESSAGE_BYTES
-from queue_runtime.migration import findings, fitting
-from queue_runtime.migration.findings import Survey
+from queue_runtime.migration import adapt_definition
+from queue_runtime.migration import compatibility as findings
+from queue_runtime.migration.compatibility import Survey
+from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
-from queue_runtime.migration.side import Side
 
 Queues = Iterable[str] | Mapping[str, str | None] | None
 """Names, or names with what each is to be called at the target. None is every queue."""
@@ -30,8 +31,10 @@ def chosen_names(queues: Queues) -> dict[str, str | None] | None:
     return names
 
 
-def checked_age(max_message_age: checks.Duration | None) -> float | None:
-    return None if max_message_age is None else checks.seconds("max_message_age", max_message_age)
+def checked_age(max_message_age: validation.Duration | None) -> float | None:
+    return (
+        None if max_message_age is None else validation.seconds("max_message_age", max_message_age)
+    )
 
 
 def checked_rate(rate: float | None) -> float | None:
@@ -70,7 +73,7 @@ class Draft:
 
 
 async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) -> Draft:
-    name = wanted_name or fitting.fitted_name(source.name, source.sessions, target)
+    name = wanted_name or adapt_definition.fitted_name(source.name, source.sessions, target)
     found = []
     if name != (wanted_name or source.name):
         text = f"{target.name} does not allow the name {source.name!r}, so it becomes {name!r}"
@@ -81,8 +84,8 @@ async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) 
             f"the target has a queue {name!r} {'with' if existing.sessions else 'without'} "
             f"sessions, unlike the source: choose another name, as {source.name}=NAME"
         )
-    chosen = existing or fitting.fitted(source, name, target)
-    found += fitting.changed_settings(source, chosen, target)
+    chosen = existing or adapt_definition.fitted(source, name, target)
+    found += adapt_definition.changed_settings(source, chosen, target)
     return Draft(source, chosen, existing is not None, found)
 
 

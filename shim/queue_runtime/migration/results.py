@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from queue_runtime.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime.errors import PermanentError
 
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, cast
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind, Parcel, key_of
 from queue_runtime.migration.origins import CLOUD_WAIT_SECONDS, Hold, Origin
-from queue_runtime.migration.parcels import Kind, Parcel, key_of
-from queue_runtime.migration.side import Side
 
 if TYPE_CHECKING:  # These import boto3.
-    from queue_runtime.providers.sqs.arrivals import Arrival
-    from queue_runtime.providers.sqs.base import SqsBase
-    from queue_runtime.providers.sqs.outlet import Outlet
+    from queue_runtime._providers.sqs.arrivals import Arrival
+    from queue_runtime._providers.sqs.base import SqsBase
+    from queue_runtime._providers.sqs.export import Outlet
 
 
 class _SqsHold(Hold):

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from queue_runtime.messages import Message
+from queue_runtime._model.messages import Message
 from queue_runtime.telemetry.logs import JsonFormatter
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from queue_runtime.limits import MAX_PROPERTIES
-from queue_runtime.messages import Message, ReceivedMessage, SendResult
-from queue_runtime.provider import Provider, Relay, Request, Settlement, Source
+from queue_runtime._model.limits import MAX_PROPERTIES
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._providers.protocol import Provider, Relay, Request, Settlement, Source
 
 _SYSTEMS = {"sqs": "aws_sqs", "servicebus": "servicebus"}
 _FIELDS = ("traceparent", "tracestate")

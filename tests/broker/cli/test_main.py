@@ -5,8 +5,8 @@ from importlib.metadata import version
 import pytest
 
 from queue_runtime import InvalidArgument
-from queue_runtime_broker.cli import connection, output, units
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.cli.support import connection, output, units
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.cli import qrt, refusal
 from tests.support.postgres import free_port
 from tests.support.server import ServerThread

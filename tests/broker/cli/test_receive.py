@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 import queue_runtime as qr
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.cli import qrt, refusal, start_qrt
 from tests.support.moto import sqs_url
 from tests.support.server import ServerThread

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from queue_runtime_broker.cli import progress
+from queue_runtime_broker.cli.support import progress
 from tests.support.cli import qrt, refusal, start_qrt
 
 

@@ -8,10 +8,10 @@ import pytest
 import typer
 
 import queue_runtime as qr
-from queue_runtime.crypto.config import CryptoConfig
+from queue_runtime._client.options import resolve
+from queue_runtime._crypto.config import CryptoConfig
+from queue_runtime._testing.scratch_server import scratch_server
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.options import resolve
-from queue_runtime.scratch_server import scratch_server
 from queue_runtime_broker.cli.main import app
 from queue_runtime_broker.server.config import load_config, misspelled_variables
 from queue_runtime_broker.store.opening import open_store

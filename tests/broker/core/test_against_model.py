@@ -6,17 +6,17 @@ import random
 import msgspec
 import pytest
 
+from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import QueueError
-from queue_runtime.provider import Action
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core import table
 from queue_runtime_broker.core.decide import decide
+from queue_runtime_broker.core.decisions.expiry import expire
 from queue_runtime_broker.core.events import AnyEvent
 from queue_runtime_broker.core.evolve import evolve
-from queue_runtime_broker.core.expiry import expire
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.core.snapshot import capture, differences, restore_slice
-from queue_runtime_broker.core.state import QueueState
+from queue_runtime_broker.core.state import table
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.snapshot import capture, differences, restore_slice
 from tests.broker.core.model import Model, Refused
 
 STATES = ("ready", "locked", "delayed", "scheduled", "deferred")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from queue_runtime_broker.core.table import Table
+from queue_runtime_broker.core.state.table import Table
 
 
 @pytest.mark.parametrize("seed", range(4))

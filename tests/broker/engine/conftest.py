@@ -1,6 +1,6 @@
 import pytest
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.store.memory import MemoryDatabase, MemoryStore
 

@@ -1,10 +1,10 @@
 import asyncio
 
-from queue_runtime.provider import Action
+from queue_runtime._providers.protocol import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.content import Content, draft_of
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime_broker.engine.persistence.verify import verify_store
 
 
 async def make(engine, name="q", **settings):

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,
@@ -10,7 +11,6 @@ from queue_runtime.errors import (
     QueueNotFound,
     Throttled,
 )
-from queue_runtime.provider import Request
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling

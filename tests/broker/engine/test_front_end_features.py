@@ -5,11 +5,11 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import LockLost, QueueDisabled, QueueFull
-from queue_runtime.provider import Action
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core import lookups
-from queue_runtime_broker.core import sending as admission
+from queue_runtime_broker.core.decisions import guards
+from queue_runtime_broker.core.decisions import sending as admission
 from queue_runtime_broker.engine.content import Content, draft_of, note_of
 from tests.broker.engine.helpers import (
     bodies,
@@ -96,7 +96,7 @@ async def test_each_duplicate_key_has_its_own_window_and_a_reset_forgets_them(en
 
 async def test_at_a_bound_the_queue_refuses_rather_than_forgets(engine, clock, monkeypatch):
     monkeypatch.setattr(admission, "MAX_DUPLICATE_KEYS", 2)
-    monkeypatch.setattr(lookups, "MAX_SESSIONS", 1)
+    monkeypatch.setattr(guards, "MAX_SESSIONS", 1)
     queue = await make(engine, sessions=True, duplicate_window_ms=1000)
     await queue.run(sending("a", "b", session="s"))
     with pytest.raises(QueueFull, match="duplicate detection"):

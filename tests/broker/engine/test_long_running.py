@@ -8,8 +8,8 @@ import pytest
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown, QueueError
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.tokens import session_key
+from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.content import Content, draft_of
-from queue_runtime_broker.engine.round import Round
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
 from tests.broker.engine.test_mishaps import HookedStore, in_virtual_time, raising
 

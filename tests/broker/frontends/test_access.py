@@ -1,7 +1,7 @@
 import pytest
 
 from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.frontends.access import ANYONE, Access, Forbidden, Key, Right
+from queue_runtime_broker.frontends.common.access import ANYONE, Access, Forbidden, Key, Right
 from tests.support.native import ADMIN, KEYS, SENDER, TEAM, basic
 
 

@@ -12,7 +12,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import queue_runtime as qr
-from queue_runtime import properties as typed
+from queue_runtime._model import properties as typed
 from queue_runtime.migration import export_queues, import_queues
 from tests.support.moto import sqs_url
 from tests.support.server import ServerThread

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from queue_runtime_broker.frontends.http import has_more_values
+from queue_runtime_broker.frontends.common.http import has_more_values
 from queue_runtime_broker.frontends.native.routing import MAX_JSON_VALUES
 from tests.support.native import call
 from tests.support.server import ServerThread

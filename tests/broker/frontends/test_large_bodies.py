@@ -14,8 +14,8 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.limits import MIB
-from queue_runtime.wire.records import Inbox
+from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.native.records import Inbox
 from tests.support.native import call, unique
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import json_request, perform, query_request, xml_of

@@ -9,7 +9,7 @@ from azure.servicebus.management import ServiceBusAdministrationClient
 import queue_runtime as qr
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.store.opening import open_store
 from tests.support.moto import sqs_url
 from tests.support.server import ServerThread

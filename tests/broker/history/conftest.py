@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
-from queue_runtime.link import link_of
+from queue_runtime._client.connect import open_client
+from queue_runtime._client.connection import link_of
+from queue_runtime._model.clock import ManualClock
 from tests.support.native import unique
 
 

@@ -6,9 +6,10 @@ from typing import get_args
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.provider import Relay
+from queue_runtime._providers.protocol import Relay
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.history import messages, narration, sessions, workspace
+from queue_runtime_broker.history import events as narration
+from queue_runtime_broker.history import messages, sessions, workspace
 from tests.support.documents import ROOT
 
 

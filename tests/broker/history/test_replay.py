@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
-from queue_runtime.history import ReplayQuery
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
+from queue_runtime._model.history import ReplayQuery
 from queue_runtime_broker.history import replay, workspace
 
 

@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 import pytest
 
-from queue_runtime.client import Client
-from queue_runtime.connecting import open_client
+from queue_runtime._client.client import Client
+from queue_runtime._client.connect import open_client
 from queue_runtime_broker import embedded
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime_broker.engine.persistence.verify import verify_store
 from tests.support.proxy import Proxy
 
 

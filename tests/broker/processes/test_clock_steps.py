@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from tests.support.clocks import HOUR, SteppingClock, WrongClock
 
 steps = pytest.mark.parametrize("step", [-3 * HOUR, 3 * HOUR])

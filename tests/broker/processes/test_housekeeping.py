@@ -7,13 +7,14 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine import housekeeping, shared_records
+from queue_runtime_broker.engine.background import housekeeping
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.persistence import shared_records
 from queue_runtime_broker.store.opening import open_store
-from queue_runtime_broker.store.sql import SqlStore
+from queue_runtime_broker.store.sql.base import SqlStore
 from tests.support.cli import qrt, refusal, start_qrt
 from tests.support.server import ServerThread
 

@@ -10,11 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from queue_runtime.errors import DataDamaged, OutcomeUnknown, StorageError
-from queue_runtime_broker.core import snapshot
-from queue_runtime_broker.engine import log
-from queue_runtime_broker.engine.snapshots import write_snapshot
+from queue_runtime_broker.core.state import snapshot
+from queue_runtime_broker.engine.persistence import log
+from queue_runtime_broker.engine.persistence.snapshots import write_snapshot
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import Append, Verdict
 from queue_runtime_broker.store.urls import sqlite_path

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.server.config import load_config, misspelled_variables, variables
 
 MANUAL = Path(__file__).parents[3] / "docs" / "configuration.md"
@@ -151,7 +151,7 @@ def test_a_bad_variable_is_refused_by_name(name, value):
 
 
 def test_misspelled_variables_are_noticed_and_the_clients_are_not():
-    from queue_runtime.options import VARIABLES
+    from queue_runtime._client.options import VARIABLES
 
     names = [*VARIABLES, "QUEUE_RUNTIME_URL", "QUEUE_RUNTIME_CRYPTO_KEYS", "QUEUE_RUNTIME_DATABSE"]
     found = misspelled_variables(dict.fromkeys(names, "x"))

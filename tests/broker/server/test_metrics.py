@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime._model.clock import ManualClock
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.documents import ROOT
 from tests.support.server import ServerThread
 

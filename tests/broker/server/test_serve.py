@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 import queue_runtime as qr
-from queue_runtime_broker.cli.serve import _shown
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.cli.commands.serve import _shown
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.cli import qrt, refusal
 from tests.support.native import call, load_of, until
 from tests.support.server import ServerProcess, ServerThread

@@ -5,7 +5,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime.errors import QueueNotFound, StorageError
 from queue_runtime_broker.store.opening import upgrade_database
-from queue_runtime_broker.store.schema import metadata
+from queue_runtime_broker.store.sql.schema import metadata
 from queue_runtime_migrations import VERSION_TABLE
 from tests.support.stores import sql
 

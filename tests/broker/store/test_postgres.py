@@ -14,10 +14,10 @@ from queue_runtime.errors import (
     StorageError,
     Throttled,
 )
-from queue_runtime_broker.store import queries
 from queue_runtime_broker.store.postgres import appends, pool
 from queue_runtime_broker.store.postgres import store as postgres_store
 from queue_runtime_broker.store.protocol import Append, BodyRow, Head, LogRow, Verdict
+from queue_runtime_broker.store.sql import queries
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import PostgresServer
 from tests.support.proxy import Proxy

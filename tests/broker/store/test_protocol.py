@@ -6,11 +6,12 @@ import secrets
 import pytest
 from msgspec.structs import replace
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from queue_runtime.errors import ConnectionFailed, QueueExists, Throttled
-from queue_runtime_broker.store import common, procedures
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.memory import MemoryDatabase, MemoryStore
 from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, BodyRow, Head, Verdict
+from queue_runtime_broker.store.sql import procedures
 from tests.support.stores import Stream, eventually
 
 ACCEPTED, CONFLICT = Verdict.ACCEPTED, Verdict.CONFLICT

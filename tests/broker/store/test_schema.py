@@ -15,7 +15,7 @@ import queue_runtime_migrations
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.store.opening import upgrade_database
 from queue_runtime_broker.store.protocol import Append
-from queue_runtime_broker.store.schema import metadata
+from queue_runtime_broker.store.sql.schema import metadata
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
 from tests.support.stores import Stream, run_python, sql
 

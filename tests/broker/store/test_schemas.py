@@ -5,8 +5,8 @@ from urllib.parse import quote
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.crypto.nonces import Claim
-from queue_runtime.crypto.sql_nonces import SqlNonceStore
+from queue_runtime._crypto.nonces.sql import SqlNonceStore
+from queue_runtime._crypto.nonces.store import Claim
 from tests.support.pgbouncer import pgbouncer
 from tests.support.stores import sql
 

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 
 from queue_runtime.errors import DataDamaged, StorageError, Throttled
-from queue_runtime_broker.store import queries
 from queue_runtime_broker.store.opening import upgrade_database
 from queue_runtime_broker.store.protocol import BodyRow
+from queue_runtime_broker.store.sql import queries
 from queue_runtime_broker.store.sqlite import statements
 from queue_runtime_broker.store.urls import sqlite_path
 from tests.support.stores import Stream, run_python, sql

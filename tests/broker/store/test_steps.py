@@ -2,7 +2,6 @@
 
 import pytest
 
-from queue_runtime_broker.store import queries
 from queue_runtime_broker.store.protocol import (
     EMPTY_HEAD,
     Append,
@@ -12,6 +11,7 @@ from queue_runtime_broker.store.protocol import (
     LogRow,
     SnapshotInfo,
 )
+from queue_runtime_broker.store.sql import queries
 
 MIB = 2**20
 STREAM = 2**62

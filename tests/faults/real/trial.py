@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import astuple
 
 import queue_runtime as qr
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.opening import open_store
 from tests.faults.checker import check
 from tests.faults.history import OK, History, Rules

@@ -6,6 +6,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 
+from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._middleware.session_order import SessionReceives
+from queue_runtime._model.messages import Message
+from queue_runtime._providers.protocol import Action, Request, Settlement, Source
 from queue_runtime.errors import (
     LockLost,
     OutcomeUnknown,
@@ -13,10 +17,6 @@ from queue_runtime.errors import (
     SessionLocked,
     TransientError,
 )
-from queue_runtime.messages import Message
-from queue_runtime.provider import Action, Request, Settlement, Source
-from queue_runtime.requests import RequestPool
-from queue_runtime.session_receives import SessionReceives
 from tests.faults import history as seen
 from tests.faults.history import REFUSED, UNKNOWN
 from tests.faults.simulated.cluster import EPOCH, Cancelled, Unanswered, true_time

@@ -9,11 +9,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from queue_runtime._model.messages import Message
+from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import QueueExists, QueueNotFound
-from queue_runtime.messages import Message
-from queue_runtime.provider import Source
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.verify import verify_store
+from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.faults.checker import Violation, check
 from tests.faults.history import History, Rules

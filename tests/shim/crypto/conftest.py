@@ -1,7 +1,7 @@
 import pytest
 
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
 from tests.support.crypto import Rig
 
 

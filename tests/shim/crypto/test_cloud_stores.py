@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import queue_runtime as qr
-from queue_runtime.crypto.key_store import encode
+from queue_runtime._crypto.keys.document_store import encode
 from tests.support.crypto import KEY, OTHER_KEY, bodies
 from tests.support.moto import shared_moto
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import queue_runtime as qr
-from queue_runtime.crypto import envelope
-from queue_runtime.crypto.cipher import AesGcm
-from queue_runtime.crypto.envelope import Binding, Header
+from queue_runtime._crypto import envelope
+from queue_runtime._crypto.cipher import AesGcm
+from queue_runtime._crypto.envelope import Binding, Header
 
 ROOT = Path(__file__).parents[3]
 FIXTURES = ROOT / "tests/fixtures/v1"

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.connecting import open_client
-from queue_runtime.link import link_of
+from queue_runtime._client.connect import open_client
+from queue_runtime._client.connection import link_of
 from tests.contract import targets
 from tests.support.crypto import copy_of, flipped, one_key
 

@@ -1,8 +1,8 @@
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.crypto import envelope, redrive
-from queue_runtime.provider import Action
+from queue_runtime._crypto import envelope, redrive
+from queue_runtime._providers.protocol import Action
 from tests.support.crypto import OTHER_KEY, RemoteKeys, Shared, bodies, copy_of, flipped, one_key
 
 

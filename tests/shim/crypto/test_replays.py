@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.crypto.nonces import Claim, MemoryNonceStore
-from queue_runtime.crypto.sql_nonces import SqlNonceStore
+from queue_runtime._crypto.nonces.sql import SqlNonceStore
+from queue_runtime._crypto.nonces.store import Claim, MemoryNonceStore
 from tests.support.crypto import Shared, WithoutSequenceNumbers, bodies, copy_of, flipped
 
 

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.crypto import envelope, key_cache
-from queue_runtime.provider import Action
+from queue_runtime._crypto import envelope
+from queue_runtime._crypto.keys import cache
+from queue_runtime._providers.protocol import Action
 from tests.support.crypto import KEY, OTHER_KEY, RemoteKeys, Shared, bodies
 
 
@@ -210,7 +211,7 @@ async def test_a_receive_cancelled_while_it_waits_for_keys_gives_everything_back
 
 
 async def test_a_key_store_that_hangs_is_an_outage(rig, monkeypatch):
-    monkeypatch.setattr(key_cache, "LOAD_TIMEOUT", 0.01)
+    monkeypatch.setattr(cache, "LOAD_TIMEOUT", 0.01)
     store = RemoteKeys()
     store.answering.clear()
     await rig.create()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.crypto.locations import key_store_at
+from queue_runtime._crypto.keys.locations import key_store_at
 from tests.support.crypto import KEY, OTHER_KEY, one_key
 
 ENCODED = base64.b64encode(KEY).decode()

@@ -8,10 +8,10 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime import migration
-from queue_runtime.link import link_of
+from queue_runtime._client.connection import link_of
+from queue_runtime._providers.sqs.export import Outlet
+from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.migrating import open_origins
-from queue_runtime.migration.side import Side
-from queue_runtime.providers.sqs.outlet import Outlet
 from tests.support import migration as m
 
 LARGE = "0" * 2000
@@ -169,7 +169,7 @@ async def test_plain_sqs_gets_no_scheduled_message_of_a_session_early(connect):
 async def test_a_long_schedule_leaves_sqs_still_scheduled(connect):
     source, target = await connect("sqs"), await connect("memory")
     await m.fill(source, "q", [])
-    with patch("queue_runtime.providers.sqs.limits.LONGEST_DELAY_SECONDS", 0):
+    with patch("queue_runtime._providers.sqs.limits.LONGEST_DELAY_SECONDS", 0):
         await source.queue("q").send(qr.Message("x", delay=3600))
 
     (report,) = await migration.migrate(source, target)

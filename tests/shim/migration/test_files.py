@@ -7,8 +7,8 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime import migration
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
 from tests.support import migration as m
 from tests.support.documents import ROOT
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.link import link_of
-from queue_runtime.worker import messages
+from queue_runtime._client.connection import link_of
+from queue_runtime._worker import message_loop
 from tests.support.client_faults import Faults, eventually
 from tests.support.workers import drained, new_queue, working
 
@@ -164,8 +164,8 @@ async def test_quick_handlers_share_round_trips(queue_client, queue):
 
 @pytest.fixture
 async def stuck_with_more_fetched(queue, monkeypatch):
-    monkeypatch.setattr("queue_runtime.worker.shift.PREFETCH_SECONDS", 1000)
-    monkeypatch.setattr(messages, "STALLED_SECONDS", 1000)
+    monkeypatch.setattr("queue_runtime._worker.run.PREFETCH_SECONDS", 1000)
+    monkeypatch.setattr(message_loop, "STALLED_SECONDS", 1000)
     stuck, go = asyncio.Event(), asyncio.Event()
 
     async def handle(message):
@@ -189,7 +189,7 @@ async def test_stopping_finishes_what_runs_and_releases_the_rest(queue, stuck_wi
 
 
 async def test_messages_behind_a_slow_one_go_back(queue, stuck_with_more_fetched, monkeypatch):
-    monkeypatch.setattr(messages, "STALLED_SECONDS", 0.05)
+    monkeypatch.setattr(message_loop, "STALLED_SECONDS", 0.05)
     handle, stuck, go = stuck_with_more_fetched
     async with working(queue, handle):
         await stuck.wait()

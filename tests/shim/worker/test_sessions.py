@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.worker.sessions import TURN_MESSAGES
+from queue_runtime._worker.session_loop import TURN_MESSAGES
 from tests.support.client_faults import Faults, eventually
 from tests.support.moto import sqs_url
 from tests.support.workers import drained, new_queue, working

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from queue_runtime import properties
-from queue_runtime.crypto.envelope import is_sealed
-from queue_runtime.properties import PropertyValue
+from queue_runtime._crypto.envelope import is_sealed
+from queue_runtime._model import properties
+from queue_runtime._model.properties import PropertyValue
 from queue_runtime_broker.history.times import time_of
 
 SHOWN_BYTES = 64 * 1024

@@ -1,6 +1,6 @@
 """The console as the server lists it."""
 
-from queue_runtime_broker.frontends.context import Context, Frontend, Plugin, Section
+from queue_runtime_broker.frontends.common.context import Context, Frontend, Plugin, Section
 
 
 class ConsoleSection(Section, frozen=True, kw_only=True):

@@ -9,16 +9,29 @@ from collections.abc import Awaitable, Callable, Sequence, Sized
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from queue_runtime import checks, limits
-from queue_runtime.definitions import QueueDefinition, QueueStats, checked_queue_name
+from queue_runtime._model import limits, validation
+from queue_runtime._model.definitions import QueueDefinition, QueueStats, checked_queue_name
+from queue_runtime._model.history import (
+    HistoryPage,
+    HistoryQuery,
+    PastQueue,
+    ReplayQuery,
+    ReplayStep,
+)
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, new_message_id
+from queue_runtime._providers.protocol import (
+    Action,
+    Relay,
+    Request,
+    SessionLock,
+    Settlement,
+    Source,
+)
 from queue_runtime.errors import ConnectionFailed, InvalidArgument
-from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, ReplayStep
-from queue_runtime.messages import Message, ReceivedMessage, SendResult, new_message_id
-from queue_runtime.provider import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.frontends.access import Key, Right
+from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.native.load import Load
 
 T = TypeVar("T")
@@ -151,7 +164,7 @@ class Caller:
         self, source: Source, max_messages: int, wait: float, request: Request | None
     ) -> list[ReceivedMessage]:
         self._listen(source)
-        checks.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
+        validation.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
         return await self._poll(
             wait, lambda: self.provider.receive(source, max_messages, wait, request)
         )
@@ -165,8 +178,8 @@ class Caller:
 
     async def peek(self, source: Source, max_messages: int, start: int) -> list[ReceivedMessage]:
         self._listen(source)
-        checks.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
-        checks.whole_number("from_sequence_number", start, 0, _MAX_NUMBER)
+        validation.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
+        validation.whole_number("from_sequence_number", start, 0, _MAX_NUMBER)
         return await self.provider.peek(source, max_messages, start)
 
     async def settle(
@@ -179,7 +192,7 @@ class Caller:
         self._listen(source)
         _check_batch("receipts", receipts)
         if settlement.action is not Action.COMPLETE:
-            checks.seconds("delay", settlement.delay)
+            validation.seconds("delay", settlement.delay)
             _check_reasons(settlement.reason, settlement.description)
         if settlement.action is Action.DEAD_LETTER and not settlement.reason:
             raise InvalidArgument("dead-lettering needs a reason")
@@ -195,7 +208,7 @@ class Caller:
     ) -> SessionLock | None:
         self.require(Right.LISTEN, queue)
         if session_id is not None:
-            checks.text("session_id", session_id, limits.MAX_ID_LENGTH)
+            validation.text("session_id", session_id, limits.MAX_ID_LENGTH)
         return await self._poll(
             wait, lambda: self.provider.accept_session(queue, session_id, wait, request)
         )
@@ -220,9 +233,9 @@ class Caller:
 
     async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
         self.require(Right.LISTEN, queue)
-        checks.whole_number("limit", limit, 1, limits.MAX_BATCH_MESSAGES)
+        validation.whole_number("limit", limit, 1, limits.MAX_BATCH_MESSAGES)
         if after is not None:
-            checks.text("after", after, limits.MAX_ID_LENGTH)
+            validation.text("after", after, limits.MAX_ID_LENGTH)
         return await self.provider.list_sessions(queue, after, limit)
 
     async def purge(self, source: Source) -> int | None:
@@ -232,7 +245,7 @@ class Caller:
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
         self.require(Right.MANAGE, queue)
         for message_id in message_ids or ():
-            checks.text("a message id", message_id, limits.MAX_ID_LENGTH)
+            validation.text("a message id", message_id, limits.MAX_ID_LENGTH)
         return await self.provider.redrive(queue, message_ids)
 
     async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
@@ -241,7 +254,7 @@ class Caller:
 
     async def queue_at(self, queue: str, time: datetime) -> PastQueue:
         self.require(Right.LISTEN, queue)
-        return await self.provider.queue_at(queue, checks.aware_time("time", time))
+        return await self.provider.queue_at(queue, validation.aware_time("time", time))
 
     async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
         self.require(Right.MANAGE, queue)
@@ -249,7 +262,7 @@ class Caller:
         return await self.provider.replay(queue, query)
 
     def _poll(self, wait: float, poll: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        checks.seconds("wait", wait, 0, limits.MAX_WAIT_SECONDS)
+        validation.seconds("wait", wait, 0, limits.MAX_WAIT_SECONDS)
         return self._long_polls.run(poll) if wait else poll()
 
     def _listen(self, source: Source) -> None:
@@ -257,8 +270,8 @@ class Caller:
         if source.session is not None:
             if source.dead_letters:
                 raise InvalidArgument("dead letters are received without a session")
-            checks.text("session_id", source.session.session_id, limits.MAX_ID_LENGTH)
-            checks.text("a session's token", source.session.token, _MAX_TOKEN_LENGTH)
+            validation.text("session_id", source.session.session_id, limits.MAX_ID_LENGTH)
+            validation.text("a session's token", source.session.token, _MAX_TOKEN_LENGTH)
 
     def _hold_session(self, source: Source) -> None:
         self._listen(source)
@@ -270,7 +283,7 @@ def _held(receipt: str | None) -> ReceivedMessage:
     """The broker needs only the receipt of a message that is to be settled or renewed."""
     if receipt is None:
         raise InvalidArgument("a peeked message has no receipt, so it cannot be settled or renewed")
-    checks.text("a receipt", receipt, _MAX_TOKEN_LENGTH)
+    validation.text("a receipt", receipt, _MAX_TOKEN_LENGTH)
     return ReceivedMessage(
         b"", "", None, None, None, None, None, {}, None, None, None, None, 0, _EPOCH, None, receipt
     )
@@ -286,23 +299,25 @@ def _check_batch(name: str, items: Sized) -> None:
 def _check_numbers(numbers: Sequence[int]) -> None:
     _check_batch("sequence numbers", numbers)
     for number in numbers:
-        checks.whole_number("a sequence number", number, 0, _MAX_NUMBER)
+        validation.whole_number("a sequence number", number, 0, _MAX_NUMBER)
 
 
 def _check_reasons(reason: str | None, description: str | None) -> None:
     if reason is not None:
-        checks.text("reason", reason, limits.MAX_REASON_LENGTH)
+        validation.text("reason", reason, limits.MAX_REASON_LENGTH)
     if description is not None:
-        checks.text("description", description, limits.MAX_REASON_LENGTH)
+        validation.text("description", description, limits.MAX_REASON_LENGTH)
 
 
 def _check_relays(relays: Sequence[Relay], messages: int) -> None:
     if len(relays) != messages:
         raise InvalidArgument(f"{len(relays):,} relays were given for {messages:,} messages")
     for relay in relays:
-        checks.text("a relay's key", relay.key, _MAX_TOKEN_LENGTH)
-        checks.seconds("a relay's window", relay.window)
-        checks.whole_number("deliveries_used", relay.deliveries_used, 0, limits.MAX_DELIVERY_COUNT)
+        validation.text("a relay's key", relay.key, _MAX_TOKEN_LENGTH)
+        validation.seconds("a relay's window", relay.window)
+        validation.whole_number(
+            "deliveries_used", relay.deliveries_used, 0, limits.MAX_DELIVERY_COUNT
+        )
         _check_reasons(relay.dead_letter_reason, relay.dead_letter_description)
         if relay.enqueued_at is not None:
-            checks.aware_time("enqueued_at", relay.enqueued_at)
+            validation.aware_time("enqueued_at", relay.enqueued_at)

@@ -4,12 +4,12 @@ import asyncio
 
 from aiohttp import web
 
+from queue_runtime._protocols.native import records
 from queue_runtime.errors import ConnectionFailed, InvalidArgument
-from queue_runtime.wire import records
-from queue_runtime_broker.frontends.access import Key
-from queue_runtime_broker.frontends.context import Context, Frontend
-from queue_runtime_broker.frontends.documents import suggestion
-from queue_runtime_broker.frontends.long_text import json_pieces, write_reply
+from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.common.documents import suggestion
+from queue_runtime_broker.frontends.common.long_text import json_pieces, write_reply
 from queue_runtime_broker.frontends.native import openapi, uploads
 from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
 from queue_runtime_broker.frontends.native.load import Load, NativeSection, calls_in

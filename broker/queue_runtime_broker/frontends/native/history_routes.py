@@ -2,8 +2,14 @@
 
 from datetime import datetime
 
-from queue_runtime.history import HistoryPage, HistoryQuery, PastQueue, ReplayQuery, replay_steps
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime._model.history import (
+    HistoryPage,
+    HistoryQuery,
+    PastQueue,
+    ReplayQuery,
+    replay_steps,
+)
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.native import shapes
 from queue_runtime_broker.frontends.native.routing import QUEUE_PATH, Call, route
 

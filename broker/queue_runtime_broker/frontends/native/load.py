@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from queue_runtime.limits import MIB
-from queue_runtime_broker.frontends.allowance import Allowance
-from queue_runtime_broker.frontends.context import Section
+from queue_runtime._model.limits import MIB
+from queue_runtime_broker.frontends.common.context import Section
+from queue_runtime_broker.frontends.common.quota import Allowance
 
 
 class NativeSection(Section, frozen=True, kw_only=True):

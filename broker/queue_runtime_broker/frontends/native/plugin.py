@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from queue_runtime_broker.frontends.context import Context, Endpoint, Frontend, Plugin
+from queue_runtime_broker.frontends.common.context import Context, Endpoint, Frontend, Plugin
 from queue_runtime_broker.frontends.native.load import NativeSection
 
 

@@ -6,9 +6,9 @@ import msgspec
 from aiohttp import web
 
 from queue_runtime import errors
+from queue_runtime._protocols.native.records import ERROR_HEADER
 from queue_runtime.errors import QueueError
-from queue_runtime.wire.records import ERROR_HEADER
-from queue_runtime_broker.frontends.access import Forbidden
+from queue_runtime_broker.frontends.common.access import Forbidden
 
 _log = logging.getLogger("queue_runtime.server")
 

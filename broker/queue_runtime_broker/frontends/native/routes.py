@@ -2,12 +2,12 @@
 
 from importlib.metadata import version
 
-from queue_runtime.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.messages import Message, SendResult
+from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.messages import Message, SendResult
-from queue_runtime.provider import Action, Settlement, Source
-from queue_runtime_broker.frontends.access import Right
-from queue_runtime_broker.frontends.documents import QueueSettings
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.native import shapes
 from queue_runtime_broker.frontends.native.caller import Interrupted
 from queue_runtime_broker.frontends.native.routing import QUEUE_PATH, Call, route

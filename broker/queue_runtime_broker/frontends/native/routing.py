@@ -11,11 +11,11 @@ from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
 
+from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
-from queue_runtime.provider import Request
-from queue_runtime_broker.frontends import documents
-from queue_runtime_broker.frontends.access import Right
-from queue_runtime_broker.frontends.http import has_more_values
+from queue_runtime_broker.frontends.common import documents
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.http import has_more_values
 from queue_runtime_broker.frontends.native.caller import Caller
 
 QUEUE_PATH = "/v1/queues/{queue}"

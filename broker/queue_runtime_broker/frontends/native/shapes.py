@@ -6,12 +6,12 @@ from typing import Any, Self, cast
 
 from msgspec import UNSET, Struct, UnsetType
 
-from queue_runtime import body_text, checks, properties
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model import body_text, properties, validation
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._providers.protocol import SessionLock, Source
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.messages import Message, ReceivedMessage, SendResult
-from queue_runtime.provider import SessionLock, Source
-from queue_runtime_broker.frontends.long_text import LONG_BYTES, LongText, off_loop_if_long
+from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText, off_loop_if_long
 
 _UNKNOWN_TIME = datetime.fromtimestamp(0, UTC)
 
@@ -277,7 +277,7 @@ class About(Struct):
 
 def bytes_from(name: str, text: str | None, encoded: str | None) -> bytes | None:
     if encoded is None:
-        return None if text is None else checks.utf8(name, text)
+        return None if text is None else validation.utf8(name, text)
     if text is not None:
         raise InvalidArgument(f"give {name} or {name}_base64, not both")
     try:

@@ -13,6 +13,10 @@ from typing import Any
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.native import records
+from queue_runtime._protocols.native.records import Inbox, Outbox, Payload, ProtocolError
+from queue_runtime._protocols.native.values import Greeting
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,
@@ -23,17 +27,13 @@ from queue_runtime.errors import (
     TransientError,
     Unsupported,
 )
-from queue_runtime.limits import MIB
-from queue_runtime.wire import records
-from queue_runtime.wire.records import Inbox, Outbox, Payload, ProtocolError
-from queue_runtime.wire.values import Greeting
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.native import uploads
 from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
 from queue_runtime_broker.frontends.native.load import Load, calls_in
 from queue_runtime_broker.frontends.native.responses import problem
-from queue_runtime_broker.frontends.native.screening import screen
+from queue_runtime_broker.frontends.native.size_check import screen
 from queue_runtime_broker.frontends.native.socket_calls import HANDLERS, Handler
 
 SHUTTING_DOWN = "the broker is shutting down"

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from queue_runtime.definitions import QueueStats
-from queue_runtime.history import HistoryPage, ReplayStep
-from queue_runtime.provider import SessionLock, Settlement
-from queue_runtime.wire import operations as ops
-from queue_runtime.wire.operations import A, Operation, R
-from queue_runtime.wire.values import Delivered, Place, definition_from, settings_of
+from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.history import HistoryPage, ReplayStep
+from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native.operations import A, Operation, R
+from queue_runtime._protocols.native.values import Delivered, Place, definition_from, settings_of
+from queue_runtime._providers.protocol import SessionLock, Settlement
 from queue_runtime_broker.frontends.native.caller import Caller
 
 Run = Callable[[Caller, A], Awaitable[R]]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from queue_runtime._model.limits import MAX_BATCH_BYTES, MIB
+from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native.records import Payload
 from queue_runtime.errors import MessageTooLarge
-from queue_runtime.limits import MAX_BATCH_BYTES, MIB
-from queue_runtime.wire import operations as ops
-from queue_runtime.wire.records import Payload
-from queue_runtime_broker.frontends.access import Right
-from queue_runtime_broker.frontends.http import declared_size, read_body
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.http import declared_size, read_body
 from queue_runtime_broker.frontends.native.caller import Caller
 from queue_runtime_broker.frontends.native.routing import Route
 

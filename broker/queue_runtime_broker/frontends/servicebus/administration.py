@@ -8,13 +8,13 @@ from xml.etree.ElementTree import Element
 from aiohttp import web
 from msgspec.structs import replace
 
-from queue_runtime.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.engine.names import Dialect, folded
-from queue_runtime_broker.frontends.access import Key, Right
-from queue_runtime_broker.frontends.context import Context
-from queue_runtime_broker.frontends.http import read_body
+from queue_runtime_broker.frontends.common.access import Key, Right
+from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.servicebus import atom, description, tokens
 from queue_runtime_broker.frontends.servicebus.addresses import path_of, refuse_subscription
 from queue_runtime_broker.frontends.servicebus.config import DeclaredQueue, ServiceBusSection

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
-from queue_runtime.limits import MAX_MESSAGE_BYTES
-from queue_runtime_broker.frontends import documents
-from queue_runtime_broker.frontends.context import Section
+from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime_broker.frontends.common import documents
+from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.frontends.servicebus import durations
 from queue_runtime_broker.frontends.servicebus.description import QueueDescription
 

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec.structs import replace
 
-from queue_runtime import limits
+from queue_runtime._model import limits
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.context import Section
+from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.frontends.servicebus import durations
 from queue_runtime_broker.frontends.servicebus.addresses import path_of
 

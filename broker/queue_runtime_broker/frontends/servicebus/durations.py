@@ -1,7 +1,7 @@
 """ISO 8601 durations, as .NET reads and writes them."""
 
+from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MAX_DURATION_SECONDS
 from queue_runtime_broker.quantities import iso_seconds
 
 NEVER = "P10675199DT2H48M5.4775807S"

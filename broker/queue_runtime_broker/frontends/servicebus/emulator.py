@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.frontends.documents import is_remark
+from queue_runtime_broker.frontends.common.documents import is_remark
 from queue_runtime_broker.frontends.servicebus.description import QueueDescription, azure_name
 from queue_runtime_broker.frontends.servicebus.errors import log
 

@@ -6,10 +6,10 @@ from aiohttp import web
 
 from queue_runtime_broker.frontends.amqp.errors import CONNECTION_FORCED, AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
-from queue_runtime_broker.frontends.context import Context, Frontend
+from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
-from queue_runtime_broker.frontends.servicebus.peer import Peer
+from queue_runtime_broker.frontends.servicebus.connection import Peer
 
 _CLOSE_SECONDS = 5
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
-from queue_runtime import limits
+from queue_runtime._model import limits
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
@@ -16,19 +16,19 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.records import READY
-from queue_runtime_broker.engine.calls import closed
+from queue_runtime_broker.core.state.records import READY
+from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS
 from queue_runtime_broker.frontends.amqp.types import Array, Int, Timestamp
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.addresses import Address
 from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR, no_topics
 
 if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.servicebus.peer import Peer
+    from queue_runtime_broker.frontends.servicebus.connection import Peer
 
 MAX_PEEK = 250
 MAX_BATCH_DELETE = 500

@@ -8,14 +8,10 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from queue_runtime._model.messages import new_message_id
 from queue_runtime.errors import InvalidArgument, StorageError
-from queue_runtime.messages import new_message_id
 from queue_runtime_broker.core.commands import Draft
-from queue_runtime_broker.core.records import (
-    DELAYED,
-    LOCKED,
-    SCHEDULED,
-)
+from queue_runtime_broker.core.state.records import DELAYED, LOCKED, SCHEDULED
 from queue_runtime_broker.engine.content import Content, Delivery, draft_of
 from queue_runtime_broker.frontends.amqp.codec import decode, encode
 from queue_runtime_broker.frontends.amqp.composite import typed

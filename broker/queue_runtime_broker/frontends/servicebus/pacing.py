@@ -12,7 +12,7 @@ prefetches looks the same, and may want more before it settles, so every pause h
 
 import math
 
-from queue_runtime.limits import MAX_BATCH_MESSAGES
+from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 
 # The SDK looks at its socket every 5 to 6 seconds, so what it holds for longer it has kept.
 _PAUSES_UNTIL_KEPT = 10

@@ -6,7 +6,7 @@ import ssl
 from contextlib import suppress
 from pathlib import Path
 
-from queue_runtime_broker.frontends.context import Context, Endpoint, Frontend, Plugin
+from queue_runtime_broker.frontends.common.context import Context, Endpoint, Frontend, Plugin
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.emulator import from_emulator_config
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from queue_runtime import limits
+from queue_runtime._model import limits
+from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import (
     DataDamaged,
     InvalidArgument,
@@ -17,19 +18,18 @@ from queue_runtime.errors import (
     SessionLockLost,
     TransientError,
 )
-from queue_runtime.provider import Action
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.engine.calls import closed
+from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.content import Delivery
-from queue_runtime_broker.frontends.access import Right
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.events import Disposed
 from queue_runtime_broker.frontends.amqp.link import OutgoingLink
 from queue_runtime_broker.frontends.amqp.types import Described, Symbol
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.errors import TIMEOUT, amqp_error
-from queue_runtime_broker.frontends.servicebus.nodes import Node
+from queue_runtime_broker.frontends.servicebus.link_handler import Node
 from queue_runtime_broker.frontends.servicebus.pacing import Pacing
 
 _SESSION_FILTER = Symbol("com.microsoft:session-filter")

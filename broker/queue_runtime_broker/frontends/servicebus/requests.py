@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
+from queue_runtime._model.limits import MIB
 from queue_runtime.errors import InvalidArgument, MessageTooLarge, Throttled
-from queue_runtime.limits import MIB
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.codec import decode, encode
 from queue_runtime_broker.frontends.amqp.events import Arrived
@@ -23,11 +23,11 @@ from queue_runtime_broker.frontends.amqp.types import Int, Symbol
 from queue_runtime_broker.frontends.servicebus import tokens
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of
+from queue_runtime_broker.frontends.servicebus.link_handler import Node
 from queue_runtime_broker.frontends.servicebus.management import Management
-from queue_runtime_broker.frontends.servicebus.nodes import Node
 
 if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.servicebus.peer import Peer
+    from queue_runtime_broker.frontends.servicebus.connection import Peer
 
 MAX_WAITING_REQUESTS = 5_000
 MAX_WAITING_BYTES = 128 * MIB

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from queue_runtime.errors import Unauthorized
 from queue_runtime_broker.engine.names import folded
-from queue_runtime_broker.frontends.access import ANYONE, Access, Key, Right, same_secret
+from queue_runtime_broker.frontends.common.access import ANYONE, Access, Key, Right, same_secret
 from queue_runtime_broker.frontends.servicebus.addresses import path_of
 
 MAX_TOKEN_LENGTH = 4_096

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from queue_runtime import limits
+from queue_runtime._model import limits
+from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.properties import Properties, PropertyValue
 from queue_runtime_broker.frontends.amqp import types as t
 from queue_runtime_broker.frontends.amqp.codec import encode
 

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from queue_runtime._model.limits import MIB
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MIB
-from queue_runtime_broker.frontends import documents
-from queue_runtime_broker.frontends.context import Section
+from queue_runtime_broker.frontends.common import documents
+from queue_runtime_broker.frontends.common.context import Section
 
 DEFAULT_REGION = "us-east-1"
 

@@ -8,7 +8,7 @@ import msgspec
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.names import has_suffix
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs import queues, shapes, tags
 from queue_runtime_broker.frontends.sqs.config import DeclaredQueue

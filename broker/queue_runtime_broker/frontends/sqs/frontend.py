@@ -9,13 +9,13 @@ from typing import Any
 
 from aiohttp import web
 
+from queue_runtime._model.limits import MIB
 from queue_runtime.errors import MessageTooLarge, QueueError
-from queue_runtime.limits import MIB
-from queue_runtime_broker.frontends.access import ANYONE, Key
-from queue_runtime_broker.frontends.allowance import SMALL_REPLY_BYTES, Allowance
-from queue_runtime_broker.frontends.context import Context, Frontend
-from queue_runtime_broker.frontends.http import read_body
-from queue_runtime_broker.frontends.long_text import write_reply
+from queue_runtime_broker.frontends.common.access import ANYONE, Key
+from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.common.http import read_body
+from queue_runtime_broker.frontends.common.long_text import write_reply
+from queue_runtime_broker.frontends.common.quota import SMALL_REPLY_BYTES, Allowance
 from queue_runtime_broker.frontends.sqs import (
     errors,
     json_protocol,

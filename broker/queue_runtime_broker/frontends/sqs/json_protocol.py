@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from queue_runtime_broker.frontends.http import has_more_values
-from queue_runtime_broker.frontends.long_text import json_pieces
+from queue_runtime_broker.frontends.common.http import has_more_values
+from queue_runtime_broker.frontends.common.long_text import json_pieces
 from queue_runtime_broker.frontends.sqs import text
 from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
 from queue_runtime_broker.frontends.sqs.shapes import Reply, Shape

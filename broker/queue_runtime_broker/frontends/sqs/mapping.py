@@ -9,13 +9,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from queue_runtime.body_text import decoded_slices
+from queue_runtime._model.body_text import decoded_slices
+from queue_runtime._model.messages import Message
+from queue_runtime._providers.sqs import envelope
+from queue_runtime._providers.sqs.arrivals import group_id as group_id_of
 from queue_runtime.errors import StorageError
-from queue_runtime.messages import Message
-from queue_runtime.providers.sqs import envelope
-from queue_runtime.providers.sqs.arrivals import group_id as group_id_of
 from queue_runtime_broker.engine.content import Content, Delivery
-from queue_runtime_broker.frontends.long_text import LONG_BYTES, LongText
+from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText
 from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes

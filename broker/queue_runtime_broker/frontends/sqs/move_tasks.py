@@ -8,7 +8,7 @@ from queue_runtime.errors import QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.names import sqs_name
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes
 from queue_runtime_broker.frontends.sqs.mover import Mover, running_task, with_task
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data

@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from queue_runtime.clock import sleep
+from queue_runtime._model.clock import sleep
 from queue_runtime.errors import QueueError, QueueNotFound, TransientError, Unauthorized
 from queue_runtime_broker.core.commands import Describe, Draft, Front
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.background.forwarding import move_what_fits
 from queue_runtime_broker.engine.content import Delivery, draft_of
-from queue_runtime_broker.engine.forwarding import move_what_fits
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, mapping
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import Service

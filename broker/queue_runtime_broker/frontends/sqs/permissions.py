@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, shapes
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_data import data_of

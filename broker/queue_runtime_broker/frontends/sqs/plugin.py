@@ -1,6 +1,6 @@
 """How the SQS front end plugs into the server."""
 
-from queue_runtime_broker.frontends.context import Context, Endpoint, Frontend, Plugin
+from queue_runtime_broker.frontends.common.context import Context, Endpoint, Frontend, Plugin
 from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
 
 

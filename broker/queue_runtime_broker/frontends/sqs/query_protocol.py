@@ -8,8 +8,8 @@ from xml.sax.saxutils import escape
 
 import msgspec
 
-from queue_runtime.body_text import ALWAYS_TEXT_BYTES
-from queue_runtime_broker.frontends.long_text import PLACEHOLDER, LongText, spliced
+from queue_runtime._model.body_text import ALWAYS_TEXT_BYTES
+from queue_runtime_broker.frontends.common.long_text import PLACEHOLDER, LongText, spliced
 from queue_runtime_broker.frontends.sqs import errors, text
 from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
 from queue_runtime_broker.frontends.sqs.shapes import Reply, Shape

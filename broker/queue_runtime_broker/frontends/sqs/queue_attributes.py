@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from queue_runtime.limits import MIB
+from queue_runtime._model.limits import MIB
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.names import sqs_name

@@ -9,7 +9,7 @@ from queue_runtime_broker.core.commands import Describe, ResetKeys
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect, sqs_name
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes, tags
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data

@@ -2,12 +2,12 @@
 
 import hashlib
 
-from queue_runtime.provider import Request
+from queue_runtime._providers.protocol import Request
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.engine.names import sqs_name
-from queue_runtime_broker.frontends.access import Right
-from queue_runtime_broker.frontends.long_text import LongText, off_loop_if_long
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.long_text import LongText, off_loop_if_long
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, receipts, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY, MAX_WAIT

@@ -2,11 +2,11 @@
 
 import hashlib
 
-from queue_runtime.limits import MIB
+from queue_runtime._model.limits import MIB
 from queue_runtime_broker.core.commands import Accepted, Draft, Send
-from queue_runtime_broker.engine.bodies import read_payloads
 from queue_runtime_broker.engine.content import Content, content_of, draft_of
-from queue_runtime_broker.frontends.access import ANYONE, Right
+from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.frontends.common.access import ANYONE, Right
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes, text
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
 from queue_runtime_broker.frontends.sqs.errors import SqsError

@@ -13,8 +13,8 @@ from queue_runtime_broker.engine.catalog import Change
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect, has_suffix, sqs_name
-from queue_runtime_broker.frontends.access import Key, Right
-from queue_runtime_broker.frontends.context import Context
+from queue_runtime_broker.frontends.common.access import Key, Right
+from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.sqs import errors, names, signature
 from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
 

@@ -8,11 +8,11 @@ import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
 
+from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import LockLost, QueueError
-from queue_runtime.provider import Action
 from queue_runtime_broker.core.commands import Peek, Renew, Settle
 from queue_runtime_broker.core.tokens import sequence_of
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, receipts, shapes
 from queue_runtime_broker.frontends.sqs.errors import SqsError
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, shapes, text
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import Caller

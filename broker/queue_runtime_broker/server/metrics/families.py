@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from queue_runtime.telemetry import prometheus
 from queue_runtime_broker.core.commands import Summary
-from queue_runtime_broker.engine.disk import Disk
+from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _QUEUE = "queue_runtime_queue_"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from queue_runtime.errors import Unauthorized
-from queue_runtime_broker.frontends.context import Context, Frontend
+from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.native.responses import error_response
 from queue_runtime_broker.server.metrics.census import Census
 from queue_runtime_broker.server.metrics.traffic import Traffic

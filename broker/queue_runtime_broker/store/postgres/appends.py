@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import json
 
-from queue_runtime.postgres.schemas import quoted
+from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime_broker.store.protocol import Append, LogRow
-from queue_runtime_broker.store.schema import id_hash, pack_marks
+from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 # Arrays of integers travel as text, as the driver spends a microsecond on each element of a list.
 APPEND_MANY = """

@@ -2,7 +2,7 @@
 
 import time
 
-from queue_runtime.uptime import uptime
+from queue_runtime._model.uptime import uptime
 
 READ_CLOCK = "SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint"
 

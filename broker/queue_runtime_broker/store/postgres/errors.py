@@ -13,8 +13,9 @@ from queue_runtime.errors import (
     StorageError,
     Throttled,
 )
-from queue_runtime_broker.store import common, versions
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.common import NotReady
+from queue_runtime_broker.store.sql import versions
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 

@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 
 import asyncpg
 
+from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime.errors import ConnectionFailed, StorageError, Throttled
-from queue_runtime.postgres.schemas import quoted
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors
-from queue_runtime_broker.store.procedures import T
-from queue_runtime_broker.store.queries import Rows
+from queue_runtime_broker.store.sql.procedures import T
+from queue_runtime_broker.store.sql.queries import Rows
 from queue_runtime_broker.store.urls import PostgresAddress
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from sqlalchemy import Connection, NullPool, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateSchema
 
+from queue_runtime._support.postgres import schemas
 from queue_runtime.errors import StorageError
-from queue_runtime.postgres import schemas
-from queue_runtime_broker.store import versions
 from queue_runtime_broker.store.postgres import errors
 from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
+from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.urls import PostgresAddress
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
 

@@ -7,10 +7,10 @@ from typing import Any, Self, cast
 
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
-from queue_runtime.clock import Clock
+from queue_runtime._model.clock import Clock
+from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime.errors import ConnectionFailed, QueueError
-from queue_runtime.postgres.schemas import quoted
-from queue_runtime_broker.store import common, procedures
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors, setup
 from queue_runtime_broker.store.postgres.appends import (
     APPEND_MANY,
@@ -22,7 +22,6 @@ from queue_runtime_broker.store.postgres.appends import (
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, ticks
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
-from queue_runtime_broker.store.procedures import Procedure, T
 from queue_runtime_broker.store.protocol import (
     FORMAT_LEVEL,
     Append,
@@ -32,8 +31,10 @@ from queue_runtime_broker.store.protocol import (
     Transaction,
     Verdict,
 )
-from queue_runtime_broker.store.queries import Call, Rows
-from queue_runtime_broker.store.sql import SqlStore
+from queue_runtime_broker.store.sql import procedures
+from queue_runtime_broker.store.sql.base import SqlStore
+from queue_runtime_broker.store.sql.procedures import Procedure, T
+from queue_runtime_broker.store.sql.queries import Call, Rows
 from queue_runtime_broker.store.urls import PostgresAddress
 
 IDLE_HOLDER_SECONDS = 10.0

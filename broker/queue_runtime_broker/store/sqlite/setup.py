@@ -11,8 +11,9 @@ from sqlalchemy import StaticPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from queue_runtime.errors import StorageError
-from queue_runtime_broker.store import common, versions
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
+from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.sqlite import errors
 from queue_runtime_broker.store.sqlite.handle import Handle
 from queue_runtime_broker.store.sqlite.lockfile import LockFile

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from queue_runtime.limits import MIB
+from queue_runtime._model.limits import MIB
 from queue_runtime_broker.store.protocol import Space
 from queue_runtime_broker.store.sqlite import errors
 

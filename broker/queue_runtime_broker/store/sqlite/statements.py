@@ -8,11 +8,12 @@ from typing import Any, cast
 from msgspec import json
 from sqlalchemy.dialects import sqlite
 
-from queue_runtime_broker.store import common, versions
-from queue_runtime_broker.store.procedures import Procedure, T
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import EMPTY_HEAD, FORMAT_LEVEL, Append, Head, Verdict
-from queue_runtime_broker.store.queries import Call, Rows
-from queue_runtime_broker.store.schema import id_hash, pack_marks
+from queue_runtime_broker.store.sql import versions
+from queue_runtime_broker.store.sql.procedures import Procedure, T
+from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 _DIALECT = sqlite.dialect()
 

@@ -13,9 +13,8 @@ from typing import Any, Self, cast
 
 import aiosqlite
 
-from queue_runtime.clock import Clock
-from queue_runtime_broker.store import common, procedures
-from queue_runtime_broker.store.procedures import Procedure, T
+from queue_runtime._model.clock import Clock
+from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import (
     Append,
     CatalogChange,
@@ -25,8 +24,10 @@ from queue_runtime_broker.store.protocol import (
     Transaction,
     Verdict,
 )
-from queue_runtime_broker.store.queries import Call, Rows
-from queue_runtime_broker.store.sql import SqlStore
+from queue_runtime_broker.store.sql import procedures
+from queue_runtime_broker.store.sql.base import SqlStore
+from queue_runtime_broker.store.sql.procedures import Procedure, T
+from queue_runtime_broker.store.sql.queries import Call, Rows
 from queue_runtime_broker.store.sqlite import setup, space, statements
 from queue_runtime_broker.store.sqlite.handle import Handle
 from queue_runtime_broker.store.sqlite.writer import Writer

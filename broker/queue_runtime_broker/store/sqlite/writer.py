@@ -12,7 +12,7 @@ from typing import Any
 
 from queue_runtime.errors import QueueError, StorageError
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.procedures import T
+from queue_runtime_broker.store.sql.procedures import T
 from queue_runtime_broker.store.sqlite.handle import Handle
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
 

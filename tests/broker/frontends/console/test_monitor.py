@@ -5,7 +5,7 @@ import urllib.request
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.frontends.console import charts, monitor
@@ -48,7 +48,7 @@ async def test_samples_give_depth_rate_and_age_and_opening_a_page_causes_no_dip(
 
 
 async def test_watching_an_idle_queue_does_not_bring_it_back_into_memory(engine, monkeypatch):
-    monkeypatch.setattr("queue_runtime_broker.engine.upkeep._RESTING_SECONDS", 0)
+    monkeypatch.setattr("queue_runtime_broker.engine.background.follower._RESTING_SECONDS", 0)
     watcher = Monitor(engine)
     await send(engine, 3)
     await look(watcher, engine)

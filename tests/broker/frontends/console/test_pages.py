@@ -16,10 +16,13 @@ from urllib.parse import urlencode
 import pytest
 
 import queue_runtime as qr
-from queue_runtime_broker.core import administration
-from queue_runtime_broker.frontends.access import Access, Key
-from queue_runtime_broker.frontends.console import pages, tickets  # noqa: F401
-from queue_runtime_broker.frontends.console.visit import PAGES
+from queue_runtime_broker.core.decisions import administration
+from queue_runtime_broker.frontends.common.access import Access, Key
+from queue_runtime_broker.frontends.console import (
+    pages,  # noqa: F401
+    session_cookie,
+)
+from queue_runtime_broker.frontends.console.page_request import PAGES
 from tests.support.documents import ROOT
 from tests.support.native import ADMIN, KEYS, LISTENER, SENDER, TEAM, unique
 from tests.support.server import ServerThread
@@ -151,13 +154,13 @@ def test_signing_in_and_out(server):
 
 
 def test_a_ticket_holds_only_unaltered_in_time_and_under_the_same_secret(monkeypatch):
-    ticket = tickets.Tickets(Access(KEYS)).issue(SENDER)
-    elsewhere = tickets.Tickets(Access(KEYS))
+    ticket = session_cookie.Tickets(Access(KEYS)).issue(SENDER)
+    elsewhere = session_cookie.Tickets(Access(KEYS))
     assert elsewhere.holder(ticket) is SENDER
     assert elsewhere.holder(ticket.replace("sender", "admin")) is None
-    assert tickets.Tickets(Access([Key("sender", "changed")])).holder(ticket) is None
-    later = time.time() + tickets.LIFETIME_SECONDS + 1
-    monkeypatch.setattr(tickets.time, "time", lambda: later)
+    assert session_cookie.Tickets(Access([Key("sender", "changed")])).holder(ticket) is None
+    later = time.time() + session_cookie.LIFETIME_SECONDS + 1
+    monkeypatch.setattr(session_cookie.time, "time", lambda: later)
     assert elsewhere.holder(ticket) is None
 
 

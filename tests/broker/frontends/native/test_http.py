@@ -13,10 +13,10 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
-from queue_runtime.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime.errors import Throttled
 from queue_runtime_broker.core.commands import Peek
-from queue_runtime_broker.frontends.documents import QueueSettings
+from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.native import openapi
 from queue_runtime_broker.frontends.native.routing import ROUTES, split_path
 from tests.support.native import ADMIN, LISTENER, SENDER, TEAM, call, load_of, unique, until

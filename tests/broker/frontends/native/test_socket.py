@@ -10,11 +10,11 @@ import pytest
 from msgspec import msgpack
 
 import queue_runtime as qr
-from queue_runtime.limits import MIB
-from queue_runtime.provider import Request
-from queue_runtime.wire import operations as ops
-from queue_runtime.wire import records
-from queue_runtime.wire.values import Place
+from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native import records
+from queue_runtime._protocols.native.values import Place
+from queue_runtime._providers.protocol import Request
 from queue_runtime_broker.frontends.native.socket import MAX_BULKY_CALLS, MAX_UNREAD_BYTES
 from queue_runtime_broker.frontends.native.socket_calls import HANDLERS
 from tests.support.native import call, load_of, unique, until

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from tests.support.amqp import RawClient
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import HOST_NAME, KEYS

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from queue_runtime.errors import Unauthorized
-from queue_runtime_broker.frontends.access import Access, Key
 from queue_runtime_broker.frontends.amqp import frames
 from queue_runtime_broker.frontends.amqp import performatives as p
+from queue_runtime_broker.frontends.common.access import Access, Key
 from queue_runtime_broker.frontends.servicebus import tokens
 from tests.support.amqp import RawClient, Refused, message, sas
 from tests.support.servicebus_frontend import ADMIN, LISTENER, SENDER, TEAM, new_queue

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from queue_runtime.limits import MIB
+from queue_runtime._model.limits import MIB
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.amqp import errors, frames
 from queue_runtime_broker.frontends.amqp import performatives as p
@@ -99,7 +99,7 @@ def test_a_sender_is_not_read_while_its_commits_wait(server, raw, monkeypatch):
         return await append(appends)
 
     monkeypatch.setattr(store, "append", slow_append)
-    monkeypatch.setattr("queue_runtime_broker.frontends.servicebus.wire.MAX_PENDING_CALLS", 5)
+    monkeypatch.setattr("queue_runtime_broker.frontends.servicebus.transport.MAX_PENDING_CALLS", 5)
     with raw.at_once():
         deliveries = [raw.transfer(sender, message()) for _ in range(50)]
     peers = frontend_of(server).peers

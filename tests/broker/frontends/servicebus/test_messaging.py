@@ -15,7 +15,7 @@ from queue_runtime_broker.frontends.amqp.message import (
     decode_message,
     encode_message,
 )
-from queue_runtime_broker.frontends.servicebus.nodes import BATCH_FORMAT
+from queue_runtime_broker.frontends.servicebus.link_handler import BATCH_FORMAT
 from tests.support.amqp import SESSION_FILTER, RawClient, Refused, message
 from tests.support.servicebus_frontend import eventually, new_queue, summary
 

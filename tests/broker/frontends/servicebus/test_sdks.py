@@ -22,8 +22,8 @@ from azure.servicebus.aio.management import ServiceBusAdministrationClient as As
 from azure.servicebus.management import ServiceBusAdministrationClient
 
 import queue_runtime as qr
-from queue_runtime_broker.frontends.access import Key
-from queue_runtime_broker.frontends.context import Endpoint
+from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.common.context import Endpoint
 from queue_runtime_broker.frontends.servicebus.plugin import PLUGIN
 from tests.support.servicebus_frontend import (
     ADMIN,

@@ -1,6 +1,6 @@
 import pytest
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import KEYS, SqsQueue, sqs_client
 

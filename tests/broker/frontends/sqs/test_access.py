@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.auth import SigV4QueryAuth
 
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.sqs_frontend import (
     KEYS,
     SqsQueue,

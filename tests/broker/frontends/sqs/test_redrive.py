@@ -2,7 +2,7 @@
 
 import json
 
-from queue_runtime.clock import ManualClock
+from queue_runtime._model.clock import ManualClock
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import SqsQueue, eventually, refused, sqs_client, string
 

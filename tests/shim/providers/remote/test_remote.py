@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.link import link_of
-from queue_runtime.provider import ProviderOptions, Relay, Request, Source
-from queue_runtime.providers.remote import dialing, open_provider
-from queue_runtime.providers.remote.window import MAX_BYTES, Window
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime._client.connection import link_of
+from queue_runtime._providers.protocol import ProviderOptions, Relay, Request, Source
+from queue_runtime._providers.remote import dialing, open_provider
+from queue_runtime._providers.remote.window import MAX_BYTES, Window
+from queue_runtime_broker.frontends.common.access import Key
 from tests.support.native import ADMIN, KEYS, LISTENER, SENDER, TEAM, load_of, unique, until
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread

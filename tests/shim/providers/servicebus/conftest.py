@@ -6,9 +6,9 @@ import pytest
 from azure.servicebus import ServiceBusClient
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
-from queue_runtime.link import link_of
+from queue_runtime._client.connect import open_client
+from queue_runtime._client.connection import link_of
+from queue_runtime._model.clock import ManualClock
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import ADMIN, KEYS, connection_string, summary, unique

@@ -13,9 +13,9 @@ from azure.servicebus._base_handler import _generate_sas_token
 from azure.servicebus._pyamqp.error import AMQPConnectionError, AMQPLinkError, TokenAuthFailure
 
 import queue_runtime as qr
-from queue_runtime.providers.servicebus import account, wire
-from queue_runtime.providers.servicebus.failures import translated
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime._providers.servicebus import account, wire
+from queue_runtime._providers.servicebus.failures import translated
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.servicebus import tokens
 from tests.contract.rig import in_session, texts
 from tests.support.cli import qrt

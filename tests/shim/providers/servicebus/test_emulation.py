@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.provider import Relay
-from queue_runtime.providers.servicebus import catalog, limits, steps
-from queue_runtime.providers.servicebus.inbox import Inbox
-from queue_runtime.providers.servicebus.receiver_link import ReceiverLink
+from queue_runtime._providers.protocol import Relay
+from queue_runtime._providers.servicebus import catalog, limits, steps
+from queue_runtime._providers.servicebus.inbox import Inbox
+from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
 from tests.contract.rig import in_session, texts
 from tests.support.servicebus_frontend import ADMIN, LISTENER, SENDER
 

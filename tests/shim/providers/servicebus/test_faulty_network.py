@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.providers.servicebus import steps
+from queue_runtime._providers.servicebus import steps
 from queue_runtime_broker.core import commands
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.frontends.amqp import performatives

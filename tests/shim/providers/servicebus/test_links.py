@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.provider import Action, Settlement
-from queue_runtime.providers.servicebus import limits, receiver_link, wire
+from queue_runtime._model.clock import ManualClock
+from queue_runtime._providers.protocol import Action, Settlement
+from queue_runtime._providers.servicebus import limits, receiver_link, wire
 from queue_runtime_broker.frontends.servicebus.receiving import Outbox
 from tests.contract.rig import in_session, texts
 from tests.support.server import ServerThread

@@ -10,7 +10,7 @@ from azure.servicebus import ServiceBusMessage
 from azure.servicebus.amqp import AmqpAnnotatedMessage
 
 import queue_runtime as qr
-from queue_runtime.providers.servicebus.envelope import Stored
+from queue_runtime._providers.servicebus.envelope import Stored
 
 FIXTURE = Path(__file__).parents[3] / "fixtures" / "v1" / "servicebus_message.json"
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)

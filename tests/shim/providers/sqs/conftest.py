@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.clock import ManualClock
-from queue_runtime.connecting import open_client
+from queue_runtime._client.connect import open_client
+from queue_runtime._model.clock import ManualClock
 from tests.support.moto import bare_client, shared_moto, sqs_url
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import SqsQueue

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.link import link_of
-from queue_runtime.provider import Action, Settlement, Source
-from queue_runtime.providers.sqs import polling
+from queue_runtime._client.connection import link_of
+from queue_runtime._providers.protocol import Action, Settlement, Source
+from queue_runtime._providers.sqs import polling
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults
 

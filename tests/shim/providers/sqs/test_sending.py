@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.link import link_of
-from queue_runtime.provider import Relay
+from queue_runtime._client.connection import link_of
+from queue_runtime._providers.protocol import Relay
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults
 from tests.support.sqs_frontend import string

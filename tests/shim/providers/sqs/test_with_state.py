@@ -6,10 +6,10 @@ import json
 import pytest
 
 import queue_runtime as qr
-from queue_runtime.connecting import open_client
-from queue_runtime.link import link_of
+from queue_runtime._client.connect import open_client
+from queue_runtime._client.connection import link_of
 from queue_runtime_broker.embedded import EmbeddedProvider
-from queue_runtime_broker.frontends.access import Key
+from queue_runtime_broker.frontends.common.access import Key
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults
 from tests.support.proxy import Proxy

@@ -5,12 +5,18 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.limits import MAX_BATCH_MESSAGES
 from queue_runtime_broker.core.commands import FindDeadLetters, Peek, Purge, Redrive
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.console.page_request import (
+    PAGE_ROWS,
+    QUEUE,
+    Visit,
+    page,
+    whole_number,
+)
 from queue_runtime_broker.frontends.console.pages.messages import LISTED_BYTES
-from queue_runtime_broker.frontends.console.visit import PAGE_ROWS, QUEUE, Visit, page, whole_number
 
 _SEARCHES_A_PAGE = 20
 

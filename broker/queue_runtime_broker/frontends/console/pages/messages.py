@@ -2,15 +2,15 @@
 
 from aiohttp import web
 
-from queue_runtime import checks, limits
+from queue_runtime._model import limits, validation
 from queue_runtime.errors import DataDamaged, MessageNotFound
 from queue_runtime_broker.core.commands import Peek
-from queue_runtime_broker.engine.bodies import read_payloads
 from queue_runtime_broker.engine.content import Content, Delivery, content_of
-from queue_runtime_broker.frontends.access import Right
+from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import attachment
-from queue_runtime_broker.frontends.console.visit import PAGE_ROWS, QUEUE, Visit, page
-from queue_runtime_broker.history.kept import KeptLog
+from queue_runtime_broker.history.log_reader import KeptLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
 
 LISTED_BYTES = 4 * limits.MIB
@@ -31,7 +31,7 @@ async def messages(visit: Visit) -> web.Response:
 
 
 async def _sends_of(visit: Visit, message_id: str) -> list[int]:
-    checks.text("a message id", message_id, limits.MAX_ID_LENGTH)
+    validation.text("a message id", message_id, limits.MAX_ID_LENGTH)
     return await visit.engine.store.find_messages(visit.queue.stream, message_id, MAX_SENDS)
 
 

@@ -8,17 +8,17 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from queue_runtime.definitions import QueueDefinition, checked_queue_name
+from queue_runtime._model.definitions import QueueDefinition, checked_queue_name
 from queue_runtime.errors import InvalidArgument, MessageNotFound, QueueExists
 from queue_runtime_broker.core.commands import ListSessions
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends import documents
-from queue_runtime_broker.frontends.access import Forbidden, Right
+from queue_runtime_broker.frontends.common import documents
+from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.console import charts
+from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import PREFIX, attachment, queue_url, redirect
-from queue_runtime_broker.frontends.console.visit import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.native.responses import status_of
-from queue_runtime_broker.history.kept import KeptLog
+from queue_runtime_broker.history.log_reader import KeptLog
 from queue_runtime_broker.history.reading import latest_events
 from queue_runtime_broker.quantities import format_duration, format_size
 

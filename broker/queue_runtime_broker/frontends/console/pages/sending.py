@@ -6,13 +6,13 @@ import secrets
 
 from aiohttp import web
 
-from queue_runtime import properties
+from queue_runtime._model import properties
+from queue_runtime._model.messages import Message
+from queue_runtime._model.properties import Properties
+from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, QueueError
-from queue_runtime.messages import Message
-from queue_runtime.properties import Properties
-from queue_runtime.provider import Request
-from queue_runtime_broker.frontends.access import Right
-from queue_runtime_broker.frontends.console.visit import QUEUE, Visit, page
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.console.page_request import QUEUE, Visit, page
 from queue_runtime_broker.frontends.native.responses import status_of
 from queue_runtime_broker.quantities import parse_duration
 

@@ -1,0 +1,1 @@
+"""One module for each `qrt` command or group of commands."""

@@ -1,0 +1,222 @@
+"""`qrt serve` and `qrt env`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import socket
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote, urlsplit
+
+import typer
+
+from queue_runtime._support.environment import own_variables
+from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.cli.support import output
+from queue_runtime_broker.cli.support.options import Json
+
+if TYPE_CHECKING:
+    from queue_runtime_broker.frontends.common.access import Key
+    from queue_runtime_broker.frontends.common.context import Endpoint
+    from queue_runtime_broker.server.server import Server
+    from queue_runtime_broker.server.settings import Settings
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A TOML or JSON file of settings.")
+]
+DataDir = Annotated[
+    str | None,
+    typer.Option(
+        "--data-dir",
+        metavar="DIR",
+        help="Holds the default database and the TLS certificate. Default: qrt-data.",
+    ),
+]
+
+
+class Shell(StrEnum):
+    SH = "sh"
+    FISH = "fish"
+    POWERSHELL = "powershell"
+    DOTENV = "dotenv"
+
+
+def serve(
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Where to listen. Default: 127.0.0.1.")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option("--port", metavar="PORT", help="Default: 9672. 0 picks a free one."),
+    ] = None,
+    database: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="A sqlite:, postgresql: or memory: URL. Default: SQLite in the data folder.",
+        ),
+    ] = None,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback even with no access keys.")
+    ] = False,
+) -> None:
+    """Run the broker: its own API, SQS and Service Bus, all on one port."""
+    from queue_runtime_broker.server.config import load_config
+
+    settings = load_config(
+        config,
+        host=host,
+        port=port,
+        database=database,
+        data_dir=data_dir,
+        insecure=insecure or None,
+    )
+
+    from queue_runtime_broker.server import process
+
+    async def started(server: Server) -> None:
+        print_banner(settings, server, {"--config": config, "--data-dir": data_dir})
+
+    process.run(settings, started)
+
+
+def print_banner(settings: Settings, server: Server, options: dict[str, object]) -> None:
+    """`options` are those that `qrt env` needs to find this server."""
+    given = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
+    endpoint, access = server.context.endpoint, server.context.access
+    keys = output.counted(len(access.keys), "access key")
+    if access.open:
+        reach = "anyone who reaches the port" if settings.insecure else "any local program"
+        keys = f"no keys: {reach} has every right"
+    url = endpoint.url if access.open else endpoint.url.replace("://", "://NAME:SECRET@")
+    rows = {"Database": _shown(settings.database_url), "Access": keys}
+    if endpoint.host != settings.host:
+        rows["Bound to"] = settings.host
+    if endpoint.ca_file is not None:
+        rows["Certificate"] = str(endpoint.ca_file)
+    if getattr(settings, "console").enabled:  # noqa: B009 (the loader adds this table)
+        rows["Console"] = f"{endpoint.url}/"
+    rows |= {
+        "Python": f'queue_runtime.connect("{url}")',
+        "HTTP": f"curl {url}/v1/queues",
+        "AWS, Azure SDKs": f'eval "$({shlex.join(["qrt", "env", *given])})"',
+    }
+    output.line(f"queue-runtime is listening on {endpoint.url}")
+    output.fields({f"  {name}": value for name, value in rows.items()})
+
+
+def _shown(database_url: str) -> str:
+    """Without the user, the password or any option, since an option can be a password."""
+    scheme, _, rest = database_url.partition("://")
+    if scheme == "memory":
+        return "memory:// (nothing is kept when the broker stops)"
+    if scheme.startswith("sqlite"):
+        return database_url
+    if "@" in rest.partition("?")[2] or not rest:
+        return "PostgreSQL"
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+def env(
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="The broker's address. Default: the local one."),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Which configured key to use, if there are several."),
+    ] = None,
+    shell: Annotated[Shell, typer.Option(help="The syntax to print.")] = Shell.SH,
+    data_dir: DataDir = None,
+    config: ConfigFile = None,
+    as_json: Json = False,
+) -> None:
+    """Print the variables that point this client and the AWS and Azure SDKs at the broker.
+
+    Use it as: eval "$(qrt env)"
+    """
+    from queue_runtime_broker.server.addresses import client_variables
+    from queue_runtime_broker.server.config import load_config
+
+    settings = load_config(config, data_dir=data_dir)
+    endpoint = _endpoint(settings, url)
+    if key is not None or endpoint.key is None:
+        endpoint = dataclasses.replace(endpoint, key=_configured_key(settings, key))
+    variables = client_variables(settings, endpoint)
+    if as_json:
+        output.json_line(variables)
+        return
+    for name, value in variables.items():
+        if shell is Shell.POWERSHELL:
+            output.line(_assignment(shell, name, value))
+        else:
+            # A shell hands these bytes on as they are, so a path must be in the system's encoding.
+            output.write(os.fsencode(f"{_assignment(shell, name, value)}\n"))
+
+
+def _endpoint(settings: Settings, url: str | None) -> Endpoint:
+    from queue_runtime_broker.frontends.common.access import Key
+    from queue_runtime_broker.server import addresses
+
+    if running := addresses.find_running(settings):
+        local = running.endpoint(settings)
+        if running.needs_key and not settings.keys and url is None:
+            output.note("warning: the broker needs a key; set QUEUE_RUNTIME_KEY, or pass --config")
+    else:
+        local = addresses.local_endpoint(settings, settings.port)
+        url = url or settings.public_url or _http_url_from_environment()
+    if (url := url or settings.public_url) is None:
+        _warn_unless_listening(local)
+        return local
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InvalidArgument("--url must have the form http(s)://[name:secret@]host:port")
+    key = Key(unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+    return addresses.endpoint_at(url, key, local.ca_file)
+
+
+def _http_url_from_environment() -> str | None:
+    url = own_variables().get("QUEUE_RUNTIME_URL", "")
+    return url if url.startswith(("http://", "https://")) else None
+
+
+def _configured_key(settings: Settings, name: str | None) -> Key | None:
+    from queue_runtime_broker.frontends.common.documents import suggestion
+
+    if name is None and len(settings.keys) > 1:
+        raise InvalidArgument(f"choose a key with --key: {', '.join(settings.keys)}")
+    if name is None:
+        return next(iter(settings.access().keys.values()), None)
+    if name not in settings.keys:
+        raise InvalidArgument(f"no key is called {name!r}; {suggestion(name, settings.keys)}")
+    return settings.keys[name].key(name)
+
+
+def _warn_unless_listening(endpoint: Endpoint) -> None:
+    try:
+        socket.create_connection((endpoint.host, endpoint.port), timeout=2).close()
+    except OSError:
+        output.note(f"warning: nothing is listening on {endpoint.url}; start it with `qrt serve`")
+
+
+def _assignment(shell: Shell, name: str, value: str) -> str:
+    match shell:
+        case Shell.SH:
+            return f"export {name}={shlex.quote(value)}"
+        case Shell.FISH:
+            escaped = value.replace("\\", "\\\\").replace("'", "\\'")
+            return f"set -gx {name} '{escaped}'"
+        case Shell.POWERSHELL:
+            escaped = value.replace("'", "''")
+            return f"$env:{name} = '{escaped}'"
+        case Shell.DOTENV:
+            return f"{name}={value}"

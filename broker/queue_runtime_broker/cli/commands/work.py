@@ -1,0 +1,166 @@
+"""`qrt work`: run a handler for each message of a queue."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from queue_runtime._support.paths import absolute_path
+from queue_runtime_broker.cli.support import options, output
+from queue_runtime_broker.cli.support.connection import given_url, run, with_client
+from queue_runtime_broker.cli.support.output import Failure
+
+if TYPE_CHECKING:
+    from queue_runtime import Client, Worker
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def work(
+    handler: Annotated[
+        str,
+        typer.Argument(metavar="MODULE:HANDLER", help="An async or plain function to import."),
+    ],
+    queue: Annotated[str, typer.Option("--queue", "-q", metavar="NAME", help="The queue.")],
+    concurrency: Annotated[
+        int, typer.Option("--concurrency", "-c", min=1, help="Messages, or sessions, at once.")
+    ] = 1,
+    backoff: Annotated[
+        float | None,
+        options.duration(
+            "--backoff", help="The delay after a failure. Default: 1s, doubling up to 1m."
+        ),
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on this port.")
+    ] = None,
+    metrics_host: Annotated[str, typer.Option(help="Where to serve the metrics.")] = "127.0.0.1",
+    log_format: Annotated[LogFormat, typer.Option(help="How to write logs.")] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, typer.Option(help="The least to log.")] = LogLevel.INFO,
+    url: options.Url = None,
+) -> None:
+    """Run a handler for each message of a queue, until SIGTERM or Ctrl-C."""
+    from queue_runtime import Worker
+
+    function = _imported(handler)
+    _set_up_logging(log_format, log_level)
+    if metrics_port is not None:
+        _serve_metrics(metrics_host, metrics_port)
+
+    async def work_with(client: Client) -> None:
+        await _run(Worker(client.queue(queue), function, concurrency=concurrency, backoff=backoff))
+
+    if given := given_url(url):
+        run(_once_connected(given, queue, work_with))
+    else:
+        with_client(None, work_with)
+
+
+async def _once_connected(
+    url: str, queue: str, work_with: Callable[[Client], Awaitable[None]]
+) -> None:
+    """An outage at the start is waited out like a later one."""
+    from queue_runtime import connect
+    from queue_runtime._worker.run import Stopping, persist
+    from queue_runtime._worker.signals import stop_on_sigterm
+
+    stopping, loop = Stopping(), asyncio.get_running_loop()
+
+    def stop() -> None:
+        loop.call_soon_threadsafe(stopping.request)
+
+    with stop_on_sigterm(stop):
+        client = await stopping.cuts_short(persist(queue, lambda: connect(url)))
+    if client is not None:
+        async with client:
+            if not stopping.requested:
+                await work_with(client)
+
+
+async def _run(worker: Worker) -> None:
+    def on_interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, previous)
+        worker.stop()
+        logging.getLogger("queue_runtime.worker").warning(
+            "finishing the running handlers; press Ctrl-C again to cancel them",
+            extra={"event": "worker_stopping"},
+        )
+
+    previous = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        await worker.run()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _imported(reference: str) -> Any:
+    name, _, attribute = reference.partition(":")
+    if not all(part.isidentifier() for part in (*name.split("."), *attribute.split("."))):
+        raise Failure(f"{reference!r} is not of the form module:handler")
+    sys.path.insert(0, str(absolute_path(".")))
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            hint = "; leave out the .py" if name.endswith(".py") else ""
+            raise Failure(f"there is no module {name!r} here or on the path{hint}") from None
+        # This is a fault in the user's own code, so they need to see where.
+        traceback.print_exception(error)
+        raise Failure(f"importing {name!r} raised {type(error).__name__}: {error}") from None
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise Failure(f"the module {name!r} has no {attribute!r}") from None
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return output.printable(super().formatMessage(record))
+
+    def formatException(self, ei: Any) -> str:
+        # Indented, so that a message quoted in an exception cannot pass for a log line.
+        lines = super().formatException(ei).split("\n")
+        return "\n".join(f"  {output.printable(line)}" for line in lines)
+
+
+def _set_up_logging(log_format: LogFormat, level: LogLevel) -> None:
+    """Does nothing if the handler's module has set up logging itself."""
+    from queue_runtime.telemetry import JsonFormatter
+
+    handler = logging.StreamHandler()
+    text = _TextFormatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(JsonFormatter() if log_format is LogFormat.JSON else text)
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+    # The SDKs describe each request, with its headers, below this level.
+    for name in ("azure", "botocore", "boto3", "urllib3", "aiosqlite", "alembic"):
+        if logging.getLogger(name).level == logging.NOTSET:
+            logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _serve_metrics(host: str, port: int) -> None:
+    from prometheus_client import start_http_server
+
+    try:
+        start_http_server(port, host)
+    except OSError as error:
+        raise Failure(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None

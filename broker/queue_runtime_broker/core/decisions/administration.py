@@ -1,0 +1,147 @@
+"""Decisions about a queue as a whole, and about messages that nobody has locked."""
+
+from collections.abc import Iterable
+from itertools import islice, takewhile
+
+from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.core import events as ev
+from queue_runtime_broker.core.commands import (
+    Caller,
+    Configure,
+    Decision,
+    Delete,
+    Describe,
+    FindDeadLetters,
+    Purge,
+    Redrive,
+    ResetKeys,
+    Summary,
+    Take,
+)
+from queue_runtime_broker.core.decisions.guards import (
+    LAST_SEQUENCE,
+    check_max_messages,
+    find_all,
+    in_line,
+)
+from queue_runtime_broker.core.decisions.settling import dead_letter
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import (
+    DEFERRED,
+    DELAYED,
+    ENTRY,
+    LOCKED,
+    NUMBER,
+    PLAIN_LANE,
+    READY,
+    SCHEDULED,
+    Entry,
+)
+from queue_runtime_broker.core.state.table import Table
+
+_REDRIVEN_PER_COMMAND = 1_000
+_SEARCHED_FOR_OLDEST = 100
+_SEARCHED_FOR_REASON = 2_000
+
+
+def configure(state: QueueState, command: Configure, now: int, caller: Caller) -> Decision[None]:
+    if state.totals.created_at and command.settings.sessions != state.settings.sessions:
+        raise InvalidArgument("sessions cannot be turned on or off; create another queue")
+    return Decision([ev.Configured(command.settings)], None)
+
+
+def delete(state: QueueState, command: Delete, now: int, caller: Caller) -> Decision[None]:
+    return Decision([ev.Deleted()], None)
+
+
+def reset_keys(state: QueueState, command: ResetKeys, now: int, caller: Caller) -> Decision[None]:
+    return Decision([ev.KeysReset()], None)
+
+
+def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
+    entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=NUMBER.pack(start)))
+    end = LAST_SEQUENCE if below is None else below
+    return takewhile(lambda entry: entry.sequence < end, entries)
+
+
+def find_dead_letters(
+    state: QueueState, command: FindDeadLetters, now: int, caller: Caller
+) -> Decision[tuple[list[int], int | None]]:
+    keys = [key for key, reason in state.reasons.values.items() if reason.label == command.reason]
+    found: list[int] = []
+    if keys or command.reason is None:
+        for searched, entry in enumerate(_between(state.dead, command.start, None)):
+            wanted = command.reason is None or entry.reason in keys
+            if searched == _SEARCHED_FOR_REASON or (wanted and len(found) == command.limit):
+                return Decision([], (found, entry.sequence))
+            if wanted:
+                found.append(entry.sequence)
+    return Decision([], (found, None))
+
+
+def purge(state: QueueState, command: Purge, now: int, caller: Caller) -> Decision[int]:
+    check_max_messages(command.limit)
+    if command.sequences is None:
+        entries = _between(state.dead if command.dead else state.messages, 0, command.below)
+    else:
+        found = find_all(state, command.sequences).values()
+        entries = (entry for entry in found if entry and entry.dead == command.dead)
+    sequences = [entry.sequence for entry in islice(entries, command.limit)]
+    return Decision([ev.Removed(sequences, "purged")] if sequences else [], len(sequences))
+
+
+def redrive(state: QueueState, command: Redrive, now: int, caller: Caller) -> Decision[list[int]]:
+    if command.sequences is None:
+        entries = _between(state.dead, command.start, command.below)
+    else:
+        entries = (e for e in find_all(state, command.sequences).values() if e and e.dead)
+    unlocked = (entry.sequence for entry in entries if entry.status != LOCKED)
+    sequences = list(islice(unlocked, _REDRIVEN_PER_COMMAND))
+    return Decision([ev.Redriven(sequences)] if sequences else [], sequences)
+
+
+def take(state: QueueState, command: Take, now: int, caller: Caller) -> Decision[bool]:
+    found = find_all(state, [entry.sequence for entry in command.seen])
+    if list(found.values()) != list(command.seen) or any(e.status != READY for e in command.seen):
+        return Decision([], False)
+    if command.note is None:
+        return Decision([ev.Removed(list(found), "moved", command.to)], True)
+    refusal = dead_letter(command.seen, command.note)
+    return Decision(refusal.events, True, refusal.writes)
+
+
+def describe(state: QueueState, command: Describe, now: int, caller: Caller) -> Decision[Summary]:
+    return Decision([], summarize(state, now))
+
+
+def summarize(state: QueueState, now: int) -> Summary:
+    totals = state.totals
+    return Summary(
+        settings=state.settings,
+        active=totals.statuses[READY],
+        locked=totals.statuses[LOCKED],
+        scheduled=totals.statuses[SCHEDULED] + totals.statuses[DELAYED],
+        deferred=totals.statuses[DEFERRED],
+        dead_lettered=state.dead.count,
+        sessions=state.session_keys.count,
+        size=totals.size,
+        next_sequence=totals.next_sequence,
+        oldest_enqueued_at=_oldest_enqueued_at(state),
+        reasons={reason.label: reason.count for reason in state.reasons.values.values()},
+        total_sent=totals.sent,
+        total_completed=totals.completed,
+        total_dead_lettered=totals.dead_lettered,
+        created_at=totals.created_at,
+        updated_at=totals.updated_at,
+        active_at=totals.active_at,
+        time=now,
+    )
+
+
+def _oldest_enqueued_at(state: QueueState) -> int | None:
+    """Among the earliest sent and the next to be served: near enough, at a fixed cost."""
+    earliest = islice(_between(state.messages, 0, None), _SEARCHED_FOR_OLDEST)
+    waiting = [entry for entry in earliest if entry.status <= DELAYED]
+    turn = state.turns.first()
+    waiting += islice(in_line(state, turn[9:] if turn else PLAIN_LANE, READY, 1), 1)
+    return min((entry.enqueued_at for entry in waiting), default=None)

@@ -1,0 +1,85 @@
+"""Checks and look-ups that several decisions share."""
+
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
+
+from queue_runtime._model import limits, validation
+from queue_runtime.errors import InvalidArgument, QueueDisabled, QueueFull, SessionLockLost
+from queue_runtime_broker.core.commands import Caller, Command, SessionKey
+from queue_runtime_broker.core.settings import MAX_SESSIONS
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import LOCKED, Entry, Session
+from queue_runtime_broker.core.tokens import lock_digest, session_key
+
+LONGEST_MS = limits.MAX_DURATION_SECONDS * 1000
+LAST_SEQUENCE = 2**63 - 1
+
+
+def check_batch(items: Sized, what: str, most: int = limits.MAX_BATCH_MESSAGES) -> None:
+    if not 1 <= len(items) <= most:
+        raise InvalidArgument(f"a batch takes 1 to {most:,} {what}, not {len(items):,}")
+
+
+def check_max_messages(max_messages: int) -> None:
+    validation.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
+
+
+def check_receiving(state: QueueState) -> None:
+    if not state.settings.receive_enabled:
+        raise QueueDisabled("receiving from this queue is turned off")
+
+
+def check_session_room(state: QueueState, session_ids: Sequence[str]) -> None:
+    room = MAX_SESSIONS - len(state.sessions.values)
+    if len(session_ids) > room and (
+        len(set(map(session_key, session_ids)) - state.sessions.values.keys()) > room
+    ):
+        raise QueueFull(f"the queue has {MAX_SESSIONS:,} sessions, which is the limit")
+
+
+def lock_end(state: QueueState, lock_ms: int | None, now: int) -> int:
+    if lock_ms is None:
+        return now + state.settings.lock_ms
+    return now + validation.whole_number(
+        "the lock in ms", lock_ms, 0, limits.MAX_LOCK_SECONDS * 1000
+    )
+
+
+def token_seed(command: Command[Any], caller: Caller) -> bytes:
+    """The log keeps a request's salt but not its slot, so only the asker can remake the tokens."""
+    if command.request is None:
+        return caller.salt
+    return caller.salt + command.request.slot.encode(errors="surrogatepass")
+
+
+def find_all(state: QueueState, sequences: Sequence[int]) -> dict[int, Entry | None]:
+    check_batch(sequences, "sequence numbers")
+    return {n: state.find(n) if 0 < n <= LAST_SEQUENCE else None for n in sequences}
+
+
+def held_session(state: QueueState, held: SessionKey) -> tuple[bytes, Session]:
+    key = session_key(held.session_id)
+    session = state.sessions.get(key)
+    if session is None or session.lock != lock_digest(held.token):
+        raise SessionLockLost(
+            f"the lock on session {held.session_id!r} has expired, or the session was closed"
+        )
+    return key, session
+
+
+def in_line(
+    state: QueueState, lane: bytes, status: int, step: int = 16, before: int | None = None
+) -> Iterator[Entry]:
+    """A lane's messages in order, up to the rank `before`, looked up `step` at a time."""
+    prefix, start = lane + bytes((status,)), b""
+    while lines := state.lines.following(prefix, start, step):
+        entries = state.entries([int.from_bytes(line[21:]) for line in lines])
+        if before is not None and entries[-1].rank >= before:
+            yield from (entry for entry in entries if entry.rank < before)
+            return
+        yield from entries
+        start = lines[-1][13:] + b"\0"
+
+
+def locked_in_session(state: QueueState, key: bytes) -> list[Entry]:
+    return list(in_line(state, key, LOCKED))

@@ -1,0 +1,175 @@
+"""Decisions that admit messages."""
+
+from itertools import islice
+
+from queue_runtime._model import limits, validation
+from queue_runtime.errors import (
+    InvalidArgument,
+    MessageNotFound,
+    MessageTooLarge,
+    QueueDisabled,
+    QueueFull,
+)
+from queue_runtime_broker.core import events as ev
+from queue_runtime_broker.core.commands import (
+    Accepted,
+    Caller,
+    CancelScheduled,
+    Decision,
+    Draft,
+    Send,
+    Write,
+)
+from queue_runtime_broker.core.decisions.guards import (
+    LONGEST_MS,
+    check_batch,
+    check_session_room,
+    find_all,
+)
+from queue_runtime_broker.core.settings import MAX_DUPLICATE_KEYS
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import KEY, SCHEDULED
+from queue_runtime_broker.core.tokens import name_digest
+
+
+def send(state: QueueState, command: Send, now: int, caller: Caller) -> Decision[list[Accepted]]:
+    if not state.settings.send_enabled:
+        raise QueueDisabled("sending to this queue is turned off")
+    check_batch(command.drafts, "messages", command.max_messages)
+    first = sequence = state.totals.next_sequence
+    admitted: list[ev.Admitted] = []
+    replies: list[Accepted] = []
+    writes: list[Write] = []
+    placements: list[ev.Event] = []
+    new_keys: dict[bytes, tuple[int, int]] = {}
+    # A new message must not overtake scheduled ones that are due and still await activation.
+    waits_its_turn = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
+    for draft in command.drafts:
+        message = _admit(state, draft, now)
+        if waits_its_turn and not (draft.enqueued_at or draft.deferred or draft.dead_letter):
+            message.due = message.due or now
+        if message.keys:
+            if original := _original(state, message, len(draft.keys), new_keys, now):
+                replies.append(Accepted(original, True))
+                continue
+            for digest, _ in message.keys:
+                new_keys[digest] = sequence, message.enqueued_at or now
+        admitted.append(message)
+        replies.append(Accepted(sequence))
+        writes.append(Write(sequence, 0, draft.message_id, draft.payload))
+        if note := draft.dead_letter:
+            writes.append(Write(sequence, 1, None, note.payload))
+            placements += ev.Amended([sequence]), ev.DeadLettered([sequence], note.reason, True)
+        elif draft.deferred:
+            placements.append(ev.Deferred([sequence]))
+        sequence += 1
+
+    events: list[ev.Event] = []
+    if admitted:
+        _check_room(state, admitted, len(new_keys), now)
+        events += ev.Sent(first, admitted), *placements
+    if len(admitted) < len(replies):
+        events.append(ev.Suppressed([reply.sequence for reply in replies if reply.duplicate]))
+    return Decision(events, replies, writes)
+
+
+def _admit(state: QueueState, draft: Draft, now: int) -> ev.Admitted:
+    settings = state.settings
+    if draft.size > settings.max_message_bytes:
+        raise MessageTooLarge(
+            f"message {draft.message_id!r} is {draft.size:,} bytes; "
+            f"the queue's max_message_bytes is {settings.max_message_bytes:,}"
+        )
+    message = ev.Admitted(draft.size)
+    if settings.sessions:
+        if draft.session_id is None:
+            raise InvalidArgument("this queue has sessions, so each message needs a session_id")
+        message.session = draft.session_id
+    if draft.ttl_ms is not None or settings.ttl_ms:
+        ttls = (ttl for ttl in (draft.ttl_ms, settings.ttl_ms) if ttl is not None)
+        message.ttl = max(1, min(*ttls, LONGEST_MS))
+        message.inherits_ttl = draft.ttl_ms is None
+    if draft.delay_ms or draft.scheduled_for:
+        due = draft.scheduled_for or now + draft.delay_ms
+        if due > now + LONGEST_MS:
+            raise InvalidArgument("a message can be scheduled at most 100 years ahead")
+        message.due = due if due > now else 0
+    if draft.enqueued_at or draft.deliveries:
+        message.enqueued_at = max(0, min(draft.enqueued_at, now))
+        validation.whole_number("deliveries used", draft.deliveries, 0, limits.MAX_DELIVERY_COUNT)
+        # Whatever it went through elsewhere, a live message gets one delivery here.
+        most = None if draft.dead_letter else settings.max_delivery_count
+        message.deliveries = draft.deliveries if most is None else min(draft.deliveries, most - 1)
+    if draft.keys or settings.duplicate_window_ms:
+        message.keys = _keys(state, draft)
+    return message
+
+
+def _keys(state: QueueState, draft: Draft) -> list[tuple[bytes, int]]:
+    epoch = state.totals.key_epoch
+    keys = [
+        (name_digest(f"key {epoch}", key), max(0, min(window, LONGEST_MS)))
+        for key, window in draft.keys
+    ]
+    if draft.detect_duplicates and (window := state.settings.duplicate_window_ms):
+        keys.append((name_digest(f"id {epoch}", draft.message_id), window))
+    return keys
+
+
+def _original(
+    state: QueueState,
+    message: ev.Admitted,
+    own_keys: int,
+    batch: dict[bytes, tuple[int, int]],
+    now: int,
+) -> int:
+    """The sequence number of the message that this one repeats, or zero."""
+    for index, (digest, window) in enumerate(message.keys):
+        if digest in batch:
+            sequence, enqueued_at = batch[digest]
+        elif known := state.keys.get(digest):
+            _, until, sequence, enqueued_at = KEY.unpack(known)
+            if until <= now:
+                continue
+        else:
+            continue
+        # Two relayed messages that share an id may arrive together though sent far apart.
+        by_id = index == own_keys and message.enqueued_at
+        if not by_id or abs(message.enqueued_at - enqueued_at) < window:
+            return sequence
+    return 0
+
+
+def _check_room(state: QueueState, admitted: list[ev.Admitted], new_keys: int, now: int) -> None:
+    settings = state.settings
+    size = sum([message.size for message in admitted])
+    if size > limits.MAX_BATCH_BYTES:
+        raise MessageTooLarge(
+            f"the batch is {size:,} bytes; the limit is {limits.MAX_BATCH_BYTES:,}"
+        )
+    if state.messages.count + state.dead.count + len(admitted) > settings.max_messages:
+        raise QueueFull(
+            f"the queue would pass its max_messages of {settings.max_messages:,}, "
+            "which counts dead letters too"
+        )
+    if settings.max_bytes is not None and state.totals.size + size > settings.max_bytes:
+        raise QueueFull(f"the queue would pass its max_bytes of {settings.max_bytes:,}")
+    if settings.sessions:
+        check_session_room(state, [message.session or "" for message in admitted])
+    if (excess := min(new_keys, state.keys.count + new_keys - MAX_DUPLICATE_KEYS)) > 0:
+        oldest = islice(state.key_expiry.scan(), excess)
+        if sum(int.from_bytes(record[:8]) <= now for record in oldest) < excess:
+            raise QueueFull(
+                f"the queue remembers {MAX_DUPLICATE_KEYS:,} ids for duplicate detection, "
+                "which is the limit; shorten its duplicate_window"
+            )
+
+
+def cancel_scheduled(
+    state: QueueState, command: CancelScheduled, now: int, caller: Caller
+) -> Decision[None]:
+    found = find_all(state, command.sequences)
+    for sequence, entry in found.items():
+        if entry is None or entry.status != SCHEDULED:
+            raise MessageNotFound(f"no scheduled message has the sequence number {sequence}")
+    return Decision([ev.Removed(list(found), "cancelled")], None)

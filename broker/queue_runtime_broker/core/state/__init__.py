@@ -1,0 +1,1 @@
+"""What a process remembers of a queue, and its form in a snapshot."""

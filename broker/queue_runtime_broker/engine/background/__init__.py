@@ -1,0 +1,1 @@
+"""Work that no caller waits for: following, forwarding, snapshots and pruning."""

@@ -1,0 +1,289 @@
+"""Work that belongs to the database, and that any of its processes does when it falls due:
+erasing deleted queues, pruning, deleting idle queues, and resuming forwarding."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+
+from queue_runtime.errors import QueueError, QueueNotFound
+from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine.background.attempts import attempt, every, insist_on
+from queue_runtime_broker.engine.background.follower import Upkeep
+from queue_runtime_broker.engine.background.forwarding import Forwarder
+from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
+from queue_runtime_broker.engine.background.retention import BASES_PER_HISTORY, Retention
+from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
+from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.engine.persistence.shared_records import SharedRecord
+from queue_runtime_broker.engine.runtime import Runtime
+
+logger = logging.getLogger("queue_runtime.broker")
+
+NO_HISTORY = Limits(0, 0)
+
+_CHECK_SECONDS = 30
+_LONGEST_PRUNING_INTERVAL_MS = 3_600_000
+_PARTING_SECONDS = 1
+"""A client that closes turns to no further queue after this long."""
+_LONGEST_PARTING_SECONDS = 10
+"""Then it also gives up the work that it has begun."""
+_PRESSURE_AGES_MS = (6 * 3_600_000, 3_600_000, 600_000)
+_PRESSURE_PAUSE = 4
+"""Making room takes snapshots, so it then rests this many times as long as it worked."""
+
+_Visit = Callable[[QueueInfo], Awaitable[None]]
+
+
+class _Progress(Struct, frozen=True, tag="housekeeping", omit_defaults=True):
+    started_at: int = 0
+    """When a process last began to go through the queues."""
+    stopped_after: str | None = None
+    """The last queue that it turned to, if it left others for the next process."""
+
+
+_PRUNING = SharedRecord(11, _Progress)
+_TENDING = SharedRecord(12, _Progress)
+
+
+class Housekeeping:
+    def __init__(
+        self,
+        runtime: Runtime,
+        disk: Disk,
+        catalog: Catalog,
+        limits: HistoryLimits,
+        retention: Retention,
+        forwarder: Forwarder,
+        upkeep: Upkeep,
+    ) -> None:
+        self._runtime = runtime
+        self._disk = disk
+        self._store = runtime.store
+        self._catalog = catalog
+        self._limits = limits
+        self._retention = retention
+        self._forwarder = forwarder
+        self._upkeep = upkeep
+        self._started = False
+        self._busy = asyncio.Lock()
+        self._stop_at = math.inf
+        self._unfinished: dict[SharedRecord[_Progress], str] = {}
+
+    async def start(self) -> None:
+        runtime = self._runtime
+        self._started = True
+        await attempt(self._disk.measure)
+        if not await attempt(self._limits.read):
+            runtime.spawn(insist_on(self._limits.read))
+        runtime.spawn(self._keep_house())
+        if self._disk.space is not None:
+            runtime.spawn(every(runtime.options.poll_seconds, self._watch_disk))
+
+    async def _keep_house(self) -> None:
+        await asyncio.sleep(self._runtime.options.poll_seconds)
+        while not self._runtime.closing:
+            await attempt(self._do_what_is_due)
+            await asyncio.sleep(min(self._pruning_interval() / 1000, _CHECK_SECONDS))
+
+    def _pruning_interval(self) -> int:
+        interval = self._limits.latest.max_age_ms // BASES_PER_HISTORY
+        return max(1000, min(interval, _LONGEST_PRUNING_INTERVAL_MS))
+
+    async def before_closing(self) -> None:
+        """A client may live too briefly for its timers to fire, so it does its share now."""
+        runtime = self._runtime
+        if runtime.options.server or not self._started:
+            return
+        self._started = False
+        self._stop_at = runtime.loop.time() + _PARTING_SECONDS
+        work = runtime.spawn(self._part())
+        await asyncio.wait([work], timeout=_LONGEST_PARTING_SECONDS)
+        work.cancel()
+        if self._unfinished:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(attempt(self._hand_over), _PARTING_SECONDS)
+
+    async def _part(self) -> None:
+        try:
+            # A database that does not answer must not hold up the exit.
+            await asyncio.wait_for(self._store.ping(), _PARTING_SECONDS)
+        except (QueueError, TimeoutError):
+            return
+        for name in list(self._runtime.streams):
+            await self._forwarded(name)
+        await attempt(self._do_what_is_due)
+        await attempt(self._make_room)
+
+    async def run(self, limits: Limits | None = None) -> dict[str, QueueError]:
+        """Do all of it now, whether due or not. Returns why any queue had to be passed over."""
+        failures = {}
+        async with self._busy:
+            await self._erase_deleted()
+            for queue in await self._queues():
+                try:
+                    with suppress(QueueNotFound):
+                        await self._tend(queue)
+                        await self._prune(queue, limits)
+                except QueueError as error:
+                    failures[queue.name] = error
+            await self._erase_deleted()
+        await self._make_room()
+        return failures
+
+    # Sharing the work between processes
+
+    async def _do_what_is_due(self) -> None:
+        async with self._busy:
+            await attempt(self._erase_deleted)
+            await self._limits.read()
+            queues = await self._queues()
+            tended = [queue for queue in queues if _forwards(queue) or _deletes_itself(queue)]
+            await self._go_through(_TENDING, _CHECK_SECONDS * 1000, tended, self._tend)
+            await self._go_through(_PRUNING, self._pruning_interval(), queues, self._prune)
+
+    async def _go_through(
+        self, record: SharedRecord[_Progress], interval: int, queues: list[QueueInfo], visit: _Visit
+    ) -> None:
+        if not queues or (after := await self._claim(record, interval)) is None:
+            return
+        left = [queue for queue in queues if queue.name > after]
+        for count, queue in enumerate(left):
+            if count and self._out_of_time():
+                return
+            # Noted first, so that a queue too large for a short process holds up no other.
+            self._unfinished[record] = queue.name
+            await attempt(partial(visit, queue))
+        self._unfinished.pop(record, None)
+
+    async def _claim(self, record: SharedRecord[_Progress], interval: int) -> str | None:
+        """The name to go on after, or None if the work is not due or another process has it."""
+        after: str | None = None
+
+        def claim(progress: _Progress | None) -> _Progress | None:
+            nonlocal after
+            now, progress = self._runtime.now(), progress or _Progress()
+            # A time in the future is left from a wrong clock.
+            due = progress.stopped_after is not None or abs(now - progress.started_at) >= interval
+            after = (progress.stopped_after or "") if due else None
+            return _Progress(now) if due else None
+
+        await record.update(self._store, claim, self._runtime.random)
+        return after
+
+    async def _hand_over(self) -> None:
+        for record, name in list(self._unfinished.items()):
+            await self._leave_note(record, _Progress(self._runtime.now(), name))
+
+    async def _leave_note(self, record: SharedRecord[_Progress], progress: _Progress) -> None:
+        await record.update(self._store, lambda _: progress, self._runtime.random)
+
+    def _out_of_time(self) -> bool:
+        return self._runtime.loop.time() >= self._stop_at
+
+    async def _queues(self) -> list[QueueInfo]:
+        return [info_of(row) for row in await self._store.list_queues()]
+
+    # Deleted queues
+
+    def erase(self, stream: int) -> None:
+        """Begin at once. `qrt_deleted` lists the stream until some process has finished."""
+        self._runtime.spawn(insist_on(partial(self._store.erase, stream)))
+
+    async def _erase_deleted(self) -> None:
+        for stream in await self._store.unerased_streams():
+            await self._store.erase(stream)
+
+    # Queues that nobody may be using
+
+    async def _tend(self, queue: QueueInfo) -> None:
+        if _forwards(queue):
+            await self._upkeep.load(queue.name)
+            await self._forwarded(queue.name)
+        if _deletes_itself(queue):
+            await self._delete_if_idle(queue)
+
+    async def _forwarded(self, name: str) -> None:
+        """A server forwards in the background. A client waits, as it may be about to close."""
+        while not self._runtime.options.server and (forwarding := self._forwarder.under_way(name)):
+            await forwarding
+            if self._out_of_time():
+                return
+
+    async def _delete_if_idle(self, queue: QueueInfo) -> None:
+        name = queue.name
+
+        def idle(state: QueueState) -> bool:
+            limit = state.settings.auto_delete_ms or 0
+            unused = self._runtime.now(queue.stream) - state.totals.active_at
+            return bool(limit) and unused > limit + limit // TOUCHES_PER_IDLE_PERIOD
+
+        stream = self._runtime.streams.get(name)
+        if stream and stream.replica and (stream.waiters or not idle(stream.replica.state)):
+            return
+        if (deleted := await self._catalog.delete(name, "", idle)) is not None:
+            logger.info("queue %r was idle, and has deleted itself", name)
+            await self._store.erase(deleted)
+
+    # History
+
+    async def _prune(self, queue: QueueInfo, limits: Limits | None = None) -> None:
+        """Pruning needs a snapshot to stop at, which a quiet queue may not have taken."""
+        store, retention = self._store, self._retention
+        limits = limits or await self._limits.read()
+        if writing := retention.under_way(queue.stream):
+            await asyncio.wait([writing])
+        await retention.prune(queue.stream, limits)
+        last_aged = (
+            await store.position_at(
+                queue.stream, self._runtime.now(queue.stream) - limits.max_age_ms
+            )
+            or 0
+        )
+        snapshots = await store.list_snapshots(queue.stream)
+        if last_aged > (snapshots[-1].head.position if snapshots else 1):
+            async with self._upkeep.loaded(queue.name) as replica:
+                writing = retention.snapshot(replica)
+            await asyncio.wait([writing])
+            await retention.prune(queue.stream, limits)
+
+    async def _watch_disk(self) -> None:
+        loop = self._runtime.loop
+        started = loop.time()
+        await self._make_room()
+        await asyncio.sleep((loop.time() - started) * _PRESSURE_PAUSE)
+
+    async def _make_room(self) -> None:
+        """History holds on to settled bodies, so on a full disk it gives way, oldest first."""
+        disk = self._disk
+        await disk.measure()
+        if not disk.wants_room:
+            return
+        await self._erase_deleted()
+        max_age, max_bytes = await self._limits.read()
+        for age in (*(age for age in _PRESSURE_AGES_MS if age < max_age), 0):
+            for queue in await self._queues():
+                await disk.measure()
+                if not disk.wants_room:
+                    return
+                await attempt(partial(self._prune_early, queue, Limits(age, max_bytes)))
+        await disk.measure()
+
+    async def _prune_early(self, queue: QueueInfo, limits: Limits) -> None:
+        before = await self._store.read_log(queue.stream, 0, 1)
+        await self._prune(queue, limits)
+        if (await self._store.read_log(queue.stream, 0, 1))[:1] != before[:1]:
+            logger.warning("the disk is nearly full, so queue %r loses history early", queue.name)
+
+
+def _forwards(queue: QueueInfo) -> bool:
+    return bool(queue.settings.forward_to or queue.settings.forward_dead_letters_to)
+
+
+def _deletes_itself(queue: QueueInfo) -> bool:
+    return bool(queue.settings.auto_delete_ms)

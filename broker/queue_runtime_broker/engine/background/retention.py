@@ -1,0 +1,152 @@
+"""When to take a snapshot, which to keep, and pruning the history behind them."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from queue_runtime.errors import DataDamaged, QueueError
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
+from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.persistence.snapshots import read_snapshot, write_snapshot
+from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.store.protocol import SnapshotInfo
+
+logger = logging.getLogger("queue_runtime.broker")
+
+BASES_PER_HISTORY = 8
+"""Snapshots kept across the history limit, which is thus overshot by about an eighth."""
+
+_ITEM_BYTES = 120
+_BODIES_PER_STEP = 2_000
+_RETRY_SECONDS = 5
+_LIVENESS_PARTS = ("messages", "dead", "sessions")
+
+
+class Retention:
+    def __init__(self, runtime: Runtime, limits: HistoryLimits) -> None:
+        self._runtime = runtime
+        self._store = runtime.store
+        self._limits = limits
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._pause_until = 0.0
+
+    def wants_snapshot(self, replica: Replica, *, resting: bool = False) -> bool:
+        """Whether the log since the last snapshot outweighs the state, or pruning needs a base.
+
+        A queue that is `resting` has time to spare, so less of a saving is enough.
+        """
+        steps = replica.steps_since_snapshot
+        if not steps:
+            return bool(replica.damaged_snapshots)
+        least, items = self._runtime.options.snapshot_steps, replica.state.item_count()
+        if steps > max(least, items // 2) // (10 if resting else 1) or replica.damaged_snapshots:
+            return True
+        last = replica.snapshot
+        since = last.time if last else replica.state.totals.created_at
+        grown = replica.log_bytes - (last.log_bytes if last else 0)
+        return self._spaced(replica.time - since, 0) or (
+            self._spaced(0, grown) and grown > items * _ITEM_BYTES * 4
+        )
+
+    def _spaced(self, elapsed: int, grown: int) -> bool:
+        max_age, max_bytes = self._limits.latest
+        return elapsed * BASES_PER_HISTORY > max_age or grown * BASES_PER_HISTORY > max_bytes
+
+    def consider(self, replica: Replica, *, resting: bool = False) -> None:
+        if replica.stream in self._running or not self.wants_snapshot(replica, resting=resting):
+            return
+        if self._runtime.loop.time() >= self._pause_until:
+            self.snapshot(replica)
+
+    def snapshot(self, replica: Replica) -> asyncio.Task[None]:
+        """Start one, unless one is under way. The replica must have nothing uncommitted."""
+        if (task := self._running.get(replica.stream)) is None:
+            writing = write_snapshot(self._store, replica, self._runtime.random_id())
+            task = self._runtime.spawn(self._finish(replica, writing, replica.steps_since_snapshot))
+            task.add_done_callback(lambda _: writing.close())
+            self._running[replica.stream] = task
+        return task
+
+    def under_way(self, stream: int) -> asyncio.Task[None] | None:
+        return self._running.get(stream)
+
+    async def _finish(
+        self, replica: Replica, writing: Coroutine[Any, Any, SnapshotInfo | None], steps: int
+    ) -> None:
+        try:
+            info = await writing
+            if info is None:
+                self._pause_until = self._runtime.loop.time() + _RETRY_SECONDS
+                return
+            replica.snapshot = info
+            replica.steps_since_snapshot -= steps
+            damaged, replica.damaged_snapshots = replica.damaged_snapshots, []
+            await self._drop_damaged(replica.stream, damaged)
+            limits = await self._limits.read()
+            await self._thin(replica.stream)
+            if not (self._runtime.closing and self._runtime.options.server):
+                await self.prune(replica.stream, limits)
+        except QueueError as error:
+            logger.warning("stream %d was not snapshotted and pruned: %s", replica.stream, error)
+            self._pause_until = self._runtime.loop.time() + _RETRY_SECONDS
+        finally:
+            del self._running[replica.stream]
+
+    async def _drop_damaged(self, stream: int, damaged: list[int]) -> None:
+        for snapshot in damaged:
+            if not await self._store.delete_snapshot(stream, snapshot):
+                logger.warning("stream %d keeps a damaged snapshot until it is pruned", stream)
+
+    async def _thin(self, stream: int) -> None:
+        """Between the oldest and the newest, keep only enough snapshots to prune by."""
+        snapshots = await self._store.list_snapshots(stream)
+        for info in snapshots[1:-1]:
+            kept = snapshots[0]
+            if self._spaced(info.time - kept.time, info.log_bytes - kept.log_bytes):
+                snapshots[0] = info
+            else:
+                await self._store.delete_snapshot(stream, info.id)
+
+    async def prune(self, stream: int, limits: Limits) -> None:
+        """Remove what lies before the newest sound snapshot that is past the history limit."""
+        store = self._store
+        snapshots = await store.list_snapshots(stream)
+        log_bytes = max((info.log_bytes for info in snapshots), default=0)
+        for info in reversed(snapshots):
+            old = self._runtime.now(stream) - info.time >= limits.max_age_ms
+            if not old and log_bytes - info.log_bytes < limits.max_bytes:
+                continue
+            first = await store.read_log(stream, 0, 1)
+            if not first or first[0].position >= info.head.position:
+                return
+            if state := await self._verified(stream, info):
+                # Bodies go first, so that the log's first row tells whether all of it is done.
+                if await self._drop_settled_bodies(stream, info, state):
+                    await store.prune_log(stream, info)
+                return
+
+    async def _verified(self, stream: int, info: SnapshotInfo) -> QueueState | None:
+        rows = await self._store.read_log(stream, info.head.position, 1)
+        if not rows or rows[0].head != info.head:
+            return None
+        try:
+            return (await read_snapshot(self._store, stream, info, _LIVENESS_PARTS)).state
+        except DataDamaged as error:
+            if info in await self._store.list_snapshots(stream):
+                logger.error("%s; history is not pruned up to it", error)
+            return None
+
+    async def _drop_settled_bodies(
+        self, stream: int, base: SnapshotInfo, state: QueueState
+    ) -> bool:
+        states = {session.state_number for session in state.sessions.values.values()}
+        above, below = state.totals.next_state_number, state.totals.next_sequence
+        while numbers := await self._store.body_numbers(stream, above, below, _BODIES_PER_STEP):
+            settled = [n for n in numbers if not (state.find(n) if n > 0 else n in states)]
+            if settled and not await self._store.delete_bodies(stream, base, settled):
+                return False
+            above = numbers[-1]
+            await asyncio.sleep(0)
+        return True

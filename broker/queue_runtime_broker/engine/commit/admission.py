@@ -1,0 +1,120 @@
+"""The door through which commands reach a stream, with a bound on how many are inside."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from queue_runtime.errors import ConnectionFailed, Throttled
+from queue_runtime_broker.core.commands import (
+    AcceptSession,
+    Caller,
+    Command,
+    Describe,
+    Receive,
+    Send,
+    SetSessionState,
+)
+from queue_runtime_broker.engine.commit.call import Call
+from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.engine.runtime import Runtime
+
+
+def closed() -> ConnectionFailed:
+    return ConnectionFailed("the broker is shutting down")
+
+
+class Calls:
+    def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
+        self._runtime = runtime
+        self._disk = disk
+        self._committer = committer
+        self.count = 0
+        self._size = 0
+
+    def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
+        """Queue the command behind all submitted before it. Pair with `finish`."""
+        runtime, options = self._runtime, self._runtime.options
+        if runtime.closing:
+            raise closed()
+        size, salt = 0, b""
+        if isinstance(command, Send):
+            size = sum([len(draft.payload) for draft in command.drafts])
+        elif isinstance(command, (Receive, AcceptSession)):
+            salt = runtime.random(16)
+        elif isinstance(command, SetSessionState):
+            size = len(command.state or b"")
+        # Long polls get half the room, so that they cannot keep out the sends that would end them.
+        if self.count >= (options.max_pending_calls // 2 if wait else options.max_pending_calls):
+            raise Throttled(f"the broker is overloaded: {self.count:,} calls are under way")
+        if size and self._size and self._size + size > options.max_pending_bytes:
+            raise Throttled(f"the broker is overloaded: {self._size:,} bytes await a commit")
+        if size:
+            self._disk.admit(size, self._size)
+        self.count += 1
+        self._size += size
+        call = Call(command, Caller(actor, salt), runtime.loop.create_future(), size)
+        call.may_wait = wait
+        self._enqueue(runtime.stream(name), call)
+        return call
+
+    def finish(self, call: Call) -> None:
+        self.count -= 1
+        self._size -= call.size
+        self._disk.wrote(call.size)
+        if call.size and call.future.cancelled():
+            # It stays in line until its stream next moves, and no longer counts against the bound.
+            call.command = Describe()
+
+    def submit_unheard(self, name: str, command: Command[Any], actor: str) -> None:
+        """For giving back locks, which is never refused. If it fails, they expire."""
+        future = self._runtime.loop.create_future()
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._enqueue(self._runtime.stream(name), Call(command, Caller(actor), future, 0))
+
+    def _enqueue(self, stream: Stream, call: Call) -> None:
+        stream.submit(call, self._runtime.loop.time())
+        self._committer.schedule(stream)
+
+    def stop_waiting(self, name: str, call: Call) -> None:
+        """Give a long poll one last try, against the latest state."""
+        call.may_wait = False
+        if call.lane is not None:
+            stream = self._runtime.stream(name)
+            stream.waiters.unpark(call)
+            if not call.future.done():
+                self._enqueue(stream, call)
+
+    async def wait_for(
+        self,
+        name: str,
+        command: Command[Any],
+        actor: str,
+        wait: float,
+        stop: asyncio.Future[Any] | None,
+        on_undelivered: Callable[[Call], None],
+    ) -> Call:
+        """Run a command that takes locks; if it is cancelled, `on_undelivered` releases them."""
+        call = self.submit(name, command, actor, wait > 0)
+        call.on_undelivered = on_undelivered
+
+        def end_wait(_: object = None) -> None:
+            self.stop_waiting(name, call)
+
+        timer = self._runtime.loop.call_later(wait, end_wait) if wait > 0 else None
+        if stop is not None:
+            stop.add_done_callback(end_wait)
+        try:
+            await call.future
+        except asyncio.CancelledError:
+            end_wait()
+            call.release_undelivered()
+            raise
+        finally:
+            self.finish(call)
+            if timer is not None:
+                timer.cancel()
+            if stop is not None:
+                stop.remove_done_callback(end_wait)
+        return call

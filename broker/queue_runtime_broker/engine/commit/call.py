@@ -1,0 +1,52 @@
+"""Commands on their way through a commit, with the futures that their callers await."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from queue_runtime_broker.core.commands import Caller, Command
+from queue_runtime_broker.engine.persistence.replica import Replica
+
+
+class Call:
+    """One command for one queue."""
+
+    __slots__ = (
+        "caller",
+        "command",
+        "error",
+        "future",
+        "lane",
+        "may_wait",
+        "on_undelivered",
+        "replica",
+        "reply",
+        "size",
+    )
+
+    def __init__(
+        self, command: Command[Any], caller: Caller, future: asyncio.Future[Any], size: int
+    ) -> None:
+        self.command = command
+        self.caller = caller
+        self.future = future
+        self.size = size
+        self.may_wait = False
+        """Whether an empty reply parks the call instead of ending it."""
+        self.lane: bytes | str | None = None
+        """Where the call is parked, if it is."""
+        self.reply: Any = None
+        self.error: Exception | None = None
+        self.replica: Replica | None = None
+        """Set once the reply is committed."""
+        self.on_undelivered: Callable[[Call], None] | None = None
+        """Releases the locks in a committed reply that the caller will never see."""
+
+    def fail(self, error: Exception) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
+
+    def release_undelivered(self) -> None:
+        if self.replica is not None and self.reply and (release := self.on_undelivered):
+            self.on_undelivered = None
+            release(self)

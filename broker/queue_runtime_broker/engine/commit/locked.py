@@ -1,0 +1,55 @@
+"""Committing under the database's locks on the streams, so that no other process gets between."""
+
+from collections.abc import Callable, Sequence
+
+from queue_runtime.errors import OutcomeUnknown
+from queue_runtime_broker.engine.commit.loading import catch_up, load
+from queue_runtime_broker.engine.commit.recovery import (
+    conclude,
+    interrupted,
+    resolve_unknown_outcome,
+)
+from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.store.protocol import CatalogChange, Verdict
+
+Decide = Callable[[list[Round]], Sequence[CatalogChange]]
+"""Runs commands in one round per stream, and says how the catalog changes with them."""
+
+
+async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Decide) -> bool:
+    """Lock, catch up, decide, and commit all or nothing. False means try again.
+
+    The caller owns the streams.
+    """
+    replicas = [stream.replica or await load(runtime, stream) for stream in streams]
+    rounds: list[Round] = []
+    catalog: Sequence[CatalogChange] = ()
+    try:
+        async with runtime.store.locked([replica.stream for replica in replicas]) as transaction:
+            for stream, replica in zip(streams, replicas, strict=True):
+                if replica.head.position and not await catch_up(runtime, stream, transaction):
+                    return False
+            clock, budget = runtime.log_clock, runtime.budget()
+            rounds = [Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)]
+            catalog = decide(rounds)
+            appends = [round.seal(runtime.random(16)) for round in rounds]
+            verdict = Verdict.ACCEPTED
+            if any(append.row for append in appends):
+                verdict = await transaction.commit(appends, catalog)
+    except OutcomeUnknown:
+        if not rounds:
+            raise
+        return await resolve_unknown_outcome(runtime, rounds, catalog)
+    except Exception as error:
+        for round in rounds:
+            round.rollback(error)
+        raise
+    except BaseException:
+        for round in rounds:
+            round.rollback(interrupted())
+            # The commit may land although this task was cancelled.
+            round.stream.mark_stale()
+        raise
+    return conclude(runtime, rounds, verdict)

@@ -1,0 +1,81 @@
+"""Finding out whether a commit landed, after the connection to the database broke during it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from queue_runtime.errors import ConnectionFailed, OutcomeUnknown, QueueError, Throttled
+from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.store.protocol import CatalogChange, Transaction, Verdict
+
+
+def interrupted() -> OutcomeUnknown:
+    return OutcomeUnknown("the broker stopped during the commit")
+
+
+def conclude(runtime: Runtime, rounds: Sequence[Round], verdict: Verdict) -> bool:
+    """Commit the rounds, or roll them back to be decided again. True if they were committed."""
+    for round in rounds:
+        if verdict is Verdict.ACCEPTED:
+            round.commit(runtime.bodies)
+        else:
+            round.rollback()
+            round.stream.mark_stale()
+    return verdict is Verdict.ACCEPTED
+
+
+async def resolve_unknown_outcome(
+    runtime: Runtime, rounds: Sequence[Round], catalog: Sequence[CatalogChange] = ()
+) -> bool:
+    """Learn whether the rounds' commit landed, and repeat it if it still can. False if it never
+    will. The caller owns the streams, and the rounds were sent as all or nothing."""
+    deadline, pause = runtime.loop.time() + runtime.options.doubt_seconds, 0.05
+    verdict: Verdict | None = None
+    cause = "its place in the log has been pruned"
+    try:
+        while True:
+            try:
+                async with runtime.store.locked([r.replica.stream for r in rounds]) as transaction:
+                    verdict = await commit_outcome(transaction, rounds, catalog)
+                break
+            except (ConnectionFailed, Throttled) as error:
+                if runtime.loop.time() + pause > deadline:
+                    cause = str(error)
+                    break
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 1)
+            except QueueError as error:
+                cause = str(error)
+                break
+    finally:
+        unknown = OutcomeUnknown(f"the change may or may not have been committed: {cause}")
+        if verdict is None:
+            for round in rounds:
+                round.rollback(unknown)
+                round.stream.mark_stale()
+    if verdict is None:
+        raise unknown
+    return conclude(runtime, rounds, verdict)
+
+
+async def commit_outcome(
+    transaction: Transaction, rounds: Sequence[Round], catalog: Sequence[CatalogChange]
+) -> Verdict | None:
+    """None if pruning has removed the evidence. Any one row tells the outcome of them all."""
+    appends = [round.append for round in rounds]
+    pruned = False
+    for append in appends:
+        if append.row is None:
+            continue
+        rows = await transaction.read_log(append.stream, append.row.position, 1)
+        if rows and rows[0].position == append.row.position:
+            ours = rows[0].commit_id == append.row.commit_id
+            return Verdict.ACCEPTED if ours else Verdict.CONFLICT
+        pruned = pruned or bool(rows)
+    if pruned:
+        return None
+    # The first attempt may still commit. Only ACCEPTED or CONFLICT proves that it no longer can.
+    verdict = await transaction.commit(appends, catalog)
+    if verdict is Verdict.ACCEPTED or verdict is Verdict.CONFLICT:
+        return verdict
+    raise OutcomeUnknown("the database refused to repeat it")

@@ -1,0 +1,277 @@
+"""One stream's share of one commit.
+
+A round decides commands against the replica and applies their events in memory at once, so that
+each command sees those before it. `seal` turns the events into one log row. Then `commit` answers
+the callers, or `rollback` restores the state from its journal.
+"""
+
+import logging
+from collections import deque
+from typing import Any, TypeVar
+
+from queue_runtime._model.limits import MAX_BATCH_MESSAGES
+from queue_runtime.errors import QueueError
+from queue_runtime_broker.core.batching import decide_together, likeness
+from queue_runtime_broker.core.commands import (
+    AcceptSession,
+    Caller,
+    Command,
+    Decision,
+    Front,
+    Receive,
+    Write,
+)
+from queue_runtime_broker.core.decide import decide
+from queue_runtime_broker.core.decisions.expiry import expire
+from queue_runtime_broker.core.events import Event
+from queue_runtime_broker.core.evolve import evolve
+from queue_runtime_broker.engine.commit.call import Call
+from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.commit.wall_time import command_in_log_time, reply_in_wall_time
+from queue_runtime_broker.engine.log_clock import LogClock
+from queue_runtime_broker.engine.persistence.bodies import Bodies, row_of
+from queue_runtime_broker.engine.persistence.log import marks_of, row_after, steps_of
+from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.store.protocol import Append
+
+logger = logging.getLogger("queue_runtime.broker")
+
+R = TypeVar("R")
+
+ROUNDS_BEFORE_INTERLEAVING = 8
+"""Lapsed deadlines get this many whole rounds before calls share the rounds with them."""
+
+_TAKES_FROM_THE_FRONT = (Receive, AcceptSession, Front)
+
+
+class Budget:
+    """What is left of a commit's size. The command that crosses the limit is the last."""
+
+    __slots__ = ("_full", "size", "steps")
+
+    def __init__(self, steps: int, size: int) -> None:
+        self.steps = steps
+        self.size = size
+        self._full = steps, size
+
+    def spent(self) -> bool:
+        return self.steps <= 0 or self.size <= 0
+
+    def fresh_half(self) -> "Budget":
+        steps, size = self._full
+        return Budget(max(1, steps // 2), max(1, size // 2))
+
+
+class Round:
+    def __init__(self, stream: Stream, replica: Replica, clock: LogClock, budget: Budget) -> None:
+        self.stream = stream
+        self.replica = replica
+        self.state = replica.state
+        self.now = max(clock.now(replica.stream), replica.time)
+        self._skew = clock.skew(replica.stream)
+        self.append = Append(replica.stream, replica.head)
+        self._budget = budget
+        self._events: list[Event] = []
+        self._writes: list[Write] = []
+        self._calls: list[Call] = []
+        self._served_waiters: list[Call] = []
+        self._steps = 0
+        self._interleaving = False
+        self._bytes_stored = self.state.totals.bytes_stored
+        self.state.begin()
+
+    def expire(self) -> bool:
+        """Apply lapsed deadlines, and say whether the round has room for another command.
+
+        Normally no command is decided until every lapsed deadline is applied. When very many lapse
+        together, each round applies a full share of them and then gives calls half a share.
+        """
+        while not self._budget.spent():
+            if self._interleaving:
+                return True
+            if not (events := expire(self.state, self.now)):
+                self.replica.overdue_rounds = 0
+                return True
+            self._record(events)
+            if self._budget.spent():
+                self.replica.overdue_rounds += 1
+                if self.replica.overdue_rounds > ROUNDS_BEFORE_INTERLEAVING:
+                    self._budget = self._budget.fresh_half()
+                    self._interleaving = self.state.is_overdue(self.now)
+        return False
+
+    def execute(self, command: Command[R], caller: Caller) -> R:
+        """Run a command that has no `Call`. Use this only after `expire` has returned True."""
+        decision = decide(self.state, command, self.now, caller)
+        self._adopt(decision)
+        return decision.reply
+
+    def run_calls(self) -> None:
+        """Decide the stream's pending calls and woken waiters, as far as the budget goes."""
+        stream, pending, waiters = self.stream, self.stream.pending, self.stream.waiters
+        stream.take_due()
+        # Waiters that the last commit had no room for go first, or a flood would starve them.
+        self._serve_waiters()
+        postponed: list[Call] = []
+        singly = 0
+        while self.expire() and pending:
+            call = pending[0]
+            takes = isinstance(call.command, _TAKES_FROM_THE_FRONT)
+            # A new receive must not take what an earlier one is waiting for.
+            if takes and waiters.woken and not self._serve_waiters():
+                break
+            may_batch = not singly and len(pending) > 1 and not (takes and self._interleaving)
+            if may_batch and not (singly := self._run_batch(pending)):
+                continue
+            singly = max(0, singly - 1)
+            if not call.future.done() and not self._try(call):
+                if call.may_wait:
+                    waiters.park(call)
+                    self._budget.steps -= 1
+                else:
+                    postponed.append(call)
+            pending.popleft()
+        pending.extendleft(reversed(postponed))
+        self._serve_waiters()
+
+    def _run_batch(self, pending: deque[Call]) -> int:
+        """Decide the like calls at the front as one. Return how many must go singly instead."""
+        kind, _ = likeness(pending[0].command, pending[0].caller)
+        steps, size = min(self._budget.steps, MAX_BATCH_MESSAGES), self._budget.size
+        asks, counts = [], []
+        for call in pending:
+            other, count = likeness(call.command, call.caller)
+            if other != kind or not 0 < count <= steps or size <= 0 or call.future.done():
+                break
+            asks.append((command_in_log_time(call.command, self._skew), call.caller))
+            counts.append(count)
+            steps, size = steps - count, size - call.size
+        decision = decide_together(self.state, asks, counts, self.now) if len(asks) > 1 else None
+        if decision is None:
+            return len(asks) or 1
+        self._adopt(decision)
+        self._budget.steps -= len(decision.reply)
+        for reply in decision.reply:
+            call = pending.popleft()
+            call.reply, call.error = reply, None
+            self._calls.append(call)
+        return 0
+
+    def _serve_waiters(self) -> bool:
+        """Give woken waiters what there is, in this commit. False if the budget ran out first."""
+        waiters = self.stream.waiters
+        if not self.expire():
+            return False
+        for call in waiters.to_retry() if waiters.woken else ():
+            if call.future.done():
+                waiters.unpark(call)
+            elif self._try(call):
+                waiters.unpark(call)
+                self._served_waiters.append(call)
+                if not self.expire():
+                    return False
+        return True
+
+    def _try(self, call: Call) -> bool:
+        """Decide a call. False if it has no answer yet.
+
+        Such a try costs no step, or a long line of waiters would never be tried to its end.
+        """
+        try:
+            command = command_in_log_time(call.command, self._skew)
+            decision = decide(self.state, command, self.now, call.caller)
+        except Exception as error:
+            if not isinstance(error, QueueError):
+                logger.exception("a command on queue %r failed unexpectedly", self.stream.name)
+            call.reply, call.error = None, error
+        else:
+            if self._interleaving and self._depends_on_deadlines(call.command, decision.reply):
+                return False
+            self._adopt(decision)
+            if call.may_wait and not decision.reply:
+                return False
+            call.reply, call.error = decision.reply, None
+        self._budget.steps -= 1
+        self._calls.append(call)
+        return True
+
+    def _depends_on_deadlines(self, command: Command[Any], reply: Any) -> bool:
+        """Whether a reply would be wrong because some lapsed deadlines are not applied yet."""
+        if not isinstance(command, _TAKES_FROM_THE_FRONT):
+            return False
+        if isinstance(reply, list) and any(0 < g.entry.expires_at() <= self.now for g in reply):
+            return True
+        return not reply
+
+    def _adopt(self, decision: Decision[Any]) -> None:
+        if decision.events:
+            self._record(decision.events)
+        if decision.writes:
+            self._writes += decision.writes
+            self._budget.size -= sum([len(write.payload) for write in decision.writes])
+
+    def _record(self, events: list[Event]) -> None:
+        steps, wake = 0, self.stream.waiters.wake
+        for event in events:
+            wake(evolve(self.state, event, self.now))
+            steps += steps_of(event)
+        self._events += events
+        self._steps += steps
+        self._budget.steps -= steps
+
+    def seal(self, commit_id: bytes) -> Append:
+        """With no events, the append only checks that the replies came from the latest state."""
+        if self._events:
+            stream, head = self.replica.stream, self.replica.head
+            self.append = Append(
+                stream,
+                head,
+                row_after(stream, head, self.now, commit_id, self._events),
+                [row_of(stream, write) for write in self._writes],
+                marks_of(self._events),
+                self._skew,
+            )
+        return self.append
+
+    def commit(self, bodies: Bodies) -> None:
+        """The append is durable: keep the changes and answer the callers."""
+        replica = self.replica
+        if self.append.row is not None:
+            replica.advance(self.append.row, self._steps, self._bytes_stored)
+        if self._writes:
+            sent = [(w.number, w.payload) for w in self._writes if w.message_id is not None]
+            bodies.remember(replica, sent)
+        for call in self._calls:
+            if call.error is not None:
+                call.fail(call.error)
+                continue
+            call.replica = replica
+            if self._skew:
+                call.reply = reply_in_wall_time(call.command, call.reply, self._skew)
+            if call.future.done():
+                call.release_undelivered()
+            else:
+                call.future.set_result(call.reply)
+
+    def rollback(self, error: Exception | None = None) -> None:
+        """The append did not happen. The calls fail with `error`, or else are decided again."""
+        self.state.roll_back()
+        if error is None:
+            self._requeue_calls()
+        else:
+            self.fail_calls(error)
+        self._calls = self._served_waiters = []
+        self.stream.waiters.wake_all()
+
+    def fail_calls(self, error: Exception) -> None:
+        for call in self._calls:
+            call.fail(error)
+
+    def _requeue_calls(self) -> None:
+        """Put each call back where it was, so that a waiter keeps its place."""
+        served_waiters = set(self._served_waiters)
+        for call in reversed(self._calls):
+            if call.may_wait and call in served_waiters:
+                self.stream.waiters.park(call, first=True)
+            else:
+                self.stream.pending.appendleft(call)

@@ -1,0 +1,200 @@
+"""The scheduler's state for one queue in one process, as a state machine.
+
+A stream holds a queue's replica and the calls that wait for it. It has at most one owner at a
+time, and only the owner changes the replica. The phase says who that is:
+
+    Phase       Owner                       Next phase, by transition
+    ----------  --------------------------  -----------------------------------------------
+    IDLE        nobody                      QUEUED by `enqueue`, COMMITTING by `join_commit`,
+                                            EXCLUSIVE by `make_exclusive` or `claim`
+    QUEUED      the writer, next commit     COMMITTING by `join_commit`
+    COMMITTING  the writer, this commit     EXCLUSIVE by `make_exclusive`, or `release`
+    EXCLUSIVE   one other task              `release`
+
+`release` leads to EXCLUSIVE if a claim is waiting, and to IDLE otherwise. The replica has
+uncommitted changes only while the stream is COMMITTING or EXCLUSIVE.
+
+Anybody may record a need, in any phase: `submit`, `mark_stale`, `mark_due`, `mark_contended`, or
+waking the waiters. Whenever a stream is IDLE, the committer asks `next_step` and starts it. There
+is work if a call is pending, a deadline is due or the waiters are woken. The first row that
+applies decides:
+
+    Condition                        Step           Runs in
+    -------------------------------  -------------  -------------------
+    no replica, and work or waiters  LOAD           a task of its own
+    work, and contended              LOCKED_COMMIT  a task of its own
+    stale                            CATCH_UP       a task of its own
+    work                             GROUP_COMMIT   the writer
+"""
+
+import asyncio
+from collections import deque
+from enum import Enum, auto
+
+from queue_runtime.errors import QueueError
+from queue_runtime_broker.engine.commit.call import Call
+from queue_runtime_broker.engine.commit.deadline_timer import DeadlineTimer
+from queue_runtime_broker.engine.commit.waiters import Waiters
+from queue_runtime_broker.engine.persistence.replica import Replica
+
+
+class Phase(Enum):
+    IDLE = auto()
+    QUEUED = auto()
+    COMMITTING = auto()
+    EXCLUSIVE = auto()
+
+
+class Step(Enum):
+    LOAD = auto()
+    LOCKED_COMMIT = auto()
+    CATCH_UP = auto()
+    GROUP_COMMIT = auto()
+
+
+IDLE, QUEUED, COMMITTING, EXCLUSIVE = Phase
+
+
+class Stream:
+    """Other modules read the public fields, and change them only through the methods."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.phase: Phase = IDLE
+        self.replica: Replica | None = None
+        self.pending: deque[Call] = deque()
+        self.waiters = Waiters()
+        self.timer = DeadlineTimer()
+        self.used_at = 0.0
+        self._claims: deque[asyncio.Future[None]] = deque()
+        self._stale = False
+        self._due = False
+        self._contended_until = 0.0
+        self._stopped: tuple[QueueError, float] | None = None
+
+    # Ownership
+
+    @property
+    def owned(self) -> bool:
+        return self.phase is not IDLE
+
+    def _move(self, to: Phase, *allowed_from: Phase) -> None:
+        assert self.phase in allowed_from, f"{self.name!r} cannot go from {self.phase} to {to}"
+        self.phase = to
+
+    def enqueue(self) -> None:
+        self._move(QUEUED, IDLE)
+
+    def join_commit(self) -> None:
+        self._move(COMMITTING, QUEUED, IDLE)
+
+    def make_exclusive(self) -> None:
+        self._move(EXCLUSIVE, IDLE, COMMITTING)
+
+    def claim(self) -> asyncio.Future[None]:
+        """Ask for ownership. The future is done once it is granted; cancel it to withdraw."""
+        granted = asyncio.get_running_loop().create_future()
+        if self.owned:
+            self._claims.append(granted)
+        else:
+            self.make_exclusive()
+            granted.set_result(None)
+        return granted
+
+    def release(self) -> None:
+        while self._claims:
+            if not (claim := self._claims.popleft()).done():
+                claim.set_result(None)
+                return self._move(EXCLUSIVE, COMMITTING, EXCLUSIVE)
+        self._move(IDLE, COMMITTING, EXCLUSIVE)
+
+    # Needs. Every `now` and `until` here is the event loop's time.
+
+    def submit(self, call: Call, now: float) -> None:
+        self.used_at = now
+        self.pending.append(call)
+
+    def mark_used(self, now: float) -> None:
+        self.used_at = now
+
+    def mark_stale(self) -> None:
+        """Another process has probably committed."""
+        self._stale = True
+
+    def mark_due(self) -> None:
+        """A lock, TTL or schedule has reached its deadline."""
+        self._due = True
+
+    def mark_contended(self, until: float) -> None:
+        """Another process writes too, so take the database's lock before deciding."""
+        self._contended_until = until
+
+    def is_contended(self, now: float) -> bool:
+        return self._contended_until > now
+
+    def next_step(self, now: float) -> Step | None:
+        work = self.pending or self._due or self.waiters.woken
+        if self.replica is None:
+            return Step.LOAD if work or self.waiters else None
+        if work and self._contended_until > now:
+            return Step.LOCKED_COMMIT
+        if self._stale:
+            return Step.CATCH_UP
+        return Step.GROUP_COMMIT if work else None
+
+    def begin_reading_log(self) -> None:
+        """Call this before the read, so that a notification during the read is not lost."""
+        self._stale = False
+
+    def take_due(self) -> bool:
+        due, self._due = self._due, False
+        return due
+
+    # The replica
+
+    def attach(self, replica: Replica) -> None:
+        self.replica, self._stopped = replica, None
+        self.waiters.wake_all()
+
+    def drop_replica(self) -> None:
+        """Forget a replica that no longer matches the log. The next call loads the queue again."""
+        self.replica = None
+
+    def evict(self) -> None:
+        """Free the memory of an idle queue. Its next deadline stays, and loads it again."""
+        if self.replica is not None and self.replica.state.next_deadline() is None:
+            self.timer.cancel()
+        self.replica = self._stopped = None
+
+    def is_unused(self) -> bool:
+        return not (self.replica or self.owned or self.waiters or self.timer or self._stopped)
+
+    # Failures
+
+    def fail_pending(self, error: Exception) -> None:
+        while self.pending:
+            self.pending.popleft().fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """Fail every call, parked ones included, and forget the replica."""
+        self.replica, self._due = None, False
+        self.timer.cancel()
+        for call in self.waiters:
+            self.waiters.unpark(call)
+            call.fail(error)
+        self.fail_pending(error)
+
+    def stop(self, error: QueueError, until: float) -> None:
+        """Remember why the queue cannot load, so that each new call does not try again."""
+        self._stopped = error, until
+
+    def why_stopped(self, now: float) -> QueueError | None:
+        if self._stopped is not None and self._stopped[1] <= now:
+            self._stopped = None
+        return self._stopped[0] if self._stopped else None
+
+    def close(self, error: Exception) -> None:
+        self.fail(error)
+        while self._claims:
+            if not (claim := self._claims.popleft()).done():
+                claim.set_exception(error)

@@ -1,0 +1,69 @@
+"""Small records that belong to the database as a whole, which all its processes share.
+
+Each record is the last row of a reserved stream. That needs no table of its own, so it works at
+every format level, and the head check makes a change safe against other processes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+
+from queue_runtime.errors import StorageError, Throttled
+from queue_runtime_broker.engine.persistence.log import check_row, row_of_json
+from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Store, Verdict
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+_ATTEMPTS = 10
+_ROWS_KEPT = 50
+
+
+class _Document(msgspec.Struct, Generic[T]):
+    """The shape of every log row, so that the `qrt_events` view shows these rows too."""
+
+    v: int
+    events: list[T]
+
+
+@dataclass(frozen=True)
+class SharedRecord(Generic[T]):
+    stream: int
+    """A small number. A queue's stream id always has bit 62 set."""
+    kind: type[T]
+    """A struct with a literal tag."""
+
+    async def read(self, store: Store) -> T | None:
+        return (await self._latest(store))[1]
+
+    async def update(
+        self, store: Store, change: Callable[[T | None], T | None], random: Callable[[int], bytes]
+    ) -> T | None:
+        """Store what `change` makes of the record, and return that. It may be called again."""
+        for _ in range(_ATTEMPTS):
+            head, current = await self._latest(store)
+            wanted = change(current)
+            if wanted is None or wanted == current:
+                return current
+            encoded = msgspec.json.encode(_Document(1, [wanted]))
+            async with store.locked([self.stream]) as transaction:
+                row = row_of_json(self.stream, head, store.now(), random(16), encoded)
+                verdict = await transaction.commit([Append(self.stream, head, row)])
+            if verdict is Verdict.ACCEPTED:
+                if row.position % _ROWS_KEPT == 0:
+                    await store.trim_log(self.stream, row.position - _ROWS_KEPT)
+                return wanted
+        raise Throttled("other processes kept changing the database's settings; try again")
+
+    async def _latest(self, store: Store) -> tuple[Head, T | None]:
+        head = (await store.heads([self.stream])).get(self.stream)
+        if head is None:
+            return EMPTY_HEAD, None
+        rows = await store.read_log(self.stream, max(1, head.position - 1), 0)
+        row = next(row for row in rows if row.position == head.position)
+        check_row(self.stream, rows[0].head if head.position > 1 else EMPTY_HEAD, row)
+        try:
+            return head, msgspec.json.decode(row.events, type=_Document[self.kind]).events[0]  # type: ignore[name-defined]
+        except msgspec.DecodeError as error:
+            raise StorageError(f"the database's settings cannot be read: {error}") from None

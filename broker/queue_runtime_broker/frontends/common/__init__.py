@@ -1,0 +1,1 @@
+"""What all front ends share: access keys, quotas, configuration and HTTP."""

@@ -1,0 +1,121 @@
+"""The table of pages, and what each is handed."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+from multidict import MultiDict
+
+from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.core.commands import Summary
+from queue_runtime_broker.embedded import EmbeddedProvider
+from queue_runtime_broker.engine.engine import Engine, QueueInfo
+from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.frontends.common.access import Key, Right
+from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.console import formats, rendering
+from queue_runtime_broker.frontends.console.monitor import Monitor, Track
+
+QUEUE = "/console/queues/{queue}"
+PAGE_ROWS = 25
+
+# An address can name only one of these, so no link can put words in the console's mouth.
+_NOTICES = {
+    "created": "The queue is ready.",
+    "saved": "The settings are saved.",
+    "sent": "The message is sent.",
+    "duplicate": "That id was sent recently, so the copy was dropped.",
+    "redriven": "Moved {} back to the queue.",
+    "deleted": "Deleted {}.",
+}
+
+
+@dataclass(slots=True)
+class Visit:
+    context: Context
+    monitor: Monitor
+    request: web.BaseRequest
+    key: Key | None = None
+    query: MultiDict[str] = field(default_factory=MultiDict)
+    form: MultiDict[str] = field(default_factory=MultiDict)
+    found: QueueInfo | None = None
+    track: Track = field(default_factory=Track)
+
+    @property
+    def engine(self) -> Engine:
+        return self.context.engine
+
+    @property
+    def caller(self) -> Key:
+        assert self.key is not None
+        return self.key
+
+    @property
+    def actor(self) -> str:
+        return f"console:{self.caller.name}"
+
+    @property
+    def provider(self) -> EmbeddedProvider:
+        return EmbeddedProvider(self.engine, self.actor)
+
+    @property
+    def queue(self) -> QueueInfo:
+        assert self.found is not None
+        return self.found
+
+    @property
+    def handle(self) -> QueueHandle:
+        return self.engine.queue(self.queue.name, self.actor)
+
+    @property
+    def summary(self) -> Summary | None:
+        return self.track.summary
+
+    def may(self, right: str) -> bool:
+        """On this page's queue, or with none on some queue."""
+        if self.found is None:
+            return Right(right) in self.caller.rights
+        return self.caller.allows(Right(right), self.found.name)
+
+    def number(self, name: str, default: int = 0) -> int:
+        return whole_number(name, self.query[name]) if name in self.query else default
+
+    def render(self, template: str, status: int = 200, **values: Any) -> web.Response:
+        shared = {
+            "visit": self,
+            "queue": self.found,
+            "now": self.engine.now(),
+            "notice": self._notice(),
+            "error": None,
+        }
+        return rendering.html(template, shared | values, status)
+
+    def go_to(self, page: str = "", **query: object) -> web.Response:
+        return rendering.redirect(rendering.queue_url(self.queue.name, page, **query))
+
+    def _notice(self) -> str:
+        count = self.query.get("count", "")
+        number = int(count) if count.isascii() and count.isdigit() and len(count) < 12 else 0
+        words = _NOTICES.get(self.query.get("done", ""), "")
+        return words.format(formats.counted(number, "dead letter"))
+
+
+def whole_number(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidArgument(f"{name} must be a whole number")
+    return int(text)
+
+
+Show = Callable[[Visit], Awaitable[web.Response]]
+
+PAGES: dict[str, dict[str, tuple[Show, Right | None]]] = {}
+"""By path, and then by method. The right is needed on the path's queue."""
+
+
+def page(method: str, path: str, right: Right | None = None) -> Callable[[Show], Show]:
+    def register(show: Show) -> Show:
+        PAGES.setdefault(path, {})[method] = show, right
+        return show
+
+    return register

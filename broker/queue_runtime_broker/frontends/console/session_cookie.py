@@ -1,0 +1,46 @@
+"""Being signed in: a cookie that names a key and is signed with that key's secret.
+
+So every server with the key accepts it, a restart signs nobody out, and a new secret signs out all.
+"""
+
+import hmac
+import secrets
+import time
+
+from queue_runtime_broker.frontends.common.access import ANYONE, Access, Key, same_secret
+
+LIFETIME_SECONDS = 12 * 3600
+
+_MAX_REVOKED = 10_000
+
+
+class Tickets:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._revoked: dict[str, None] = {}
+
+    def issue(self, key: Key) -> str:
+        claim = f"{key.name}~{int(time.time()) + LIFETIME_SECONDS}~{secrets.token_hex(16)}"
+        return f"{claim}~{_signature(key, claim)}"
+
+    def holder(self, ticket: str) -> Key | None:
+        if self._access.open:
+            return ANYONE
+        claim, _, signature = ticket.rpartition("~")
+        key = self._access.find(claim.partition("~")[0])
+        if not same_secret(signature, _signature(key or ANYONE, claim)) or ticket in self._revoked:
+            return None
+        expiry = claim.partition("~")[2].partition("~")[0]
+        is_number = expiry.isascii() and expiry.isdigit() and len(expiry) < 20
+        return key if is_number and int(expiry) > time.time() else None
+
+    def revoke(self, ticket: str) -> None:
+        """On this server, until it restarts."""
+        self._revoked[ticket] = None
+        if len(self._revoked) > _MAX_REVOKED:
+            del self._revoked[next(iter(self._revoked))]
+
+
+def _signature(key: Key, claim: str) -> str:
+    text = f"queue-runtime console 1\n{claim}".encode(errors="backslashreplace")
+    return hmac.new(key.secret.encode(), text, "sha256").hexdigest()

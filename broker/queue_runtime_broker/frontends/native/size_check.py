@@ -1,0 +1,50 @@
+"""Refusing, before it is decoded, a large socket call that would swell in memory.
+
+One byte of MessagePack can become some seventy, wherever a call's type leaves the shape open.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, msgpack
+
+from queue_runtime._model.limits import MAX_PROPERTIES, MIB
+from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native.records import FRAME_BYTES, MAX_CALL_BYTES, Payload
+from queue_runtime._protocols.native.values import Value
+from queue_runtime.errors import InvalidArgument, MessageTooLarge
+
+_LARGEST_CALLS = {ops.SEND: MAX_CALL_BYTES, ops.SET_STATE: MAX_CALL_BYTES, ops.REDRIVE: 8 * MIB}
+_MAP_AND_ARRAY_MARKS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+
+
+class _SentOutline(Value):
+    """A `Sent`, as far as its properties."""
+
+    body: Raw
+    message_id: Raw
+    session_id: Raw
+    correlation_id: Raw
+    content_type: Raw
+    subject: Raw
+    reply_to: Raw
+    properties: Annotated[dict[str, Raw], Meta(max_length=MAX_PROPERTIES)] | None
+
+
+class _SendOutline(Value):
+    queue: Raw
+    messages: ops.Batch[_SentOutline]
+
+
+_decode_outline = msgpack.Decoder(_SendOutline).decode
+
+
+def screen(operation: ops.Operation[Any, Any], payload: Payload) -> None:
+    if len(payload) <= FRAME_BYTES:
+        return
+    if len(payload) > (limit := _LARGEST_CALLS.get(operation, FRAME_BYTES)):
+        raise MessageTooLarge(f"the call has {len(payload):,} bytes; the limit is {limit:,}")
+    if operation is ops.SEND:
+        for message in _decode_outline(payload).messages:
+            for name, value in (message.properties or {}).items():
+                if memoryview(value)[0] in _MAP_AND_ARRAY_MARKS:
+                    raise InvalidArgument(f"property {name[:100]!r} is a list or a map")

@@ -1,0 +1,160 @@
+"""Stored events as people see them: one for each message, and with only the fields listed here.
+
+Lock digests, salts, request slots and duplicate keys therefore never leave the log.
+"""
+
+from collections.abc import Container, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from queue_runtime._model.history import HistoryEvent
+from queue_runtime_broker.core import events as ev
+from queue_runtime_broker.engine.persistence.log import events_of
+from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.times import time_of
+from queue_runtime_broker.store.protocol import LogRow
+
+_TYPES: dict[type[ev.Event], str] = {
+    ev.Configured: "configured",
+    ev.KeysReset: "duplicates_reset",
+    ev.Sent: "sent",
+    ev.Suppressed: "duplicate",
+    ev.Locked: "delivered",
+    ev.Renewed: "renewed",
+    ev.Completed: "completed",
+    ev.Abandoned: "abandoned",
+    ev.LockExpired: "lock_expired",
+    ev.Released: "released",
+    ev.Deferred: "deferred",
+    ev.Activated: "activated",
+    ev.Reprieved: "ttl_extended",
+    ev.Amended: "amended",
+    ev.DeadLettered: "dead_lettered",
+    ev.Redriven: "redriven",
+    ev.SessionAccepted: "session_accepted",
+    ev.SessionRenewed: "session_renewed",
+    ev.SessionClosed: "session_closed",
+    ev.SessionExpired: "session_expired",
+    ev.SessionStateSet: "session_state_set",
+}
+GONE = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "moved"])
+"""The types after which a message is no longer in its queue."""
+
+_IDS_AT_ONCE = 1_000
+
+
+def narrate(
+    row: LogRow, skew: int, sequences: Container[int] | None = None, session: str | None = None
+) -> Iterator[HistoryEvent]:
+    """All that the row tells, or just what concerns `sequences` and `session`."""
+    everything = sequences is None
+    events = events_of(row)
+    for event, following in zip(events, [*events[1:], None], strict=True):
+        if isinstance(event, ev.Sent):
+            for sequence, message in enumerate(event.messages, event.first):
+                in_session = session is not None and message.session == session
+                if sequences is None or in_session or sequence in sequences:
+                    yield _sent(row, skew, event, sequence, message)
+        elif isinstance(event, ev.MessageEvent):
+            # A dead letter's reason is stored as an amendment, but it is one thing that happened.
+            if not (isinstance(event, ev.Amended) and _explains(following)):
+                for sequence in event.sequences:
+                    if sequences is None or sequence in sequences:
+                        yield _told(row, skew, event, sequence_number=sequence)
+        elif isinstance(event, ev.SessionEvent):
+            if everything or event.session == session:
+                yield _told(row, skew, event, session_id=event.session)
+        elif everything and type(event) in _TYPES:
+            yield _told(row, skew, event)
+
+
+def _explains(event: ev.Event | None) -> bool:
+    return isinstance(event, ev.DeadLettered) and event.explained
+
+
+def _sent(
+    row: LogRow, skew: int, event: ev.Sent, sequence: int, message: ev.Admitted
+) -> HistoryEvent:
+    told = _told(row, skew, event, sequence_number=sequence, session_id=message.session)
+    told.details["size"] = message.size
+    if message.due:
+        told.until = time_of(message.due - skew)
+    if message.ttl:
+        told.details["ttl"] = message.ttl / 1000
+    if message.deliveries:
+        told.details["delivery_count"] = message.deliveries
+    return told
+
+
+def _told(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEvent:
+    protocol, _, key = event.by.partition(":")
+    kind = event.cause if isinstance(event, ev.Removed) else _TYPES[type(event)]
+    told = HistoryEvent(time_of(row.time - skew), kind, protocol or None, key or None, **subject)
+    if until := getattr(event, "until", 0):
+        told.until = time_of(until - skew)
+    if isinstance(event, ev.DeadLettered):
+        told.details["reason"] = event.reason
+        if event.explained:
+            told.details["description"] = None
+    elif isinstance(event, ev.Removed) and event.to is not None:
+        told.details["to"] = event.to
+    elif isinstance(event, ev.Reprieved) and event.ttl:
+        told.details["ttl"] = event.ttl / 1000
+    elif isinstance(event, ev.SessionStateSet):
+        told.details["size"] = event.size if event.number else None
+    elif isinstance(event, ev.Configured):
+        told.details = asdict(event.settings.definition("queue"))
+        del told.details["name"]
+    return told
+
+
+def pruned(log: KeptLog) -> HistoryEvent:
+    """Stands first where earlier events are no longer kept."""
+    return HistoryEvent(log.time_of(log.earliest), "pruned")
+
+
+class Deliveries:
+    """Numbers each delivery, which the log leaves to be counted from the send."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int | None, int] = {}
+        self._dead: set[int | None] = set()
+        self._undelivered: set[int | None] = set()
+        """Those that came with deliveries used elsewhere. One may arrive deferred."""
+
+    def count(self, event: HistoryEvent) -> None:
+        sequence, kind, counts = event.sequence_number, event.type, self._counts
+        just_sent = sequence in self._undelivered
+        self._undelivered.discard(sequence)
+        if kind in ("sent", "redriven"):
+            counts[sequence] = event.details.get("delivery_count", 0)
+            if counts[sequence]:
+                self._undelivered.add(sequence)
+            self._dead.discard(sequence)
+        elif kind == "dead_lettered":
+            counts.pop(sequence, None)
+            self._dead.add(sequence)
+        elif kind in GONE:
+            counts.pop(sequence, None)
+            if sequence in self._dead:
+                self._dead.remove(sequence)
+                event.details["dead_letter"] = True
+        elif kind == "delivered" and sequence in self._dead:
+            event.details["dead_letter"] = True
+        elif kind == "delivered" and sequence in counts:
+            event.details["delivery_count"] = counts[sequence] = counts[sequence] + 1
+        elif kind in ("released", "deferred") and counts.get(sequence) and not just_sent:
+            counts[sequence] -= 1
+
+
+async def name_messages(log: KeptLog, events: list[HistoryEvent]) -> None:
+    """Fill in message ids, which are stored with the bodies and not in the log."""
+    numbers = sorted({event.sequence_number for event in events if event.sequence_number})
+    ids: dict[int | None, str] = {}
+    for start in range(0, len(numbers), _IDS_AT_ONCE):
+        labels = await log.store.read_labels(log.stream, numbers[start : start + _IDS_AT_ONCE])
+        ids.update((label.number, label.message_id) for label in labels)
+    for event in events:
+        event.message_id = ids.get(event.sequence_number)
+        if event.details.get("description", "") is None:
+            del event.details["description"]

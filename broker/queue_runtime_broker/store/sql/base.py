@@ -1,0 +1,180 @@
+"""The part of a store that is the same on SQLite and PostgreSQL: all but the hot path."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from queue_runtime_broker.store.protocol import (
+    BodyRow,
+    CatalogRow,
+    Head,
+    Label,
+    LogRow,
+    SnapshotInfo,
+    Space,
+)
+from queue_runtime_broker.store.sql import procedures, queries
+from queue_runtime_broker.store.sql.procedures import (
+    LARGEST_INTEGER,
+    ROWS_PER_STEP,
+    SMALLEST_INTEGER,
+    Procedure,
+    T,
+)
+from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.schema import id_hash
+
+
+class SqlStore(ABC):
+    @abstractmethod
+    def now(self) -> int: ...
+
+    @abstractmethod
+    async def heads(self, streams: Sequence[int]) -> dict[int, Head]: ...
+
+    @abstractmethod
+    async def _read(self, call: Call) -> Rows: ...
+
+    @abstractmethod
+    async def _write(self, stream: int, procedure: Procedure[T]) -> T:
+        """Run it as one durable transaction that holds the stream's lock."""
+
+    async def space(self) -> Space | None:
+        """A database server does not tell how much of its disk is free."""
+        return None
+
+    async def read_marked(self, stream: int, mark: int, start: int, limit: int) -> list[LogRow]:
+        while True:
+            marked = queries.list_marked(stream=stream, mark=mark, start=start, limit=limit)
+            positions = [position for (position,) in await self._read(marked)]
+            if not positions:
+                return []
+            found = await self._read(queries.read_rows(stream=stream, positions=positions))
+            rows = sorted(map(tuple, found))
+            if rows and rows[0][0] == positions[0]:
+                return [LogRow(*row) for row in rows]
+            # Pruned between the two reads. A short answer would look like the end of the log.
+            start = rows[0][0] if rows else positions[-1] + 1
+
+    async def position_at(self, stream: int, time: int) -> int | None:
+        # Time never falls along a stream, so bisecting by position saves an index on time.
+        head = (await self.heads([stream])).get(stream)
+        low, high, found = 1, head.position if head else 0, None
+        while low <= high:
+            middle = (low + high) // 2
+            rows = await self._read(queries.first_row_from(stream=stream, start=middle))
+            if rows and rows[0][1] <= time:
+                found = rows[0][0]
+                low = found + 1
+            else:
+                high = middle - 1
+        return found
+
+    async def read_bodies(self, stream: int, numbers: Sequence[int]) -> list[BodyRow]:
+        rows = await self._read(queries.read_bodies(stream=stream, numbers=list(numbers)))
+        return [BodyRow(*row) for row in rows]
+
+    async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
+        rows = await self._read(queries.read_labels(stream=stream, numbers=list(numbers)))
+        return [Label(*row) for row in rows]
+
+    async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
+        if not _is_storable(message_id):
+            return []
+        call = queries.find_messages(
+            stream=stream, id_hash=id_hash(stream, message_id), message_id=message_id, limit=limit
+        )
+        return sorted(number for (number,) in await self._read(call))
+
+    async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
+        first, last = max(above + 1, SMALLEST_INTEGER), min(below - 1, LARGEST_INTEGER)
+        call = queries.list_body_numbers(stream=stream, first=first, last=last, limit=limit)
+        return [number for (number,) in await self._read(call)]
+
+    async def find_queue(self, name: str) -> CatalogRow | None:
+        if not _is_storable(name):
+            return None
+        rows = await self._read(queries.find_queue(name=name))
+        return CatalogRow(*rows[0]) if rows else None
+
+    async def find_queues_in_any_case(self, lowered: Sequence[str]) -> list[CatalogRow]:
+        return [
+            CatalogRow(*row)
+            for name in filter(_is_storable, lowered)
+            for row in await self._read(queries.find_queue_in_any_case(lowered=name))
+        ]
+
+    async def list_queues(self) -> list[CatalogRow]:
+        return [CatalogRow(*row) for row in await self._read(queries.list_queues())]
+
+    async def list_snapshots(self, stream: int) -> list[SnapshotInfo]:
+        return procedures.snapshots_from(await self._read(queries.list_snapshots(stream=stream)))
+
+    async def read_slice(self, stream: int, snapshot: int, index: int) -> bytes | None:
+        rows = await self._read(queries.read_slice(stream=stream, snapshot=snapshot, number=index))
+        return rows[0][0] if rows else None
+
+    async def write_slice(self, stream: int, snapshot: int, index: int, data: bytes) -> None:
+        await self._write(stream, procedures.write_slice(stream, snapshot, index, data, self.now()))
+
+    async def publish_snapshot(self, stream: int, info: SnapshotInfo) -> bool:
+        published = await self._write(stream, procedures.publish_snapshot(stream, info))
+        await self._drop_loose_slices(stream, [info.id])
+        return published
+
+    async def delete_snapshot(self, stream: int, snapshot: int) -> bool:
+        deleted = await self._write(stream, procedures.delete_snapshot(stream, snapshot))
+        await self._drop_loose_slices(stream, [snapshot])
+        return deleted
+
+    async def _drop_loose_slices(self, stream: int, dropped: Collection[int] | None) -> None:
+        """A snapshot is unpublished first, so that its slices can go in steps. None means all."""
+        slices = await self._read(queries.list_slices(stream=stream))
+        published = [info.id for info in await self.list_snapshots(stream)]
+        if dropped is None:
+            dropped = {row[0] for row in slices}
+        loose = procedures.loose_slices(slices, published, dropped, self.now())
+        while loose:
+            del loose[: await self._write(stream, procedures.drop_slices(stream, loose))]
+
+    async def prune_log(self, stream: int, base: SnapshotInfo) -> bool:
+        snapshots = [info.id for info in await self.list_snapshots(stream)]
+        start: int | None = 0
+        while start is not None and start < base.head.position:
+            start = await self._write(stream, procedures.prune_step(stream, base, start))
+        await self._drop_loose_slices(stream, snapshots)
+        return start is not None
+
+    async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
+        left = sorted(set(numbers))
+        while True:
+            step = procedures.delete_bodies(stream, base, left[:ROWS_PER_STEP])
+            if (count := await self._write(stream, step)) is None:
+                return False
+            del left[:count]
+            if not left:
+                return True
+
+    async def trim_log(self, stream: int, keep: int) -> None:
+        start = 0
+        while start < keep:
+            start = await self._write(stream, procedures.drop_rows(stream, start, keep))
+
+    async def erase(self, stream: int) -> None:
+        if not await self._read(queries.find_deleted(stream=stream)):
+            return
+        number: int | None = SMALLEST_INTEGER
+        while number is not None:
+            number = await self._write(stream, procedures.erase_bodies(stream, number))
+        if head := (await self.heads([stream])).get(stream):
+            await self.trim_log(stream, head.position)
+        await self._write(stream, procedures.unpublish_all(stream))
+        await self._drop_loose_slices(stream, None)
+        await self._write(stream, procedures.finish_erasing(stream))
+
+    async def unerased_streams(self) -> list[int]:
+        return [stream for (stream,) in await self._read(queries.list_deleted())]
+
+
+def _is_storable(text: str) -> bool:
+    """Drivers reject a NUL or a lone surrogate, so nothing stored can have one."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text

@@ -1,0 +1,1 @@
+"""The objects that a program calls: the client, queues, receivers and sessions."""

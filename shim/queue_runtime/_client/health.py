@@ -1,0 +1,158 @@
+"""What `client.health()` reports."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from queue_runtime._client.connection import Link
+from queue_runtime._middleware.resilience import CircuitState
+from queue_runtime._model.definitions import QueueStats
+from queue_runtime._providers.protocol import Provider
+from queue_runtime.errors import ConnectionFailed, QueueError, Unauthorized
+
+MAX_LISTED_QUEUES = 100
+_CHECKS_AT_ONCE = 8
+
+
+@runtime_checkable
+class _HasDisk(Protocol):
+    async def check_room(self) -> None:
+        """Raise `QueueFull` if the broker refuses sends because its disk is full."""
+
+
+@runtime_checkable
+class _HasClock(Protocol):
+    async def clock_warning(self) -> str | None:
+        """Describe a recent step of the broker's clock."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueueHealth:
+    name: str
+    stats: QueueStats | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What this process uses. Figures that the system does not offer are None."""
+
+    memory_bytes: int | None
+    cpu_seconds: float
+    threads: int
+    open_files: int | None
+    calls_in_flight: int
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """`healthy` means the provider and every checked queue answered, the breaker is not open,
+    and there is no `crypto_error`.
+
+    `latency` is the seconds the provider took to answer, and `error` says why it did not, or
+    that the broker's disk is full.
+    `crypto_error` says why messages cannot be sealed or verified now.
+    `clock_warning` describes a step of the broker's clock in the last day, which did no harm.
+    """
+
+    healthy: bool
+    provider: str
+    latency: float | None
+    error: str | None
+    circuit: CircuitState
+    queues: list[QueueHealth]
+    resources: Resources
+    crypto_error: str | None = None
+    clock_warning: str | None = None
+
+
+async def check(link: Link, names: Sequence[str] | None) -> Health:
+    latency = failure = clock_warning = None
+    queues: list[QueueHealth] = []
+    try:
+        # Beneath the breaker and the retries: a check should say how things stand, and at once.
+        provider = (await link.unsealed()).inner
+        started = time.monotonic()
+        await asyncio.wait_for(provider.ping(), link.options.provider.operation_timeout)
+        latency = time.monotonic() - started
+        if isinstance(provider, _HasClock):
+            async with asyncio.timeout(link.options.provider.operation_timeout):
+                clock_warning = await provider.clock_warning()
+        if names is None:
+            names = await _listed(provider, link.prefix)
+        turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        queues = await asyncio.gather(*(_queue(provider, link.prefix, n, turns) for n in names))
+        if isinstance(provider, _HasDisk):
+            await asyncio.wait_for(provider.check_room(), link.options.provider.operation_timeout)
+    except QueueError as error:
+        failure = _described(error)
+    except TimeoutError:
+        failure = _described(ConnectionFailed("the provider did not answer in time"))
+    circuit = link.guard.circuit.state if link.guard else CircuitState.CLOSED
+    crypto_error = await _crypto_error(link)
+    faults = [failure, crypto_error, circuit is CircuitState.OPEN, *(q.error for q in queues)]
+    return Health(
+        healthy=not any(faults),
+        provider=link.capabilities.provider,
+        latency=latency,
+        error=failure,
+        circuit=circuit,
+        queues=queues,
+        resources=_resources(link),
+        crypto_error=crypto_error,
+        clock_warning=clock_warning,
+    )
+
+
+async def _crypto_error(link: Link) -> str | None:
+    try:
+        await link.check_crypto()
+    except QueueError as error:
+        return _described(error)
+    return None
+
+
+async def _listed(provider: Provider, prefix: str) -> list[str]:
+    try:
+        names = sorted(definition.name for definition in await provider.list_queues())
+    except Unauthorized:
+        return []  # A key that may only send or listen is no sign of illness.
+    ours = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return ours[:MAX_LISTED_QUEUES]
+
+
+async def _queue(
+    provider: Provider, prefix: str, name: str, turns: asyncio.Semaphore
+) -> QueueHealth:
+    async with turns:
+        try:
+            return QueueHealth(name, await provider.stats(prefix + name), None)
+        except QueueError as error:
+            return QueueHealth(name, None, _described(error))
+
+
+def _described(error: QueueError) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _resources(link: Link) -> Resources:
+    try:
+        memory = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        memory = None
+    try:
+        open_files = len(os.listdir("/dev/fd"))
+    except OSError:
+        open_files = None
+    return Resources(
+        memory_bytes=memory,
+        cpu_seconds=time.process_time(),
+        threads=threading.active_count(),
+        open_files=open_files,
+        calls_in_flight=link.guard.calls_in_flight if link.guard else 0,
+    )

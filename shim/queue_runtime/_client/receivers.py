@@ -1,0 +1,247 @@
+"""Receiving and settling: from a queue, from its dead letters, or within a session."""
+
+import logging
+from collections.abc import Iterable
+from datetime import datetime
+from time import monotonic
+from typing import Any, Self
+
+from queue_runtime._client.connection import Link
+from queue_runtime._model import validation
+from queue_runtime._model.limits import (
+    MAX_BATCH_MESSAGES,
+    MAX_ID_LENGTH,
+    MAX_REASON_LENGTH,
+    MAX_WAIT_SECONDS,
+)
+from queue_runtime._model.messages import ReceivedMessage, SendResult
+from queue_runtime._model.validation import Duration
+from queue_runtime._providers.protocol import Action, SessionLock, Settlement, Source
+from queue_runtime.errors import InvalidArgument, QueueError, SessionLockLost
+from queue_runtime.telemetry import metrics
+
+log = logging.getLogger("queue_runtime.client")
+
+SequenceNumbers = int | SendResult | ReceivedMessage | Iterable[int | SendResult | ReceivedMessage]
+
+COMPLETE = Settlement(Action.COMPLETE)
+_LAST_SEQUENCE_NUMBER = 2**63 - 1
+
+
+def batch_of(name: str, items: object) -> list[Any]:
+    if isinstance(items, str | bytes | bytearray | memoryview) or not isinstance(items, Iterable):
+        raise InvalidArgument(f"{name} must be a list, not {type(items).__name__}")
+    batch = list(items)
+    if len(batch) > MAX_BATCH_MESSAGES:
+        raise InvalidArgument(
+            f"a batch of {len(batch):,} {name} is over the limit of {MAX_BATCH_MESSAGES:,}"
+        )
+    return batch
+
+
+def sequence_numbers_of(given: SequenceNumbers) -> list[int]:
+    numbers = []
+    for item in batch_of("sequence numbers", given) if isinstance(given, Iterable) else [given]:
+        if isinstance(item, SendResult | ReceivedMessage):
+            if item.sequence_number is None:
+                raise InvalidArgument(f"message {item.message_id!r} has no sequence number")
+            item = item.sequence_number
+        numbers.append(validation.whole_number("a sequence number", item, 0, _LAST_SEQUENCE_NUMBER))
+    return numbers
+
+
+def _check_locked(message: object) -> None:
+    if not isinstance(message, ReceivedMessage):
+        raise InvalidArgument(f"expected a ReceivedMessage, not {type(message).__name__}")
+    if message.receipt is None:
+        raise InvalidArgument(
+            f"message {message.message_id!r} was peeked, not received, so it holds no lock"
+        )
+
+
+class Receiver:
+    def __init__(self, link: Link, source: Source) -> None:
+        self._link = link
+        self._source = source
+
+    async def receive(self, max_messages: int = 1, wait: Duration = 0) -> list[ReceivedMessage]:
+        """Lock and return up to `max_messages`, waiting up to `wait` for the first."""
+        validation.whole_number("max_messages", max_messages, 1, MAX_BATCH_MESSAGES)
+        wait = validation.seconds("wait", wait, 0, MAX_WAIT_SECONDS)
+        provider = await self._link.provider()
+        with self._link.requests.borrow() as request:
+            return await provider.receive(self._source, max_messages, wait, request)
+
+    async def receive_deferred(self, sequence_numbers: SequenceNumbers) -> list[ReceivedMessage]:
+        """Lock and return messages that `defer` set aside."""
+        self._link.capabilities.require("defer")
+        if not (numbers := sequence_numbers_of(sequence_numbers)):
+            return []
+        provider = await self._link.provider()
+        with self._link.requests.borrow() as request:
+            return await provider.receive_deferred(self._source, numbers, request)
+
+    async def peek(
+        self, max_messages: int = 1, from_sequence_number: int = 0
+    ) -> list[ReceivedMessage]:
+        """Look at messages in any state, without locking them or using up a delivery."""
+        validation.whole_number("max_messages", max_messages, 1, MAX_BATCH_MESSAGES)
+        validation.whole_number(
+            "from_sequence_number", from_sequence_number, 0, _LAST_SEQUENCE_NUMBER
+        )
+        provider = await self._link.provider()
+        return await provider.peek(self._source, max_messages, from_sequence_number)
+
+    async def complete(self, message: ReceivedMessage) -> None:
+        """Remove a message for good."""
+        await self._settle([message], COMPLETE)
+
+    async def complete_batch(self, messages: Iterable[ReceivedMessage]) -> None:
+        if batch := batch_of("messages", messages):
+            await self._settle(batch, COMPLETE)
+
+    async def abandon(self, message: ReceivedMessage, delay: Duration = 0) -> None:
+        """Give a message back, to be delivered again after `delay`. This uses up a delivery."""
+        await self._settle(
+            [message], Settlement(Action.ABANDON, validation.seconds("delay", delay))
+        )
+
+    async def dead_letter(
+        self, message: ReceivedMessage, reason: str, description: str | None = None
+    ) -> None:
+        """Move a message to the queue's dead letters."""
+        validation.text("reason", reason, MAX_REASON_LENGTH, empty=False)
+        if description is not None:
+            validation.text("description", description, MAX_REASON_LENGTH)
+        await self._settle([message], Settlement(Action.DEAD_LETTER, 0, reason, description))
+
+    async def defer(self, message: ReceivedMessage) -> None:
+        """Set a message aside until `receive_deferred` asks for its sequence number."""
+        await self._settle([message], Settlement(Action.DEFER))
+
+    async def renew(self, message: ReceivedMessage) -> datetime:
+        """Extend a message's lock. Returns the new end, which `locked_until` also shows."""
+        _check_locked(message)
+        until = await (await self._link.provider()).renew(self._source, message)
+        message.locked_until = until
+        if self._source.session is not None:
+            self._source.session.locked_until = until
+        return until
+
+    async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
+        for message in messages:
+            _check_locked(message)
+        provider = await self._link.provider()
+        with self._link.requests.borrow() as request:
+            await provider.settle(self._source, messages, settlement, request)
+
+
+class DeadLetters(Receiver):
+    """A queue's dead letters."""
+
+    def __repr__(self) -> str:
+        return f"<DeadLetters of {self._source.queue!r}>"
+
+    async def redrive(self, message_ids: Iterable[str] | None = None) -> int:
+        """Move the named dead letters, or all, back to their queue. Returns how many moved."""
+        ids = None
+        if message_ids is not None:
+            ids = batch_of("message ids", message_ids)
+            for message_id in ids:
+                validation.text("a message id", message_id, MAX_ID_LENGTH, empty=False)
+            if not ids:
+                return 0
+        return await (await self._link.provider()).redrive(self._source.queue, ids)
+
+    async def purge(self) -> int | None:
+        """Remove every dead letter. Returns how many, if the provider knows."""
+        return await (await self._link.provider()).purge(self._source)
+
+
+class Session(Receiver):
+    """A held session. Leaving `async with` closes it; an exception abandons what is unsettled."""
+
+    def __init__(self, link: Link, queue: str, lock: SessionLock) -> None:
+        super().__init__(link, Source(queue, session=lock))
+        self._lock = lock
+        self._closed = False
+        self._accepted_at = monotonic()
+        self._metrics = metrics.by_provider[link.capabilities.provider][queue]
+        self._metrics.active_sessions += 1
+
+    def __repr__(self) -> str:
+        return f"<Session {self.session_id!r} of {self._source.queue!r}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.close()
+            return
+        try:
+            await self._close(failed=True)
+        except QueueError as error:
+            # The lock will expire to the same effect, and the caller's exception matters more.
+            log.warning(
+                "could not close session %r: %s",
+                self.session_id,
+                error,
+                extra={"event": "session_close_failed", "queue": self._source.queue},
+            )
+
+    @property
+    def session_id(self) -> str:
+        return self._lock.session_id
+
+    @property
+    def locked_until(self) -> datetime:
+        return self._lock.locked_until
+
+    async def renew_lock(self) -> datetime:
+        """Extend the session's lock, and with it those of its messages. Returns the new end."""
+        until = await (await self._link.provider()).renew_session(self._source)
+        self._lock.locked_until = until
+        return until
+
+    async def get_state(self) -> bytes | None:
+        return await (await self._link.provider()).get_session_state(self._source)
+
+    async def set_state(self, state: bytes | str | None) -> None:
+        """Keep bytes with the session; they outlive its messages. None clears them."""
+        if isinstance(state, str):
+            state = validation.utf8("state", state)
+        elif isinstance(state, bytes | bytearray | memoryview):
+            state = bytes(state)
+        elif state is not None:
+            raise InvalidArgument(f"state must be bytes, str or None, not {type(state).__name__}")
+        provider = await self._link.provider()
+        with self._link.requests.borrow() as request:
+            await provider.set_session_state(self._source, state, request)
+
+    async def close(self) -> None:
+        """Free the session, and give back unsettled messages without using up a delivery."""
+        await self._close(failed=False)
+
+    async def _close(self, *, failed: bool) -> None:
+        if self._closed or self._link.closed:
+            self._count_closed()
+            return
+        try:
+            provider = await self._link.provider()
+            with self._link.requests.borrow() as request:
+                await provider.close_session(self._source, failed, request)
+            self._closed = True
+        except SessionLockLost:
+            self._closed = True
+        finally:
+            self._count_closed()
+
+    def _count_closed(self) -> None:
+        if self._accepted_at:
+            self._metrics.active_sessions -= 1
+            self._metrics.session_seconds.observe(monotonic() - self._accepted_at)
+            self._accepted_at = 0
+
+    def __del__(self) -> None:
+        self._count_closed()

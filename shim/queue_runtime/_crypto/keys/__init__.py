@@ -1,0 +1,1 @@
+"""Encryption keys, and the stores that hold them."""

@@ -1,0 +1,1 @@
+"""Detecting replayed messages by their nonces."""

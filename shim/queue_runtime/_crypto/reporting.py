@@ -1,0 +1,51 @@
+"""The log lines and counters of encryption. None carries a body or a key."""
+
+import logging
+
+from queue_runtime._crypto.config import PlaintextPolicy
+from queue_runtime._crypto.errors import VerificationFailed
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime.errors import QueueError
+from queue_runtime.telemetry import metrics
+
+log = logging.getLogger("queue_runtime.crypto")
+
+
+class Reporter:
+    def __init__(self, provider: str, policy: PlaintextPolicy) -> None:
+        self._provider = provider
+        self._alert = policy is PlaintextPolicy.ALLOW_WITH_ALERT
+
+    def plaintext(self, queue: str, what: str, name: str) -> None:
+        if self._alert:
+            self._count(queue, "PlaintextAllowed")
+        level = logging.ERROR if self._alert else logging.WARNING
+        extra = self._context("plaintext_allowed", queue)
+        log.log(level, "%s %r in %s is not encrypted", what, name, queue, extra=extra)
+
+    def refused(self, queue: str, message: ReceivedMessage, why: VerificationFailed) -> None:
+        self._count(queue, why.reason)
+        self._about(message, logging.ERROR, "message_refused", queue, f"is refused: {why}")
+
+    def not_redriven(self, queue: str, message: ReceivedMessage, why: VerificationFailed) -> None:
+        text = f"stays in the dead letters: {why}"
+        self._about(message, logging.WARNING, "not_redriven", queue, text)
+
+    def outage(self, queue: str, error: QueueError) -> None:
+        self._count(queue, type(error).__name__)
+
+    def failed(self, queue: str, doing: str, error: QueueError) -> None:
+        extra = self._context("crypto_step_failed", queue)
+        log.warning("could not %s in %s: %s", doing, queue, error, extra=extra)
+
+    def _about(
+        self, message: ReceivedMessage, level: int, event: str, queue: str, text: str
+    ) -> None:
+        extra = self._context(event, queue) | {"message_id": message.message_id}
+        log.log(level, "message %r in %s %s", message.message_id, queue, text, extra=extra)
+
+    def _context(self, event: str, queue: str) -> dict[str, str]:
+        return {"event": event, "provider": self._provider, "queue": queue}
+
+    def _count(self, queue: str, what: str) -> None:
+        metrics.by_provider[self._provider][queue].errors["unseal", what] += 1

@@ -1,0 +1,1 @@
+"""Providers that wrap another provider and add one thing to it."""

@@ -1,0 +1,111 @@
+"""What a queue is, and how full it is."""
+
+import re
+from dataclasses import dataclass, fields
+
+from queue_runtime._model import limits, validation
+from queue_runtime._model.validation import MILLISECOND, Duration
+from queue_runtime.errors import InvalidArgument
+
+# Azure lets a later part start with a dot. A part of dots alone would be a step in a URL's path.
+_QUEUE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*(/\.*[A-Za-z0-9_-][A-Za-z0-9_.-]*)*")
+
+
+def checked_queue_name(name: object) -> str:
+    name = validation.text("a queue name", name, limits.MAX_QUEUE_NAME_LENGTH, empty=False)
+    if not _QUEUE_NAME.fullmatch(name):
+        if "://" in name:  # It may hold a secret, so it is not repeated.
+            raise InvalidArgument("a URL or connection string was given in place of a queue's name")
+        raise InvalidArgument(
+            f"{name!r} is not a queue name: use letters, digits, '_', '-' and '.', "
+            "with '/' between parts; it cannot start with '.', or have a part of dots alone"
+        )
+    return name
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class QueueDefinition:
+    """A queue's settings. Durations are seconds or timedeltas, and read back as seconds.
+
+    None turns a setting off: no TTL, no duplicate detection, no limit on deliveries or bytes.
+    """
+
+    name: str
+    sessions: bool
+    lock_duration: float
+    max_delivery_count: int | None
+    ttl: float | None
+    dead_letter_on_expiry: bool
+    duplicate_window: float | None
+    max_message_bytes: int
+    max_messages: int
+    max_bytes: int | None
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        sessions: bool = False,
+        lock_duration: Duration = 30,
+        max_delivery_count: int | None = 10,
+        ttl: Duration | None = None,
+        dead_letter_on_expiry: bool = True,
+        duplicate_window: Duration | None = None,
+        max_message_bytes: int = limits.DEFAULT_MESSAGE_BYTES,
+        max_messages: int = limits.DEFAULT_QUEUE_MESSAGES,
+        max_bytes: int | None = None,
+    ) -> None:
+        def keep(field: str, value: object) -> None:
+            object.__setattr__(self, field, value)
+
+        def keep_duration(field: str, value: object, most: float, *, optional: bool) -> None:
+            unset = optional and value is None
+            keep(
+                field,
+                None if unset else round(validation.seconds(field, value, MILLISECOND, most), 3),
+            )
+
+        def keep_count(field: str, value: object, most: int, *, optional: bool) -> None:
+            unset = optional and value is None
+            keep(field, None if unset else validation.whole_number(field, value, 1, most))
+
+        keep("name", checked_queue_name(name))
+        keep("sessions", validation.flag("sessions", sessions))
+        keep(
+            "dead_letter_on_expiry", validation.flag("dead_letter_on_expiry", dead_letter_on_expiry)
+        )
+        keep_duration("lock_duration", lock_duration, limits.MAX_LOCK_SECONDS, optional=False)
+        keep_duration("ttl", ttl, limits.MAX_DURATION_SECONDS, optional=True)
+        keep_duration(
+            "duplicate_window", duplicate_window, limits.MAX_DUPLICATE_WINDOW_SECONDS, optional=True
+        )
+        keep_count(
+            "max_delivery_count", max_delivery_count, limits.MAX_DELIVERY_COUNT, optional=True
+        )
+        keep_count("max_message_bytes", max_message_bytes, limits.MAX_MESSAGE_BYTES, optional=False)
+        keep_count("max_messages", max_messages, 2**40, optional=False)
+        keep_count("max_bytes", max_bytes, 2**62, optional=True)
+
+
+def differences_from(wanted: QueueDefinition, existing: QueueDefinition) -> str:
+    """How an existing queue's settings differ from those wanted, in words; empty if not at all."""
+    return ", ".join(
+        f"{field.name} is {theirs!r}, not {ours!r}"
+        for field in fields(wanted)[1:]
+        if (theirs := getattr(existing, field.name)) != (ours := getattr(wanted, field.name))
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStats:
+    """How many messages are in each state, and how many sessions exist.
+
+    A count that the provider cannot know is None.
+    """
+
+    active: int
+    locked: int | None
+    scheduled: int
+    deferred: int | None
+    dead_lettered: int
+    sessions: int | None

@@ -1,0 +1,202 @@
+"""Messages as programs send and receive them."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from queue_runtime._model import properties as typed
+from queue_runtime._model import validation
+from queue_runtime._model.limits import MAX_ID_LENGTH, MAX_LABEL_LENGTH
+from queue_runtime._model.properties import Properties, PropertyValue
+from queue_runtime._model.validation import Duration
+from queue_runtime.errors import InvalidArgument
+
+
+@dataclass(slots=True, init=False, repr=False)
+class Message:
+    """A message to send. A `str` body is sent as UTF-8.
+
+    `ttl` and `delay` are seconds or timedeltas, and read back as seconds.
+    """
+
+    body: bytes
+    message_id: str | None
+    session_id: str | None
+    correlation_id: str | None
+    content_type: str | None
+    subject: str | None
+    reply_to: str | None
+    properties: Properties
+    ttl: float | None
+    delay: float | None
+    scheduled_for: datetime | None
+
+    def __init__(
+        self,
+        body: bytes | bytearray | memoryview | str,
+        *,
+        message_id: str | None = None,
+        session_id: str | None = None,
+        correlation_id: str | None = None,
+        content_type: str | None = None,
+        subject: str | None = None,
+        reply_to: str | None = None,
+        properties: Mapping[str, PropertyValue] | None = None,
+        ttl: Duration | None = None,
+        delay: Duration | None = None,
+        scheduled_for: datetime | None = None,
+    ) -> None:
+        self.body = body if type(body) is bytes else _as_bytes(body)
+        self.message_id = message_id
+        self.session_id = session_id
+        self.correlation_id = correlation_id
+        self.content_type = content_type
+        self.subject = subject
+        self.reply_to = reply_to
+        self.properties = {} if properties is None else typed.checked(properties)
+        self.ttl = None if ttl is None else validation.seconds("ttl", ttl, validation.MILLISECOND)
+        self.delay = None if delay is None else validation.seconds("delay", delay)
+        self.scheduled_for = scheduled_for
+        if message_id is not None:
+            validation.text("message_id", message_id, MAX_ID_LENGTH, empty=False)
+        if session_id is not None:
+            validation.text("session_id", session_id, MAX_ID_LENGTH)
+        if correlation_id is not None:
+            validation.text("correlation_id", correlation_id, MAX_ID_LENGTH)
+        if content_type is not None:
+            validation.text("content_type", content_type, MAX_LABEL_LENGTH)
+        if subject is not None:
+            validation.text("subject", subject, MAX_LABEL_LENGTH)
+        if reply_to is not None:
+            validation.text("reply_to", reply_to, MAX_LABEL_LENGTH)
+        if scheduled_for is not None:
+            validation.aware_time("scheduled_for", scheduled_for)
+            if delay is not None:
+                raise InvalidArgument("give delay or scheduled_for, not both")
+
+    def __repr__(self) -> str:
+        # Bodies and receipts stay out, because reprs end up in logs.
+        session = "" if self.session_id is None else f" session_id={self.session_id!r}"
+        name = type(self).__name__
+        return f"<{name} message_id={self.message_id!r}{session} {len(self.body)} bytes>"
+
+    @classmethod
+    def _copy_of(cls, message: "Message") -> Self:
+        """A `cls` with the sendable fields of `message`, checked again in case they changed."""
+        copy = cls.__new__(cls)
+        Message.__init__(
+            copy,
+            message.body,
+            message_id=message.message_id,
+            session_id=message.session_id,
+            correlation_id=message.correlation_id,
+            content_type=message.content_type,
+            subject=message.subject,
+            reply_to=message.reply_to,
+            properties=message.properties or None,
+            ttl=message.ttl,
+            delay=message.delay,
+            scheduled_for=message.scheduled_for,
+        )
+        return copy
+
+
+_LABEL_LIMITS = {
+    "correlation_id": MAX_ID_LENGTH,
+    "content_type": MAX_LABEL_LENGTH,
+    "subject": MAX_LABEL_LENGTH,
+    "reply_to": MAX_LABEL_LENGTH,
+}
+
+
+def carried_message(
+    body: bytes, *, properties: Mapping[str, PropertyValue] | None = None, **fields: Any
+) -> Message:
+    """`Message(…)` for one that a queue has accepted before, perhaps through another protocol.
+
+    Its labels and property names may be any text. `carried_size` bounds them instead.
+    """
+    labels = {name: fields.pop(name, None) for name in _LABEL_LIMITS}
+    message = Message(body, **fields)
+    message.properties = typed.carried(properties or {})
+    for name, text in labels.items():
+        if text is not None:
+            validation.utf8(name, text)
+            setattr(message, name, text)
+    return message
+
+
+def carried_size(message: Message) -> int:
+    """The body and properties, and as much of each label as is beyond its usual limit."""
+    excess = (len(getattr(message, name) or "") - most for name, most in _LABEL_LIMITS.items())
+    return len(message.body) + typed.size_of(message.properties) + sum(max(0, n) for n in excess)
+
+
+def _as_bytes(body: object) -> bytes:
+    if isinstance(body, str):
+        return validation.utf8("body", body)
+    if isinstance(body, bytes | bytearray | memoryview):
+        return bytes(body)
+    raise InvalidArgument(f"body must be bytes or str, not {type(body).__name__}")
+
+
+@dataclass(slots=True, repr=False)
+class ReceivedMessage(Message):
+    """A message as a receive or a peek returns it. A peeked one has no `receipt` or lock.
+
+    Providers build these from what they have stored, so nothing is checked again.
+    """
+
+    message_id: str
+    sequence_number: int | None
+    delivery_count: int
+    enqueued_at: datetime
+    locked_until: datetime | None = None
+    receipt: str | None = None
+    dead_letter_reason: str | None = None
+    dead_letter_description: str | None = None
+    state: str = "locked"
+    """`locked`, or for a peeked message also `active`, `scheduled` or `deferred`."""
+
+    @property
+    def text(self) -> str:
+        """The body as UTF-8 text."""
+        return self.body.decode()
+
+    def json(self) -> Any:
+        """The body parsed as JSON."""
+        return json.loads(self.body)
+
+
+@dataclass(slots=True)
+class SendResult:
+    """What a send did. Fields that the provider cannot know are None."""
+
+    message_id: str
+    sequence_number: int | None = None
+    duplicate: bool | None = None
+
+
+class _MessageIds:
+    """Unique ids of 32 hex digits. They rise, which keeps the broker's id index compact."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._prefix = f"{int(time.time()):08x}{os.urandom(7).hex()}"
+        self._numbers = itertools.count()
+
+    def next(self) -> str:
+        return f"{self._prefix}{next(self._numbers):010x}"
+
+
+_ids = _MessageIds()
+new_message_id = _ids.next
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.restart)

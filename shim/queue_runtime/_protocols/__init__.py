@@ -1,0 +1,1 @@
+"""The formats that both the shim and the broker speak."""

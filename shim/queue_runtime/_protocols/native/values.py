@@ -1,0 +1,184 @@
+"""The shim's types as they travel.
+
+Each is a MessagePack array. A later release may append fields that have defaults, and an earlier
+one ignores them; any other change needs a new subprotocol.
+"""
+
+import dataclasses
+from datetime import datetime
+from typing import Any, Self
+
+from msgspec import Struct
+
+from queue_runtime._model import properties
+from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import Message, ReceivedMessage, carried_message
+from queue_runtime._providers.protocol import SessionLock, Source
+from queue_runtime.errors import InvalidArgument, Unsupported
+
+_SETTINGS = tuple(field.name for field in dataclasses.fields(QueueDefinition))
+
+
+class Value(Struct, array_like=True, gc=False):
+    pass
+
+
+class Greeting(Value):
+    provider: str
+    limits: dict[str, int | float]
+    support: dict[str, str]
+    notes: dict[str, str]
+
+    @classmethod
+    def of(cls, capabilities: Capabilities) -> Self:
+        support = {feature: level.value for feature, level in capabilities.items()}
+        return cls(capabilities.provider, capabilities.limits, support, capabilities.notes)
+
+    def capabilities(self) -> Capabilities:
+        """Features that only one side knows of do not work."""
+
+        def noted(level: Support) -> dict[str, str]:
+            return {
+                feature: self.notes.get(feature, "upgrade the server")
+                for feature in FEATURES
+                if self.support.get(feature, Support.UNSUPPORTED) == level
+            }
+
+        return Capabilities(
+            self.provider,
+            limits=self.limits,
+            emulated=noted(Support.EMULATED),
+            unsupported=noted(Support.UNSUPPORTED),
+        )
+
+
+class Place(Value):
+    """A `Source`."""
+
+    queue: str
+    dead_letters: bool = False
+    session: SessionLock | None = None
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        return cls(source.queue, source.dead_letters, source.session)
+
+    def source(self) -> Source:
+        return Source(self.queue, self.dead_letters, self.session)
+
+
+class Sent(Value):
+    """A `Message`."""
+
+    body: bytes
+    message_id: str | None
+    session_id: str | None
+    correlation_id: str | None
+    content_type: str | None
+    subject: str | None
+    reply_to: str | None
+    properties: dict[str, Any] | None
+    ttl: float | None
+    delay: float | None
+    scheduled_for: datetime | None
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        return cls(
+            message.body,
+            message.message_id,
+            message.session_id,
+            message.correlation_id,
+            message.content_type,
+            message.subject,
+            message.reply_to,
+            properties.to_msgpack(message.properties) if message.properties else None,
+            message.ttl,
+            message.delay,
+            message.scheduled_for,
+        )
+
+    def message(self, *, relayed: bool = False) -> Message:
+        """Checks every field, since a server cannot trust its clients to have done so."""
+        try:
+            typed = properties.from_msgpack(self.properties) if self.properties else None
+        except ValueError:
+            raise InvalidArgument("a property holds an unknown extension type") from None
+        return (carried_message if relayed else Message)(
+            self.body,
+            message_id=self.message_id,
+            session_id=self.session_id,
+            correlation_id=self.correlation_id,
+            content_type=self.content_type,
+            subject=self.subject,
+            reply_to=self.reply_to,
+            properties=typed,
+            ttl=self.ttl,
+            delay=self.delay,
+            scheduled_for=self.scheduled_for,
+        )
+
+
+class Delivered(Value):
+    """A `ReceivedMessage`."""
+
+    sent: Sent
+    sequence_number: int | None
+    delivery_count: int
+    enqueued_at: datetime
+    locked_until: datetime | None
+    receipt: str | None
+    dead_letter_reason: str | None
+    dead_letter_description: str | None
+    state: str
+
+    @classmethod
+    def of(cls, message: ReceivedMessage) -> Self:
+        return cls(
+            Sent.of(message),
+            message.sequence_number,
+            message.delivery_count,
+            message.enqueued_at,
+            message.locked_until,
+            message.receipt,
+            message.dead_letter_reason,
+            message.dead_letter_description,
+            message.state,
+        )
+
+    def message(self) -> ReceivedMessage:
+        sent = self.sent
+        return ReceivedMessage(
+            sent.body,
+            sent.message_id or "",
+            sent.session_id,
+            sent.correlation_id,
+            sent.content_type,
+            sent.subject,
+            sent.reply_to,
+            properties.from_msgpack(sent.properties) if sent.properties else {},
+            sent.ttl,
+            sent.delay,
+            sent.scheduled_for,
+            self.sequence_number,
+            self.delivery_count,
+            self.enqueued_at,
+            self.locked_until,
+            self.receipt,
+            self.dead_letter_reason,
+            self.dead_letter_description,
+            self.state,
+        )
+
+
+def settings_of(definition: QueueDefinition) -> dict[str, Any]:
+    return {name: getattr(definition, name) for name in _SETTINGS}
+
+
+def definition_from(settings: dict[str, Any], *, ignore_unknown: bool) -> QueueDefinition:
+    """A client skips settings that it does not know. A server must not: it would ignore them."""
+    if not ignore_unknown and (unknown := settings.keys() - _SETTINGS):
+        raise Unsupported(f"this server has no queue setting {min(unknown)[:100]!r}: upgrade it")
+    known = {name: settings[name] for name in _SETTINGS if name in settings}
+    return QueueDefinition(known.pop("name", None), **known)

@@ -1,0 +1,35 @@
+"""What Service Bus can do, by tier."""
+
+from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._providers.servicebus import limits
+
+
+def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
+    return Capabilities(
+        "Service Bus",
+        limits={
+            "max_message_bytes": message_bytes,
+            "max_batch_bytes": batch_bytes,
+            "max_property_bytes": limits.PROPERTY_BYTES,
+            "min_lock_seconds": limits.SHORTEST_LOCK_SECONDS,
+            "max_lock_seconds": limits.LONGEST_LOCK_SECONDS,
+            "min_duplicate_window_seconds": limits.SHORTEST_DUPLICATE_WINDOW_SECONDS,
+            "max_duplicate_window_seconds": limits.LONGEST_DUPLICATE_WINDOW_SECONDS,
+        },
+        emulated={
+            "abandon_delay": "a copy is scheduled; in a session, or without the rights for that, "
+            "this client keeps the lock, so the delay ends early if it stops",
+            "redrive": "each message is copied back, then completed in the dead letters",
+            "purge": "messages are received and completed; those that others have locked stay",
+        },
+        unsupported={
+            "queue_limits": "Service Bus bounds a queue only by size, so `max_bytes` must be "
+            "1 to 5 whole GiB (on Premium also 10, 20, 40 or 80); for others, use the broker",
+            "exact_stats": "Service Bus counts locked and deferred messages as active",
+            "history": "Service Bus keeps none; use the broker",
+        },
+    )
+
+
+STANDARD = _tier(limits.STANDARD_MESSAGE_BYTES, limits.STANDARD_MESSAGE_BYTES)
+PREMIUM = _tier(limits.PREMIUM_MESSAGE_BYTES, limits.PREMIUM_BATCH_BYTES)

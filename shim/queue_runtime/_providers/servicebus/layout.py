@@ -1,0 +1,137 @@
+"""A queue's definition as Service Bus's description of it, and back."""
+
+import contextlib
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from queue_runtime._model import limits as general
+from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._providers.servicebus import limits
+from queue_runtime._providers.servicebus.capabilities import PREMIUM
+from queue_runtime.errors import Unsupported
+
+_GIB = 2**30
+_NEVER = "P10675199DT2H48M5.4775807S"
+
+
+class _Note(msgspec.Struct, omit_defaults=True):
+    """What the description cannot hold, kept in its `UserMetadata`."""
+
+    version: int = msgspec.field(name="queue-runtime")
+    name: str | None = None
+    """Service Bus lists names in lower case."""
+    max_message_bytes: int | None = None
+    max_bytes: int | None = None
+
+
+def _note_in(metadata: str | None) -> _Note | None:
+    with contextlib.suppress(msgspec.DecodeError):
+        if (note := msgspec.json.decode(metadata or "", type=_Note)).version == 1:
+            return note
+    return None
+
+
+def definition_of(description: Any, name: str | None = None) -> QueueDefinition:
+    note = _note_in(description.user_metadata) or _Note(1)
+    spelled = note.name if (note.name or "").lower() == description.name.lower() else None
+    ttl = description.default_message_time_to_live.total_seconds()
+    window = description.duplicate_detection_history_time_window
+    count = description.max_delivery_count
+    size = service_message_bytes(description)
+    return QueueDefinition(
+        name or spelled or description.name,
+        sessions=bool(description.requires_session),
+        lock_duration=description.lock_duration,
+        max_delivery_count=None if count == general.MAX_DELIVERY_COUNT else count,
+        ttl=None if ttl > general.MAX_DURATION_SECONDS else ttl,
+        dead_letter_on_expiry=bool(description.dead_lettering_on_message_expiration),
+        duplicate_window=window if description.requires_duplicate_detection else None,
+        max_message_bytes=min(size, note.max_message_bytes or size),
+        max_bytes=note.max_bytes and description.max_size_in_megabytes * general.MIB,
+    )
+
+
+def service_message_bytes(description: Any) -> int:
+    kilobytes = description.max_message_size_in_kilobytes
+    return kilobytes * 1024 if kilobytes else limits.STANDARD_MESSAGE_BYTES
+
+
+def fitted(definition: QueueDefinition, message_bytes: int) -> QueueDefinition:
+    """The default size limit is no demand, so it gives way to a smaller one of the service's."""
+    if definition.max_message_bytes != general.DEFAULT_MESSAGE_BYTES:
+        return definition
+    return replace(definition, max_message_bytes=min(definition.max_message_bytes, message_bytes))
+
+
+def check(definition: QueueDefinition, tier: Capabilities, message_bytes: int) -> None:
+    """Raise `Unsupported` for what Service Bus cannot keep."""
+    sizes = limits.PREMIUM_QUEUE_GIGABYTES if tier is PREMIUM else limits.STANDARD_QUEUE_GIGABYTES
+    is_azure_size = definition.max_bytes is None or definition.max_bytes / _GIB in sizes
+    if definition.max_messages != general.DEFAULT_QUEUE_MESSAGES or not is_azure_size:
+        tier.require("queue_limits")
+    if definition.lock_duration > limits.LONGEST_LOCK_SECONDS:
+        raise Unsupported(
+            f"lock_duration is at most {limits.LONGEST_LOCK_SECONDS} seconds on Service Bus: "
+            "renew the lock instead, as Worker does"
+        )
+    if definition.lock_duration < limits.SHORTEST_LOCK_SECONDS:
+        raise Unsupported(
+            f"lock_duration is at least {limits.SHORTEST_LOCK_SECONDS} second on Service Bus"
+        )
+    shortest = limits.SHORTEST_DUPLICATE_WINDOW_SECONDS
+    if (definition.duplicate_window or shortest) < shortest:
+        raise Unsupported(f"duplicate_window is at least {shortest} seconds on Service Bus")
+    if definition.max_message_bytes > message_bytes:
+        raise Unsupported(
+            f"max_message_bytes is at most {message_bytes:,} in this Service Bus namespace; "
+            "larger messages need the Premium tier"
+        )
+
+
+def settings_for(
+    definition: QueueDefinition, tier: Capabilities, existing: Any = None
+) -> dict[str, Any]:
+    """The arguments of the administration client's `create_queue`, or of its `update_queue`."""
+    note = _Note(1, definition.name, definition.max_message_bytes, definition.max_bytes)
+    settings: dict[str, Any] = {
+        "lock_duration": timedelta(seconds=definition.lock_duration),
+        "max_delivery_count": definition.max_delivery_count or general.MAX_DELIVERY_COUNT,
+        "dead_lettering_on_message_expiration": definition.dead_letter_on_expiry,
+        "user_metadata": msgspec.json.encode(note).decode(),
+    }
+    if definition.ttl or existing is not None:
+        ttl = timedelta(seconds=definition.ttl) if definition.ttl else _NEVER
+        settings["default_message_time_to_live"] = ttl
+    if definition.duplicate_window is not None:
+        window = timedelta(seconds=definition.duplicate_window)
+        settings["duplicate_detection_history_time_window"] = window
+    if tier is PREMIUM:
+        kilobytes = -(-definition.max_message_bytes // 1024)
+        settings["max_message_size_in_kilobytes"] = max(1024, kilobytes)
+    had_size = existing is not None and definition_of(existing).max_bytes is not None
+    if definition.max_bytes or existing is None or had_size:
+        size = definition.max_bytes or limits.STANDARD_QUEUE_GIGABYTES[-1] * _GIB
+        settings["max_size_in_megabytes"] = size // general.MIB
+    if existing is None:
+        settings["requires_session"] = definition.sessions
+        settings["requires_duplicate_detection"] = definition.duplicate_window is not None
+    elif _note_in(existing.user_metadata) is None:
+        _spare_metadata(settings, definition, existing)
+    return settings
+
+
+def _spare_metadata(settings: dict[str, Any], definition: QueueDefinition, existing: Any) -> None:
+    """Someone else's queue gets a note only if it needs one."""
+    kilobytes = settings.get("max_message_size_in_kilobytes")
+    enforced = kilobytes * 1024 if kilobytes else service_message_bytes(existing)
+    if definition.max_message_bytes == enforced and not definition.max_bytes:
+        del settings["user_metadata"]
+    elif existing.user_metadata:
+        raise Unsupported(
+            "max_message_bytes and max_bytes are noted in the queue's UserMetadata, "
+            "which something else is using: clear it, or leave them as they are"
+        )

@@ -1,0 +1,29 @@
+"""Service Bus's documented bounds, and this provider's own."""
+
+from queue_runtime._model.limits import MIB
+
+STANDARD_MESSAGE_BYTES = 256 * 1024
+PREMIUM_MESSAGE_BYTES = 100 * MIB
+PREMIUM_BATCH_BYTES = MIB
+PROPERTY_BYTES = 32 * 1024
+ALL_PROPERTIES_BYTES = 64 * 1024
+SHORTEST_LOCK_SECONDS = 1
+LONGEST_LOCK_SECONDS = 300
+SHORTEST_DUPLICATE_WINDOW_SECONDS = 20
+LONGEST_DUPLICATE_WINDOW_SECONDS = 7 * 86400
+PEEK_MESSAGES = 250
+STANDARD_QUEUE_GIGABYTES = (1, 2, 3, 4, 5)
+PREMIUM_QUEUE_GIGABYTES = (*STANDARD_QUEUE_GIGABYTES, 10, 20, 40, 80)
+
+ENVELOPE_BYTES = 512
+"""Kept free in each message, so that a later copy of it still fits."""
+
+FORGET_SECONDS = LONGEST_LOCK_SECONDS + 60
+"""After this long unused, a lock has certainly ended and a connection is closed."""
+
+CACHED_LINKS = 200
+HELD_BACK = 1_000
+"""Sessions, and messages, whose lock one client keeps for `abandon(delay=)`."""
+
+PASSED_OVER = 5_000
+"""Messages kept locked in order to reach those behind them."""

@@ -1,0 +1,20 @@
+"""The provider for `sqs://` URLs. Importing this package does not import boto3."""
+
+from queue_runtime._providers.protocol import Provider, ProviderOptions
+from queue_runtime.errors import Unsupported
+
+
+async def open_provider(url: str, options: ProviderOptions) -> Provider:
+    try:
+        from queue_runtime._providers.sqs.api import Api
+    except ModuleNotFoundError as error:
+        raise Unsupported(
+            f"sqs:// needs the module {error.name}: pip install 'queue-runtime[aws]'"
+        ) from error
+    from queue_runtime._providers.sqs.broker_backed import SqsWithState
+    from queue_runtime._providers.sqs.direct import SqsAlone
+
+    api = await Api.open(url, options)
+    if options.state is None:
+        return SqsAlone(api)
+    return SqsWithState(api, options.state)

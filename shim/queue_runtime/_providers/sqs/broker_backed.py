@@ -1,0 +1,347 @@
+"""The provider for SQS with `state`: SQS takes the sends, and a broker serves the receivers.
+
+No queue semantics live here. Each call makes sure that the broker has the messages it needs,
+then passes on to it.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._middleware.session_order import SessionReceives
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._providers.outcomes import Outcome
+from queue_runtime._providers.protocol import (
+    Provider,
+    Relay,
+    Request,
+    SessionLock,
+    Settlement,
+    Source,
+)
+from queue_runtime._providers.sqs import layout, limits, sending
+from queue_runtime._providers.sqs.api import Api
+from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
+from queue_runtime._providers.sqs.capabilities import WITH_STATE
+from queue_runtime._providers.sqs.layout import Queue
+from queue_runtime._providers.sqs.mover import Mover, Parts
+from queue_runtime.errors import MessageTooLarge, QueueError, QueueExists, QueueNotFound
+
+T = TypeVar("T")
+
+SURE_POLL_SECONDS = 1
+"""A short poll asks only some of SQS's servers, so it cannot show that a queue is empty."""
+
+FAILURE_CHECK_SECONDS = 2
+
+
+class _NextSession(SessionLock):
+    """Nobody asked for this session by name, so SQS is not searched for more of it."""
+
+    __slots__ = ()
+
+
+def state_name(queue: str) -> str:
+    return "sqs/" + queue.removesuffix(layout.FIFO)
+
+
+def _in_state(source: Source) -> Source:
+    return Source(state_name(source.queue), source.dead_letters, source.session)
+
+
+def _state_definition(queue: Queue) -> QueueDefinition:
+    # The broker must take whatever SQS has taken, from any producer.
+    return dataclasses.replace(
+        queue.definition,
+        name=state_name(queue.definition.name),
+        max_message_bytes=2 * limits.MESSAGE_BYTES,
+    )
+
+
+class SqsWithState(SqsBase):
+    capabilities = WITH_STATE
+
+    def __init__(self, api: Api, state: Provider) -> None:
+        super().__init__(api, has_state=True)
+        self._state = state
+        self._in_sessions = SessionReceives(state.receive, state.settle)
+        self._parts = Parts(api, self._poller, state, RequestPool(), self._now, self._ticks)
+        self._movers: dict[tuple[str, bool], Mover] = {}
+        self._mirrored: dict[str, Queue] = {}
+
+    async def create_queue(self, definition: QueueDefinition) -> None:
+        await self._catalog.create(definition)
+        await self._find(definition.name)
+
+    async def update_queue(self, definition: QueueDefinition) -> None:
+        await self._catalog.update(definition)
+        await self._find(definition.name)
+
+    async def delete_queue(self, queue: str) -> None:
+        found = await self._catalog.find_to_change(queue)
+        for key in [key for key in self._movers if key[0] in (found.url, found.dead_letter_url)]:
+            await self._movers.pop(key).forget()
+        with contextlib.suppress(QueueNotFound):
+            twin = await self._state.get_queue(state_name(queue))
+            if twin.sessions == found.fifo:  # If not, it holds a namesake's messages.
+                await self._state.delete_queue(twin.name)
+        self._mirrored.pop(queue, None)
+        await self._catalog.delete(found)
+
+    async def stats(self, queue: str) -> QueueStats:
+        await self._find(queue)
+        in_sqs = await self._catalog.stats(queue)
+        moved = await self._state.stats(state_name(queue))
+        waiting = in_sqs.active + (in_sqs.locked or 0)
+        return dataclasses.replace(
+            moved,
+            active=moved.active + waiting,
+            scheduled=moved.scheduled + in_sqs.scheduled,
+            dead_lettered=moved.dead_lettered + in_sqs.dead_lettered,
+            sessions=None if waiting and in_sqs.sessions is None else moved.sessions,
+        )
+
+    async def send(
+        self,
+        queue: str,
+        messages: Sequence[Message],
+        request: Request,
+        relays: Sequence[Relay] | None = None,
+    ) -> list[SendResult]:
+        """Relays and scheduled messages go straight to the broker: only it can place the first
+        as they ask, and give the second a number to cancel them by.
+        """
+        found = await self._catalog.find(queue)
+        now = self._now()
+        for message in messages:
+            sending.check(found, message)
+            sending.due_time(message, now)
+        if relays is not None:
+            await self._find(queue)
+            return await self._state.send(state_name(queue), messages, request, relays)
+        later = {n: m for n, m in enumerate(messages) if m.delay or m.scheduled_for}
+        batch = {
+            n: sending.prepare(found, message, (request, n), None, now)
+            for n, message in enumerate(messages)
+            if n not in later
+        }
+        sent = await self._sender.send(list(batch.values()), request)
+        outcomes = dict(zip(batch, sent, strict=True))
+        if later:
+            scheduled = await self._schedule(queue, list(later.values()), request, after=sent)
+            outcomes.update(zip(later, scheduled, strict=True))
+        ordered = [outcomes[n] for n in range(len(messages))]
+        return self._sender.conclude(ordered, request)
+
+    async def cancel_scheduled(
+        self, queue: str, sequence_numbers: Sequence[int], request: Request
+    ) -> None:
+        await self._find(queue)
+        await self._state.cancel_scheduled(state_name(queue), sequence_numbers, request)
+
+    async def receive(
+        self, source: Source, max_messages: int, wait: float, request: Request
+    ) -> list[ReceivedMessage]:
+        there = _in_state(source)
+        receive = self._state.receive if source.session is None else self._in_sessions.receive
+        return await self._serve(
+            source, max_messages, wait, lambda w: receive(there, max_messages, w, request)
+        )
+
+    async def accept_session(
+        self, queue: str, session_id: str | None, wait: float, request: Request
+    ) -> SessionLock | None:
+        there = state_name(queue)
+        if session_id is not None:
+            await self._find(queue)
+            return await self._state.accept_session(there, session_id, wait, request)
+        lock = await self._serve(
+            Source(queue), 1, wait, lambda w: self._state.accept_session(there, None, w, request)
+        )
+        return lock and _NextSession(lock.session_id, lock.token, lock.locked_until)
+
+    async def receive_deferred(
+        self, source: Source, sequence_numbers: Sequence[int], request: Request
+    ) -> list[ReceivedMessage]:
+        await self._find(source.queue)
+        return await self._state.receive_deferred(_in_state(source), sequence_numbers, request)
+
+    async def peek(
+        self, source: Source, max_messages: int, from_sequence_number: int
+    ) -> list[ReceivedMessage]:
+        mover = await self._mover_for(source)
+        clock = asyncio.get_running_loop().time
+        end = clock() + SEARCH_SECONDS
+        while True:
+            page = await self._state.peek(_in_state(source), max_messages, from_sequence_number)
+            if len(page) == max_messages or (page and clock() > end):
+                return page
+            wanted = max_messages - len(page)
+            if not await _fetch(mover, wanted) and (
+                page or not await _fetch(mover, wanted, SURE_POLL_SECONDS)
+            ):
+                return page
+
+    async def settle(
+        self,
+        source: Source,
+        messages: Sequence[ReceivedMessage],
+        settlement: Settlement,
+        request: Request,
+    ) -> None:
+        await self._state.settle(_in_state(source), messages, settlement, request)
+
+    async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
+        return await self._state.renew(_in_state(source), message)
+
+    async def renew_session(self, source: Source) -> datetime:
+        return await self._state.renew_session(_in_state(source))
+
+    async def close_session(self, source: Source, failed: bool, request: Request) -> None:
+        await self._state.close_session(_in_state(source), failed, request)
+        self._in_sessions.forget(source)
+
+    async def get_session_state(self, source: Source) -> bytes | None:
+        return await self._state.get_session_state(_in_state(source))
+
+    async def set_session_state(
+        self, source: Source, state: bytes | None, request: Request
+    ) -> None:
+        most = (await self._catalog.find(source.queue)).definition.max_message_bytes
+        if state is not None and len(state) > most:
+            raise MessageTooLarge(
+                f"the session state is {len(state):,} bytes; "
+                f"the queue's max_message_bytes is {most:,}"
+            )
+        await self._state.set_session_state(_in_state(source), state, request)
+
+    async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
+        mover = await self._mover_for(Source(queue))
+        if mover is not None and after is None:
+            await mover.catch_up(SURE_POLL_SECONDS)
+        return await self._state.list_sessions(state_name(queue), after, limit)
+
+    async def purge(self, source: Source) -> None:
+        await self._catalog.find_to_change(source.queue)
+        if mover := await self._mover_for(source):
+            await self._purge(mover.url)
+            await mover.forget()
+        await self._state.purge(_in_state(source))
+
+    async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        await self._catalog.find_to_change(queue)
+        if mover := await self._mover_for(Source(queue, dead_letters=True)):
+            await mover.catch_up(SURE_POLL_SECONDS)
+        return await self._state.redrive(state_name(queue), message_ids)
+
+    async def ping(self) -> None:
+        await super().ping()
+        await self._state.ping()
+
+    async def close(self) -> None:
+        async with contextlib.AsyncExitStack() as closing:
+            closing.push_async_callback(self._state.close)
+            closing.push_async_callback(super().close)
+            for mover in self._movers.values():
+                closing.push_async_callback(mover.close)
+
+    async def _schedule(
+        self, queue: str, messages: list[Message], request: Request, after: list[Outcome]
+    ) -> Sequence[Outcome]:
+        try:
+            found = await self._find(queue)
+            if found.fifo:
+                # Once due, a message must not overtake what its session sent before it.
+                if error := next((o for o in after if isinstance(o, QueueError)), None):
+                    raise error
+                await self._mover(found, found.url).catch_up(SURE_POLL_SECONDS)
+            return await self._state.send(state_name(queue), messages, request)
+        except QueueError as error:
+            return [error] * len(messages)
+
+    async def _serve(
+        self, source: Source, wanted: int, wait: float, ask: Callable[[float], Awaitable[T]]
+    ) -> T:
+        """Ask the broker, and fetch from SQS only while it has nothing to give.
+
+        The broker remembers no empty answer, so one request can be asked many times.
+        """
+        clock = asyncio.get_running_loop().time
+        end = clock() + wait
+        await self._find(source.queue)
+        if answer := await ask(0):
+            return answer
+        mover = await self._mover_for(source)
+        if mover is None:
+            return await ask(wait)
+        while clock() < end + SEARCH_SECONDS and await _fetch(mover, wanted):
+            if answer := await ask(0):
+                return answer
+            if isinstance(source.session, _NextSession):
+                break
+        if clock() < end:
+            with mover.following():
+                while (remaining := end - clock()) > 0:
+                    if answer := await ask(min(remaining, FAILURE_CHECK_SECONDS)):
+                        return answer
+                    mover.raise_if_failing()
+        # Another task's fetch may have landed while this one's found nothing.
+        return await ask(0)
+
+    async def _find(self, name: str) -> Queue:
+        """The SQS queue. Its twin in the broker is made, or brought up to date, to match."""
+        queue = await self._catalog.find(name)
+        if self._mirrored.get(name) is not queue:
+            await self._mirror(queue)
+            self._mirrored[name] = queue
+        return queue
+
+    async def _mirror(self, queue: Queue) -> None:
+        """Look first, so that a consumer needs no right to manage the broker's queues."""
+        wanted = _state_definition(queue)
+        try:
+            found = await self._state.get_queue(wanted.name)
+        except QueueNotFound:
+            with contextlib.suppress(QueueExists):
+                await self._state.create_queue(wanted)
+            return
+        if found.sessions != wanted.sessions:
+            name = wanted.name.removeprefix(state_name(""))
+            raise QueueExists(
+                f"{name!r} and {name + layout.FIFO!r} cannot share one `state` broker, and its "
+                f"queue {wanted.name!r} is the other's: use another broker, or delete that queue"
+            )
+        if found != wanted and queue.described:
+            await self._state.update_queue(wanted)
+
+    async def _mover_for(self, source: Source) -> Mover | None:
+        """None if SQS has no dead-letter queue for the source, or shares it with other queues."""
+        queue = await self._find(source.queue)
+        if not source.dead_letters:
+            return self._mover(queue, queue.url)
+        if queue.dead_letter_url and not await self._catalog.others_sharing_dead_letters(queue):
+            return self._mover(queue, queue.dead_letter_url)
+        return None
+
+    def _mover(self, queue: Queue, url: str) -> Mover:
+        dead = url != queue.url
+        target = _state_definition(queue)
+        if (url, dead) not in self._movers:
+            self._movers[url, dead] = Mover(self._parts, url, target, dead=dead)
+        mover = self._movers[url, dead]
+        mover.target = target
+        return mover
+
+
+async def _fetch(mover: Mover | None, wanted: int, wait: float = 0) -> bool:
+    """Move about `wanted` messages, and say whether the broker may have more than before."""
+    count = 0
+    while mover and count < wanted and (moved := await mover.move(wait)) is not None:
+        count += len(moved) or wanted
+        wait = 0
+    return count > 0

@@ -1,0 +1,60 @@
+"""What SQS can do alone, and with a broker as its `state`."""
+
+from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._providers.sqs import limits
+
+_USE_STATE = "connect with `state=`, the URL of a broker that the consumers share"
+_IN_STATE = "done by the `state` broker"
+
+_LIMITS = {
+    "max_message_bytes": limits.MESSAGE_BYTES,
+    "max_lock_seconds": limits.LONGEST_LOCK_SECONDS,
+    "retention_seconds": limits.RETENTION_SECONDS,
+}
+_NEVER = {
+    "atomic_batch": "SQS accepts or refuses each message alone; see `BatchFailed.outcomes`",
+    "queue_limits": "SQS never refuses a send because a queue is full; use the broker",
+    "exact_stats": "SQS's counts are approximate, and it does not count sessions",
+}
+_NEED_STATE = (
+    "duplicate_window",
+    "session_scheduling",
+    "cancel_scheduled",
+    "defer",
+    "peek",
+    "named_sessions",
+    "session_state",
+    "sequence_numbers",
+    "release",
+)
+_EMULATED_ALONE = {
+    "lock_fencing": "the client that received a message keeps its lock's deadline",
+    "dead_letter_reasons": "a copy with the reason is sent, then the original is deleted",
+    "redrive": "each message is copied back, then deleted from the dead letters",
+    "ttl": "checked when a message is received; SQS deletes it after 14 days",
+    "scheduling": "past 15 minutes, a receiver sends the message on with a new delay",
+    "sessions": "an accepted session yields one message; accept again for the next",
+}
+
+ALONE = Capabilities(
+    "SQS",
+    limits=_LIMITS | {"duplicate_window_seconds": limits.DUPLICATE_WINDOW_SECONDS},
+    emulated=_EMULATED_ALONE,
+    unsupported=_NEVER
+    | dict.fromkeys(_NEED_STATE, _USE_STATE)
+    | {
+        "duplicate_window": f"it has only 300 seconds, on session queues; for others, {_USE_STATE}",
+        "release": f"in a session, giving a message back uses up a delivery; {_USE_STATE}",
+        "history": "SQS keeps none; use the broker",
+    },
+)
+
+WITH_STATE = Capabilities(
+    "SQS with state",
+    limits=_LIMITS,
+    emulated=dict.fromkeys(
+        (*_NEED_STATE, *_EMULATED_ALONE, "lock_renewal", "abandon_delay", "duplicate_detection"),
+        _IN_STATE,
+    ),
+    unsupported=_NEVER | {"history": "SQS keeps none; ask the `state` broker, by its own URL"},
+)

@@ -1,0 +1,143 @@
+"""How a queue's name and definition are spelled on SQS.
+
+A setting that SQS has lives in its attribute. The others live in one tag, as `v=1 name=value …`.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._providers.sqs import limits
+from queue_runtime.errors import InvalidArgument, Unsupported
+
+TAG = "queue-runtime"
+DEAD_LETTERS_TAG = "v=1 role=dead-letters"
+FIFO = ".fifo"
+WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
+"""On `orders.fifo` if it was created by that name, or has had a standard namesake `orders`."""
+
+_DEAD_LETTERS = "-dlq"
+_NAME = re.compile(r"[A-Za-z0-9_-]+(\.fifo)?")
+_TAGGED = ("ttl", "dead_letter_on_expiry", "duplicate_window", "max_message_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """A queue as found on SQS."""
+
+    definition: QueueDefinition
+    url: str
+    dead_letter_url: str | None = None
+    wire_bytes: int = limits.MESSAGE_BYTES
+    tag: str | None = None
+    """None for a queue that someone else made."""
+    described: bool = True
+    """False if the credentials may not read its attributes, so `definition` is a guess."""
+    whole_name: bool = False
+    """Whether it has the `WHOLE_NAME_TAG`."""
+
+    @property
+    def fifo(self) -> bool:
+        return self.definition.sessions
+
+    def require_dead_letters(self) -> str:
+        if self.dead_letter_url is None:
+            raise Unsupported(
+                f"queue {self.definition.name!r} has no dead-letter queue that these credentials "
+                "can see: give it a redrive policy, or call update_queue"
+            )
+        return self.dead_letter_url
+
+
+def spellings(name: str) -> list[str]:
+    """The SQS names that `name` may stand for, the exact one first."""
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name!r} is not an SQS queue name: use letters, digits, '_' and '-'"
+        )
+    names = [name] if name.endswith(FIFO) else [name, name + FIFO]
+    if len(name) > limits.QUEUE_NAME_LENGTH:
+        raise InvalidArgument(f"{name!r} is over SQS's {limits.QUEUE_NAME_LENGTH} characters")
+    return [each for each in names if len(each) <= limits.QUEUE_NAME_LENGTH]
+
+
+def new_name(definition: QueueDefinition) -> str:
+    name = spellings(definition.name)[0]
+    if name.endswith(FIFO) and not definition.sessions:
+        raise InvalidArgument(f"on SQS, only a session queue's name may end in {FIFO}: {name!r}")
+    return name.removesuffix(FIFO) + FIFO if definition.sessions else name
+
+
+def dead_letter_name(sqs_name: str) -> str:
+    suffix = FIFO if sqs_name.endswith(FIFO) else ""
+    return sqs_name.removesuffix(FIFO) + _DEAD_LETTERS + suffix
+
+
+def name_in(url: str) -> str:
+    return url.rstrip("/").rpartition("/")[2]
+
+
+def dead_letter_attributes(fifo: bool) -> dict[str, str]:
+    return {
+        "MessageRetentionPeriod": str(limits.RETENTION_SECONDS),
+        "MaximumMessageSize": str(limits.MESSAGE_BYTES),
+    } | ({"FifoQueue": "true"} if fifo else {})
+
+
+def lock_attributes(
+    definition: QueueDefinition, dead_letter_arn: str, receive_count: int | None
+) -> dict[str, str]:
+    """An empty redrive policy removes the one that is there."""
+    policy = {"deadLetterTargetArn": dead_letter_arn, "maxReceiveCount": receive_count}
+    return {
+        "VisibilityTimeout": str(math.ceil(definition.lock_duration)),
+        "RedrivePolicy": "" if receive_count is None else json.dumps(policy),
+    }
+
+
+def tag_for(definition: QueueDefinition, receive_count: int | None) -> str:
+    names = [*_TAGGED, "lock_duration"]
+    if receive_count != definition.max_delivery_count:
+        names.append("max_delivery_count")
+    return " ".join(["v=1", *(f"{name}={json.dumps(getattr(definition, name))}" for name in names)])
+
+
+def redrive_policy(attributes: Mapping[str, str]) -> dict[str, Any]:
+    policy: dict[str, Any] = json.loads(attributes.get("RedrivePolicy") or "{}")
+    return policy
+
+
+def definition_of(
+    name: str, fifo: bool, attributes: Mapping[str, str], tag: str | None
+) -> QueueDefinition:
+    receive_count = redrive_policy(attributes).get("maxReceiveCount")
+    visibility = int(attributes.get("VisibilityTimeout", 0)) or 30
+    settings: dict[str, Any] = {
+        "lock_duration": visibility,
+        "max_delivery_count": None if receive_count is None else int(receive_count),
+        "max_message_bytes": int(attributes.get("MaximumMessageSize", limits.MESSAGE_BYTES)),
+    }
+    try:
+        if tag is not None and tag != DEAD_LETTERS_TAG:
+            settings |= _read_tag(tag)
+        # The tag only adds the fraction: someone may have changed the attribute since.
+        if math.ceil(settings["lock_duration"]) != visibility:
+            settings["lock_duration"] = visibility
+        return QueueDefinition(name, sessions=fifo, **settings)
+    except (ValueError, TypeError, OverflowError, InvalidArgument) as error:
+        raise Unsupported(
+            f"the {TAG} tag of queue {name!r} is damaged or from a newer release ({error}): "
+            "upgrade, or remove the tag"
+        ) from error
+
+
+def _read_tag(tag: str) -> dict[str, Any]:
+    fields = dict(field.split("=") for field in tag.split())
+    if fields.get("v") != "1":
+        raise ValueError("its version is not 1")
+    known = (*_TAGGED, "lock_duration", "max_delivery_count")
+    return {name: json.loads(fields[name]) for name in known if name in fields}

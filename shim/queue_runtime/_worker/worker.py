@@ -1,0 +1,121 @@
+"""The worker's life: finding out what kind of queue it has, running, and stopping."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from queue_runtime._client.queue import Queue
+from queue_runtime._client.receivers import Session
+from queue_runtime._model import validation
+from queue_runtime._worker.handlers import Handler, HandlerRunner, WorkerBackoff
+from queue_runtime._worker.leases import Leases
+from queue_runtime._worker.message_loop import MessageLoop
+from queue_runtime._worker.run import Shift, Stopping, persist
+from queue_runtime._worker.session_loop import SessionLoop
+from queue_runtime._worker.signals import stop_on_sigterm
+from queue_runtime._worker.watchdog import Standby
+from queue_runtime.errors import CredentialsExpired, InvalidArgument, QueueError, Unauthorized
+
+log = logging.getLogger("queue_runtime.worker")
+
+MAX_CONCURRENCY = 10_000
+_CLEAN_UP_SECONDS = 5
+
+
+class Worker:
+    """Calls `handler(message)` or `handler(message, context)` for each message of `queue`.
+
+    Returning completes the message, raising `Reject` dead-letters it, and any other exception
+    abandons it for `backoff`: a `RetryPolicy`, a duration, or a function of the delivery count.
+    A plain handler runs in a thread. Up to `concurrency` run at once, and one per session.
+    """
+
+    def __init__(
+        self,
+        queue: Queue,
+        handler: Handler,
+        *,
+        concurrency: int = 1,
+        backoff: WorkerBackoff | None = None,
+    ) -> None:
+        if not isinstance(queue, Queue):
+            raise InvalidArgument(
+                "queue must come from an async client's queue(name); "
+                "with qr.sync.connect, use qr.sync.Worker"
+            )
+        self._queue = queue
+        self._concurrency = validation.whole_number("concurrency", concurrency, 1, MAX_CONCURRENCY)
+        self._handler = HandlerRunner(queue, handler, concurrency, backoff)
+        self._stopping = Stopping()
+        self._stop_wanted = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._accepted: Session | None = None
+
+    def stop(self) -> None:
+        """Take no more messages; `run` returns once running handlers finish. Thread-safe."""
+        self._stop_wanted = True
+        if self._loop is None:
+            return
+        with suppress(RuntimeError):  # The loop is closed, so the worker has stopped already.
+            self._stopping.requested = True
+            self._loop.call_soon_threadsafe(self._stopping.request)
+
+    async def run(self) -> None:
+        """Work until `stop()` or SIGTERM. Outages are waited out; a permanent error is raised."""
+        if self._loop is not None:
+            raise InvalidArgument("a worker runs only once; make a new one")
+        self._loop = asyncio.get_running_loop()
+        if self._stop_wanted:
+            return
+        name = self._queue._source.queue
+        with stop_on_sigterm(self.stop):
+            try:
+                if kind := await self._stopping.cuts_short(persist(name, self._inspect_queue)):
+                    log.info(
+                        "working on %r", name, extra={"event": "worker_started", "queue": name}
+                    )
+                    await self._work(*kind)
+            finally:
+                self._handler.close()
+        log.info("stopped working on %r", name, extra={"event": "worker_stopped", "queue": name})
+
+    async def _inspect_queue(self) -> tuple[bool, float | None]:
+        """Whether the queue has sessions, and its lock duration if we may know it."""
+        provider = await self._queue._link.provider()
+        try:
+            definition = await provider.get_queue(self._queue._source.queue)
+        except CredentialsExpired:
+            raise
+        except Unauthorized:
+            return await self._accepts_sessions(), None
+        return definition.sessions, definition.lock_duration
+
+    async def _accepts_sessions(self) -> bool:
+        try:
+            session = await self._queue.accept_session()
+        except InvalidArgument:
+            return False
+        # On SQS, closing it unread would use up a delivery.
+        self._accepted = session
+        return True
+
+    async def _work(self, has_sessions: bool, lock_duration: float | None) -> None:
+        link = self._queue._link
+        leases = Leases(link, self._queue._source.queue, lock_duration)
+        shift = Shift(self._queue, self._handler, self._concurrency, leases, self._stopping)
+        loop = SessionLoop(shift, self._accepted) if has_sessions else MessageLoop(shift)
+        standby = Standby(link, leases)
+        standby.start()
+        try:
+            async with shift.tasks:
+                await loop.run()
+        except asyncio.CancelledError:
+            self._stopping.request()
+            with suppress(TimeoutError, QueueError):
+                await asyncio.wait_for(loop.after_cancellation(), _CLEAN_UP_SECONDS)
+            raise
+        finally:
+            standby.stop()
+            leases.close()
+        if shift.failure is not None:
+            raise shift.failure

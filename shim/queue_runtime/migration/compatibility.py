@@ -1,0 +1,185 @@
+"""What will not carry over as it is: by what each side can do, and by a look at the messages."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from queue_runtime._crypto import envelope as sealed
+from queue_runtime._crypto.errors import VerificationFailed
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._providers.protocol import Request
+from queue_runtime._providers.sqs import layout, limits
+from queue_runtime.errors import InvalidArgument, MessageTooLarge
+from queue_runtime.migration.adapt_definition import USE_STATE
+from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.items import Kind, Parcel
+from queue_runtime.migration.results import Finding
+
+_TOO_LARGE = "handle them at the source, or choose a target with a higher limit"
+_STALE = (
+    'set the consumers\' freshness to "enqueue", or raise their max_message_age; '
+    "then tell this command with --max-message-age"
+)
+
+
+class Survey:
+    """Counts the messages that the target would treat differently, keeping none of them."""
+
+    def __init__(
+        self, source: QueueDefinition, chosen: QueueDefinition, target: Side, max_age: float | None
+    ) -> None:
+        self.kinds: Counter[Kind] = Counter()
+        self.largest = self.size = 0
+        self._source = source
+        self._chosen = chosen
+        self._target = target
+        self._max_age = max_age
+        self._found: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def raise_size_limit(self, max_message_bytes: int) -> None:
+        self._chosen = replace(self._chosen, max_message_bytes=max_message_bytes)
+
+    def add(self, parcel: Parcel) -> None:
+        self.kinds[parcel.kind] += 1
+        size = parcel.size
+        self.largest, self.size = max(self.largest, size), self.size + size
+        for trouble in self._troubles(parcel):
+            self._found[trouble] += 1
+            self._examples.setdefault(trouble, parcel.message.message_id)
+
+    def findings(self) -> Iterator[Finding]:
+        if which := self._which("large"):
+            text = f"too large for the target, and so left behind with their sessions: {which}"
+            yield Finding("loss", "size limit", text, _TOO_LARGE)
+        if which := self._which("invalid"):
+            text = f"with a field that the target refuses, and so left behind: {which}"
+            yield Finding("loss", "fields", text, "handle them at the source")
+        if which := self._which("long"):
+            text = (
+                f"due in over 15 minutes, and early for any but this library's receivers: {which}"
+            )
+            yield Finding("loss", "long schedules", text, USE_STATE)
+        if which := self._which("stale"):
+            text = f"encrypted over {self._max_age:g} seconds ago, and so stale on arrival: {which}"
+            yield Finding("loss", "stale messages", text, _STALE)
+        if which := self._which("expired"):
+            text = f"past their time to live, and so expired on arrival: {which}"
+            yield Finding("note", "retention", text, "for a file, --fresh starts it again")
+
+    def _which(self, trouble: str) -> str:
+        if not (count := self._found[trouble]):
+            return ""
+        first = repr(self._examples[trouble])
+        return f"message {first}" if count == 1 else f"{count:,} messages, such as {first}"
+
+    def _troubles(self, parcel: Parcel) -> Iterator[str]:
+        try:
+            self._check(parcel)
+        except MessageTooLarge:
+            yield "large"
+        except InvalidArgument:
+            yield "invalid"
+        if parcel.kind is Kind.DEAD_LETTER:
+            return
+        now = self._target.now()
+        ahead = parcel.available_at.timestamp() - now
+        is_long = parcel.kind is Kind.SCHEDULED and ahead > limits.LONGEST_DELAY_SECONDS
+        if is_long and self._target.is_plain_sqs and not self._source.sessions:
+            yield "long"
+        if (ttl := parcel.ttl(self._source)) and ahead + ttl <= 0:
+            yield "expired"
+        if self._max_age is not None and _sealed_age(parcel.message.body, now) > self._max_age:
+            yield "stale"
+
+    def _check(self, parcel: Parcel) -> None:
+        message, relay = parcel.outgoing(
+            self._source, can_defer=False, to_broker=self._target.is_broker
+        )
+        if parcel.size > self._chosen.max_message_bytes:
+            raise MessageTooLarge
+        if self._target.is_service_bus:
+            from queue_runtime._providers.servicebus.sending import check
+
+            check([message], self._chosen)
+        # Encoding at most sextuples a message, so a small one need not be tried.
+        if self._target.is_plain_sqs and parcel.size > limits.MESSAGE_BYTES // 8:
+            from queue_runtime._providers.sqs.sending import prepare
+
+            message.scheduled_for = None
+            prepare(layout.Queue(self._chosen, "", ""), message, (Request("", 0), 0), relay, 0)
+
+
+def _sealed_age(body: bytes, now: float) -> float:
+    try:
+        return now - sealed.parse(body).due_at_ms / 1000 if sealed.is_sealed(body) else 0
+    except VerificationFailed:
+        return 0
+
+
+def unseen(max_age: float | None) -> Iterator[Finding]:
+    """In place of a survey, on SQS."""
+    why = "unknown, as SQS cannot show a message without receiving it"
+    yield Finding(
+        "unknown",
+        "size limit",
+        f"whether any message is too large is {why}",
+        "one that is stays at the source, and is reported",
+    )
+    yield Finding(
+        "unknown",
+        "long schedules",
+        f"when delayed messages are due is {why}",
+        "SQS hides each for up to 15 minutes at a time: use --follow, or --wait 15m",
+    )
+    if max_age is not None:
+        text = f"whether any encrypted message would arrive stale is {why}"
+        yield Finding("unknown", "stale messages", text, _STALE)
+
+
+def missing_features(
+    source: QueueDefinition, counts: QueueStats, has_state: bool, keeps_long: bool, target: Side
+) -> Iterator[Finding]:
+    """`has_state`: the source may hold session state. `keeps_long`: it has no retention limit."""
+    can = target.capabilities.supports
+    retention = target.capabilities.limits.get("retention_seconds")
+    if retention and keeps_long and (source.ttl is None or source.ttl > retention):
+        text = f"{target.name} deletes messages and dead letters after {retention / 86400:g} days"
+        yield Finding("loss", "retention", text, "consume them sooner, or move to the broker")
+    if source.sessions and has_state and not can("session_state"):
+        text = "the target keeps no session state, so any stays behind"
+        yield Finding("loss", "session state", text, USE_STATE)
+    if source.sessions and counts.scheduled and not can("session_scheduling"):
+        text = "the target cannot schedule in a session, so scheduled messages stay until due"
+        yield Finding("loss", "long schedules", text, f"{USE_STATE}, or --follow until then")
+    if counts.deferred and not can("defer"):
+        text = "the target cannot defer, so deferred messages arrive as waiting ones"
+        yield Finding("loss", "deferred messages", text, USE_STATE)
+    elif counts.deferred:
+        text = "deferred messages get new sequence numbers"
+        yield Finding("note", "deferred messages", text, "the run prints the old and the new")
+    if source.duplicate_window:
+        text = "the ids that the source remembers do not move, so a resend to the target is new"
+        yield Finding("note", "duplicate window", text, "let producers finish retrying first")
+
+
+def repeats(chosen: QueueDefinition, target: Side) -> Iterator[Finding]:
+    """Where a crash can leave a second copy. A broker drops it."""
+    idempotent = "let consumers ignore a message_id that they have handled"
+    if target.is_plain_sqs and chosen.sessions:
+        text = "SQS drops a repeat only if an interrupted run is resumed within 5 minutes"
+        yield Finding("note", "repeats", text, f"{idempotent}, or {USE_STATE}")
+    elif target.is_plain_sqs:
+        text = "a standard SQS queue drops no repeats, so a crash can leave second copies"
+        yield Finding("note", "repeats", text, f"{idempotent}, or {USE_STATE}")
+    elif target.is_service_bus and (window := chosen.duplicate_window):
+        text = f"Service Bus drops a repeat only if a run is resumed within {window:g} seconds"
+        yield Finding("note", "repeats", text, idempotent)
+        text = (
+            "so that duplicate detection drops no real message, moved ones get new ids on the "
+            "wire; this library shows their own, and other SDKs find them in a property"
+        )
+        yield Finding("note", "ids", text, "create the target first, without a duplicate window")
+    elif target.is_service_bus:
+        text = "without a duplicate window Service Bus drops no repeats, so a crash can leave some"
+        yield Finding("note", "repeats", text, f"{idempotent}, or create the target with a window")

@@ -1,0 +1,140 @@
+"""One end of a move: a client's provider beneath its encryption, and patience with its outages."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Self, TypeVar
+
+from queue_runtime._client.client import Client
+from queue_runtime._client.connection import BROKER_SCHEMES, link_of
+from queue_runtime._middleware.retry import GuardedProvider
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._providers.protocol import Request, Source
+from queue_runtime.errors import (
+    CircuitOpen,
+    ConnectionFailed,
+    InvalidArgument,
+    QueueNotFound,
+    SessionLocked,
+    Throttled,
+)
+from queue_runtime.migration import items
+from queue_runtime.migration.items import Parcel
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 60
+PAGE = 250
+
+log = logging.getLogger("queue_runtime.migration")
+
+
+class Side:
+    def __init__(self, client: Client, provider: GuardedProvider, stop: asyncio.Event) -> None:
+        self.client = client
+        self.link = link_of(client)
+        self.provider = provider
+        self.capabilities = provider.capabilities
+        self.name = "the broker" if self.is_broker else provider.capabilities.provider
+        self.stop = stop
+        self.outage_seconds: float = OUTAGE_SECONDS
+        self._warned_at = -float("inf")
+
+    @classmethod
+    async def of(cls, client: Client, stop: asyncio.Event | None = None) -> Self:
+        if not isinstance(client, Client):
+            raise InvalidArgument(f"expected a Client from connect(), not {type(client).__name__}")
+        return cls(client, await link_of(client).unsealed(), stop or asyncio.Event())
+
+    @property
+    def is_broker(self) -> bool:
+        return self.link.options.scheme in BROKER_SCHEMES
+
+    @property
+    def is_sqs(self) -> bool:
+        return self.link.options.scheme == "sqs"
+
+    @property
+    def is_service_bus(self) -> bool:
+        return self.link.options.scheme == "servicebus"
+
+    @property
+    def is_plain_sqs(self) -> bool:
+        return self.is_sqs and self.link.options.state is None
+
+    def now(self) -> float:
+        return self.link.clock.now()
+
+    async def ask(self, call: Callable[[Request], Awaitable[T]]) -> T:
+        """Repeat one request through an outage, for longer than the client's own retries last."""
+        started = time.monotonic()
+        with self.link.requests.borrow() as request:
+            while True:
+                try:
+                    return await call(request)
+                except (ConnectionFailed, Throttled, CircuitOpen) as error:
+                    if self.stop.is_set() or time.monotonic() - started > self.outage_seconds:
+                        raise
+                    self.warn(f"waiting for {self.name}: {error}")
+                    await self.pause(1)
+
+    def warn(self, text: str) -> None:
+        """Every task meets the same trouble, so most of these are dropped."""
+        if time.monotonic() - self._warned_at > 10:
+            self._warned_at = time.monotonic()
+            log.warning("%s", text)
+
+    async def pause(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.stop.wait(), seconds)
+
+    async def find(self, name: str) -> QueueDefinition | None:
+        try:
+            return await self.client.get_queue(name)
+        except QueueNotFound:
+            return None
+
+    async def stats(self, name: str) -> QueueStats:
+        return await self.ask(lambda _: self.provider.stats(self.link.full_name(name)))
+
+    async def peek(self, source: Source, most: int, start: int) -> list[Parcel]:
+        page = await self.ask(lambda _: self.provider.peek(source, most, start))
+        return [items.peeked(source.queue, m, dead=source.dead_letters) for m in page]
+
+    async def pages(self, source: Source) -> AsyncIterator[list[Parcel]]:
+        start = 0
+        while not self.stop.is_set() and (page := await self.peek(source, PAGE, start)):
+            start = (page[-1].message.sequence_number or 0) + 1
+            yield page
+
+    async def session_ids(self, queue: str) -> AsyncIterator[list[str]]:
+        page = await self._sessions_after(queue, None)
+        while page and not self.stop.is_set():
+            # Read ahead, because the caller may empty the session that marks the place.
+            following = await self._sessions_after(queue, page[-1])
+            yield page
+            page = following
+
+    async def _sessions_after(self, queue: str, after: str | None) -> list[str]:
+        return await self.ask(lambda _: self.provider.list_sessions(queue, after, PAGE))
+
+    async def accept(self, queue: str, session_id: str | None, wait: float) -> Source | None:
+        """None if the session is held by someone else, or none is free."""
+        try:
+            lock = await self.ask(
+                lambda request: self.provider.accept_session(queue, session_id, wait, request)
+            )
+        except SessionLocked:
+            return None
+        return None if lock is None else Source(queue, session=lock)
+
+    async def close_session(self, session: Source) -> None:
+        await self.ask(lambda request: self.provider.close_session(session, False, request))
+
+    async def state_of(self, session: Source) -> bytes | None:
+        return await self.ask(lambda _: self.provider.get_session_state(session))
+
+    async def set_state(self, session: Source, state: bytes | None) -> None:
+        await self.ask(lambda request: self.provider.set_session_state(session, state, request))

@@ -1,0 +1,99 @@
+"""A message on its way: what it was at the source, and what the target is asked to make of it."""
+
+import hashlib
+from dataclasses import dataclass, fields
+from datetime import datetime
+from enum import StrEnum
+
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import Message, ReceivedMessage, carried_message, carried_size
+from queue_runtime._providers.protocol import Relay
+
+REMEMBER_SECONDS = 86400
+"""How long a broker knows a moved message, and so drops a repeat of it."""
+
+
+class Kind(StrEnum):
+    WAITING = "waiting"
+    SCHEDULED = "scheduled"
+    DEFERRED = "deferred"
+    DEAD_LETTER = "dead_letter"
+
+
+@dataclass(slots=True, eq=False)
+class Parcel:
+    message: ReceivedMessage
+    kind: Kind
+    deliveries_used: int
+    key: str
+    """The same each time this stored message is read, and different for every other."""
+
+    @property
+    def size(self) -> int:
+        return carried_size(self.message)
+
+    @property
+    def available_at(self) -> datetime:
+        """Where its time to live starts."""
+        message = self.message
+        return max(message.enqueued_at, message.scheduled_for or message.enqueued_at)
+
+    def ttl(self, source: QueueDefinition) -> float | None:
+        return min(filter(None, (self.message.ttl, source.ttl)), default=None)
+
+    def outgoing(
+        self, source: QueueDefinition, *, can_defer: bool, to_broker: bool
+    ) -> tuple[Message, Relay]:
+        """Raises `InvalidArgument` for what another client could send and only a broker takes."""
+        stored = self.message
+        stored.message_id = stored.message_id or self.key  # Service Bus allows none at all.
+        sendable = {field.name: getattr(stored, field.name) for field in fields(Message)}
+        message = carried_message(**sendable) if to_broker else Message(**sendable)
+        message.ttl = self.ttl(source)
+        enqueued_at = stored.enqueued_at
+        if self.kind is not Kind.SCHEDULED:
+            # A clock that lags would schedule it again, behind later messages of its session.
+            message.scheduled_for = None
+            enqueued_at = self.available_at
+        dead = self.kind is Kind.DEAD_LETTER
+        return message, Relay(
+            key=self.key,
+            window=REMEMBER_SECONDS,
+            enqueued_at=enqueued_at,
+            deliveries_used=self.deliveries_used,
+            deferred=can_defer and self.kind is Kind.DEFERRED,
+            dead_letter_reason=(stored.dead_letter_reason or "") if dead else None,
+            dead_letter_description=stored.dead_letter_description if dead else None,
+        )
+
+
+def key_of(message: ReceivedMessage, *place: object) -> str:
+    """Ids can repeat and sequence numbers start again in a new queue, so neither will do alone."""
+    digest = hashlib.sha256(repr((*place, message.message_id)).encode())
+    digest.update(message.body)
+    return digest.hexdigest()[:32]
+
+
+def stored_key(queue: str, message: ReceivedMessage) -> str:
+    milliseconds = round(message.enqueued_at.timestamp() * 1000)
+    return key_of(message, queue, message.sequence_number, milliseconds)
+
+
+def received(queue: str, message: ReceivedMessage, kind: Kind) -> Parcel:
+    """The receive that locked a live message is no delivery to record."""
+    used = message.delivery_count - (kind is not Kind.DEAD_LETTER)
+    return Parcel(message, kind, max(0, used), stored_key(queue, message))
+
+
+def peeked(queue: str, message: ReceivedMessage, *, dead: bool) -> Parcel:
+    kind = Kind.WAITING
+    if dead:
+        kind = Kind.DEAD_LETTER
+    elif message.state == "deferred":
+        kind = Kind.DEFERRED
+    elif message.state == "scheduled" and not message.delivery_count:
+        kind = Kind.SCHEDULED
+    elif message.state == "scheduled":
+        # Abandoned with a delay: it keeps its place in line, and cannot be cancelled.
+        message.scheduled_for = None
+    return Parcel(message, kind, message.delivery_count, stored_key(queue, message))

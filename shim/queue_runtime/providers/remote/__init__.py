@@ -1,5 +1,0 @@
-"""The provider for `http://` and `https://`: a broker reached over one WebSocket."""
-
-from queue_runtime.providers.remote.provider import open_provider
-
-__all__ = ["open_provider"]
