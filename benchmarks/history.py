@@ -18,7 +18,7 @@ import aiohttp
 
 import queue_runtime as qr
 from benchmarks.harness import Result, main, round_trip, run_async
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._providers.protocol import Action, Settlement, Source
 from tests.support.server import ServerProcess
 
@@ -52,7 +52,7 @@ async def _fill(url: str, messages: int) -> None:
     async with qr.connect(url) as client:
         await client.create_queue(qr.QueueDefinition("orders", sessions=True, lock_duration=300))
         await client.create_queue(qr.QueueDefinition("traffic"))
-        provider = (await link_of(client).unsealed()).inner
+        provider = (await connection_of(client).unsealed()).inner
         starts = iter(range(0, messages, _A_SESSION))
 
         async def fill() -> None:

@@ -29,7 +29,7 @@ from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
 from queue_runtime_broker.engine.commit.loading import no_such_queue
-from queue_runtime_broker.engine.content import Content, Delivery, draft_of, note_of
+from queue_runtime_broker.engine.content import Content, Delivery, encode_amendment, encode_content
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
@@ -122,17 +122,17 @@ class EmbeddedProvider:
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         now = self.engine.now()
-        drafts = [_draft(message, now) for message in messages]
+        new_messages = [_draft(message, now) for message in messages]
         if relays is not None:
-            if len(relays) != len(drafts):
+            if len(relays) != len(new_messages):
                 raise InvalidArgument("relays must have one entry per message")
-            for draft, message, relay in zip(drafts, messages, relays, strict=True):
-                draft.size = carried_size(message)
-                _place(draft, relay)
-        accepted = await self._once(queue, cmd.Send(drafts), request)
+            for new_message, message, relay in zip(new_messages, messages, relays, strict=True):
+                new_message.size = carried_size(message)
+                _place(new_message, relay)
+        accepted = await self._once(queue, cmd.Send(new_messages), request)
         return [
-            SendResult(draft.message_id, sent.sequence, sent.duplicate)
-            for draft, sent in zip(drafts, accepted, strict=True)
+            SendResult(new_message.message_id, sent.sequence, sent.duplicate)
+            for new_message, sent in zip(new_messages, accepted, strict=True)
         ]
 
     async def cancel_scheduled(
@@ -182,7 +182,7 @@ class EmbeddedProvider:
         if settlement.delay:
             command.delay_ms = milliseconds(settlement.delay)
         if settlement.action is Action.DEAD_LETTER:
-            command.note = note_of(settlement.reason, settlement.description)
+            command.note = encode_amendment(settlement.reason, settlement.description)
         await self._once(source.queue, command, request)
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
@@ -289,13 +289,13 @@ def _token(receipt: str | None) -> bytes:
         raise LockLost("the receipt is not one that this broker issued") from None
 
 
-def _held(source: Source) -> cmd.SessionKey:
+def _held(source: Source) -> cmd.SessionLock:
     if source.session is None:
         raise InvalidArgument("this call needs an accepted session")
-    return cmd.SessionKey(source.session.session_id, _token(source.session.token))
+    return cmd.SessionLock(source.session.session_id, _token(source.session.token))
 
 
-def _draft(message: Message, now: int) -> cmd.Draft:
+def _draft(message: Message, now: int) -> cmd.NewMessage:
     content = Content(
         message.body,
         message.message_id or "",
@@ -313,17 +313,19 @@ def _draft(message: Message, now: int) -> cmd.Draft:
     if delay_ms:
         # Once it is due, only this shows that it took its place in line late.
         content.scheduled_for = now + delay_ms
-    return draft_of(content, delay_ms=delay_ms)
+    return encode_content(content, delay_ms=delay_ms)
 
 
-def _place(draft: cmd.Draft, relay: Relay) -> None:
-    draft.keys = [(f"relay {relay.key}", milliseconds(relay.window))]
-    draft.detect_duplicates = relay.detect_duplicates
-    draft.enqueued_at = 0 if relay.enqueued_at is None else ms_of(relay.enqueued_at)
-    draft.deliveries = relay.deliveries_used
-    draft.deferred = relay.deferred
+def _place(new_message: cmd.NewMessage, relay: Relay) -> None:
+    new_message.keys = [(f"relay {relay.key}", milliseconds(relay.window))]
+    new_message.detect_duplicates = relay.detect_duplicates
+    new_message.enqueued_at = 0 if relay.enqueued_at is None else ms_of(relay.enqueued_at)
+    new_message.deliveries = relay.deliveries_used
+    new_message.deferred = relay.deferred
     if relay.dead_letter_reason is not None:
-        draft.dead_letter = note_of(relay.dead_letter_reason, relay.dead_letter_description)
+        new_message.dead_letter = encode_amendment(
+            relay.dead_letter_reason, relay.dead_letter_description
+        )
 
 
 def received_of(delivery: Delivery) -> ReceivedMessage:

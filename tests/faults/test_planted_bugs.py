@@ -196,7 +196,7 @@ def message_ids_are_forgotten(patch):
 
 @caught_as("duplicated")
 def requests_are_forgotten(patch):
-    patch.setattr(idempotency, "earlier_answer", lambda *_: None)
+    patch.setattr(idempotency, "earlier_outcome", lambda *_: None)
 
 
 @caught_as("mistimed")

@@ -5,14 +5,14 @@ import inspect
 import time
 from collections import defaultdict
 
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 
 
 class Faults:
     """Records every call that reaches the provider, and fails the ones it is told to."""
 
     def __init__(self, client):
-        guard = link_of(client).guard
+        guard = connection_of(client).guard
         self._inner, guard.inner = guard.inner, self
         self._planned = defaultdict(list)
         self.calls = defaultdict(list)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 
 KEY = bytes(range(32))
 OTHER_KEY = bytes(range(32, 64))
@@ -81,7 +81,7 @@ class Rig:
 
     async def sealed(self, keys=None, *, name="q", through=Shared, **settings):
         """The queue as a new client with keys sees it."""
-        provider = through((await link_of(self.plain_client).unsealed()).inner)
+        provider = through((await connection_of(self.plain_client).unsealed()).inner)
 
         async def lend(options):
             return provider

@@ -13,66 +13,66 @@ from msgspec.structs import replace
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.commands import Caller, Command, Decision, Receive, Send, Settle
-from queue_runtime_broker.core.decide import sign
+from queue_runtime_broker.core.commands import Actor, Command, Decision, Receive, Send, Settle
+from queue_runtime_broker.core.decide import attribute_events
 from queue_runtime_broker.core.decisions import idempotency, receiving, sending, settling
 from queue_runtime_broker.core.decisions.guards import token_seed
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.tokens import message_tokens
 
-Ask = tuple[Any, Caller]
+ActorCommand = tuple[Any, Actor]
 
 
-def likeness(command: Command[Any], caller: Caller) -> tuple[object, int]:
+def batch_key(command: Command[Any], actor: Actor) -> tuple[object, int]:
     """What the commands of a run have in common, and this one's count of messages.
 
     The count is zero for a command that joins no run.
     """
     if type(command) is Send:
-        return (Send, caller.name), len(command.drafts)
+        return (Send, actor.name), len(command.new_messages)
     if type(command) is Settle and command.action is Action.COMPLETE:
-        return (Settle, caller.name, command.late), len(command.tokens)
+        return (Settle, actor.name, command.late), len(command.tokens)
     if type(command) is Receive and not (command.session or command.grouped):  # noqa: SIM102
         if command.deferred is None and type(command.max_messages) is int:
             shape = command.lock_ms, command.dead, command.consume, command.max_bytes
-            return (Receive, caller.name, shape), max(0, command.max_messages)
+            return (Receive, actor.name, shape), max(0, command.max_messages)
     return None, 0
 
 
-def decide_together(
-    state: QueueState, asks: Sequence[Ask], counts: Sequence[int], now: int
+def decide_batch(
+    state: QueueState, batch: Sequence[ActorCommand], counts: Sequence[int], now: int
 ) -> Decision[list[Any]] | None:
-    """Replies to the first few asks, or None if they must be decided singly: when one would be
+    """Replies to the first few batch, or None if they must be decided singly: when one would be
     refused or is a repeat. Receives that would get nothing are left without a reply."""
     assert sum(counts) <= MAX_BATCH_MESSAGES
     spans = list(pairwise(accumulate(counts, initial=0)))
     try:
-        slots = _fresh_slots(state, asks, now)
+        slots = _fresh_slots(state, batch, now)
         if slots is None:
             return None
-        decision = _decide_merged(state, asks, spans, now)
+        decision = _decide_merged(state, batch, spans, now)
     except QueueError:
         return None
     if (whole := decision.reply) is None:
-        replies: list[Any] = [None] * len(asks)
+        replies: list[Any] = [None] * len(batch)
     elif not (replies := [whole[start:end] for start, end in spans if start < len(whole)]):
         return None
-    sign(state, decision.events, asks[0][0], now, asks[0][1])
-    for (command, caller), slot, reply in zip(asks, slots, replies, strict=False):
+    attribute_events(state, decision.events, batch[0][0], now, batch[0][1])
+    for (command, actor), slot, reply in zip(batch, slots, replies, strict=False):
         if slot:
             number = command.request.number
-            decision.events += idempotency.to_remember(slot, number, command, reply, caller)
+            decision.events += idempotency.outcome_events(slot, number, command, reply, actor)
     return Decision(decision.events, replies, decision.writes)
 
 
-def _fresh_slots(state: QueueState, asks: Sequence[Ask], now: int) -> list[bytes] | None:
+def _fresh_slots(state: QueueState, batch: Sequence[ActorCommand], now: int) -> list[bytes] | None:
     slots, seen = [], set()
-    for command, caller in asks:
+    for command, actor in batch:
         slot = b""
         if request := command.request:
             kind: type = type(command)
-            slot = idempotency.slot_of(kind, caller.name, request.slot)
-            if slot in seen or idempotency.earlier_answer(state, slot, request, now):
+            slot = idempotency.slot_of(kind, actor.name, request.slot)
+            if slot in seen or idempotency.earlier_outcome(state, slot, request, now):
                 return None
             seen.add(slot)
         slots.append(slot)
@@ -80,19 +80,19 @@ def _fresh_slots(state: QueueState, asks: Sequence[Ask], now: int) -> list[bytes
 
 
 def _decide_merged(
-    state: QueueState, asks: Sequence[Ask], spans: list[tuple[int, int]], now: int
+    state: QueueState, batch: Sequence[ActorCommand], spans: list[tuple[int, int]], now: int
 ) -> Decision[Any]:
-    first, caller = asks[0]
+    first, actor = batch[0]
     if type(first) is Send:
-        drafts = [draft for command, _ in asks for draft in command.drafts]
-        return sending.send(state, Send(drafts), now, caller)
+        new_messages = [new_message for command, _ in batch for new_message in command.new_messages]
+        return sending.send(state, Send(new_messages), now, actor)
     if type(first) is Settle:
-        tokens = [token for command, _ in asks for token in command.tokens]
-        return settling.settle(state, replace(first, tokens=tokens), now, caller)
+        tokens = [token for command, _ in batch for token in command.tokens]
+        return settling.settle(state, replace(first, tokens=tokens), now, actor)
 
     def make_tokens(sequences: list[int]) -> list[bytes]:
         tokens: list[bytes] = []
-        for ask, (start, end) in zip(asks, spans, strict=True):
+        for ask, (start, end) in zip(batch, spans, strict=True):
             if start < len(sequences):
                 tokens += message_tokens(token_seed(*ask), sequences[start:end])
         return tokens

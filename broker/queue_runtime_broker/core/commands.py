@@ -21,14 +21,14 @@ class Command(Struct, Generic[R], kw_only=True):
     """A repeat of the same request by the same caller gets the first outcome, for five minutes."""
 
 
-class Caller(NamedTuple):
+class Actor(NamedTuple):
     """Who asks, and the random bytes from which any lock tokens are made."""
 
     name: str = ""
     salt: bytes = b""
 
 
-class Write(Struct, gc=False):
+class BodyWrite(Struct, gc=False):
     """Bytes to store beside the log. The core never looks inside `payload`."""
 
     number: int
@@ -40,13 +40,13 @@ class Write(Struct, gc=False):
 class Decision(Struct, Generic[R]):
     events: list[Event]
     reply: R
-    writes: Sequence[Write] = ()
+    writes: Sequence[BodyWrite] = ()
 
 
 # Sending
 
 
-class Draft(Struct, gc=False):
+class NewMessage(Struct, gc=False):
     """A message to admit. `engine.content.draft_of` makes one."""
 
     payload: bytes
@@ -65,26 +65,26 @@ class Draft(Struct, gc=False):
     enqueued_at: int = 0
     deliveries: int = 0
     deferred: bool = False
-    dead_letter: "Note | None" = None
+    dead_letter: "Amendment | None" = None
 
 
-class Note(Struct, gc=False):
+class Amendment(Struct, gc=False):
     """An amendment to store with a message. `engine.content.note_of` makes one."""
 
     payload: bytes
     reason: str = ""
 
 
-class Accepted(Struct, gc=False):
+class SendReply(Struct, gc=False):
     sequence: int
     """For a duplicate, that of the first send."""
     duplicate: bool = False
 
 
-class Send(Command[list[Accepted]]):
+class Send(Command[list[SendReply]]):
     """All or nothing."""
 
-    drafts: Sequence[Draft]
+    new_messages: Sequence[NewMessage]
     max_messages: int = MAX_BATCH_MESSAGES
     """A protocol that bounds its batches in bytes may raise this."""
 
@@ -96,7 +96,7 @@ class CancelScheduled(Command[None]):
 # Receiving
 
 
-class SessionKey(Struct, frozen=True):
+class SessionLock(Struct, frozen=True):
     session_id: str
     token: bytes
 
@@ -104,7 +104,7 @@ class SessionKey(Struct, frozen=True):
         return f"SessionKey({self.session_id!r})"
 
 
-class Grant(Struct, gc=False):
+class MessageRef(Struct, gc=False):
     """A message as a reply shows it. `token` is empty unless this reply locked it."""
 
     entry: Entry
@@ -112,11 +112,11 @@ class Grant(Struct, gc=False):
     locked_until: int = 0
 
 
-class Receive(Command[list[Grant]]):
+class Receive(Command[list[MessageRef]]):
     max_messages: int = 1
     lock_ms: int | None = None
     dead: bool = False
-    session: SessionKey | None = None
+    session: SessionLock | None = None
     grouped: bool = False
     """On a session queue, take from any sessions, each held just while its messages are locked."""
     consume: bool = False
@@ -127,7 +127,7 @@ class Receive(Command[list[Grant]]):
     """Stop after the message that reaches this."""
 
 
-class Peek(Command[list[Grant]]):
+class Peek(Command[list[MessageRef]]):
     """Messages in any state, by sequence number."""
 
     max_messages: int = 1
@@ -139,7 +139,7 @@ class Peek(Command[list[Grant]]):
     max_bytes: int = 16 * 1024 * 1024
 
 
-class Front(Command[list[Grant]]):
+class PeekNext(Command[list[MessageRef]]):
     """The messages that a grouped receive would take, left as they are."""
 
     max_messages: int = 1
@@ -153,7 +153,7 @@ class Settle(Command[None]):
     tokens: Sequence[bytes]
     action: Action
     delay_ms: int = 0
-    note: Note | None = None
+    note: Amendment | None = None
     late: bool = False
     """Accept an expired token if nobody has received the message since."""
 
@@ -176,7 +176,7 @@ class Renew(Command[int]):
 
 
 class HeldSession(Struct, frozen=True):
-    key: SessionKey
+    key: SessionLock
     locked_until: int
 
 
@@ -187,32 +187,32 @@ class AcceptSession(Command[HeldSession | None]):
 
 
 class RenewSession(Command[int]):
-    session: SessionKey
+    session: SessionLock
 
 
 class CloseSession(Command[None]):
     """No error if the lock is already lost."""
 
-    session: SessionKey
+    session: SessionLock
     failed: bool = False
 
 
-class Withdraw(Command[None]):
+class ReleaseUndelivered(Command[None]):
     """Give back the locks of a reply that was never heard, unless a retry has been given them."""
 
-    unheard: Receive | AcceptSession
+    undelivered: Receive | AcceptSession
     undo: Settle | CloseSession
 
 
 class SetSessionState(Command[None]):
-    session: SessionKey
+    session: SessionLock
     state: bytes | None
 
 
 class FindSessionState(Command[int]):
     """Replies with the number under which the state is stored, or zero. An id needs no lock."""
 
-    session: SessionKey | str
+    session: SessionLock | str
 
 
 class SessionInfo(Struct, frozen=True):
@@ -291,11 +291,11 @@ class Redrive(Command[list[int]]):
     sequences: Sequence[int] | None = None
 
 
-class ResetKeys(Command[None]):
+class ResetDuplicates(Command[None]):
     """Forget everything that duplicate detection knows."""
 
 
-class Take(Command[bool]):
+class MoveOut(Command[bool]):
     """Remove these ready messages for the queue `to`, or with a `note` dead-letter them.
 
     Replies False, doing nothing, if any has changed since it was seen.
@@ -303,7 +303,7 @@ class Take(Command[bool]):
 
     seen: Sequence[Entry]
     to: str | None = None
-    note: Note | None = None
+    note: Amendment | None = None
 
 
 class Configure(Command[None]):

@@ -3,7 +3,6 @@
 An event's time is that of its log row. `by` is `protocol:key name`, or empty for the broker.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -14,29 +13,23 @@ from queue_runtime_broker.core.settings import Settings
 EVENTS_VERSION = 1
 
 
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
-
-
-class Event(
-    Struct, tag=_snake_case, omit_defaults=True, kw_only=True, forbid_unknown_fields=True, gc=False
-):
+class Event(Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True, gc=False):
     by: str = ""
 
 
-class Configured(Event):
+class Configured(Event, tag="configured"):
     settings: Settings
 
 
-class Deleted(Event):
+class Deleted(Event, tag="deleted"):
     """The tombstone."""
 
 
-class Touched(Event):
+class Touched(Event, tag="touched"):
     """Somebody used a queue that deletes itself when idle."""
 
 
-class Admitted(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+class SentMessage(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     size: int
     session: str | None = None
     ttl: int = 0
@@ -48,13 +41,13 @@ class Admitted(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False)
     inherits_ttl: bool = False
 
 
-class Sent(Event):
+class Sent(Event, tag="sent"):
     first: int
     """The sequence number of the first message; the others follow on."""
-    messages: list[Admitted]
+    messages: list[SentMessage]
 
 
-class KeysReset(Event):
+class DuplicatesReset(Event, tag="keys_reset"):
     """Duplicate detection starts afresh."""
 
 
@@ -62,64 +55,64 @@ class MessageEvent(Event):
     sequences: list[int]
 
 
-class Suppressed(MessageEvent):
+class Suppressed(MessageEvent, tag="suppressed"):
     """Copies of these messages were dropped as duplicates."""
 
 
-class Locked(MessageEvent):
+class Locked(MessageEvent, tag="locked"):
     locks: list[int]
     until: int = 0
     """Zero under a session's lock."""
 
 
-class Renewed(MessageEvent):
+class Renewed(MessageEvent, tag="renewed"):
     until: int
 
 
-class Completed(MessageEvent):
+class Completed(MessageEvent, tag="completed"):
     pass
 
 
-class Abandoned(MessageEvent):
+class Abandoned(MessageEvent, tag="abandoned"):
     until: int = 0
 
 
-class LockExpired(MessageEvent):
+class LockExpired(MessageEvent, tag="lock_expired"):
     pass
 
 
-class Released(MessageEvent):
+class Released(MessageEvent, tag="released"):
     pass
 
 
-class Deferred(MessageEvent):
+class Deferred(MessageEvent, tag="deferred"):
     pass
 
 
-class Activated(MessageEvent):
+class Activated(MessageEvent, tag="activated"):
     """A schedule or an abandon's delay came due."""
 
 
-class Reprieved(MessageEvent):
+class TtlExtended(MessageEvent, tag="reprieved"):
     """The TTL that they took from the queue ran out, but the queue's has been raised since."""
 
     ttl: int = 0
 
 
-class Amended(MessageEvent):
+class Amended(MessageEvent, tag="amended"):
     """Each message gained a revision with new properties or a dead-letter reason."""
 
 
-class DeadLettered(MessageEvent):
+class DeadLettered(MessageEvent, tag="dead_lettered"):
     reason: str
     explained: bool = False
 
 
-class Redriven(MessageEvent):
+class Redriven(MessageEvent, tag="redriven"):
     pass
 
 
-class Removed(MessageEvent):
+class Removed(MessageEvent, tag="removed"):
     cause: Literal["consumed", "expired", "cancelled", "purged", "moved"]
     to: str | None = None
 
@@ -128,30 +121,30 @@ class SessionEvent(Event):
     session: str
 
 
-class SessionAccepted(SessionEvent):
+class SessionAccepted(SessionEvent, tag="session_accepted"):
     lock: int
     until: int
 
 
-class SessionRenewed(SessionEvent):
+class SessionRenewed(SessionEvent, tag="session_renewed"):
     until: int
 
 
-class SessionClosed(SessionEvent):
+class SessionClosed(SessionEvent, tag="session_closed"):
     pass
 
 
-class SessionExpired(SessionEvent):
+class SessionExpired(SessionEvent, tag="session_expired"):
     pass
 
 
-class SessionStateSet(SessionEvent):
+class SessionStateSet(SessionEvent, tag="session_state_set"):
     number: int = 0
     """Where the state is stored; zero clears it."""
     size: int = 0
 
 
-class Answered(Event):
+class OutcomeRecorded(Event, tag="answered"):
     """What a repeat of this request is told."""
 
     slot: bytes
@@ -168,7 +161,7 @@ AnyEvent = (
     | Deleted
     | Touched
     | Sent
-    | KeysReset
+    | DuplicatesReset
     | Suppressed
     | Locked
     | Renewed
@@ -178,7 +171,7 @@ AnyEvent = (
     | Released
     | Deferred
     | Activated
-    | Reprieved
+    | TtlExtended
     | Amended
     | DeadLettered
     | Redriven
@@ -188,5 +181,5 @@ AnyEvent = (
     | SessionClosed
     | SessionExpired
     | SessionStateSet
-    | Answered
+    | OutcomeRecorded
 )

@@ -7,24 +7,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.settings import ANSWER_WINDOW_MS
+from queue_runtime_broker.core.settings import OUTCOME_WINDOW_MS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     DEFERRED,
     DELAYED,
-    KEY,
+    DUPLICATE_RECORD,
     LOCKED,
+    MAIN_SUBQUEUE,
     NUMBER,
-    PLAIN_LANE,
     READY,
     SCHEDULED,
-    Answer,
     Entry,
+    Outcome,
     Reason,
     Session,
 )
-from queue_runtime_broker.core.tokens import session_key
+from queue_runtime_broker.core.tokens import session_hash
 
 _OTHER_REASON_KEYS = range(3, 256)
 _ANSWER_SWEEP_MS = 60_000
@@ -36,18 +36,18 @@ def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
     if kind in _QUEUE_CHANGES:
         return _QUEUE_CHANGES[kind](state, event, now) or ()
     if isinstance(event, ev.SessionEvent):
-        key = session_key(event.session)
+        key = session_hash(event.session)
         session = state.sessions.get(key) or Session(event.session)
         state.put_session(key, _changed_session(state, session, event, now))
-        state.review_session(key)
+        state.reindex_session(key)
         return (key,)
     if isinstance(event, ev.MessageEvent) and kind is not ev.Suppressed:
-        entries = state.lift(event.sequences)
+        entries = state.remove_entries(event.sequences)
         _MESSAGE_CHANGES[kind](state, entries, event, now)
         if state.settings.sessions:
             touched = dict.fromkeys([entry.session for entry in entries])
             for key in touched:
-                state.review_session(key)
+                state.reindex_session(key)
             return touched
     return ()
 
@@ -61,24 +61,24 @@ def _locked(state: QueueState, entries: list[Entry], event: ev.Locked, now: int)
         if not entry.dead:
             entry.deliveries += 1
             entry.first_received_at = entry.first_received_at or now
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _renewed(state: QueueState, entries: list[Entry], event: ev.Renewed, now: int) -> None:
     for entry in entries:
         entry.status, entry.due = LOCKED, event.until
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _completed(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
     state.totals.completed += len(entries)
-    state.count_in(entries, -1)
+    state.update_totals(entries, -1)
 
 
 def _removed(state: QueueState, entries: list[Entry], event: ev.Removed, now: int) -> None:
     if event.cause == "consumed":
         state.totals.completed += len(entries)
-    state.count_in(entries, -1)
+    state.update_totals(entries, -1)
 
 
 def _unlock(entry: Entry) -> None:
@@ -95,13 +95,13 @@ def _abandoned(state: QueueState, entries: list[Entry], event: ev.Abandoned, now
         _unlock(entry)
         if event.until and not entry.deferred:
             entry.status, entry.due = DELAYED, event.until
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _lock_expired(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
     for entry in entries:
         _unlock(entry)
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _released(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
@@ -110,7 +110,7 @@ def _released(state: QueueState, entries: list[Entry], event: ev.Event, now: int
         _unlock(entry)
         if not entry.deliveries:
             entry.first_received_at = 0
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _deferred(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
@@ -118,7 +118,7 @@ def _deferred(state: QueueState, entries: list[Entry], event: ev.Event, now: int
         _give_delivery_back(entry)
         entry.deferred = True
         _unlock(entry)
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _activated(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
@@ -127,33 +127,33 @@ def _activated(state: QueueState, entries: list[Entry], event: ev.Event, now: in
             entry.rank = state.totals.next_rank
             state.totals.next_rank += 1
         _unlock(entry)
-    state.place(entries)
+    state.insert_entries(entries)
 
 
-def _reprieved(state: QueueState, entries: list[Entry], event: ev.Reprieved, now: int) -> None:
+def _reprieved(state: QueueState, entries: list[Entry], event: ev.TtlExtended, now: int) -> None:
     for entry in entries:
         entry.ttl = event.ttl
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _amended(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
     for entry in entries:
         entry.revisions += 1
-    state.place(entries)
+    state.insert_entries(entries)
 
 
 def _dead_lettered(
     state: QueueState, entries: list[Entry], event: ev.DeadLettered, now: int
 ) -> None:
-    state.count_in(entries, -1)
+    state.update_totals(entries, -1)
     state.totals.dead_lettered += len(entries)
     reason = _reason_key(state, event.reason)
     for entry in entries:
         entry.dead, entry.deferred, entry.lock = True, False, 0
         entry.reason, entry.explained = reason, event.explained
         _unlock(entry)
-    state.count_in(entries, 1)
-    state.place(entries)
+    state.update_totals(entries, 1)
+    state.insert_entries(entries)
 
 
 def _reason_key(state: QueueState, label: str) -> int:
@@ -170,14 +170,14 @@ def _reason_key(state: QueueState, label: str) -> int:
 
 
 def _redriven(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    state.count_in(entries, -1)
+    state.update_totals(entries, -1)
     for entry in entries:
         entry.dead = entry.deferred = entry.explained = False
         entry.reason = entry.deliveries = entry.lock = entry.first_received_at = 0
         entry.enqueued_at = now
         _unlock(entry)
-    state.count_in(entries, 1)
-    state.place(entries)
+    state.update_totals(entries, 1)
+    state.insert_entries(entries)
 
 
 _MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, int], None]] = {
@@ -190,7 +190,7 @@ _MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, i
     ev.Released: _released,
     ev.Deferred: _deferred,
     ev.Activated: _activated,
-    ev.Reprieved: _reprieved,
+    ev.TtlExtended: _reprieved,
     ev.Amended: _amended,
     ev.DeadLettered: _dead_lettered,
     ev.Redriven: _redriven,
@@ -223,24 +223,25 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
     sessions: dict[str, bytes] = {}
     entries, ahead = [], totals.next_rank - event.first
     for sequence, message in enumerate(event.messages, event.first):
-        lane = PLAIN_LANE
+        subqueue = MAIN_SUBQUEUE
         if message.session is not None:
-            lane = sessions.get(message.session) or session_key(message.session)
-            sessions[message.session] = lane
+            subqueue = sessions.get(message.session) or session_hash(message.session)
+            sessions[message.session] = subqueue
         status = SCHEDULED if message.due else READY
         enqueued_at = message.due or message.enqueued_at or now
         # fmt: off
         entries.append(Entry(
-            sequence, sequence + ahead, lane, status, False, False, False, 0, message.deliveries,
-            0, message.size, enqueued_at, message.ttl, message.due, 0, 0, message.inherits_ttl,
+            sequence, sequence + ahead, subqueue, status, False, False, False, 0,
+            message.deliveries, 0, message.size, enqueued_at, message.ttl, message.due, 0, 0,
+            message.inherits_ttl,
         ))
         # fmt: on
         for digest, window in message.keys:
-            key = KEY.pack(digest, now + window, sequence, message.enqueued_at or now)
+            key = DUPLICATE_RECORD.pack(digest, now + window, sequence, message.enqueued_at or now)
             _remember_key(state, key, now)
     size = totals.size
-    state.count_in(entries, 1)
-    state.place(entries)
+    state.update_totals(entries, 1)
+    state.insert_entries(entries)
     totals.bytes_stored += totals.size - size
     totals.next_sequence = event.first + len(entries)
     totals.next_rank += len(entries)
@@ -252,43 +253,43 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
         elif session.turn or session.lock:
             # A message at its tail changes nothing for a session that is in line or held.
             continue
-        state.review_session(key)
+        state.reindex_session(key)
     return sessions.values()
 
 
 def _remember_key(state: QueueState, key: bytes, now: int) -> None:
     # Forgetting two for each one added drains lapsed keys with no timer and no event.
     for _ in range(2):
-        oldest = state.key_expiry.first()
+        oldest = state.duplicate_expiry.first()
         if oldest is None or int.from_bytes(oldest[:8]) > now:
             break
-        state.key_expiry.put(oldest, None)
-        state.keys.put(oldest[8:], None)
+        state.duplicate_expiry.put(oldest, None)
+        state.duplicate_keys.put(oldest[8:], None)
     digest, end = key[:16], key[16:24]
-    if lapsed := state.keys.put(digest, key):
-        state.key_expiry.put(lapsed[16:24] + digest, None)
-    state.key_expiry.add([end + digest])
+    if lapsed := state.duplicate_keys.put(digest, key):
+        state.duplicate_expiry.put(lapsed[16:24] + digest, None)
+    state.duplicate_expiry.add([end + digest])
 
 
-def _answer_expiry(slot: bytes, answer: Answer) -> bytes:
+def _answer_expiry(slot: bytes, outcome: Outcome) -> bytes:
     # Rounded up, so that a busy slot seldom moves in the index.
-    return NUMBER.pack((answer.until // _ANSWER_SWEEP_MS + 1) * _ANSWER_SWEEP_MS) + slot
+    return NUMBER.pack((outcome.until // _ANSWER_SWEEP_MS + 1) * _ANSWER_SWEEP_MS) + slot
 
 
-def _answered(state: QueueState, event: ev.Answered, now: int) -> None:
-    until = now + ANSWER_WINDOW_MS
-    answer = Answer(event.number, until, event.values, event.salt, event.session, event.repeated)
-    before = state.answers.get(event.slot)
-    state.answers.put(event.slot, answer)
+def _answered(state: QueueState, event: ev.OutcomeRecorded, now: int) -> None:
+    until = now + OUTCOME_WINDOW_MS
+    outcome = Outcome(event.number, until, event.values, event.salt, event.session, event.repeated)
+    before = state.outcomes.get(event.slot)
+    state.outcomes.put(event.slot, outcome)
     if before is not None:
-        if before.until // _ANSWER_SWEEP_MS == answer.until // _ANSWER_SWEEP_MS:
+        if before.until // _ANSWER_SWEEP_MS == outcome.until // _ANSWER_SWEEP_MS:
             return
-        state.answer_expiry.put(_answer_expiry(event.slot, before), None)
-    state.answer_expiry.add([_answer_expiry(event.slot, answer)])
-    for oldest in list(islice(state.answer_expiry.scan(), 2)):
+        state.outcome_expiry.put(_answer_expiry(event.slot, before), None)
+    state.outcome_expiry.add([_answer_expiry(event.slot, outcome)])
+    for oldest in list(islice(state.outcome_expiry.scan(), 2)):
         if int.from_bytes(oldest[:8]) <= now:
-            state.answer_expiry.put(oldest, None)
-            state.answers.put(oldest[8:], None)
+            state.outcome_expiry.put(oldest, None)
+            state.outcomes.put(oldest[8:], None)
 
 
 def _configured(state: QueueState, event: ev.Configured, now: int) -> None:
@@ -311,9 +312,9 @@ def _deleted(state: QueueState, event: ev.Event, now: int) -> None:
 
 _QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection[bytes] | None]] = {
     ev.Sent: _sent,
-    ev.Answered: _answered,
+    ev.OutcomeRecorded: _answered,
     ev.Configured: _configured,
     ev.Touched: _touched,
-    ev.KeysReset: _keys_reset,
+    ev.DuplicatesReset: _keys_reset,
     ev.Deleted: _deleted,
 }

@@ -8,10 +8,10 @@ from queue_runtime._model.definitions import QueueDefinition
 
 MAX_SESSIONS = 1_000_000
 MAX_DUPLICATE_KEYS = 10_000_000
-MAX_ANSWERS = 500_000
+MAX_OUTCOMES = 500_000
 MAX_AMENDMENTS = 1_000
 MAX_PROTOCOL_DATA_BYTES = 256 * 1024
-ANSWER_WINDOW_MS = 5 * 60 * 1000
+OUTCOME_WINDOW_MS = 5 * 60 * 1000
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -30,7 +30,7 @@ def lock_digest(token: bytes) -> int:
 
 
 @lru_cache(maxsize=1024)
-def session_key(session_id: str) -> bytes:
+def session_hash(session_id: str) -> bytes:
     return blake2s(session_id.encode(errors="surrogatepass")).digest()[:12]
 
 

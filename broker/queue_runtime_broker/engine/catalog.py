@@ -9,7 +9,7 @@ from msgspec import Struct
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Caller, Draft
+from queue_runtime_broker.core.commands import Actor, NewMessage
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import Entry
@@ -68,7 +68,7 @@ def _guard(name: str) -> NameGuard:
 
 def _row(round: Round) -> CatalogRow:
     settings, totals = msgspec.json.encode(round.state.settings), round.state.totals
-    name, stream = round.stream.name, round.replica.stream
+    name, stream = round.stream.name, round.replica.stream_id
     return CatalogRow(name, stream, settings, totals.created_at, totals.updated_at)
 
 
@@ -76,7 +76,7 @@ def _reconfigure(round: Round, change: Change, actor: str) -> list[CatalogChange
     settings = _checked(round.stream.name, change(round.state.settings))
     if settings == round.state.settings:
         return []
-    round.execute(cmd.Configure(settings), Caller(actor))
+    round.execute(cmd.Configure(settings), Actor(actor))
     round.stream.waiters.wake_all()
     return [CatalogChange("update", _row(round))]
 
@@ -89,7 +89,7 @@ class Catalog:
 
     async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
         def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
-            rounds[0].execute(cmd.Configure(settings), Caller(actor))
+            rounds[0].execute(cmd.Configure(settings), Actor(actor))
             return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]), _guard(name))]
 
         _checked(name, settings)
@@ -115,8 +115,8 @@ class Catalog:
         def bury(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
             if not only_if(rounds[0].state):
                 return None, []
-            rounds[0].execute(cmd.Delete(), Caller(actor))
-            return rounds[0].replica.stream, [CatalogChange("delete", _row(rounds[0]))]
+            rounds[0].execute(cmd.Delete(), Actor(actor))
+            return rounds[0].replica.stream_id, [CatalogChange("delete", _row(rounds[0]))]
 
         return await self._exclusively([name], bury)
 
@@ -124,20 +124,20 @@ class Catalog:
         self,
         source: str,
         target: str,
-        moves: Sequence[tuple[Entry, Draft]],
+        moves: Sequence[tuple[Entry, NewMessage]],
         actor: str,
         change: Change | None,
     ) -> bool:
         def move(rounds: list[Round]) -> tuple[bool, list[CatalogChange]]:
-            taken = cmd.Take([entry for entry, _ in moves], to=target)
-            if not rounds[0].execute(taken, Caller(actor)):
+            taken = cmd.MoveOut([entry for entry, _ in moves], to=target)
+            if not rounds[0].execute(taken, Actor(actor)):
                 return False, []
-            rounds[1].execute(cmd.Send([draft for _, draft in moves]), Caller(actor))
+            rounds[1].execute(cmd.Send([new_message for _, new_message in moves]), Actor(actor))
             return True, _reconfigure(rounds[0], change, actor) if change else []
 
         if source == target:
             raise InvalidArgument(f"queue {source!r} cannot move messages to itself")
-        size = sum(len(draft.payload) for _, draft in moves)
+        size = sum(len(new_message.payload) for _, new_message in moves)
         self._disk.admit(size)
         moved = await self._exclusively([source, target], move)
         self._disk.wrote(size)

@@ -9,7 +9,7 @@ from queue_runtime._model import limits, validation
 from queue_runtime._model import properties as typed
 from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import MessageTooLarge, StorageError
-from queue_runtime_broker.core.commands import Draft, Grant, Note
+from queue_runtime_broker.core.commands import Amendment, MessageRef, NewMessage
 from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     EXPIRED_REASON,
@@ -53,7 +53,7 @@ class Content(Struct, array_like=True, omit_defaults=True):
     origin: Origin | None = None
 
 
-class _Amendment(Struct, array_like=True):
+class _StoredAmendment(Struct, array_like=True):
     properties: dict[str, Any]
     reason: str | None
     description: str | None
@@ -80,17 +80,17 @@ class Delivery(Struct):
 
 _encode = msgpack.Encoder().encode
 _decode_content = msgpack.Decoder(Content).decode
-_decode_amendment = msgpack.Decoder(_Amendment).decode
+_decode_amendment = msgpack.Decoder(_StoredAmendment).decode
 
 
-def draft_of(
+def encode_content(
     content: Content,
     *,
     size: int | None = None,
     delay_ms: int = 0,
     keys: Sequence[tuple[str, int]] = (),
     detect_duplicates: bool = True,
-) -> Draft:
+) -> NewMessage:
     """`size` is what counts against the queue's limits: by default, body and properties.
 
     A delay counts from the commit, and `content.scheduled_for` is then only for show.
@@ -109,18 +109,18 @@ def draft_of(
     content.properties = properties
     scheduled_for = 0 if delay_ms else content.scheduled_for
     # fmt: off
-    return Draft(
+    return NewMessage(
         payload, size, message_id, session_id, content.ttl_ms, delay_ms, scheduled_for,
         keys, detect_duplicates,
     )
     # fmt: on
 
 
-def note_of(
+def encode_amendment(
     reason: str | None = None,
     description: str | None = None,
     properties: Mapping[str, PropertyValue] | None = None,
-) -> Note:
+) -> Amendment:
     """A dead-letter reason, properties to change, or both."""
     for name, text in (("reason", reason), ("description", description)):
         if text is not None:
@@ -128,8 +128,8 @@ def note_of(
     changed = typed.checked(properties or {})
     if typed.size_of(changed) > _MAX_NOTE_BYTES:
         raise MessageTooLarge(f"changed properties are limited to {_MAX_NOTE_BYTES:,} bytes")
-    amendment = _Amendment(typed.to_msgpack(changed), reason, description)
-    return Note(_CONTENT_VERSION + _encode(amendment), (reason or "")[:_REASON_LABEL_LENGTH])
+    amendment = _StoredAmendment(typed.to_msgpack(changed), reason, description)
+    return Amendment(_CONTENT_VERSION + _encode(amendment), (reason or "")[:_REASON_LABEL_LENGTH])
 
 
 def _unwrapped(payload: bytes) -> bytes:
@@ -140,22 +140,22 @@ def _unwrapped(payload: bytes) -> bytes:
     return payload[1:]
 
 
-def content_of(payload: bytes) -> Content:
+def decode_content(payload: bytes) -> Content:
     content = _decode_content(_unwrapped(payload))
     if content.properties:
         content.properties = typed.from_msgpack(content.properties)
     return content
 
 
-def amendment_of(payload: bytes) -> tuple[Properties, str | None, str | None]:
+def decode_amendment(payload: bytes) -> tuple[Properties, str | None, str | None]:
     """What a later revision holds: changed properties, a reason and a description."""
     amendment = _decode_amendment(_unwrapped(payload))
     return typed.from_msgpack(amendment.properties), amendment.reason, amendment.description
 
 
-def delivery_of(grant: Grant, revisions: Sequence[bytes]) -> Delivery:
-    entry = grant.entry
-    delivery = Delivery(entry, content_of(revisions[0]), grant.token, grant.locked_until)
+def delivery_of(ref: MessageRef, revisions: Sequence[bytes]) -> Delivery:
+    entry = ref.entry
+    delivery = Delivery(entry, decode_content(revisions[0]), ref.token, ref.locked_until)
     if entry.revisions:
         _apply_amendments(delivery, revisions[1:])
     if entry.dead and not entry.explained:

@@ -8,17 +8,17 @@ from contextlib import suppress
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueError
-from queue_runtime_broker.core.commands import Draft, Summary
+from queue_runtime_broker.core.commands import NewMessage, Summary
 from queue_runtime_broker.core.decisions.administration import summarize
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import Entry
-from queue_runtime_broker.engine.background.follower import Upkeep
+from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
 from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
-from queue_runtime_broker.engine.commit.admission import Calls, closed
+from queue_runtime_broker.engine.commit.admission import Admission, closed
 from queue_runtime_broker.engine.commit.committer import Committer
 from queue_runtime_broker.engine.commit.failures import Failures
 from queue_runtime_broker.engine.commit.loading import no_such_queue
@@ -59,12 +59,12 @@ class Engine:
         self.log_clock = runtime.log_clock
         committer = Committer(runtime, self._failures, self._at_rest)
         self.disk = Disk(store, runtime.spawn)
-        self._calls = Calls(runtime, committer, self.disk)
+        self._admission = Admission(runtime, committer, self.disk)
         self._catalog = Catalog(runtime, committer, self.disk)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)
         self._forwarder = Forwarder(runtime, self._catalog, self.queue)
-        self._upkeep = Upkeep(runtime, committer, self.disk, self._retention)
+        self._follower = Follower(runtime, committer, self.disk, self._retention)
         self._housekeeping = Housekeeping(
             runtime,
             self.disk,
@@ -72,13 +72,13 @@ class Engine:
             self.history_limits,
             self._retention,
             self._forwarder,
-            self._upkeep,
+            self._follower,
         )
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:
         self._runtime.spawn(self.log_clock.keep_watch())
-        self._upkeep.start()
+        self._follower.start()
         await self._housekeeping.start()
 
     async def ping(self) -> None:
@@ -92,13 +92,15 @@ class Engine:
         settings = stream.replica.state.settings
         if forwards := bool(settings.forward_to or settings.forward_dead_letters_to):
             self._forwarder.consider(stream)
-        self._upkeep.note_forwarding(stream.name, forwards)
+        self._follower.note_forwarding(stream.name, forwards)
 
     def queue(self, name: str, actor: str = "") -> QueueHandle:
         """The queue of exactly that name. Does no I/O."""
         if name not in self._runtime.streams:
             self._check_could_exist(name)
-        return self.new_handle(self._runtime, self._calls, self._forwarder.under_way, name, actor)
+        return self.new_handle(
+            self._runtime, self._admission, self._forwarder.under_way, name, actor
+        )
 
     def _check_could_exist(self, name: str) -> None:
         try:
@@ -139,8 +141,8 @@ class Engine:
         }
 
     def _summary_of(self, replica: Replica) -> Summary:
-        summary = summarize(replica.state, self.log_clock.now(replica.stream))
-        return summary_in_wall_time(summary, self.log_clock.skew(replica.stream))
+        summary = summarize(replica.state, self.log_clock.now(replica.stream_id))
+        return summary_in_wall_time(summary, self.log_clock.skew(replica.stream_id))
 
     async def create_queue(self, name: str, settings: Settings, actor: str = "") -> QueueInfo:
         """Raises `QueueExists` if the name reaches a queue already, in any protocol."""
@@ -162,12 +164,12 @@ class Engine:
         self,
         source: str,
         target: str,
-        moves: Sequence[tuple[Entry, Draft]],
+        moves: Sequence[tuple[Entry, NewMessage]],
         actor: str = "",
         change: Change | None = None,
     ) -> bool:
-        """In one transaction: remove each entry (from a `Front` peek) from `source`, send its
-        draft to `target`, and apply `change` to the source's settings.
+        """In one transaction: remove each entry (from a `PeekNext` peek) from `source`, send its
+        new_message to `target`, and apply `change` to the source's settings.
 
         Returns False, having done nothing, if somebody else got to one of the entries first.
         """
@@ -186,7 +188,7 @@ class Engine:
         """Let every long poll return what there is."""
         for stream in list(self._runtime.streams.values()):
             for call in [*stream.pending, *stream.waiters]:
-                self._calls.stop_waiting(stream.name, call)
+                self._admission.stop_waiting(stream.name, call)
 
     async def close(self) -> None:
         """Finish the calls under way, leave snapshots that make the next start fast, and close
@@ -219,7 +221,7 @@ class Engine:
         for stream in list(streams.values()):
             if (replica := stream.replica) is None:
                 continue
-            if writing := self._retention.under_way(replica.stream):
+            if writing := self._retention.under_way(replica.stream_id):
                 await asyncio.wait([writing])
             if not stream.owned and self._retention.wants_snapshot(replica, resting=True):
                 await asyncio.wait([self._retention.snapshot(replica)])

@@ -9,11 +9,11 @@ from queue_runtime._model import limits, validation
 from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Command, Grant
+from queue_runtime_broker.core.commands import Command, MessageRef
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.commit.admission import Calls
+from queue_runtime_broker.engine.commit.admission import Admission
 from queue_runtime_broker.engine.commit.call import Call
-from queue_runtime_broker.engine.content import Content, Delivery, delivery_of, note_of
+from queue_runtime_broker.engine.content import Content, Delivery, delivery_of, encode_amendment
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
@@ -25,10 +25,10 @@ R = TypeVar("R")
 DAMAGED_REASON = "BodyDamaged"
 
 
-def _stand_in(grant: Grant) -> Delivery:
-    description = f"The body of message {grant.entry.sequence} is damaged or missing."
-    content = Content(b"", f"damaged-{grant.entry.sequence}")
-    return Delivery(grant.entry, content, b"", 0, None, DAMAGED_REASON, description)
+def _stand_in(ref: MessageRef) -> Delivery:
+    description = f"The body of message {ref.entry.sequence} is damaged or missing."
+    content = Content(b"", f"damaged-{ref.entry.sequence}")
+    return Delivery(ref.entry, content, b"", 0, None, DAMAGED_REASON, description)
 
 
 class QueueHandle:
@@ -39,37 +39,37 @@ class QueueHandle:
     share a commit.
     """
 
-    __slots__ = ("_actor", "_calls", "_forwarded", "_runtime", "name")
+    __slots__ = ("_actor", "_admission", "_forwarded", "_runtime", "name")
 
     def __init__(
         self,
         runtime: Runtime,
-        calls: Calls,
+        admission: Admission,
         forwarded: Callable[[str], Awaitable[None] | None],
         name: str,
         actor: str,
     ) -> None:
         self._runtime = runtime
-        self._calls = calls
+        self._admission = admission
         self._forwarded = forwarded
         self._actor = actor
         self.name = name
 
     async def run(self, command: Command[R]) -> R:
         """Any command whose reply needs no bodies: `Send`, `Settle`, `Renew`, `Describe`…"""
-        call = self._calls.submit(self.name, command, self._actor)
+        call = self._admission.submit(self.name, command, self._actor)
         try:
             reply: R = await call.future
         finally:
-            self._calls.finish(call)
+            self._admission.finish(call)
         return reply
 
     async def _run_on(self, command: Command[R]) -> tuple[R, Replica]:
-        call = self._calls.submit(self.name, command, self._actor)
+        call = self._admission.submit(self.name, command, self._actor)
         try:
             await call.future
         finally:
-            self._calls.finish(call)
+            self._admission.finish(call)
         assert call.replica is not None
         return call.reply, call.replica
 
@@ -87,7 +87,7 @@ class QueueHandle:
 
         If it fails or is cancelled, it releases what it locked.
         """
-        call = await self._calls.wait_for(
+        call = await self._admission.wait_for(
             self.name, command, self._actor, wait, stop, self._release
         )
         try:
@@ -105,14 +105,14 @@ class QueueHandle:
 
     async def _with_bodies(self, call: Call) -> list[Delivery]:
         assert call.replica is not None
-        self._check_reply(sum([grant.entry.size for grant in call.reply]))
+        self._check_reply(sum([ref.entry.size for ref in call.reply]))
         take, replica = self._runtime.bodies.take, call.replica
         deliveries: list[Delivery] = []
-        for grant in call.reply:
-            if (revisions := take(replica, grant.entry)) is None:
+        for ref in call.reply:
+            if (revisions := take(replica, ref.entry)) is None:
                 uncached = call.reply[len(deliveries) :]
                 return await self._fetched(replica, uncached, deliveries, read_ahead=True)
-            deliveries.append(delivery_of(grant, revisions))
+            deliveries.append(delivery_of(ref, revisions))
         return deliveries
 
     async def _consume(self, deliveries: list[Delivery]) -> None:
@@ -129,50 +129,57 @@ class QueueHandle:
             check(size)
 
     def _release(self, call: Call) -> None:
-        if tokens := [grant.token for grant in call.reply if grant.token]:
+        if tokens := [ref.token for ref in call.reply if ref.token]:
             self._withdraw(call, cmd.Settle(tokens, Action.RELEASE))
 
     def _withdraw(self, call: Call, undo: cmd.Settle | cmd.CloseSession) -> None:
         assert isinstance(call.command, (cmd.Receive, cmd.AcceptSession))
-        self._calls.submit_unheard(self.name, cmd.Withdraw(call.command, undo), self._actor)
+        self._admission.submit_detached(
+            self.name, cmd.ReleaseUndelivered(call.command, undo), self._actor
+        )
 
-    async def peek(self, command: cmd.Peek | cmd.Front) -> list[Delivery]:
-        grants, replica = await self._run_on(command)
-        self._check_reply(sum([grant.entry.size for grant in grants]))
+    async def peek(self, command: cmd.Peek | cmd.PeekNext) -> list[Delivery]:
+        refs, replica = await self._run_on(command)
+        self._check_reply(sum([ref.entry.size for ref in refs]))
         if not (isinstance(command, cmd.Peek) and command.dead):
-            return await self._fetched(replica, grants, [], read_ahead=False)
+            return await self._fetched(replica, refs, [], read_ahead=False)
         # A damaged dead letter is listed without its content, so that it can be seen and purged.
         try:
-            sound = await self._fetched(replica, grants, [], read_ahead=False)
+            sound = await self._fetched(replica, refs, [], read_ahead=False)
         except DataDamaged:
             sound = []
         found = {delivery.entry.sequence: delivery for delivery in sound}
         return [
-            found.get(grant.entry.sequence) or _stand_in(grant)
-            for grant in grants
-            if grant.entry.sequence in found or replica.state.find(grant.entry.sequence)
+            found.get(ref.entry.sequence) or _stand_in(ref)
+            for ref in refs
+            if ref.entry.sequence in found or replica.state.find(ref.entry.sequence)
         ]
 
     async def _fetched(
-        self, replica: Replica, grants: list[Grant], deliveries: list[Delivery], *, read_ahead: bool
+        self,
+        replica: Replica,
+        refs: list[MessageRef],
+        deliveries: list[Delivery],
+        *,
+        read_ahead: bool,
     ) -> list[Delivery]:
-        entries = [grant.entry for grant in grants]
-        if grants:
+        entries = [ref.entry for ref in refs]
+        if refs:
             self._runtime.bodies.check_room()
         found = await self._runtime.bodies.fetch(replica, entries, read_ahead=read_ahead)
         deliveries += [
-            delivery_of(grant, found[grant.entry.sequence])
-            for grant in grants
-            if grant.entry.sequence in found
+            delivery_of(ref, found[ref.entry.sequence])
+            for ref in refs
+            if ref.entry.sequence in found
         ]
-        if len(found) < len(grants):
-            lacking = [grant for grant in grants if grant.entry.sequence not in found]
+        if len(found) < len(refs):
+            lacking = [ref for ref in refs if ref.entry.sequence not in found]
             damage = await self._set_aside(replica, lacking)
             if damage is not None and not deliveries:
                 raise damage
         return deliveries
 
-    async def _set_aside(self, replica: Replica, lacking: list[Grant]) -> DataDamaged | None:
+    async def _set_aside(self, replica: Replica, lacking: list[MessageRef]) -> DataDamaged | None:
         """Dead-letter messages whose bodies are damaged, so that those behind them go on."""
         # Catch up first: a body also goes when another process settles its message and prunes.
         _, latest = await self._run_on(cmd.Describe())
@@ -181,19 +188,21 @@ class QueueHandle:
             if latest is not replica:
                 raise Throttled(f"queue {self.name!r} was reloaded during the call; try again")
             return None
-        numbers = ", ".join(str(grant.entry.sequence) for grant in damaged[:10])
+        numbers = ", ".join(str(ref.entry.sequence) for ref in damaged[:10])
         fault = f"the body of message {numbers} in queue {self.name!r} is damaged or missing"
         logger.error("%s", fault)
-        if tokens := [grant.token for grant in damaged if grant.token and not grant.entry.dead]:
-            refusal = cmd.Settle(tokens, Action.DEAD_LETTER, note=note_of(DAMAGED_REASON))
-            self._calls.submit_unheard(self.name, refusal, "")
+        if tokens := [ref.token for ref in damaged if ref.token and not ref.entry.dead]:
+            refusal = cmd.Settle(tokens, Action.DEAD_LETTER, note=encode_amendment(DAMAGED_REASON))
+            self._admission.submit_detached(self.name, refusal, "")
         return DataDamaged(fault)
 
     async def accept_session(
         self, command: cmd.AcceptSession, wait: float = 0, stop: asyncio.Future[Any] | None = None
     ) -> cmd.HeldSession | None:
         """None if no session came free; `SessionLocked` if the named one did not."""
-        call = await self._calls.wait_for(self.name, command, self._actor, wait, stop, self._close)
+        call = await self._admission.wait_for(
+            self.name, command, self._actor, wait, stop, self._close
+        )
         held: cmd.HeldSession | None = call.reply
         if held is None and command.session_id is not None:
             raise SessionLocked(f"session {command.session_id!r} is held by another receiver")
@@ -202,12 +211,12 @@ class QueueHandle:
     def _close(self, call: Call) -> None:
         self._withdraw(call, cmd.CloseSession(call.reply.key))
 
-    async def session_state(self, session: cmd.SessionKey | str) -> bytes | None:
+    async def session_state(self, session: cmd.SessionLock | str) -> bytes | None:
         for _ in range(2):
             number, replica = await self._run_on(cmd.FindSessionState(session))
             if not number:
                 return None
-            if found := await read_payloads(self._runtime.store, replica.stream, [number]):
+            if found := await read_payloads(self._runtime.store, replica.stream_id, [number]):
                 self._check_reply(len(found[number, 0]))
                 return found[number, 0]
         session_id = session if isinstance(session, str) else session.session_id
@@ -225,7 +234,7 @@ class QueueHandle:
         return await store.find_messages(stream, message_id, limits.MAX_BATCH_MESSAGES)
 
     async def stream_id(self) -> int:
-        return (await self._run_on(cmd.Describe()))[1].stream
+        return (await self._run_on(cmd.Describe()))[1].stream_id
 
     async def purge(self, *, dead: bool = False) -> int:
         """Remove every message, or every dead letter, that was sent before the call."""
@@ -242,7 +251,7 @@ class QueueHandle:
             while moved := await self.run(cmd.Redrive(start, summary.next_sequence)):
                 total, start = total + len(moved), moved[-1] + 1
             return total
-        found = sorted({n for id in message_ids for n in await self._find(replica.stream, id)})
+        found = sorted({n for id in message_ids for n in await self._find(replica.stream_id, id)})
         for start in range(0, len(found), limits.MAX_BATCH_MESSAGES):
             chosen = found[start : start + limits.MAX_BATCH_MESSAGES]
             total += len(await self.run(cmd.Redrive(sequences=chosen)))

@@ -44,7 +44,7 @@ class Runtime:
     def next_deadline(self, replica: Replica) -> int | None:
         """In log time, which is what timers go by."""
         deadline = replica.state.next_deadline()
-        return deadline and deadline - self.log_clock.lead(replica.stream)
+        return deadline and deadline - self.log_clock.lead(replica.stream_id)
 
     def random(self, size: int) -> bytes:
         """Drawn in bulk, as a system call for each receive and commit would show."""
@@ -68,7 +68,9 @@ class Runtime:
 
     def loaded(self, stream_id: int) -> Stream | None:
         stream = self.by_id.get(stream_id)
-        return stream if stream and stream.replica and stream.replica.stream == stream_id else None
+        return (
+            stream if stream and stream.replica and stream.replica.stream_id == stream_id else None
+        )
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self.loop.create_task(work)

@@ -10,13 +10,13 @@ from typing import Any
 from queue_runtime._model.history import HistoryEvent
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.engine.persistence.log import events_of
-from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.store.protocol import LogRow
 
 _TYPES: dict[type[ev.Event], str] = {
     ev.Configured: "configured",
-    ev.KeysReset: "duplicates_reset",
+    ev.DuplicatesReset: "duplicates_reset",
     ev.Sent: "sent",
     ev.Suppressed: "duplicate",
     ev.Locked: "delivered",
@@ -27,7 +27,7 @@ _TYPES: dict[type[ev.Event], str] = {
     ev.Released: "released",
     ev.Deferred: "deferred",
     ev.Activated: "activated",
-    ev.Reprieved: "ttl_extended",
+    ev.TtlExtended: "ttl_extended",
     ev.Amended: "amended",
     ev.DeadLettered: "dead_lettered",
     ev.Redriven: "redriven",
@@ -43,7 +43,7 @@ GONE = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "mo
 _IDS_AT_ONCE = 1_000
 
 
-def narrate(
+def history_events(
     row: LogRow, skew: int, sequences: Container[int] | None = None, session: str | None = None
 ) -> Iterator[HistoryEvent]:
     """All that the row tells, or just what concerns `sequences` and `session`."""
@@ -73,7 +73,7 @@ def _explains(event: ev.Event | None) -> bool:
 
 
 def _sent(
-    row: LogRow, skew: int, event: ev.Sent, sequence: int, message: ev.Admitted
+    row: LogRow, skew: int, event: ev.Sent, sequence: int, message: ev.SentMessage
 ) -> HistoryEvent:
     told = _told(row, skew, event, sequence_number=sequence, session_id=message.session)
     told.details["size"] = message.size
@@ -98,7 +98,7 @@ def _told(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEve
             told.details["description"] = None
     elif isinstance(event, ev.Removed) and event.to is not None:
         told.details["to"] = event.to
-    elif isinstance(event, ev.Reprieved) and event.ttl:
+    elif isinstance(event, ev.TtlExtended) and event.ttl:
         told.details["ttl"] = event.ttl / 1000
     elif isinstance(event, ev.SessionStateSet):
         told.details["size"] = event.size if event.number else None
@@ -108,12 +108,12 @@ def _told(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEve
     return told
 
 
-def pruned(log: KeptLog) -> HistoryEvent:
+def pruned(log: QueueLog) -> HistoryEvent:
     """Stands first where earlier events are no longer kept."""
     return HistoryEvent(log.time_of(log.earliest), "pruned")
 
 
-class Deliveries:
+class DeliveryCounter:
     """Numbers each delivery, which the log leaves to be counted from the send."""
 
     def __init__(self) -> None:
@@ -147,7 +147,7 @@ class Deliveries:
             counts[sequence] -= 1
 
 
-async def name_messages(log: KeptLog, events: list[HistoryEvent]) -> None:
+async def add_message_ids(log: QueueLog, events: list[HistoryEvent]) -> None:
     """Fill in message ids, which are stored with the bodies and not in the log."""
     numbers = sorted({event.sequence_number for event in events if event.sequence_number})
     ids: dict[int | None, str] = {}

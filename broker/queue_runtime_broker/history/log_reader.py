@@ -27,14 +27,14 @@ class Pacer:
     def __init__(self) -> None:
         self._since = time.perf_counter()
 
-    async def breathe(self) -> None:
+    async def throttle(self) -> None:
         if time.perf_counter() - self._since > _TURN_SECONDS:
             await asyncio.sleep(_TURN_SECONDS)
             self._since = time.perf_counter()
 
 
 @dataclass(frozen=True, slots=True)
-class KeptLog:
+class QueueLog:
     """Every row after position `base` can be read, and `head` was the last when this was made."""
 
     store: Store
@@ -48,7 +48,7 @@ class KeptLog:
     """The stream's time, which every number here is in, minus the wall clock's."""
 
     @classmethod
-    async def of(cls, engine: Engine, name: str) -> "KeptLog":
+    async def of(cls, engine: Engine, name: str) -> "QueueLog":
         queue = await engine.directory.find(name, Dialect.NATIVE)
         if queue is None:
             raise no_such_queue(name)
@@ -134,7 +134,7 @@ class KeptLog:
                     )
                 yield row
                 after = row.position
-                await pacer.breathe()
+                await pacer.throttle()
 
     def overtaken(self) -> Throttled:
         return Throttled(f"the history of queue {self.queue.name!r} was pruned during the call")

@@ -3,8 +3,8 @@
 from queue_runtime._model.history import HistoryEvent, HistoryPage, HistoryQuery
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.history.events import name_messages, narrate, pruned
-from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.events import add_message_ids, history_events, pruned
+from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
 from queue_runtime_broker.history.sessions import session_page
 from queue_runtime_broker.history.workspace import workspace_of
@@ -14,7 +14,7 @@ PAGE_EVENTS = 1_000
 
 
 async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> HistoryPage:
-    log = await KeptLog.of(engine, queue)
+    log = await QueueLog.of(engine, queue)
     if query.cursor is None:
         after = await log.position_before(query.since)
     else:
@@ -35,23 +35,23 @@ async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> Histo
     return page
 
 
-async def _queue_page(log: KeptLog, after: int) -> HistoryPage:
+async def _queue_page(log: QueueLog, after: int) -> HistoryPage:
     events: list[HistoryEvent] = []
     async for row in log.rows(after, min(log.head, after + PAGE_EVENTS)):
-        events += narrate(row, log.skew)
+        events += history_events(row, log.skew)
         after = row.position
         if len(events) >= PAGE_EVENTS:
             break
-    await name_messages(log, events)
+    await add_message_ids(log, events)
     return HistoryPage(events, log.cursor(after), after < log.head)
 
 
-async def latest_events(log: KeptLog, count: int) -> list[HistoryEvent]:
+async def latest_events(log: QueueLog, count: int) -> list[HistoryEvent]:
     """Up to `count` events, newest first."""
     rows = [row async for row in log.rows(max(log.base, log.head - count), log.head)]
     events: list[HistoryEvent] = []
     while rows and len(events) < count:
-        events += reversed(list(narrate(rows.pop(), log.skew)))
+        events += reversed(list(history_events(rows.pop(), log.skew)))
     del events[count:]
-    await name_messages(log, events)
+    await add_message_ids(log, events)
     return events

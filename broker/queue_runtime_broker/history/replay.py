@@ -15,13 +15,13 @@ from queue_runtime._model.limits import MIB
 from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import DataDamaged, InvalidArgument, MessageTooLarge
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Draft, Send
+from queue_runtime_broker.core.commands import NewMessage, Send
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.content import content_of, draft_of
+from queue_runtime_broker.engine.content import decode_content, encode_content
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.log import events_of
-from queue_runtime_broker.history.log_reader import KeptLog, Pacer
+from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.workspace import workspace_of
 
 STEP_MESSAGES = 250
@@ -32,8 +32,8 @@ _CLUES = (b'"completed"', b'"removed"', b'"dead_lettered"', b'"redriven"')
 
 
 async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str) -> ReplayStep:
-    log = await KeptLog.of(engine, queue)
-    target = log.queue if query.to is None else (await KeptLog.of(engine, query.to)).queue
+    log = await QueueLog.of(engine, queue)
+    target = log.queue if query.to is None else (await QueueLog.of(engine, query.to)).queue
     if query.cursor is None:
         return await _begin(log, query)
     after, last, until, start, run = log.read_cursor(query.cursor, 5)
@@ -48,20 +48,23 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
 
     first = bisect_left(completed, start)
     numbers = await _within_a_step(log, completed[first : first + STEP_MESSAGES])
-    drafts = await _drafts(log, numbers, query.session_id, engine.now())
-    for draft in drafts.values():
-        _check_fit(draft, target.name, target.settings)
-    if drafts and not query.dry_run:
-        send = Send(list(drafts.values()), request=Request(f"replay {run:x}", start))
+    new_messages = await _drafts(log, numbers, query.session_id, engine.now())
+    for new_message in new_messages.values():
+        _check_fit(new_message, target.name, target.settings)
+    if new_messages and not query.dry_run:
+        send = Send(list(new_messages.values()), request=Request(f"replay {run:x}", start))
         await engine.queue(target.name, actor).run(send)
-    messages = [Replayed(n, draft.message_id, draft.session_id) for n, draft in drafts.items()]
+    messages = [
+        Replayed(n, new_message.message_id, new_message.session_id)
+        for n, new_message in new_messages.items()
+    ]
     if first + len(numbers) == len(completed):
         return ReplayStep(messages, log.time_of(until), None)
     cursor = log.cursor(after, last, until, numbers[-1] + 1, run)
     return ReplayStep(messages, log.time_of(until), cursor)
 
 
-async def _begin(log: KeptLog, query: ReplayQuery) -> ReplayStep:
+async def _begin(log: QueueLog, query: ReplayQuery) -> ReplayStep:
     after = await log.position_before(query.since)
     until = log.now if query.until is None else max(0, min(log.ms_of(query.until), log.now))
     last = max(after, log.head if query.until is None else await log.position_at(until))
@@ -69,7 +72,7 @@ async def _begin(log: KeptLog, query: ReplayQuery) -> ReplayStep:
     return ReplayStep([], log.time_of(until), cursor)
 
 
-async def _completed_between(log: KeptLog, after: int, last: int) -> Sequence[int]:
+async def _completed_between(log: QueueLog, after: int, last: int) -> Sequence[int]:
     """Ascending. Completing a dead letter only discards it, so those are left out."""
     replica = await log.replica_before(after, ("dead",))
     died: dict[int, bool] = {}
@@ -91,11 +94,11 @@ async def _completed_between(log: KeptLog, after: int, last: int) -> Sequence[in
     completed, pacer = array("q"), Pacer()
     for bucket in sorted(buckets):
         completed.extend(sorted(buckets.pop(bucket)))
-        await pacer.breathe()
+        await pacer.throttle()
     return completed
 
 
-async def _within_a_step(log: KeptLog, numbers: Sequence[int]) -> Sequence[int]:
+async def _within_a_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[int]:
     sizes = {label.number: label.size for label in await log.store.read_labels(log.stream, numbers)}
     total = 0
     for count, number in enumerate(numbers):
@@ -106,33 +109,33 @@ async def _within_a_step(log: KeptLog, numbers: Sequence[int]) -> Sequence[int]:
 
 
 async def _drafts(
-    log: KeptLog, numbers: Sequence[int], session_id: str | None, now: int
-) -> dict[int, Draft]:
+    log: QueueLog, numbers: Sequence[int], session_id: str | None, now: int
+) -> dict[int, NewMessage]:
     payloads = await read_payloads(log.store, log.stream, numbers)
-    drafts = {}
+    new_messages = {}
     for number in numbers:
         if (payload := payloads.get((number, 0))) is None:
             raise DataDamaged(
                 f"the body of message {number} in queue {log.queue.name!r} is pruned or damaged"
             )
-        content = content_of(payload)
+        content = decode_content(payload)
         if session_id is None or content.session_id == session_id:
             content.sent_at, content.scheduled_for, content.origin = now, 0, None
-            drafts[number] = draft_of(content, detect_duplicates=False)
+            new_messages[number] = encode_content(content, detect_duplicates=False)
             # The protocol that sent it counted its properties in its own way, and they fitted.
             most = max(len(content.body), log.queue.settings.max_message_bytes)
-            drafts[number].size = min(drafts[number].size, most)
-    return drafts
+            new_messages[number].size = min(new_messages[number].size, most)
+    return new_messages
 
 
-def _check_fit(draft: Draft, queue: str, settings: Settings) -> None:
+def _check_fit(message: NewMessage, queue: str, settings: Settings) -> None:
     """What the send would refuse, so that a dry run finds it too."""
-    if settings.sessions and draft.session_id is None:
+    if settings.sessions and message.session_id is None:
         raise InvalidArgument(
-            f"queue {queue!r} has sessions, and message {draft.message_id!r} has no session_id"
+            f"queue {queue!r} has sessions, and message {message.message_id!r} has no session_id"
         )
-    if draft.size > settings.max_message_bytes:
+    if message.size > settings.max_message_bytes:
         raise MessageTooLarge(
-            f"message {draft.message_id!r} is {draft.size:,} bytes; "
+            f"message {message.message_id!r} is {message.size:,} bytes; "
             f"the max_message_bytes of queue {queue!r} is {settings.max_message_bytes:,}"
         )

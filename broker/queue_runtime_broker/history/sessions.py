@@ -4,9 +4,14 @@ import msgspec
 
 from queue_runtime._model.history import HistoryEvent, HistoryPage
 from queue_runtime_broker.core.state.records import ENTRY, Entry
-from queue_runtime_broker.core.tokens import session_key
-from queue_runtime_broker.history.events import GONE, Deliveries, name_messages, narrate
-from queue_runtime_broker.history.log_reader import KeptLog, Pacer
+from queue_runtime_broker.core.tokens import session_hash
+from queue_runtime_broker.history.events import (
+    GONE,
+    DeliveryCounter,
+    add_message_ids,
+    history_events,
+)
+from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.workspace import Workspace
 from queue_runtime_broker.store.protocol import LogRow
 
@@ -29,7 +34,7 @@ class _Follower:
         self._members = members
         self._settled: dict[int, None] = {}
         """A duplicate can come after its original has gone."""
-        self._deliveries = Deliveries()
+        self._deliveries = DeliveryCounter()
 
     def __contains__(self, sequence: object) -> bool:
         return sequence in self._members or sequence in self._settled
@@ -38,7 +43,7 @@ class _Follower:
         if not (self._members or self._clue in row.events or b'"suppressed"' in row.events):
             return []
         events = []
-        for event in narrate(row, skew, self, self._session_id):
+        for event in history_events(row, skew, self, self._session_id):
             event.session_id = self._session_id
             self._deliveries.count(event)
             events.append(event)
@@ -55,7 +60,7 @@ class _Follower:
 
 
 async def session_page(
-    log: KeptLog, workspace: Workspace, session_id: str, after: int
+    log: QueueLog, workspace: Workspace, session_id: str, after: int
 ) -> HistoryPage:
     follower: _Follower | None = workspace.take((log.stream, session_id, after))
     if follower is None:
@@ -67,22 +72,22 @@ async def session_page(
         after, size = row.position, size + len(row.events)
         if len(events) >= PAGE_EVENTS or size >= PAGE_BYTES:
             break
-    await name_messages(log, events)
+    await add_message_ids(log, events)
     workspace.keep((log.stream, session_id, after), follower)
     return HistoryPage(events, log.cursor(after), after < log.head)
 
 
-async def _follower_at(log: KeptLog, session_id: str, position: int) -> _Follower:
+async def _follower_at(log: QueueLog, session_id: str, position: int) -> _Follower:
     replica = await log.replica_before(position, ("members", "dead"))
-    key, pacer = session_key(session_id), Pacer()
+    key, pacer = session_hash(session_id), Pacer()
     members = set()
-    for member in replica.state.members.scan(key):
+    for member in replica.state.session_messages.scan(key):
         members.add(int.from_bytes(member[len(key) :]))
-        await pacer.breathe()
+        await pacer.throttle()
     for record in replica.state.dead.scan():
         if key in record and (entry := Entry(*ENTRY.unpack(record))).session == key:
             members.add(entry.sequence)
-        await pacer.breathe()
+        await pacer.throttle()
     follower = _Follower(session_id, members)
     async for row in log.rows(replica.head.position, position):
         follower.read(row, log.skew)

@@ -10,7 +10,7 @@ from queue_runtime_broker.core.decisions.expiry import expire
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.times import precise
 from queue_runtime_broker.history.workspace import workspace_of
 
@@ -20,7 +20,7 @@ _CLOCK_SLACK_MS = 5_000
 
 async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
     async with workspace_of(engine).turn():
-        log = await KeptLog.of(engine, queue)
+        log = await QueueLog.of(engine, queue)
         now, asked = log.now, log.ms_of(time)
         if asked < log.earliest:
             raise log.too_early()
@@ -37,6 +37,6 @@ async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
         while events := expire(state, moment):
             for event in events:
                 evolve(state, event, moment)
-            state.keep()
+            state.commit()
             await asyncio.sleep(0)
         return summary_in_wall_time(summarize(state, moment), log.skew)

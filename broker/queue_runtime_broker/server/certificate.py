@@ -114,15 +114,15 @@ def _generate(names: list[x509.GeneralName]) -> bytes:
 
 def _write(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
     """Whole or not at all. Without `replace`, the first of two servers starting at once wins."""
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    new_message = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(new_message, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
         if not replace:
             # Where the file system has no hard links, renaming has to do.
             with suppress(OSError):
-                os.link(draft, path)
+                os.link(new_message, path)
         if replace or not path.exists():
-            draft.replace(path)
+            new_message.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        new_message.unlink(missing_ok=True)

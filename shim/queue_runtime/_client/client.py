@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Self
 
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._client.health import Health, check
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import batch_of
@@ -17,7 +17,7 @@ from queue_runtime.strategies import SessionStrategy
 class Client:
     """What `connect` returns. Safe to share between tasks."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link = link
 
     def __repr__(self) -> str:

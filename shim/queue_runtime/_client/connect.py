@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Literal
 
 from queue_runtime._client.client import Client
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._client.options import Tls, resolve
 from queue_runtime._middleware.resilience import CircuitBreaker, RetryPolicy
 from queue_runtime._model.clock import Clock
@@ -89,7 +89,7 @@ async def open_client(
     from queue_runtime.telemetry import prometheus
 
     prometheus.register()
-    link = Link(resolve(url, clock=clock, **options), _crypto_config(crypto))
+    link = Connection(resolve(url, clock=clock, **options), _crypto_config(crypto))
     await link.provider()
     return Client(link)
 

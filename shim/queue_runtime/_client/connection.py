@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, cast
 
 from queue_runtime._client.options import Options, resolve
 from queue_runtime._middleware.request_ids import RequestPool
-from queue_runtime._middleware.retry import UNAVAILABLE, DeadlineProvider, GuardedProvider
+from queue_runtime._middleware.retry import UNAVAILABLE, DeadlineProvider, RetryingProvider
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 # on SQS run unchanged.
 BROKER_SCHEMES = ("memory", "sqlite", "postgresql", "postgres", "http", "https")
 
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 # Finalising an inherited connection could close it for the parent too, so none is ever freed.
 _inherited: list[object] = []
 
 
-class Link:
+class Connection:
     capabilities: Capabilities
 
     def __init__(self, options: Options, crypto: CryptoConfig | None) -> None:
@@ -52,11 +52,11 @@ class Link:
         self.clock: Clock = options.provider.clock or SystemClock()
         self.closed = False
         self._start_afresh()
-        _links.add(self)
+        _connections.add(self)
 
     def _start_afresh(self) -> None:
         self.requests = RequestPool()
-        self.guard: GuardedProvider | None = None
+        self.guard: RetryingProvider | None = None
         self._outermost: Provider | None = None
         self._traced: Provider | None = None
         self._opening = asyncio.Lock()
@@ -80,7 +80,7 @@ class Link:
             self._traced = cast(Provider, TracingProvider(provider, self.options.scheme))
         return self._traced
 
-    async def unsealed(self) -> GuardedProvider:
+    async def unsealed(self) -> RetryingProvider:
         """With retries and the breaker, but bodies pass as they are. `.inner` has neither."""
         await self.provider()
         assert self.guard is not None
@@ -122,10 +122,10 @@ class Link:
                 self.capabilities = self._outermost.capabilities
             return self._outermost
 
-    def _guarded(self, provider: Provider) -> GuardedProvider:
+    def _guarded(self, provider: Provider) -> RetryingProvider:
         options = self.options
         if options.deadline is None:
-            return GuardedProvider(provider, options.retry, options.circuit_breaker)
+            return RetryingProvider(provider, options.retry, options.circuit_breaker)
         return DeadlineProvider(provider, options.retry, options.circuit_breaker, options.deadline)
 
     def _sealed(self, provider: Provider) -> Provider:
@@ -136,7 +136,7 @@ class Link:
         return SealingProvider(provider, self.crypto, self.clock)
 
 
-def link_of(client: Client) -> Link:
+def connection_of(client: Client) -> Connection:
     return client._link
 
 
@@ -191,7 +191,7 @@ def _opener(scheme: str) -> OpenProvider:
 
 
 def _forget_inherited_providers() -> None:
-    for link in _links:
+    for link in _connections:
         _inherited.append(link._outermost)
         link._start_afresh()
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._middleware.resilience import CircuitState
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._providers.protocol import Provider
@@ -71,7 +71,7 @@ class Health:
     clock_warning: str | None = None
 
 
-async def check(link: Link, names: Sequence[str] | None) -> Health:
+async def check(link: Connection, names: Sequence[str] | None) -> Health:
     latency = failure = clock_warning = None
     queues: list[QueueHealth] = []
     try:
@@ -109,7 +109,7 @@ async def check(link: Link, names: Sequence[str] | None) -> Health:
     )
 
 
-async def _crypto_error(link: Link) -> str | None:
+async def _crypto_error(link: Connection) -> str | None:
     try:
         await link.check_crypto()
     except QueueError as error:
@@ -140,7 +140,7 @@ def _described(error: QueueError) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _resources(link: Link) -> Resources:
+def _resources(link: Connection) -> Resources:
     try:
         memory = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:

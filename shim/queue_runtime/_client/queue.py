@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._client.receivers import (
     DeadLetters,
     Receiver,
@@ -35,7 +35,9 @@ from queue_runtime.strategies import SessionStrategy, session_id_for
 class Queue(Receiver):
     """What `client.queue(name)` returns. Safe to share between tasks."""
 
-    def __init__(self, link: Link, name: str, session_strategy: SessionStrategy | None) -> None:
+    def __init__(
+        self, link: Connection, name: str, session_strategy: SessionStrategy | None
+    ) -> None:
         super().__init__(link, Source(link.full_name(name)))
         if session_strategy is not None and not callable(session_strategy):
             raise InvalidArgument(

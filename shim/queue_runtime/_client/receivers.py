@@ -6,7 +6,7 @@ from datetime import datetime
 from time import monotonic
 from typing import Any, Self
 
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._model import validation
 from queue_runtime._model.limits import (
     MAX_BATCH_MESSAGES,
@@ -60,7 +60,7 @@ def _check_locked(message: object) -> None:
 
 
 class Receiver:
-    def __init__(self, link: Link, source: Source) -> None:
+    def __init__(self, link: Connection, source: Source) -> None:
         self._link = link
         self._source = source
 
@@ -161,7 +161,7 @@ class DeadLetters(Receiver):
 class Session(Receiver):
     """A held session. Leaving `async with` closes it; an exception abandons what is unsettled."""
 
-    def __init__(self, link: Link, queue: str, lock: SessionLock) -> None:
+    def __init__(self, link: Connection, queue: str, lock: SessionLock) -> None:
         super().__init__(link, Source(queue, session=lock))
         self._lock = lock
         self._closed = False

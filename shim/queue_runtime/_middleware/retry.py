@@ -58,7 +58,7 @@ def _doubt(error: QueueError) -> int:
     return isinstance(error, ConnectionFailed) + isinstance(error, OutcomeUnknown)
 
 
-class GuardedProvider:
+class RetryingProvider:
     def __init__(self, inner: Provider, retry: RetryPolicy, breaker: CircuitBreaker | None) -> None:
         self.inner = inner
         self.name = inner.capabilities.provider
@@ -338,7 +338,7 @@ class GuardedProvider:
         await self.inner.close()
 
 
-class DeadlineProvider(GuardedProvider):
+class DeadlineProvider(RetryingProvider):
     """Also gives up on a call after `seconds`, for a provider that would wait longer.
 
     Such a call is not retried: it may yet commit, and the provider would not know the repeat.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from datetime import datetime
 
-from queue_runtime._client.connection import Link
+from queue_runtime._client.connection import Connection
 from queue_runtime._model.clock import Timer
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.uptime import uptime_of
@@ -63,7 +63,7 @@ class Lease:
 class Leases:
     """Renews every held lock a third of the way through. One timer serves them all."""
 
-    def __init__(self, link: Link, queue: str, lock_duration: float | None) -> None:
+    def __init__(self, link: Connection, queue: str, lock_duration: float | None) -> None:
         self.held: set[Lease] = set()
         self.lock_duration = lock_duration
         self._link = link

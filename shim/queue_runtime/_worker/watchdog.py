@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
-from queue_runtime._client.connection import BROKER_SCHEMES, Link
+from queue_runtime._client.connection import BROKER_SCHEMES, Connection
 from queue_runtime._middleware.resilience import RetryPolicy
 from queue_runtime._worker.leases import Lease, Leases
 from queue_runtime.errors import QueueError
@@ -22,7 +22,7 @@ _LONGEST_PAUSE_SECONDS = 1
 
 
 class Standby:
-    def __init__(self, link: Link, leases: Leases) -> None:
+    def __init__(self, link: Connection, leases: Leases) -> None:
         self._options = replace(link.options, retry=RetryPolicy(max_attempts=1))
         self._leases = leases
         self._watched = asyncio.get_running_loop()
@@ -56,7 +56,7 @@ class Standby:
         return [lease for lease in self._leases.held.copy() if lease.renew_at <= now]
 
     async def _stand_in(self, pause: float) -> None:
-        link = Link(self._options, None)
+        link = Connection(self._options, None)
         try:
             while not self._turned and not self._finished.is_set():
                 await asyncio.gather(*(self._renew(link, lease) for lease in self._due()))
@@ -65,7 +65,7 @@ class Standby:
             with suppress(QueueError):
                 await link.close()
 
-    async def _renew(self, link: Link, lease: Lease) -> None:
+    async def _renew(self, link: Connection, lease: Lease) -> None:
         # The worker's own renewal reports a failure once its loop turns again.
         with suppress(QueueError):
             self._leases.extend(lease, await lease.renew_with(await link.provider()))

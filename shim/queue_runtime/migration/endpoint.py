@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self, TypeVar
 
 from queue_runtime._client.client import Client
-from queue_runtime._client.connection import BROKER_SCHEMES, link_of
-from queue_runtime._middleware.retry import GuardedProvider
+from queue_runtime._client.connection import BROKER_SCHEMES, connection_of
+from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.protocol import Request, Source
 from queue_runtime.errors import (
@@ -32,9 +32,9 @@ log = logging.getLogger("queue_runtime.migration")
 
 
 class Side:
-    def __init__(self, client: Client, provider: GuardedProvider, stop: asyncio.Event) -> None:
+    def __init__(self, client: Client, provider: RetryingProvider, stop: asyncio.Event) -> None:
         self.client = client
-        self.link = link_of(client)
+        self.link = connection_of(client)
         self.provider = provider
         self.capabilities = provider.capabilities
         self.name = "the broker" if self.is_broker else provider.capabilities.provider
@@ -46,7 +46,7 @@ class Side:
     async def of(cls, client: Client, stop: asyncio.Event | None = None) -> Self:
         if not isinstance(client, Client):
             raise InvalidArgument(f"expected a Client from connect(), not {type(client).__name__}")
-        return cls(client, await link_of(client).unsealed(), stop or asyncio.Event())
+        return cls(client, await connection_of(client).unsealed(), stop or asyncio.Event())
 
     @property
     def is_broker(self) -> bool:

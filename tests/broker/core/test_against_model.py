@@ -68,7 +68,7 @@ class History:
             self.log.append((self.model.now, msgspec.json.encode(event)))
 
     def core(self, command):
-        caller = cmd.Caller("test", self.random.randbytes(16))
+        caller = cmd.Actor("test", self.random.randbytes(16))
         decision = decide(self.state, command, self.model.now, caller)
         self.apply(decision.events)
         return decision.reply
@@ -117,8 +117,8 @@ class History:
             )
             for _ in range(pick.choice((1, 1, 3, 7)))
         ]
-        drafts = [cmd.Draft(b"", 1, *fields) for fields in batch]
-        reply, expected = self.both(cmd.Send(drafts), lambda: self.model.send(batch))
+        new_messages = [cmd.NewMessage(b"", 1, *fields) for fields in batch]
+        reply, expected = self.both(cmd.Send(new_messages), lambda: self.model.send(batch))
         assert expected == (reply and [(sent.sequence, sent.duplicate) for sent in reply])
 
     def receive(self):
@@ -152,7 +152,7 @@ class History:
         if recent:
             tokens = pick.sample(recent, min(len(recent), pick.choice((1, 1, 2))))
             action, delay = pick.choice([*Action, Action.ABANDON]), pick.choice((0, 25))
-            command = cmd.Settle(tokens, action, delay, cmd.Note(b"", pick.choice("xy")))
+            command = cmd.Settle(tokens, action, delay, cmd.Amendment(b"", pick.choice("xy")))
             self.both(command, lambda: self.model.settle(tokens, action.value, delay))
 
     def renew(self):
@@ -217,5 +217,5 @@ def test_rolling_back_restores_the_state_exactly(seed):
     for _ in range(60):
         history.step()
     assert differences(before, history.state) != []
-    history.state.roll_back()
+    history.state.rollback()
     assert differences(before, history.state) == []

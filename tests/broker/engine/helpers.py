@@ -3,7 +3,7 @@ import asyncio
 from queue_runtime._providers.protocol import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.content import Content, draft_of
+from queue_runtime_broker.engine.content import Content, encode_content
 from queue_runtime_broker.engine.persistence.verify import verify_store
 
 
@@ -13,8 +13,10 @@ async def make(engine, name="q", **settings):
 
 
 def sending(*bodies, session=None, request=None, **options):
-    drafts = [draft_of(Content(b.encode(), b[:20], session_id=session), **options) for b in bodies]
-    return cmd.Send(drafts, request=request)
+    new_messages = [
+        encode_content(Content(b.encode(), b[:20], session_id=session), **options) for b in bodies
+    ]
+    return cmd.Send(new_messages, request=request)
 
 
 def bodies(deliveries):

@@ -75,7 +75,7 @@ async def test_a_waiter_keeps_its_place_when_its_commit_loses_a_race(start, cloc
     queue = await make(await start(unnotified))
     first = await parked(queue.receive(cmd.Receive(), 60))
     second = await parked(queue.receive(cmd.Receive(), 60))
-    await (await start()).queue("q").run(cmd.ResetKeys())
+    await (await start()).queue("q").run(cmd.ResetDuplicates())
     await queue.run(sending("a"))
     await settle_down()
     assert (first.done(), second.done()) == (True, False)

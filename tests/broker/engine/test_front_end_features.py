@@ -10,7 +10,7 @@ from queue_runtime.errors import LockLost, QueueDisabled, QueueFull
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions import guards
 from queue_runtime_broker.core.decisions import sending as admission
-from queue_runtime_broker.engine.content import Content, draft_of, note_of
+from queue_runtime_broker.engine.content import Content, encode_amendment, encode_content
 from tests.broker.engine.helpers import (
     bodies,
     faults,
@@ -63,10 +63,10 @@ async def test_changed_properties_accumulate_and_a_redrive_clears_the_reason(eng
     queue = await make(engine)
     await queue.run(sending("a"))
     notes = (
-        (Action.ABANDON, note_of(properties={"x": 1})),
+        (Action.ABANDON, encode_amendment(properties={"x": 1})),
         (
             Action.DEAD_LETTER,
-            note_of("Bad", "very", {"y": b"2"}),
+            encode_amendment("Bad", "very", {"y": b"2"}),
         ),
     )
     for action, note in notes:
@@ -90,7 +90,7 @@ async def test_each_duplicate_key_has_its_own_window_and_a_reset_forgets_them(en
     assert [await duplicate(key) for key in (short, long, short, long)] == [0, 0, 1, 1]
     clock.advance(1)
     assert [await duplicate(key) for key in (short, long)] == [False, True]
-    await queue.run(cmd.ResetKeys())
+    await queue.run(cmd.ResetDuplicates())
     assert not await duplicate(long)
 
 
@@ -145,7 +145,7 @@ async def test_a_forwarding_loop_ends_in_the_dead_letters(engine):
 async def test_a_transfer_is_all_or_nothing(engine):
     source, target = await make(engine), await make(engine, "target", max_messages=1)
     await source.run(sending("a", "b"))
-    moves = [(d.entry, draft_of(d.content)) for d in await source.peek(cmd.Front(2))]
+    moves = [(d.entry, encode_content(d.content)) for d in await source.peek(cmd.PeekNext(2))]
     with pytest.raises(QueueFull):
         await engine.transfer("q", "target", moves)
     await source.receive(cmd.Receive())
@@ -179,7 +179,7 @@ async def test_raising_a_queues_ttl_saves_the_waiting_messages_that_have_none_of
 ):
     queue = await make(engine, ttl_ms=10_000)
     await queue.run(sending("inherits"))
-    await queue.run(cmd.Send([draft_of(Content(b"own", "own", ttl_ms=5_000))]))
+    await queue.run(cmd.Send([encode_content(Content(b"own", "own", ttl_ms=5_000))]))
     await engine.update_queue("q", lambda settings: replace(settings, ttl_ms=20_000))
     clock.advance(19)
     assert await held(queue) == ["inherits"]

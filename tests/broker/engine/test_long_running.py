@@ -7,9 +7,9 @@ import pytest
 
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown, QueueError
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.tokens import session_key
+from queue_runtime_broker.core.tokens import session_hash
 from queue_runtime_broker.engine.commit.round import Round
-from queue_runtime_broker.engine.content import Content, draft_of
+from queue_runtime_broker.engine.content import Content, encode_content
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
 from tests.broker.engine.test_mishaps import HookedStore, in_virtual_time, raising
 
@@ -23,8 +23,8 @@ def store(clock, database):
 async def test_an_idle_queue_with_frequent_deadlines_is_not_reloaded(engine, store):
     await engine.start()
     queue = await make(engine)
-    drafts = [draft_of(Content(b"", f"m{n}"), delay_ms=n * 2000) for n in range(1, 60)]
-    await queue.run(cmd.Send(drafts))
+    new_messages = [encode_content(Content(b"", f"m{n}"), delay_ms=n * 2000) for n in range(1, 60)]
+    await queue.run(cmd.Send(new_messages))
     loads = []
 
     async def note_load():
@@ -43,7 +43,7 @@ async def test_a_standby_keeps_nothing_of_the_groups_that_it_has_followed(engine
         await queue.run(sending("a", session=f"group {number}"))
         await queue.run(settling(await queue.receive(cmd.Receive(grouped=True))))
     await settle_down()
-    key = session_key("group 7")
+    key = session_hash("group 7")
     assert not [found for found in gc.get_objects() if type(found) is set and key in found]
 
 

@@ -199,8 +199,8 @@ async def test_a_cancelled_send_keeps_no_body_while_the_database_stalls(start, s
 
     queue, gate = await make(await start(store)), asyncio.Event()
     store.before["find_queue"] = gate.wait
-    command = cmd.Send(Drafts(sending("a").drafts))
-    kept, send = weakref.ref(command.drafts), asyncio.create_task(queue.run(command))
+    command = cmd.Send(Drafts(sending("a").new_messages))
+    kept, send = weakref.ref(command.new_messages), asyncio.create_task(queue.run(command))
     await settle_down()
     send.cancel()
     await asyncio.wait([send])

@@ -4,7 +4,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._model.clock import ManualClock
 from tests.support.native import unique
 
@@ -14,7 +14,7 @@ class Rig:
 
     def __init__(self, client, clock):
         self.client, self.clock = client, clock
-        self.provider = link_of(client).guard.inner
+        self.provider = connection_of(client).guard.inner
         self.engine = self.provider.engine
 
     def tick(self, seconds=1):

@@ -40,7 +40,7 @@ class Node:
         replica = self.stream.replica
         for _ in range(2):  # The first may find a snapshot of an earlier row under way.
             await self.engine.maintain()
-        (row,) = await self.store.read_log(replica.stream, 1, 1)
+        (row,) = await self.store.read_log(replica.stream_id, 1, 1)
         assert row.head == replica.head
 
     async def faults(self):

@@ -45,8 +45,8 @@ async def is_stuck(task):
 def empty_append(node, time=None):
     """A sound row with no events, to follow the node's head."""
     replica = node.stream.replica
-    row = log.row_after(replica.stream, replica.head, time or node.store.now(), b"id", [])
-    return Append(replica.stream, replica.head, row)
+    row = log.row_after(replica.stream_id, replica.head, time or node.store.now(), b"id", [])
+    return Append(replica.stream_id, replica.head, row)
 
 
 class TestRule1Append:
@@ -72,7 +72,7 @@ class TestRule1Append:
     async def test_pruning_snapshots_and_deletion_take_the_lock(self, url, node, monkeypatch):
         waiter, holder = await join(await node(url), await node(url))
         await send(waiter, "kept")
-        store, stream = waiter.store, waiter.stream.replica.stream
+        store, stream = waiter.store, waiter.stream.replica.stream_id
         base = await write_snapshot(store, waiter.stream.replica, 1)
         async with holder.store.locked([stream]):
             monkeypatch.setattr(common, "LOCK_WAIT_SECONDS", 0.02)
@@ -94,7 +94,7 @@ class TestRule1Append:
     ):
         waiter, frozen = await join(await node(postgres_url), await node(postgres_url))
         await waiter.client.create_queue(qr.QueueDefinition("other"))
-        stream = waiter.stream.replica.stream
+        stream = waiter.stream.replica.stream_id
         async with frozen.store.locked([stream]):
             sending = asyncio.create_task(send(waiter, "first"))
             assert await is_stuck(sending)
@@ -177,7 +177,7 @@ class TestRule3DoubtfulCommit:
         other = await node(postgres_url)
         fault = proxy.delay_request(b"the body")
         await other.orders.stats()
-        async with other.store.locked([other.stream.replica.stream]) as transaction:
+        async with other.store.locked([other.stream.replica.stream_id]) as transaction:
             sending = asyncio.create_task(send(cut_off, "the body"))
             await fault.struck.wait()
             await transaction.commit([empty_append(other)])
@@ -264,7 +264,7 @@ class TestRule5StreamIds:
         behind, other = await join(await node(url), await node(url))
         await send(behind, "old", "old and cached")
         (old,) = await behind.orders.receive()
-        old_stream = behind.stream.replica.stream
+        old_stream = behind.stream.replica.stream_id
         await other.client.delete_queue("orders")
         await join(other)
         await send(other, "new", "newer")
@@ -274,7 +274,7 @@ class TestRule5StreamIds:
         with pytest.raises(qr.LockLost):
             await behind.orders.complete(old)
         assert [message.text for message in await behind.orders.receive()] == ["newer"]
-        assert behind.stream.replica.stream != old_stream
+        assert behind.stream.replica.stream_id != old_stream
         await other.engine.maintain()
         left = await sql(url, f"SELECT type FROM qrt_events WHERE stream = {old_stream}")
         assert left == [("deleted",)]

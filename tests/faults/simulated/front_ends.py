@@ -105,7 +105,7 @@ class FrontEndClient(Client):
     async def receive_and_delete(self, source, wait, holder=None):
         history, most = self._history, self._weather.choice((1, 2))
         held, call = source.session, history.begin()
-        key = held and cmd.SessionKey(held.session_id, bytes.fromhex(held.token))
+        key = held and cmd.SessionLock(held.session_id, bytes.fromhex(held.token))
 
         def once(_):
             command = cmd.Receive(most, dead=source.dead_letters, session=key, consume=True)

@@ -6,7 +6,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client import queue as queues
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from tests.support.client_faults import Faults, eventually
 from tests.support.workers import new_queue
 
@@ -64,7 +64,9 @@ async def test_a_batch_is_bounded_in_bytes(queue_client, monkeypatch):
 
 async def test_an_atomic_batch_needs_the_capability(queue_client):
     unsupported = {"atomic_batch": "send them one by one"}
-    link_of(queue_client).capabilities = qr.Capabilities("x", limits={}, unsupported=unsupported)
+    connection_of(queue_client).capabilities = qr.Capabilities(
+        "x", limits={}, unsupported=unsupported
+    )
     with pytest.raises(qr.Unsupported, match="one by one"):
         await queue_client.queue("jobs").send_batch(["a"], atomic=True)
 

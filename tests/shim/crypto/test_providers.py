@@ -8,7 +8,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from tests.contract import targets
 from tests.support.crypto import copy_of, flipped, one_key
 
@@ -42,7 +42,7 @@ async def connect(target):
 
 async def without_keys(client):
     """A view of the same connection, since a second `memory://` would be another broker."""
-    link = link_of(client)
+    link = connection_of(client)
     view = type(link)(link.options, None)
     view._outermost = view.guard = await link.unsealed()
     view.capabilities = link.capabilities

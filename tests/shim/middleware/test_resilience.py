@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._middleware import retry as guarded
 from tests.support.client_faults import Faults, eventually
 from tests.support.server import ServerProcess
@@ -35,7 +35,7 @@ def faults(queue_client, queue):
 
 @pytest.fixture
 def circuit(queue_client, queue_clock):
-    circuit = link_of(queue_client).guard.circuit
+    circuit = connection_of(queue_client).guard.circuit
     circuit._now = queue_clock.now
     return circuit
 
@@ -175,7 +175,7 @@ async def test_a_server_that_never_answers_times_out(scheme):
 async def test_a_locked_database_times_out_and_the_call_is_not_repeated(tmp_path):
     async with qr.connect(f"sqlite:///{tmp_path}/q.db", timeout=60) as client:
         queue, faults = await new_queue(client), Faults(client)
-        link_of(client).guard._seconds = 0.2
+        connection_of(client).guard._seconds = 0.2
         with closing(sqlite3.connect(tmp_path / "q.db")) as other:
             other.execute("BEGIN IMMEDIATE")
             with pytest.raises(qr.OutcomeUnknown, match="did not answer"):

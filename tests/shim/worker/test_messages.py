@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._worker import message_loop
 from tests.support.client_faults import Faults, eventually
 from tests.support.workers import drained, new_queue, working
@@ -138,7 +138,7 @@ async def test_without_abandon_delay_the_worker_holds_the_message_but_no_handler
     queue_client, queue, queue_clock
 ):
     lacking = qr.Capabilities("x", limits={}, unsupported={"abandon_delay": "", "release": ""})
-    link_of(queue_client).capabilities = lacking
+    connection_of(queue_client).capabilities = lacking
     seen = []
 
     async def handle(message):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from queue_runtime import Client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._model.history import (
     HistoryEvent,
     HistoryPage,
@@ -70,7 +70,7 @@ async def _print_events(
 ) -> bool:
     """Whether there were any."""
     table = output.Table(["time", "event", "sequence", "message_id", "session", "by", "details"])
-    link, found = link_of(client), False
+    link, found = connection_of(client), False
     async for page in (_followed if follow else pages)(
         await link.unsealed(), link.full_name(queue), query
     ):
@@ -125,7 +125,7 @@ def replay(
     """Send completed messages again, in the order in which they were first sent."""
 
     async def send(client: Client) -> int:
-        link = link_of(client)
+        link = connection_of(client)
         target = None if to is None else link.full_name(to)
         query = ReplayQuery(since, until, session, target, dry_run, start)
         table, count = output.Table(["sequence", "message_id", "session"]), 0

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from queue_runtime import Client, QueueDefinition
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._client.options import Options
 from queue_runtime.errors import OutcomeUnknown
 from queue_runtime_broker.cli.support.output import Failure
@@ -23,7 +23,7 @@ async def change_settings(
 
     # This also has the client report a bad value, or a broker that is away, in its usual words.
     wanted = changed(await client.get_queue(queue))
-    link = link_of(client)
+    link = connection_of(client)
     name, provider = link.full_name(queue), (await link.unsealed()).inner
     if link.options.scheme in ("http", "https"):
         await _patch(link.options, name, changes)

@@ -6,23 +6,23 @@ from itertools import islice, takewhile
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import (
-    Caller,
+    Actor,
     Configure,
     Decision,
     Delete,
     Describe,
     FindDeadLetters,
+    MoveOut,
     Purge,
     Redrive,
-    ResetKeys,
+    ResetDuplicates,
     Summary,
-    Take,
 )
 from queue_runtime_broker.core.decisions.guards import (
     LAST_SEQUENCE,
     check_max_messages,
     find_all,
-    in_line,
+    in_order,
 )
 from queue_runtime_broker.core.decisions.settling import dead_letter
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -31,8 +31,8 @@ from queue_runtime_broker.core.state.records import (
     DELAYED,
     ENTRY,
     LOCKED,
+    MAIN_SUBQUEUE,
     NUMBER,
-    PLAIN_LANE,
     READY,
     SCHEDULED,
     Entry,
@@ -44,18 +44,20 @@ _SEARCHED_FOR_OLDEST = 100
 _SEARCHED_FOR_REASON = 2_000
 
 
-def configure(state: QueueState, command: Configure, now: int, caller: Caller) -> Decision[None]:
+def configure(state: QueueState, command: Configure, now: int, actor: Actor) -> Decision[None]:
     if state.totals.created_at and command.settings.sessions != state.settings.sessions:
         raise InvalidArgument("sessions cannot be turned on or off; create another queue")
     return Decision([ev.Configured(command.settings)], None)
 
 
-def delete(state: QueueState, command: Delete, now: int, caller: Caller) -> Decision[None]:
+def delete(state: QueueState, command: Delete, now: int, actor: Actor) -> Decision[None]:
     return Decision([ev.Deleted()], None)
 
 
-def reset_keys(state: QueueState, command: ResetKeys, now: int, caller: Caller) -> Decision[None]:
-    return Decision([ev.KeysReset()], None)
+def reset_duplicates(
+    state: QueueState, command: ResetDuplicates, now: int, actor: Actor
+) -> Decision[None]:
+    return Decision([ev.DuplicatesReset()], None)
 
 
 def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
@@ -65,7 +67,7 @@ def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
 
 
 def find_dead_letters(
-    state: QueueState, command: FindDeadLetters, now: int, caller: Caller
+    state: QueueState, command: FindDeadLetters, now: int, actor: Actor
 ) -> Decision[tuple[list[int], int | None]]:
     keys = [key for key, reason in state.reasons.values.items() if reason.label == command.reason]
     found: list[int] = []
@@ -79,7 +81,7 @@ def find_dead_letters(
     return Decision([], (found, None))
 
 
-def purge(state: QueueState, command: Purge, now: int, caller: Caller) -> Decision[int]:
+def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision[int]:
     check_max_messages(command.limit)
     if command.sequences is None:
         entries = _between(state.dead if command.dead else state.messages, 0, command.below)
@@ -90,7 +92,7 @@ def purge(state: QueueState, command: Purge, now: int, caller: Caller) -> Decisi
     return Decision([ev.Removed(sequences, "purged")] if sequences else [], len(sequences))
 
 
-def redrive(state: QueueState, command: Redrive, now: int, caller: Caller) -> Decision[list[int]]:
+def redrive(state: QueueState, command: Redrive, now: int, actor: Actor) -> Decision[list[int]]:
     if command.sequences is None:
         entries = _between(state.dead, command.start, command.below)
     else:
@@ -100,7 +102,7 @@ def redrive(state: QueueState, command: Redrive, now: int, caller: Caller) -> De
     return Decision([ev.Redriven(sequences)] if sequences else [], sequences)
 
 
-def take(state: QueueState, command: Take, now: int, caller: Caller) -> Decision[bool]:
+def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Decision[bool]:
     found = find_all(state, [entry.sequence for entry in command.seen])
     if list(found.values()) != list(command.seen) or any(e.status != READY for e in command.seen):
         return Decision([], False)
@@ -110,7 +112,7 @@ def take(state: QueueState, command: Take, now: int, caller: Caller) -> Decision
     return Decision(refusal.events, True, refusal.writes)
 
 
-def describe(state: QueueState, command: Describe, now: int, caller: Caller) -> Decision[Summary]:
+def describe(state: QueueState, command: Describe, now: int, actor: Actor) -> Decision[Summary]:
     return Decision([], summarize(state, now))
 
 
@@ -123,7 +125,7 @@ def summarize(state: QueueState, now: int) -> Summary:
         scheduled=totals.statuses[SCHEDULED] + totals.statuses[DELAYED],
         deferred=totals.statuses[DEFERRED],
         dead_lettered=state.dead.count,
-        sessions=state.session_keys.count,
+        sessions=state.session_index.count,
         size=totals.size,
         next_sequence=totals.next_sequence,
         oldest_enqueued_at=_oldest_enqueued_at(state),
@@ -142,6 +144,6 @@ def _oldest_enqueued_at(state: QueueState) -> int | None:
     """Among the earliest sent and the next to be served: near enough, at a fixed cost."""
     earliest = islice(_between(state.messages, 0, None), _SEARCHED_FOR_OLDEST)
     waiting = [entry for entry in earliest if entry.status <= DELAYED]
-    turn = state.turns.first()
-    waiting += islice(in_line(state, turn[9:] if turn else PLAIN_LANE, READY, 1), 1)
+    turn = state.session_queue.first()
+    waiting += islice(in_order(state, turn[9:] if turn else MAIN_SUBQUEUE, READY, 1), 1)
     return min((entry.enqueued_at for entry in waiting), default=None)

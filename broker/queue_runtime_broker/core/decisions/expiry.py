@@ -4,7 +4,7 @@ from itertools import islice
 
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.decisions.guards import locked_in_session
-from queue_runtime_broker.core.decisions.settling import failed
+from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     EXPIRED_REASON,
@@ -53,7 +53,7 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
     if activated:
         events.append(ev.Activated(activated))
     if reprieved:
-        events.append(ev.Reprieved(reprieved, ttl))
+        events.append(ev.TtlExtended(reprieved, ttl))
     if expired and state.settings.dead_letter_on_expiry:
         events.append(ev.DeadLettered(expired, EXPIRED_REASON))
     elif expired:
@@ -64,4 +64,6 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
 def _locks_expired(state: QueueState, entries: list[Entry]) -> list[ev.Event]:
     if not entries:
         return []
-    return failed(state, entries, ev.LockExpired([entry.sequence for entry in entries]))
+    return with_dead_lettering(
+        state, entries, ev.LockExpired([entry.sequence for entry in entries])
+    )

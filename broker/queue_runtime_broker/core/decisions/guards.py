@@ -5,11 +5,11 @@ from typing import Any
 
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import InvalidArgument, QueueDisabled, QueueFull, SessionLockLost
-from queue_runtime_broker.core.commands import Caller, Command, SessionKey
+from queue_runtime_broker.core.commands import Actor, Command, SessionLock
 from queue_runtime_broker.core.settings import MAX_SESSIONS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import LOCKED, Entry, Session
-from queue_runtime_broker.core.tokens import lock_digest, session_key
+from queue_runtime_broker.core.tokens import lock_digest, session_hash
 
 LONGEST_MS = limits.MAX_DURATION_SECONDS * 1000
 LAST_SEQUENCE = 2**63 - 1
@@ -32,7 +32,7 @@ def check_receiving(state: QueueState) -> None:
 def check_session_room(state: QueueState, session_ids: Sequence[str]) -> None:
     room = MAX_SESSIONS - len(state.sessions.values)
     if len(session_ids) > room and (
-        len(set(map(session_key, session_ids)) - state.sessions.values.keys()) > room
+        len(set(map(session_hash, session_ids)) - state.sessions.values.keys()) > room
     ):
         raise QueueFull(f"the queue has {MAX_SESSIONS:,} sessions, which is the limit")
 
@@ -45,11 +45,11 @@ def lock_end(state: QueueState, lock_ms: int | None, now: int) -> int:
     )
 
 
-def token_seed(command: Command[Any], caller: Caller) -> bytes:
+def token_seed(command: Command[Any], actor: Actor) -> bytes:
     """The log keeps a request's salt but not its slot, so only the asker can remake the tokens."""
     if command.request is None:
-        return caller.salt
-    return caller.salt + command.request.slot.encode(errors="surrogatepass")
+        return actor.salt
+    return actor.salt + command.request.slot.encode(errors="surrogatepass")
 
 
 def find_all(state: QueueState, sequences: Sequence[int]) -> dict[int, Entry | None]:
@@ -57,8 +57,8 @@ def find_all(state: QueueState, sequences: Sequence[int]) -> dict[int, Entry | N
     return {n: state.find(n) if 0 < n <= LAST_SEQUENCE else None for n in sequences}
 
 
-def held_session(state: QueueState, held: SessionKey) -> tuple[bytes, Session]:
-    key = session_key(held.session_id)
+def held_session(state: QueueState, held: SessionLock) -> tuple[bytes, Session]:
+    key = session_hash(held.session_id)
     session = state.sessions.get(key)
     if session is None or session.lock != lock_digest(held.token):
         raise SessionLockLost(
@@ -67,12 +67,12 @@ def held_session(state: QueueState, held: SessionKey) -> tuple[bytes, Session]:
     return key, session
 
 
-def in_line(
-    state: QueueState, lane: bytes, status: int, step: int = 16, before: int | None = None
+def in_order(
+    state: QueueState, subqueue: bytes, status: int, step: int = 16, before: int | None = None
 ) -> Iterator[Entry]:
     """A lane's messages in order, up to the rank `before`, looked up `step` at a time."""
-    prefix, start = lane + bytes((status,)), b""
-    while lines := state.lines.following(prefix, start, step):
+    prefix, start = subqueue + bytes((status,)), b""
+    while lines := state.ready_index.following(prefix, start, step):
         entries = state.entries([int.from_bytes(line[21:]) for line in lines])
         if before is not None and entries[-1].rank >= before:
             yield from (entry for entry in entries if entry.rank < before)
@@ -82,4 +82,4 @@ def in_line(
 
 
 def locked_in_session(state: QueueState, key: bytes) -> list[Entry]:
-    return list(in_line(state, key, LOCKED))
+    return list(in_order(state, key, LOCKED))

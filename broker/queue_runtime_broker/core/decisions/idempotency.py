@@ -7,98 +7,110 @@ from queue_runtime._model import validation
 from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, Throttled
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Accepted, Caller, Command, Decision
+from queue_runtime_broker.core.commands import Actor, Command, Decision, SendReply
 from queue_runtime_broker.core.decisions import receiving, sessions, settling
-from queue_runtime_broker.core.events import Answered
-from queue_runtime_broker.core.settings import MAX_ANSWERS
+from queue_runtime_broker.core.events import OutcomeRecorded
+from queue_runtime_broker.core.settings import MAX_OUTCOMES
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import Answer
+from queue_runtime_broker.core.state.records import Outcome
 from queue_runtime_broker.core.tokens import name_digest
+
+_STORED_NAMES: dict[type, str] = {
+    cmd.Send: "Send",
+    cmd.CancelScheduled: "CancelScheduled",
+    cmd.Receive: "Receive",
+    cmd.Settle: "Settle",
+    cmd.AcceptSession: "AcceptSession",
+    cmd.SetSessionState: "SetSessionState",
+}
+"""The commands that can carry a request. Logged slots are hashed from these names."""
 
 
 @lru_cache(maxsize=4096)
-def slot_of(kind: type, caller: str, name: str) -> bytes:
+def slot_of(kind: type, actor: str, name: str) -> bytes:
     """No caller, and no other kind of command, can reach this slot's outcome."""
-    return name_digest(f"{kind.__name__} {caller}", name)
+    return name_digest(f"{_STORED_NAMES[kind]} {actor}", name)
 
 
-def earlier_answer(state: QueueState, slot: bytes, request: Request, now: int) -> Answer | None:
+def earlier_outcome(state: QueueState, slot: bytes, request: Request, now: int) -> Outcome | None:
     validation.whole_number("a request's number", request.number, 0, 2**63 - 1)
-    answer = state.answers.get(slot)
-    if answer is None:
+    outcome = state.outcomes.get(slot)
+    if outcome is None:
         _check_room(state, now)
-    elif answer.until > now and answer.number >= request.number:
-        if answer.number > request.number:
+    elif outcome.until > now and outcome.number >= request.number:
+        if outcome.number > request.number:
             raise InvalidArgument("a later request has superseded this one")
-        return answer
+        return outcome
     return None
 
 
 def _check_room(state: QueueState, now: int) -> None:
-    if len(state.answers.values) >= MAX_ANSWERS:
-        oldest = state.answer_expiry.first() or b""
+    if len(state.outcomes.values) >= MAX_OUTCOMES:
+        oldest = state.outcome_expiry.first() or b""
         if int.from_bytes(oldest[:8]) > now:
             raise Throttled(
-                f"the queue remembers {MAX_ANSWERS:,} idempotency keys, which is the limit; "
+                f"the queue remembers {MAX_OUTCOMES:,} idempotency keys, which is the limit; "
                 "each lapses after five minutes"
             )
 
 
-def to_remember(
-    slot: bytes, number: int, command: Command[Any], reply: Any, caller: Caller
-) -> list[Answered]:
+def outcome_events(
+    slot: bytes, number: int, command: Command[Any], reply: Any, actor: Actor
+) -> list[OutcomeRecorded]:
     if reply is None:
-        return [Answered(slot, number)] if not isinstance(command, cmd.AcceptSession) else []
+        return [OutcomeRecorded(slot, number)] if not isinstance(command, cmd.AcceptSession) else []
     if isinstance(command, cmd.Send):
         signed = [-sent.sequence if sent.duplicate else sent.sequence for sent in reply]
-        return [Answered(slot, number, tuple(signed))]
+        return [OutcomeRecorded(slot, number, tuple(signed))]
     if isinstance(command, cmd.Receive) and reply and not command.consume:
-        sequences = tuple([grant.entry.sequence for grant in reply])
-        return [Answered(slot, number, sequences, caller.salt)]
+        sequences = tuple([ref.entry.sequence for ref in reply])
+        return [OutcomeRecorded(slot, number, sequences, actor.salt)]
     if isinstance(command, cmd.AcceptSession):
-        return [Answered(slot, number, (), caller.salt, reply.key.session_id)]
+        return [OutcomeRecorded(slot, number, (), actor.salt, reply.key.session_id)]
     return []
 
 
 def repeat(
-    state: QueueState, command: Command[Any], now: int, slot: bytes, answer: Answer
+    state: QueueState, command: Command[Any], now: int, slot: bytes, outcome: Outcome
 ) -> Decision[Any] | None:
     """None if the locks that the first reply gave have ended, so that it is decided afresh."""
     if isinstance(command, cmd.Send):
-        if len(answer.values) != len(command.drafts):
+        if len(outcome.values) != len(command.new_messages):
             raise InvalidArgument("this idempotency key was used for a batch of another size")
-        return Decision([], [Accepted(abs(value), value < 0) for value in answer.values])
+        return Decision([], [SendReply(abs(value), value < 0) for value in outcome.values])
     if not isinstance(command, (cmd.Receive, cmd.AcceptSession)):
         return Decision([], None)
-    again = _locks_again(state, command, now, answer)
-    if again is not None and again.reply and not answer.repeated:
-        facts = answer.number, answer.values, answer.salt, answer.session
-        again.events.append(Answered(slot, *facts, repeated=True))
+    again = _locks_again(state, command, now, outcome)
+    if again is not None and again.reply and not outcome.repeated:
+        facts = outcome.number, outcome.values, outcome.salt, outcome.session
+        again.events.append(OutcomeRecorded(slot, *facts, repeated=True))
     return again
 
 
 def _locks_again(
-    state: QueueState, command: cmd.Receive | cmd.AcceptSession, now: int, answer: Answer
+    state: QueueState, command: cmd.Receive | cmd.AcceptSession, now: int, outcome: Outcome
 ) -> Decision[Any] | None:
-    if not answer.values and answer.session is None:
+    if not outcome.values and outcome.session is None:
         return None  # It was withdrawn.
     if isinstance(command, cmd.AcceptSession):
-        return sessions.accept_again(state, command, now, answer)
-    return receiving.receive_again(state, command, now, answer)
+        return sessions.accept_again(state, command, now, outcome)
+    return receiving.receive_again(state, command, now, outcome)
 
 
-def withdraw(state: QueueState, command: cmd.Withdraw, now: int, caller: Caller) -> Decision[None]:
+def release_undelivered(
+    state: QueueState, command: cmd.ReleaseUndelivered, now: int, actor: Actor
+) -> Decision[None]:
     forgotten = []
-    if request := command.unheard.request:
-        slot = slot_of(type(command.unheard), caller.name, request.slot)
-        answer = state.answers.get(slot)
-        if answer is None or answer.number != request.number or answer.repeated:
+    if request := command.undelivered.request:
+        slot = slot_of(type(command.undelivered), actor.name, request.slot)
+        outcome = state.outcomes.get(slot)
+        if outcome is None or outcome.number != request.number or outcome.repeated:
             return Decision([], None)
-        forgotten.append(Answered(slot, request.number))
+        forgotten.append(OutcomeRecorded(slot, request.number))
     if isinstance(command.undo, cmd.Settle):
-        decision = settling.settle(state, command.undo, now, caller)
+        decision = settling.settle(state, command.undo, now, actor)
     else:
-        decision = sessions.close(state, command.undo, now, caller)
+        decision = sessions.close(state, command.undo, now, actor)
     if decision.events:
         decision.events += forgotten
     return decision

@@ -6,59 +6,61 @@ from itertools import repeat
 
 from queue_runtime.errors import InvalidArgument, LockLost, MessageNotFound
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Caller, Decision, Front, Grant, Peek, Receive
+from queue_runtime_broker.core.commands import Actor, Decision, MessageRef, Peek, PeekNext, Receive
 from queue_runtime_broker.core.decisions.guards import (
     LAST_SEQUENCE,
     check_max_messages,
     check_receiving,
     find_all,
     held_session,
-    in_line,
+    in_order,
     lock_end,
     token_seed,
 )
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
-    DEAD_LANE,
+    DEAD_SUBQUEUE,
     DEFERRED,
     DELAYED,
     ENTRY,
     LOCKED,
+    MAIN_SUBQUEUE,
     MAX_DELIVERIES_REASON,
     NUMBER,
-    PLAIN_LANE,
     READY,
-    Answer,
     Entry,
+    Outcome,
 )
-from queue_runtime_broker.core.tokens import lock_digest, message_tokens, session_key
+from queue_runtime_broker.core.tokens import lock_digest, message_tokens, session_hash
 
 _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
 _CONSUME_LOCK_MS = 60_000
 
 
-def receive(state: QueueState, command: Receive, now: int, caller: Caller) -> Decision[list[Grant]]:
-    return receive_with(state, command, now, partial(message_tokens, token_seed(command, caller)))
+def receive(
+    state: QueueState, command: Receive, now: int, actor: Actor
+) -> Decision[list[MessageRef]]:
+    return receive_with(state, command, now, partial(message_tokens, token_seed(command, actor)))
 
 
 def receive_with(
     state: QueueState, command: Receive, now: int, make_tokens: Callable[[list[int]], list[bytes]]
-) -> Decision[list[Grant]]:
+) -> Decision[list[MessageRef]]:
     check_receiving(state)
     check_max_messages(command.max_messages)
     until = lock_end(state, _CONSUME_LOCK_MS if command.consume else command.lock_ms, now)
-    lane = DEAD_LANE if command.dead else PLAIN_LANE
+    subqueue = DEAD_SUBQUEUE if command.dead else MAIN_SUBQUEUE
     if command.session is not None:
-        lane, session = held_session(state, command.session)
+        subqueue, session = held_session(state, command.session)
         until = session.locked_until
     elif state.settings.sessions and not (command.dead or command.grouped):
         raise InvalidArgument("this queue has sessions: accept a session and receive from that")
 
     events: list[ev.Event] = []
     if command.deferred is not None:
-        taken = _deferred(state, command, lane)
+        taken = _deferred(state, command, subqueue)
     else:
-        taken, spent = _next_in_line(state, lane, command)
+        taken, spent = _next_to_deliver(state, subqueue, command)
         if spent:
             events.append(ev.DeadLettered(spent, MAX_DELIVERIES_REASON))
     if not taken:
@@ -72,58 +74,58 @@ def receive_with(
     tokens = make_tokens(sequences)
     locks = list(map(lock_digest, tokens))
     events.append(ev.Locked(sequences, locks, 0 if command.session else until))
-    return Decision(events, list(map(Grant, taken, tokens, repeat(until))))
+    return Decision(events, list(map(MessageRef, taken, tokens, repeat(until))))
 
 
 def receive_again(
-    state: QueueState, command: Receive, now: int, answer: Answer
-) -> Decision[list[Grant]] | None:
+    state: QueueState, command: Receive, now: int, outcome: Outcome
+) -> Decision[list[MessageRef]] | None:
     """The first reply with its locks restarted, or None if any of them has ended.
 
     In a session, which nobody else can take from, it is those that have not ended.
     """
-    seed = token_seed(command, Caller(salt=answer.salt))
+    seed = token_seed(command, Actor(salt=outcome.salt))
     if command.session is None:
         until = lock_end(state, command.lock_ms, now)
     else:
         until = held_session(state, command.session)[1].locked_until
-    grants = []
-    for sequence, token in zip(answer.values, message_tokens(seed, answer.values), strict=True):
+    refs = []
+    for sequence, token in zip(outcome.values, message_tokens(seed, outcome.values), strict=True):
         entry = state.find(sequence)
         if entry is not None and entry.status == LOCKED and entry.lock == lock_digest(token):
-            grants.append(Grant(entry, token, until))
+            refs.append(MessageRef(entry, token, until))
         elif command.session is None:
             return None
-    if not grants:
+    if not refs:
         # This copy may be late, and heard by nobody. If it took more, those would be overtaken.
         raise LockLost("the messages that this request received are no longer locked")
-    return Decision([] if command.session else [ev.Renewed(list(answer.values), until)], grants)
+    return Decision([] if command.session else [ev.Renewed(list(outcome.values), until)], refs)
 
 
-def _servable(state: QueueState, lane: bytes, step: int) -> Iterable[Entry]:
+def _servable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
     """What may be handed out now, in order."""
-    if lane == DEAD_LANE or not state.settings.sessions:
-        return in_line(state, lane, READY, step)
-    if lane != PLAIN_LANE:
-        return in_line(state, lane, READY, step, state.first_rank(lane, DELAYED))
+    if subqueue == DEAD_SUBQUEUE or not state.settings.sessions:
+        return in_order(state, subqueue, READY, step)
+    if subqueue != MAIN_SUBQUEUE:
+        return in_order(state, subqueue, READY, step, state.first_rank(subqueue, DELAYED))
     return _across_sessions(state, step)
 
 
 def _across_sessions(state: QueueState, step: int) -> Iterator[Entry]:
-    for turn in state.turns.scan():
+    for turn in state.session_queue.scan():
         key = turn[9:]
         barrier = min(state.first_rank(key, DELAYED), state.first_rank(key, LOCKED))
-        yield from in_line(state, key, READY, step, barrier)
+        yield from in_order(state, key, READY, step, barrier)
 
 
-def _next_in_line(
-    state: QueueState, lane: bytes, command: Receive
+def _next_to_deliver(
+    state: QueueState, subqueue: bytes, command: Receive
 ) -> tuple[list[Entry], list[int]]:
     """The messages to take, and those passed over because they are out of deliveries."""
     most = None if command.dead else state.settings.max_delivery_count
     count, size = command.max_messages, command.max_bytes
     taken, spent = [], []
-    for entry in _servable(state, lane, count):
+    for entry in _servable(state, subqueue, count):
         if most is None or entry.deliveries < most:
             taken.append(entry)
             count, size = count - 1, size - entry.size
@@ -146,32 +148,34 @@ def _up_to(entries: Iterable[Entry], count: int, size: int) -> list[Entry]:
     return taken
 
 
-def _deferred(state: QueueState, command: Receive, lane: bytes) -> list[Entry]:
+def _deferred(state: QueueState, command: Receive, subqueue: bytes) -> list[Entry]:
     taken = []
     for sequence, entry in find_all(state, command.deferred or ()).items():
         if (
             entry is None
             or entry.status != DEFERRED
-            or lane != (DEAD_LANE if entry.dead else entry.session)
+            or subqueue != (DEAD_SUBQUEUE if entry.dead else entry.session)
         ):
             raise MessageNotFound(f"no deferred message here has the sequence number {sequence}")
         taken.append(entry)
     return taken
 
 
-def upcoming(state: QueueState, lane: bytes, count: int, size: int) -> list[Entry]:
-    """What receivers will ask for next in a lane, or with `PLAIN_LANE` across all sessions."""
-    return _up_to(_servable(state, lane, count), count, size)
+def upcoming(state: QueueState, subqueue: bytes, count: int, size: int) -> list[Entry]:
+    """What receivers will ask for next in a lane, or with `MAIN_SUBQUEUE` across all sessions."""
+    return _up_to(_servable(state, subqueue, count), count, size)
 
 
-def front(state: QueueState, command: Front, now: int, caller: Caller) -> Decision[list[Grant]]:
+def peek_next(
+    state: QueueState, command: PeekNext, now: int, actor: Actor
+) -> Decision[list[MessageRef]]:
     check_max_messages(command.max_messages)
-    line = _servable(state, DEAD_LANE if command.dead else PLAIN_LANE, command.max_messages)
+    line = _servable(state, DEAD_SUBQUEUE if command.dead else MAIN_SUBQUEUE, command.max_messages)
     taken = _up_to(line, command.max_messages, command.max_bytes)
-    return Decision([], [Grant(entry) for entry in taken])
+    return Decision([], [MessageRef(entry) for entry in taken])
 
 
-def peek(state: QueueState, command: Peek, now: int, caller: Caller) -> Decision[list[Grant]]:
+def peek(state: QueueState, command: Peek, now: int, actor: Actor) -> Decision[list[MessageRef]]:
     check_max_messages(command.max_messages)
     start = NUMBER.pack(max(0, min(command.start, LAST_SEQUENCE)))
     entries: Iterable[Entry]
@@ -179,10 +183,10 @@ def peek(state: QueueState, command: Peek, now: int, caller: Caller) -> Decision
         found = find_all(state, command.sequences).values()
         entries = (entry for entry in found if entry and entry.dead == command.dead)
     elif command.session_id is not None and not command.dead:
-        members = state.members.scan(session_key(command.session_id), start)
+        members = state.session_messages.scan(session_hash(command.session_id), start)
         entries = filter(None, (state.find(int.from_bytes(member[12:])) for member in members))
     else:
         table = state.dead if command.dead else state.messages
         entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=start))
     taken = _up_to(entries, command.max_messages, command.max_bytes)
-    return Decision([], [Grant(entry) for entry in taken])
+    return Decision([], [MessageRef(entry) for entry in taken])

@@ -12,13 +12,13 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import (
-    Accepted,
-    Caller,
+    Actor,
+    BodyWrite,
     CancelScheduled,
     Decision,
-    Draft,
+    NewMessage,
     Send,
-    Write,
+    SendReply,
 )
 from queue_runtime_broker.core.decisions.guards import (
     LONGEST_MS,
@@ -28,39 +28,41 @@ from queue_runtime_broker.core.decisions.guards import (
 )
 from queue_runtime_broker.core.settings import MAX_DUPLICATE_KEYS
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import KEY, SCHEDULED
+from queue_runtime_broker.core.state.records import DUPLICATE_RECORD, SCHEDULED
 from queue_runtime_broker.core.tokens import name_digest
 
 
-def send(state: QueueState, command: Send, now: int, caller: Caller) -> Decision[list[Accepted]]:
+def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[list[SendReply]]:
     if not state.settings.send_enabled:
         raise QueueDisabled("sending to this queue is turned off")
-    check_batch(command.drafts, "messages", command.max_messages)
+    check_batch(command.new_messages, "messages", command.max_messages)
     first = sequence = state.totals.next_sequence
-    admitted: list[ev.Admitted] = []
-    replies: list[Accepted] = []
-    writes: list[Write] = []
+    admitted: list[ev.SentMessage] = []
+    replies: list[SendReply] = []
+    writes: list[BodyWrite] = []
     placements: list[ev.Event] = []
     new_keys: dict[bytes, tuple[int, int]] = {}
     # A new message must not overtake scheduled ones that are due and still await activation.
     waits_its_turn = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
-    for draft in command.drafts:
-        message = _admit(state, draft, now)
-        if waits_its_turn and not (draft.enqueued_at or draft.deferred or draft.dead_letter):
+    for new_message in command.new_messages:
+        message = _admit(state, new_message, now)
+        if waits_its_turn and not (
+            new_message.enqueued_at or new_message.deferred or new_message.dead_letter
+        ):
             message.due = message.due or now
         if message.keys:
-            if original := _original(state, message, len(draft.keys), new_keys, now):
-                replies.append(Accepted(original, True))
+            if original := _original(state, message, len(new_message.keys), new_keys, now):
+                replies.append(SendReply(original, True))
                 continue
             for digest, _ in message.keys:
                 new_keys[digest] = sequence, message.enqueued_at or now
         admitted.append(message)
-        replies.append(Accepted(sequence))
-        writes.append(Write(sequence, 0, draft.message_id, draft.payload))
-        if note := draft.dead_letter:
-            writes.append(Write(sequence, 1, None, note.payload))
+        replies.append(SendReply(sequence))
+        writes.append(BodyWrite(sequence, 0, new_message.message_id, new_message.payload))
+        if note := new_message.dead_letter:
+            writes.append(BodyWrite(sequence, 1, None, note.payload))
             placements += ev.Amended([sequence]), ev.DeadLettered([sequence], note.reason, True)
-        elif draft.deferred:
+        elif new_message.deferred:
             placements.append(ev.Deferred([sequence]))
         sequence += 1
 
@@ -73,52 +75,56 @@ def send(state: QueueState, command: Send, now: int, caller: Caller) -> Decision
     return Decision(events, replies, writes)
 
 
-def _admit(state: QueueState, draft: Draft, now: int) -> ev.Admitted:
+def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessage:
     settings = state.settings
-    if draft.size > settings.max_message_bytes:
+    if new_message.size > settings.max_message_bytes:
         raise MessageTooLarge(
-            f"message {draft.message_id!r} is {draft.size:,} bytes; "
+            f"message {new_message.message_id!r} is {new_message.size:,} bytes; "
             f"the queue's max_message_bytes is {settings.max_message_bytes:,}"
         )
-    message = ev.Admitted(draft.size)
+    message = ev.SentMessage(new_message.size)
     if settings.sessions:
-        if draft.session_id is None:
+        if new_message.session_id is None:
             raise InvalidArgument("this queue has sessions, so each message needs a session_id")
-        message.session = draft.session_id
-    if draft.ttl_ms is not None or settings.ttl_ms:
-        ttls = (ttl for ttl in (draft.ttl_ms, settings.ttl_ms) if ttl is not None)
+        message.session = new_message.session_id
+    if new_message.ttl_ms is not None or settings.ttl_ms:
+        ttls = (ttl for ttl in (new_message.ttl_ms, settings.ttl_ms) if ttl is not None)
         message.ttl = max(1, min(*ttls, LONGEST_MS))
-        message.inherits_ttl = draft.ttl_ms is None
-    if draft.delay_ms or draft.scheduled_for:
-        due = draft.scheduled_for or now + draft.delay_ms
+        message.inherits_ttl = new_message.ttl_ms is None
+    if new_message.delay_ms or new_message.scheduled_for:
+        due = new_message.scheduled_for or now + new_message.delay_ms
         if due > now + LONGEST_MS:
             raise InvalidArgument("a message can be scheduled at most 100 years ahead")
         message.due = due if due > now else 0
-    if draft.enqueued_at or draft.deliveries:
-        message.enqueued_at = max(0, min(draft.enqueued_at, now))
-        validation.whole_number("deliveries used", draft.deliveries, 0, limits.MAX_DELIVERY_COUNT)
+    if new_message.enqueued_at or new_message.deliveries:
+        message.enqueued_at = max(0, min(new_message.enqueued_at, now))
+        validation.whole_number(
+            "deliveries used", new_message.deliveries, 0, limits.MAX_DELIVERY_COUNT
+        )
         # Whatever it went through elsewhere, a live message gets one delivery here.
-        most = None if draft.dead_letter else settings.max_delivery_count
-        message.deliveries = draft.deliveries if most is None else min(draft.deliveries, most - 1)
-    if draft.keys or settings.duplicate_window_ms:
-        message.keys = _keys(state, draft)
+        most = None if new_message.dead_letter else settings.max_delivery_count
+        message.deliveries = (
+            new_message.deliveries if most is None else min(new_message.deliveries, most - 1)
+        )
+    if new_message.keys or settings.duplicate_window_ms:
+        message.keys = _keys(state, new_message)
     return message
 
 
-def _keys(state: QueueState, draft: Draft) -> list[tuple[bytes, int]]:
+def _keys(state: QueueState, new_message: NewMessage) -> list[tuple[bytes, int]]:
     epoch = state.totals.key_epoch
     keys = [
         (name_digest(f"key {epoch}", key), max(0, min(window, LONGEST_MS)))
-        for key, window in draft.keys
+        for key, window in new_message.keys
     ]
-    if draft.detect_duplicates and (window := state.settings.duplicate_window_ms):
-        keys.append((name_digest(f"id {epoch}", draft.message_id), window))
+    if new_message.detect_duplicates and (window := state.settings.duplicate_window_ms):
+        keys.append((name_digest(f"id {epoch}", new_message.message_id), window))
     return keys
 
 
 def _original(
     state: QueueState,
-    message: ev.Admitted,
+    message: ev.SentMessage,
     own_keys: int,
     batch: dict[bytes, tuple[int, int]],
     now: int,
@@ -127,8 +133,8 @@ def _original(
     for index, (digest, window) in enumerate(message.keys):
         if digest in batch:
             sequence, enqueued_at = batch[digest]
-        elif known := state.keys.get(digest):
-            _, until, sequence, enqueued_at = KEY.unpack(known)
+        elif known := state.duplicate_keys.get(digest):
+            _, until, sequence, enqueued_at = DUPLICATE_RECORD.unpack(known)
             if until <= now:
                 continue
         else:
@@ -140,7 +146,7 @@ def _original(
     return 0
 
 
-def _check_room(state: QueueState, admitted: list[ev.Admitted], new_keys: int, now: int) -> None:
+def _check_room(state: QueueState, admitted: list[ev.SentMessage], new_keys: int, now: int) -> None:
     settings = state.settings
     size = sum([message.size for message in admitted])
     if size > limits.MAX_BATCH_BYTES:
@@ -156,8 +162,8 @@ def _check_room(state: QueueState, admitted: list[ev.Admitted], new_keys: int, n
         raise QueueFull(f"the queue would pass its max_bytes of {settings.max_bytes:,}")
     if settings.sessions:
         check_session_room(state, [message.session or "" for message in admitted])
-    if (excess := min(new_keys, state.keys.count + new_keys - MAX_DUPLICATE_KEYS)) > 0:
-        oldest = islice(state.key_expiry.scan(), excess)
+    if (excess := min(new_keys, state.duplicate_keys.count + new_keys - MAX_DUPLICATE_KEYS)) > 0:
+        oldest = islice(state.duplicate_expiry.scan(), excess)
         if sum(int.from_bytes(record[:8]) <= now for record in oldest) < excess:
             raise QueueFull(
                 f"the queue remembers {MAX_DUPLICATE_KEYS:,} ids for duplicate detection, "
@@ -166,7 +172,7 @@ def _check_room(state: QueueState, admitted: list[ev.Admitted], new_keys: int, n
 
 
 def cancel_scheduled(
-    state: QueueState, command: CancelScheduled, now: int, caller: Caller
+    state: QueueState, command: CancelScheduled, now: int, actor: Actor
 ) -> Decision[None]:
     found = find_all(state, command.sequences)
     for sequence, entry in found.items():

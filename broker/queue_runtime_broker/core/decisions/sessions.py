@@ -7,7 +7,8 @@ from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueFull, Se
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import (
     AcceptSession,
-    Caller,
+    Actor,
+    BodyWrite,
     CloseSession,
     Decision,
     FindSessionState,
@@ -15,9 +16,8 @@ from queue_runtime_broker.core.commands import (
     ListSessions,
     RenewSession,
     SessionInfo,
-    SessionKey,
+    SessionLock,
     SetSessionState,
-    Write,
 )
 from queue_runtime_broker.core.decisions.guards import (
     check_receiving,
@@ -27,59 +27,59 @@ from queue_runtime_broker.core.decisions.guards import (
     locked_in_session,
     token_seed,
 )
-from queue_runtime_broker.core.decisions.settling import failed
+from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.settings import MAX_SESSIONS
 from queue_runtime_broker.core.state.queue_state import UNLOCKED, QueueState
-from queue_runtime_broker.core.state.records import LOCKED, Answer
-from queue_runtime_broker.core.tokens import lock_digest, session_key, session_token
+from queue_runtime_broker.core.state.records import LOCKED, Outcome
+from queue_runtime_broker.core.tokens import lock_digest, session_hash, session_token
 
 _MESSAGES_COUNTED = 1_000
 
 
 def accept(
-    state: QueueState, command: AcceptSession, now: int, caller: Caller
+    state: QueueState, command: AcceptSession, now: int, actor: Actor
 ) -> Decision[HeldSession | None]:
     check_receiving(state)
     if not state.settings.sessions:
         raise InvalidArgument("this queue has no sessions: receive from it directly")
     session_id = command.session_id
     if session_id is None:
-        turn = state.turns.first(UNLOCKED)
+        turn = state.session_queue.first(UNLOCKED)
         if turn is None:
             return Decision([], None)
         session_id = state.sessions.values[turn[9:]].id
     else:
-        key = session_key(validation.text("session_id", session_id, limits.MAX_ID_LENGTH))
+        key = session_hash(validation.text("session_id", session_id, limits.MAX_ID_LENGTH))
         session = state.sessions.get(key)
         if session is None:
             check_session_room(state, [session_id])
-        elif session.lock or state.lines.first(key + bytes((LOCKED,))):
+        elif session.lock or state.ready_index.first(key + bytes((LOCKED,))):
             return Decision([], None)
-    token, until = session_token(token_seed(command, caller)), lock_end(state, None, now)
+    token, until = session_token(token_seed(command, actor)), lock_end(state, None, now)
     accepted = ev.SessionAccepted(session_id, lock_digest(token), until)
-    return Decision([accepted], HeldSession(SessionKey(session_id, token), until))
+    return Decision([accepted], HeldSession(SessionLock(session_id, token), until))
 
 
 def accept_again(
-    state: QueueState, command: AcceptSession, now: int, answer: Answer
+    state: QueueState, command: AcceptSession, now: int, outcome: Outcome
 ) -> Decision[HeldSession | None] | None:
     """The first reply with its lock restarted, or None if the lock has ended."""
-    token = session_token(token_seed(command, Caller(salt=answer.salt)))
-    held = SessionKey(answer.session or "", token)
+    token = session_token(token_seed(command, Actor(salt=outcome.salt)))
+    held = SessionLock(outcome.session or "", token)
     try:
-        renewal = renew(state, RenewSession(held), now, Caller())
+        renewal = renew(state, RenewSession(held), now, Actor())
     except SessionLockLost:
         return None
     return Decision(renewal.events, HeldSession(held, renewal.reply))
 
 
-def renew(state: QueueState, command: RenewSession, now: int, caller: Caller) -> Decision[int]:
+def renew(state: QueueState, command: RenewSession, now: int, actor: Actor) -> Decision[int]:
     _, session = held_session(state, command.session)
     until = lock_end(state, None, now)
     return Decision([ev.SessionRenewed(session.id, until)], until)
 
 
-def close(state: QueueState, command: CloseSession, now: int, caller: Caller) -> Decision[None]:
+def close(state: QueueState, command: CloseSession, now: int, actor: Actor) -> Decision[None]:
     try:
         key, session = held_session(state, command.session)
     except SessionLockLost:
@@ -88,14 +88,14 @@ def close(state: QueueState, command: CloseSession, now: int, caller: Caller) ->
     if unsettled := locked_in_session(state, key):
         sequences = [entry.sequence for entry in unsettled]
         if command.failed:
-            events += failed(state, unsettled, ev.Abandoned(sequences))
+            events += with_dead_lettering(state, unsettled, ev.Abandoned(sequences))
         else:
             events.append(ev.Released(sequences))
     return Decision([*events, ev.SessionClosed(session.id)], None)
 
 
 def set_state(
-    state: QueueState, command: SetSessionState, now: int, caller: Caller
+    state: QueueState, command: SetSessionState, now: int, actor: Actor
 ) -> Decision[None]:
     _, session = held_session(state, command.session)
     if command.state is None:
@@ -110,26 +110,26 @@ def set_state(
     if settings.max_bytes and growth > 0 and state.totals.size + growth > settings.max_bytes:
         raise QueueFull(f"the queue would pass its max_bytes of {settings.max_bytes:,}")
     number = state.totals.next_state_number
-    write = Write(number, 0, None, command.state)
+    write = BodyWrite(number, 0, None, command.state)
     return Decision([ev.SessionStateSet(session.id, number, size)], None, [write])
 
 
 def find_state(
-    state: QueueState, command: FindSessionState, now: int, caller: Caller
+    state: QueueState, command: FindSessionState, now: int, actor: Actor
 ) -> Decision[int]:
-    if isinstance(command.session, SessionKey):
+    if isinstance(command.session, SessionLock):
         return Decision([], held_session(state, command.session)[1].state_number)
-    session = state.sessions.get(session_key(command.session))
+    session = state.sessions.get(session_hash(command.session))
     return Decision([], session.state_number if session else 0)
 
 
 def list_sessions(
-    state: QueueState, command: ListSessions, now: int, caller: Caller
+    state: QueueState, command: ListSessions, now: int, actor: Actor
 ) -> Decision[list[SessionInfo]]:
     limit = validation.whole_number("limit", command.limit, 1, limits.MAX_BATCH_MESSAGES)
     skip = validation.whole_number("skip", command.skip, 0, MAX_SESSIONS)
-    start = b"" if command.after is None else session_key(command.after) + b"\0"
-    keys = list(islice(state.session_keys.scan(start=start), skip, skip + limit))
+    start = b"" if command.after is None else session_hash(command.after) + b"\0"
+    keys = list(islice(state.session_index.scan(start=start), skip, skip + limit))
     return Decision([], [describe_session(state, key) for key in keys])
 
 
@@ -137,7 +137,7 @@ def describe_session(state: QueueState, key: bytes) -> SessionInfo:
     session = state.sessions.values[key]
     return SessionInfo(
         session.id,
-        messages=len(list(islice(state.members.scan(key), _MESSAGES_COUNTED))),
+        messages=len(list(islice(state.session_messages.scan(key), _MESSAGES_COUNTED))),
         holder=session.holder if session.lock else None,
         locked_until=session.locked_until,
         state_size=session.state_size if session.state_number else None,

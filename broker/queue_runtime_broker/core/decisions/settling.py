@@ -6,7 +6,15 @@ from queue_runtime._model import validation
 from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Caller, Consume, Decision, Note, Renew, Settle, Write
+from queue_runtime_broker.core.commands import (
+    Actor,
+    Amendment,
+    BodyWrite,
+    Consume,
+    Decision,
+    Renew,
+    Settle,
+)
 from queue_runtime_broker.core.decisions.guards import LONGEST_MS, check_batch, lock_end
 from queue_runtime_broker.core.settings import MAX_AMENDMENTS
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -14,7 +22,7 @@ from queue_runtime_broker.core.state.records import LOCKED, MAX_DELIVERIES_REASO
 from queue_runtime_broker.core.tokens import lock_digest, sequence_of
 
 
-def settle(state: QueueState, command: Settle, now: int, caller: Caller) -> Decision[None]:
+def settle(state: QueueState, command: Settle, now: int, actor: Actor) -> Decision[None]:
     entries = _locked_by(state, command.tokens, command.late)
     sequences = [entry.sequence for entry in entries]
     action, note = command.action, command.note
@@ -29,19 +37,21 @@ def settle(state: QueueState, command: Settle, now: int, caller: Caller) -> Deci
     if action is Action.ABANDON:
         delay = validation.whole_number("the delay in ms", command.delay_ms, 0, LONGEST_MS)
         failure = ev.Abandoned(sequences, now + delay if delay else 0)
-        decision.events += failed(state, entries, failure)
+        decision.events += with_dead_lettering(state, entries, failure)
     else:
         event = ev.Deferred if action is Action.DEFER else ev.Released
         decision.events.append(event(sequences))
     return decision
 
 
-def consume(state: QueueState, command: Consume, now: int, caller: Caller) -> Decision[None]:
+def consume(state: QueueState, command: Consume, now: int, actor: Actor) -> Decision[None]:
     entries = _locked_by(state, command.tokens, late=False)
     return Decision([ev.Removed([entry.sequence for entry in entries], "consumed")], None)
 
 
-def failed(state: QueueState, entries: Sequence[Entry], failure: ev.Event) -> list[ev.Event]:
+def with_dead_lettering(
+    state: QueueState, entries: Sequence[Entry], failure: ev.Event
+) -> list[ev.Event]:
     """`failure`, and the dead-lettering of the messages whose last delivery that was."""
     most = state.settings.max_delivery_count
     if most is None or state.settings.dead_letter_on_receive:
@@ -50,7 +60,7 @@ def failed(state: QueueState, entries: Sequence[Entry], failure: ev.Event) -> li
     return [failure, ev.DeadLettered(spent, MAX_DELIVERIES_REASON)] if spent else [failure]
 
 
-def dead_letter(entries: Sequence[Entry], note: Note | None) -> Decision[None]:
+def dead_letter(entries: Sequence[Entry], note: Amendment | None) -> Decision[None]:
     if any(entry.dead for entry in entries):
         raise InvalidArgument("the message is already a dead letter")
     reason = note.reason if note else ""
@@ -62,14 +72,16 @@ def dead_letter(entries: Sequence[Entry], note: Note | None) -> Decision[None]:
     return decision
 
 
-def _amend(entries: Sequence[Entry], note: Note | None) -> Decision[None]:
+def _amend(entries: Sequence[Entry], note: Amendment | None) -> Decision[None]:
     if note is None:
         return Decision([], None)
-    writes = [Write(entry.sequence, entry.revisions + 1, None, note.payload) for entry in entries]
+    writes = [
+        BodyWrite(entry.sequence, entry.revisions + 1, None, note.payload) for entry in entries
+    ]
     return Decision([ev.Amended([entry.sequence for entry in entries])], None, writes)
 
 
-def renew(state: QueueState, command: Renew, now: int, caller: Caller) -> Decision[int]:
+def renew(state: QueueState, command: Renew, now: int, actor: Actor) -> Decision[int]:
     entries = _locked_by(state, command.tokens, command.late)
     until = lock_end(state, command.lock_ms, now)
     own_locks, sessions = [], {}

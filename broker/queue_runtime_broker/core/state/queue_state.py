@@ -2,27 +2,28 @@
 
 from copy import copy
 from itertools import starmap
+from typing import Any
 
 from msgspec.structs import astuple, replace
 
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import (
-    DEAD_LANE,
+    DEAD_SUBQUEUE,
     DEFERRED,
     DELAYED,
+    DUPLICATE_RECORD,
     ENTRY,
-    KEY,
-    LINE,
     LOCKED,
+    MAIN_SUBQUEUE,
     MESSAGE_DEADLINE,
     MESSAGE_TIMER,
     NUMBER,
-    PLAIN_LANE,
     READY,
+    READY_RECORD,
     SESSION_TIMER,
     TIMER,
-    Answer,
     Entry,
+    Outcome,
     Reason,
     Session,
     Totals,
@@ -34,7 +35,7 @@ UNLOCKED = b"\1"
 _NEVER = 2**64
 
 _pack_number = NUMBER.pack
-_pack_line = LINE.pack
+_pack_line = READY_RECORD.pack
 _pack_timer = MESSAGE_DEADLINE.pack
 _pack_entry = ENTRY.pack
 _unpack_entry = ENTRY.unpack
@@ -50,41 +51,62 @@ class QueueState:
 
         self.messages = Table(ENTRY.size, 8, journal)
         self.dead = Table(ENTRY.size, 8, journal)
-        self.lines = Table(LINE.size, LINE.size, journal)
+        self.ready_index = Table(READY_RECORD.size, READY_RECORD.size, journal)
         """Ready messages of every lane, and a session's locked and delayed ones too."""
         self.timers = Table(TIMER.size, TIMER.size, journal)
 
         self.sessions: Map[bytes, Session] = Map(journal)
-        self.session_keys = Table(12, 12, journal)
+        self.session_index = Table(12, 12, journal)
         """Sessions with a holder, state, or messages other than dead letters."""
-        self.members = Table(20, 20, journal)
+        self.session_messages = Table(20, 20, journal)
         """Session key, sequence number."""
-        self.turns = Table(21, 21, journal)
+        self.session_queue = Table(21, 21, journal)
         """Sessions with a message to give: `PARTLY_LOCKED` or `UNLOCKED`, turn number, key."""
 
-        self.keys = Table(KEY.size, 16, journal)
-        self.key_expiry = Table(24, 24, journal)
-        self.answers: Map[bytes, Answer] = Map(journal)
-        self.answer_expiry = Table(24, 24, journal)
+        self.duplicate_keys = Table(DUPLICATE_RECORD.size, 16, journal)
+        self.duplicate_expiry = Table(24, 24, journal)
+        self.outcomes: Map[bytes, Outcome] = Map(journal)
+        self.outcome_expiry = Table(24, 24, journal)
         self.reasons: Map[int, Reason] = Map(journal)
 
     def tables(self) -> dict[str, Table]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Table)}
+        """By the names under which snapshots store them, which must never change."""
+        return {
+            "messages": self.messages,
+            "dead": self.dead,
+            "lines": self.ready_index,
+            "timers": self.timers,
+            "session_keys": self.session_index,
+            "members": self.session_messages,
+            "turns": self.session_queue,
+            "keys": self.duplicate_keys,
+            "key_expiry": self.duplicate_expiry,
+            "answer_expiry": self.outcome_expiry,
+        }
+
+    def maps(self) -> dict[str, Map[Any, Any]]:
+        """By the names under which snapshots store them, which must never change."""
+        return {"sessions": self.sessions, "answers": self.outcomes, "reasons": self.reasons}
 
     def item_count(self) -> int:
-        return self.messages.count + self.dead.count + self.keys.count + len(self.sessions.values)
+        return (
+            self.messages.count
+            + self.dead.count
+            + self.duplicate_keys.count
+            + len(self.sessions.values)
+        )
 
     def begin(self) -> None:
-        """Mark the point that `roll_back` returns to."""
+        """Mark the point that `rollback` returns to."""
         self._journal.clear()
         self._saved = self.settings, self.totals
         self.totals = copy(self.totals)
         self.totals.statuses = self.totals.statuses.copy()
 
-    def keep(self) -> None:
+    def commit(self) -> None:
         self._journal.clear()
 
-    def roll_back(self) -> None:
+    def rollback(self) -> None:
         for undo, subject, previous in self._journal[::-1]:
             undo(subject, previous)
         self._journal.clear()
@@ -119,24 +141,24 @@ class QueueState:
         deadline = self.next_deadline()
         return deadline is not None and deadline <= now
 
-    def first_rank(self, lane: bytes, status: int) -> int:
+    def first_rank(self, subqueue: bytes, status: int) -> int:
         """The rank of the lane's first message with that status, or more than any rank."""
-        line = self.lines.first(lane + bytes((status,)))
+        line = self.ready_index.first(subqueue + bytes((status,)))
         return _NEVER if line is None else int.from_bytes(line[13:21])
 
-    def lift(self, sequences: list[int]) -> list[Entry]:
+    def remove_entries(self, sequences: list[int]) -> list[Entry]:
         """Take messages out of the tables, to be changed and placed again, or counted out."""
         entries = self.entries(sequences, remove=True)
         if len(entries) != len(sequences):
             raise LookupError(f"not all of the messages {sequences} are in the queue")
         lines, timers = self._index(entries, -1)
         if lines:
-            self.lines.select(lines, remove=True)
+            self.ready_index.select(lines, remove=True)
         if timers:
             self.timers.select(timers, remove=True)
         return entries
 
-    def place(self, entries: list[Entry]) -> None:
+    def insert_entries(self, entries: list[Entry]) -> None:
         live: list[bytes] = []
         dead: list[bytes] = []
         for entry in entries:
@@ -147,7 +169,7 @@ class QueueState:
         if dead:
             self.dead.add(dead)
         if lines:
-            self.lines.add(lines)
+            self.ready_index.add(lines)
         if timers:
             self.timers.add(timers)
 
@@ -158,10 +180,10 @@ class QueueState:
             status, deadline = entry.status, entry.due
             if entry.dead:
                 if status == READY:
-                    lines.append(_pack_line(DEAD_LANE, READY, entry.rank, entry.sequence))
+                    lines.append(_pack_line(DEAD_SUBQUEUE, READY, entry.rank, entry.sequence))
             else:
                 statuses[status] += change
-                if status == READY or (status <= DELAYED and entry.session != PLAIN_LANE):
+                if status == READY or (status <= DELAYED and entry.session != MAIN_SUBQUEUE):
                     lines.append(_pack_line(entry.session, status, entry.rank, entry.sequence))
                 if entry.ttl and status != LOCKED:
                     deadline = min(deadline or _NEVER, entry.enqueued_at + entry.ttl)
@@ -169,20 +191,20 @@ class QueueState:
                 timers.append(_pack_timer(deadline, MESSAGE_TIMER, entry.sequence))
         return lines, timers
 
-    def count_in(self, entries: list[Entry], change: int) -> None:
+    def update_totals(self, entries: list[Entry], change: int) -> None:
         """Note that messages arrive (1) or leave (-1), as live messages or as dead letters."""
         size, members = 0, []
         for entry in entries:
             size += entry.size
             if entry.dead:
                 self._count_dead_letter(entry, change)
-            elif entry.session != PLAIN_LANE:
+            elif entry.session != MAIN_SUBQUEUE:
                 members.append(entry.session + _pack_number(entry.sequence))
         self.totals.size += change * size
         if members and change > 0:
-            self.members.add(members)
+            self.session_messages.add(members)
         elif members:
-            self.members.select(members, remove=True)
+            self.session_messages.select(members, remove=True)
 
     def _count_dead_letter(self, entry: Entry, change: int) -> None:
         if reason := self.reasons.get(entry.reason):
@@ -203,19 +225,21 @@ class QueueState:
                 self.timers.add([TIMER.pack(after.locked_until, SESSION_TIMER, key)])
         if before.turn != after.turn:
             if before.turn:
-                self.turns.put(before.turn, None)
+                self.session_queue.put(before.turn, None)
             if after.turn:
-                self.turns.add([after.turn])
+                self.session_queue.add([after.turn])
 
-    def review_session(self, key: bytes) -> None:
+    def reindex_session(self, key: bytes) -> None:
         """After a change to a session or its messages: line it up, stand it down or forget it."""
         session = self.sessions.get(key)
         if session is None:
             return
         standing = b"" if session.lock else self._standing(key)
-        exists = bool(session.lock or standing or session.state_number or self.members.first(key))
-        if exists != (self.session_keys.get(key) is not None):
-            self.session_keys.put(key, key if exists else None)
+        exists = bool(
+            session.lock or standing or session.state_number or self.session_messages.first(key)
+        )
+        if exists != (self.session_index.get(key) is not None):
+            self.session_index.put(key, key if exists else None)
         if not exists and not session.dead_letters:
             self.put_session(key, None)
         elif standing != session.turn[:1]:

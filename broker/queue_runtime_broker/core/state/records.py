@@ -15,20 +15,20 @@ SCHEDULED: Final = 3
 DEFERRED: Final = 4
 
 # A lane is a line of messages: a session's key, or one of these two.
-PLAIN_LANE: Final = bytes(12)
-DEAD_LANE: Final = b"\xff" * 12
+MAIN_SUBQUEUE: Final = bytes(12)
+DEAD_SUBQUEUE: Final = b"\xff" * 12
 
 MAX_DELIVERIES_REASON: Final = "MaxDeliveryCountExceeded"
 EXPIRED_REASON: Final = "TTLExpiredException"
 BUILT_IN_REASONS: Final = {MAX_DELIVERIES_REASON: 1, EXPIRED_REASON: 2}
 
 ENTRY = Layout(">QQ12sB???BIHIQQQQQ?")
-LINE = Layout(">12sBQQ")
+READY_RECORD = Layout(">12sBQQ")
 """Lane, status, rank, sequence number."""
 TIMER = Layout(">QB12s")
 """Deadline, kind, and a session key, or for a message:"""
 MESSAGE_DEADLINE = Layout(">QBQ4x")
-KEY = Layout(">16sQQQ")
+DUPLICATE_RECORD = Layout(">16sQQQ")
 """Duplicate detection: digest, end of its window, and the first send's number and enqueue time."""
 NUMBER = Layout(">Q")
 
@@ -83,7 +83,7 @@ class Session(Struct, frozen=True, gc=False, array_like=True):
     """While it has any it is remembered, so that a redrive finds its id."""
 
 
-class Answer(Struct, frozen=True, gc=False, array_like=True):
+class Outcome(Struct, frozen=True, gc=False, array_like=True):
     """The outcome of a slot's latest request, from which its reply can be made again."""
 
     number: int

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, msgpack
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import Answer, Reason, Session, Totals
+from queue_runtime_broker.core.state.records import Outcome, Reason, Session, Totals
 
 SNAPSHOT_VERSION = 1
 
@@ -17,7 +17,7 @@ _SLICE_BYTES = 1024 * 1024
 _SLICE_ITEMS = 5_000
 _MAPS: dict[str, Any] = {
     "sessions": dict[bytes, Session],
-    "answers": dict[bytes, Answer],
+    "answers": dict[bytes, Outcome],
     "reasons": dict[int, Reason],
 }
 
@@ -31,7 +31,7 @@ def capture(state: QueueState) -> Iterator[bytes]:
     """Freeze `state` now, cheaply. The slices are encoded one by one as they are asked for."""
     header = msgpack.encode((state.settings, state.totals))
     tables = {name: table.packed() for name, table in state.tables().items()}
-    maps = {name: getattr(state, name).values.copy() for name in _MAPS}
+    maps = {name: part.values.copy() for name, part in state.maps().items()}
     return _slices(_parts(header, tables, maps))
 
 
@@ -74,7 +74,7 @@ def restore_slice(state: QueueState, data: bytes, only: Collection[str] | None =
         elif only is not None and name not in only:
             continue
         elif name in _MAPS:
-            getattr(state, name).values.update(msgpack.decode(part, type=_MAPS[name]))
+            state.maps()[name].values.update(msgpack.decode(part, type=_MAPS[name]))
         else:
             for chunk in msgpack.decode(part, type=list[bytes]):
                 tables[name].extend(chunk)
@@ -83,7 +83,7 @@ def restore_slice(state: QueueState, data: bytes, only: Collection[str] | None =
 def differences(one: QueueState, other: QueueState) -> list[str]:
     """The names of the parts in which two states differ."""
     differing = [n for n in ("settings", "totals") if getattr(one, n) != getattr(other, n)]
-    differing += [n for n in _MAPS if getattr(one, n).values != getattr(other, n).values]
+    differing += [n for n in _MAPS if one.maps()[n].values != other.maps()[n].values]
     theirs = other.tables()
     for name, table in one.tables().items():
         if b"".join(table.packed()) != b"".join(theirs[name].packed()):

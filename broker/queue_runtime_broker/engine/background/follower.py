@@ -19,7 +19,7 @@ from queue_runtime_broker.engine.runtime import Runtime
 _RESTING_SECONDS = 5
 
 
-class Upkeep:
+class Follower:
     def __init__(
         self, runtime: Runtime, committer: Committer, disk: Disk, retention: Retention
     ) -> None:
@@ -58,9 +58,9 @@ class Upkeep:
 
     async def _compare_heads(self, streams: list[Stream]) -> None:
         if replicas := [(stream, stream.replica) for stream in streams if stream.replica]:
-            heads = await self._runtime.store.heads([replica.stream for _, replica in replicas])
+            heads = await self._runtime.store.heads([replica.stream_id for _, replica in replicas])
             for stream, replica in replicas:
-                if heads.get(replica.stream) != replica.head:
+                if heads.get(replica.stream_id) != replica.head:
                     self._mark_stale(stream)
 
     async def _tick(self) -> None:
@@ -105,7 +105,7 @@ class Upkeep:
         replica = stream.replica
         if replica is not None and not idle:
             self._retention.consider(replica, resting=True)
-        elif replica is None or not self._retention.under_way(replica.stream):
+        elif replica is None or not self._retention.under_way(replica.stream_id):
             stream.evict()
             self._committer.forget_if_unused(stream)
 

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from queue_runtime.errors import QueueError, QueueFull
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Draft
+from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.core.state.records import DEAD_LANE, READY
+from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, READY
 from queue_runtime_broker.engine.catalog import Catalog
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.content import Delivery, Origin, draft_of, note_of
+from queue_runtime_broker.engine.content import Delivery, Origin, encode_amendment, encode_content
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.runtime import Runtime
 
@@ -62,10 +62,14 @@ class Forwarder:
             return None
         state = stream.replica.state
         settings = state.settings
-        ready = state.turns.count if settings.sessions else state.totals.statuses[READY]
+        ready = state.session_queue.count if settings.sessions else state.totals.statuses[READY]
         if settings.forward_to and ready:
             return settings.forward_to, False
-        if settings.forward_dead_letters_to and state.dead.count and state.lines.first(DEAD_LANE):
+        if (
+            settings.forward_dead_letters_to
+            and state.dead.count
+            and state.ready_index.first(DEAD_SUBQUEUE)
+        ):
             return settings.forward_dead_letters_to, True
         return None
 
@@ -96,14 +100,14 @@ class Forwarder:
         """False if nothing at the front can go anywhere."""
         source, settings = self._queue(name), await self._queue(target).settings()
         room = min(_BATCH, settings.max_messages)
-        front = await source.peek(cmd.Front(room, dead))
+        front = await source.peek(cmd.PeekNext(room, dead))
         moves = []
         for delivery in front:
             if dead:
                 if _hops(delivery) < _MAX_DEAD_LETTER_HOPS:
                     moves.append((delivery.entry, _onward(name, delivery, settings)))
             elif refusal := _refusal(delivery, settings):
-                await source.run(cmd.Take([delivery.entry], note=note_of(*refusal)))
+                await source.run(cmd.MoveOut([delivery.entry], note=encode_amendment(*refusal)))
             else:
                 moves.append((delivery.entry, _onward(name, delivery, settings)))
         if moves:
@@ -142,18 +146,18 @@ def _refusal(delivery: Delivery, target: Settings) -> tuple[str, str] | None:
     return None
 
 
-def _onward(source: str, delivery: Delivery, target: Settings) -> Draft:
+def _onward(source: str, delivery: Delivery, target: Settings) -> NewMessage:
     entry, content = delivery.entry, delivery.content
     reason = delivery.dead_letter_reason, delivery.dead_letter_description
     origin = Origin(source, entry.sequence, _hops(delivery) + 1, *reason)
     content = replace(content, origin=origin, scheduled_for=0)
     if not entry.dead:
-        return draft_of(content, size=entry.size)
+        return encode_content(content, size=entry.size)
     # A dead letter has nowhere else to go, so none of the target's rules may drop or refuse it.
     content.ttl_ms = None
     if target.sessions and content.session_id is None:
         content.session_id = ""
     size = min(entry.size, _largest_message(target))
-    draft = draft_of(content, size=size, detect_duplicates=False)
-    draft.deliveries = entry.deliveries if target.max_delivery_count is None else 0
-    return draft
+    new_message = encode_content(content, size=size, detect_duplicates=False)
+    new_message.deliveries = entry.deliveries if target.max_delivery_count is None else 0
+    return new_message

@@ -14,7 +14,7 @@ from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.engine.background.attempts import attempt, every, insist_on
-from queue_runtime_broker.engine.background.follower import Upkeep
+from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.retention import BASES_PER_HISTORY, Retention
@@ -60,7 +60,7 @@ class Housekeeping:
         limits: HistoryLimits,
         retention: Retention,
         forwarder: Forwarder,
-        upkeep: Upkeep,
+        follower: Follower,
     ) -> None:
         self._runtime = runtime
         self._disk = disk
@@ -69,7 +69,7 @@ class Housekeeping:
         self._limits = limits
         self._retention = retention
         self._forwarder = forwarder
-        self._upkeep = upkeep
+        self._follower = follower
         self._started = False
         self._busy = asyncio.Lock()
         self._stop_at = math.inf
@@ -203,7 +203,7 @@ class Housekeeping:
 
     async def _tend(self, queue: QueueInfo) -> None:
         if _forwards(queue):
-            await self._upkeep.load(queue.name)
+            await self._follower.load(queue.name)
             await self._forwarded(queue.name)
         if _deletes_itself(queue):
             await self._delete_if_idle(queue)
@@ -247,7 +247,7 @@ class Housekeeping:
         )
         snapshots = await store.list_snapshots(queue.stream)
         if last_aged > (snapshots[-1].head.position if snapshots else 1):
-            async with self._upkeep.loaded(queue.name) as replica:
+            async with self._follower.loaded(queue.name) as replica:
                 writing = retention.snapshot(replica)
             await asyncio.wait([writing])
             await retention.prune(queue.stream, limits)

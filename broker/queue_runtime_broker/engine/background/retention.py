@@ -55,18 +55,18 @@ class Retention:
         return elapsed * BASES_PER_HISTORY > max_age or grown * BASES_PER_HISTORY > max_bytes
 
     def consider(self, replica: Replica, *, resting: bool = False) -> None:
-        if replica.stream in self._running or not self.wants_snapshot(replica, resting=resting):
+        if replica.stream_id in self._running or not self.wants_snapshot(replica, resting=resting):
             return
         if self._runtime.loop.time() >= self._pause_until:
             self.snapshot(replica)
 
     def snapshot(self, replica: Replica) -> asyncio.Task[None]:
         """Start one, unless one is under way. The replica must have nothing uncommitted."""
-        if (task := self._running.get(replica.stream)) is None:
+        if (task := self._running.get(replica.stream_id)) is None:
             writing = write_snapshot(self._store, replica, self._runtime.random_id())
             task = self._runtime.spawn(self._finish(replica, writing, replica.steps_since_snapshot))
             task.add_done_callback(lambda _: writing.close())
-            self._running[replica.stream] = task
+            self._running[replica.stream_id] = task
         return task
 
     def under_way(self, stream: int) -> asyncio.Task[None] | None:
@@ -83,16 +83,16 @@ class Retention:
             replica.snapshot = info
             replica.steps_since_snapshot -= steps
             damaged, replica.damaged_snapshots = replica.damaged_snapshots, []
-            await self._drop_damaged(replica.stream, damaged)
+            await self._drop_damaged(replica.stream_id, damaged)
             limits = await self._limits.read()
-            await self._thin(replica.stream)
+            await self._thin(replica.stream_id)
             if not (self._runtime.closing and self._runtime.options.server):
-                await self.prune(replica.stream, limits)
+                await self.prune(replica.stream_id, limits)
         except QueueError as error:
-            logger.warning("stream %d was not snapshotted and pruned: %s", replica.stream, error)
+            logger.warning("stream %d was not snapshotted and pruned: %s", replica.stream_id, error)
             self._pause_until = self._runtime.loop.time() + _RETRY_SECONDS
         finally:
-            del self._running[replica.stream]
+            del self._running[replica.stream_id]
 
     async def _drop_damaged(self, stream: int, damaged: list[int]) -> None:
         for snapshot in damaged:

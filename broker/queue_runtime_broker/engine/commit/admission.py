@@ -7,7 +7,7 @@ from typing import Any
 from queue_runtime.errors import ConnectionFailed, Throttled
 from queue_runtime_broker.core.commands import (
     AcceptSession,
-    Caller,
+    Actor,
     Command,
     Describe,
     Receive,
@@ -25,7 +25,7 @@ def closed() -> ConnectionFailed:
     return ConnectionFailed("the broker is shutting down")
 
 
-class Calls:
+class Admission:
     def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
         self._runtime = runtime
         self._disk = disk
@@ -40,7 +40,7 @@ class Calls:
             raise closed()
         size, salt = 0, b""
         if isinstance(command, Send):
-            size = sum([len(draft.payload) for draft in command.drafts])
+            size = sum([len(new_message.payload) for new_message in command.new_messages])
         elif isinstance(command, (Receive, AcceptSession)):
             salt = runtime.random(16)
         elif isinstance(command, SetSessionState):
@@ -54,7 +54,7 @@ class Calls:
             self._disk.admit(size, self._size)
         self.count += 1
         self._size += size
-        call = Call(command, Caller(actor, salt), runtime.loop.create_future(), size)
+        call = Call(command, Actor(actor, salt), runtime.loop.create_future(), size)
         call.may_wait = wait
         self._enqueue(runtime.stream(name), call)
         return call
@@ -67,11 +67,11 @@ class Calls:
             # It stays in line until its stream next moves, and no longer counts against the bound.
             call.command = Describe()
 
-    def submit_unheard(self, name: str, command: Command[Any], actor: str) -> None:
+    def submit_detached(self, name: str, command: Command[Any], actor: str) -> None:
         """For giving back locks, which is never refused. If it fails, they expire."""
         future = self._runtime.loop.create_future()
         future.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._enqueue(self._runtime.stream(name), Call(command, Caller(actor), future, 0))
+        self._enqueue(self._runtime.stream(name), Call(command, Actor(actor), future, 0))
 
     def _enqueue(self, stream: Stream, call: Call) -> None:
         stream.submit(call, self._runtime.loop.time())

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from queue_runtime_broker.core.commands import Caller, Command
+from queue_runtime_broker.core.commands import Actor, Command
 from queue_runtime_broker.engine.persistence.replica import Replica
 
 
@@ -12,7 +12,7 @@ class Call:
     """One command for one queue."""
 
     __slots__ = (
-        "caller",
+        "actor",
         "command",
         "error",
         "future",
@@ -25,10 +25,10 @@ class Call:
     )
 
     def __init__(
-        self, command: Command[Any], caller: Caller, future: asyncio.Future[Any], size: int
+        self, command: Command[Any], actor: Actor, future: asyncio.Future[Any], size: int
     ) -> None:
         self.command = command
-        self.caller = caller
+        self.actor = actor
         self.future = future
         self.size = size
         self.may_wait = False

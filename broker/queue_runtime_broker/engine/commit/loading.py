@@ -31,9 +31,9 @@ async def load(runtime: Runtime, stream: Stream) -> Replica:
             if len(faults) == _LOAD_ATTEMPTS:
                 raise Throttled(f"queue {stream.name!r} was pruned as it loaded") from None
             continue
-        await runtime.log_clock.admit(stream.name, replica.stream, replica.time)
+        await runtime.log_clock.admit(stream.name, replica.stream_id, replica.time)
         stream.attach(replica)
-        runtime.by_id[replica.stream] = stream
+        runtime.by_id[replica.stream_id] = stream
         return replica
     raise no_such_queue(stream.name)
 
@@ -55,9 +55,11 @@ async def catch_up(runtime: Runtime, stream: Stream, reader: LogReader) -> bool:
     if stream.replica.state.totals.deleted:
         stream.drop_replica()
         return False
-    if runtime.log_clock.is_ahead(stream.replica.stream, stream.replica.time):
+    if runtime.log_clock.is_ahead(stream.replica.stream_id, stream.replica.time):
         try:
-            await runtime.log_clock.admit(stream.name, stream.replica.stream, stream.replica.time)
+            await runtime.log_clock.admit(
+                stream.name, stream.replica.stream_id, stream.replica.time
+            )
         except BaseException:
             stream.drop_replica()
             raise

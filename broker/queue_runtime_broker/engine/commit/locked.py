@@ -27,7 +27,7 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
     rounds: list[Round] = []
     catalog: Sequence[CatalogChange] = ()
     try:
-        async with runtime.store.locked([replica.stream for replica in replicas]) as transaction:
+        async with runtime.store.locked([replica.stream_id for replica in replicas]) as transaction:
             for stream, replica in zip(streams, replicas, strict=True):
                 if replica.head.position and not await catch_up(runtime, stream, transaction):
                     return False

@@ -35,7 +35,9 @@ async def resolve_unknown_outcome(
     try:
         while True:
             try:
-                async with runtime.store.locked([r.replica.stream for r in rounds]) as transaction:
+                async with runtime.store.locked(
+                    [r.replica.stream_id for r in rounds]
+                ) as transaction:
                     verdict = await commit_outcome(transaction, rounds, catalog)
                 break
             except (ConnectionFailed, Throttled) as error:

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.batching import decide_together, likeness
+from queue_runtime_broker.core.batching import batch_key, decide_batch
 from queue_runtime_broker.core.commands import (
     AcceptSession,
-    Caller,
+    Actor,
+    BodyWrite,
     Command,
     Decision,
-    Front,
+    PeekNext,
     Receive,
-    Write,
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
@@ -41,7 +41,7 @@ R = TypeVar("R")
 ROUNDS_BEFORE_INTERLEAVING = 8
 """Lapsed deadlines get this many whole rounds before calls share the rounds with them."""
 
-_TAKES_FROM_THE_FRONT = (Receive, AcceptSession, Front)
+_TAKES_FROM_THE_FRONT = (Receive, AcceptSession, PeekNext)
 
 
 class Budget:
@@ -67,12 +67,12 @@ class Round:
         self.stream = stream
         self.replica = replica
         self.state = replica.state
-        self.now = max(clock.now(replica.stream), replica.time)
-        self._skew = clock.skew(replica.stream)
-        self.append = Append(replica.stream, replica.head)
+        self.now = max(clock.now(replica.stream_id), replica.time)
+        self._skew = clock.skew(replica.stream_id)
+        self.append = Append(replica.stream_id, replica.head)
         self._budget = budget
         self._events: list[Event] = []
-        self._writes: list[Write] = []
+        self._writes: list[BodyWrite] = []
         self._calls: list[Call] = []
         self._served_waiters: list[Call] = []
         self._steps = 0
@@ -100,9 +100,9 @@ class Round:
                     self._interleaving = self.state.is_overdue(self.now)
         return False
 
-    def execute(self, command: Command[R], caller: Caller) -> R:
+    def execute(self, command: Command[R], actor: Actor) -> R:
         """Run a command that has no `Call`. Use this only after `expire` has returned True."""
-        decision = decide(self.state, command, self.now, caller)
+        decision = decide(self.state, command, self.now, actor)
         self._adopt(decision)
         return decision.reply
 
@@ -136,17 +136,17 @@ class Round:
 
     def _run_batch(self, pending: deque[Call]) -> int:
         """Decide the like calls at the front as one. Return how many must go singly instead."""
-        kind, _ = likeness(pending[0].command, pending[0].caller)
+        kind, _ = batch_key(pending[0].command, pending[0].actor)
         steps, size = min(self._budget.steps, MAX_BATCH_MESSAGES), self._budget.size
         asks, counts = [], []
         for call in pending:
-            other, count = likeness(call.command, call.caller)
+            other, count = batch_key(call.command, call.actor)
             if other != kind or not 0 < count <= steps or size <= 0 or call.future.done():
                 break
-            asks.append((command_in_log_time(call.command, self._skew), call.caller))
+            asks.append((command_in_log_time(call.command, self._skew), call.actor))
             counts.append(count)
             steps, size = steps - count, size - call.size
-        decision = decide_together(self.state, asks, counts, self.now) if len(asks) > 1 else None
+        decision = decide_batch(self.state, asks, counts, self.now) if len(asks) > 1 else None
         if decision is None:
             return len(asks) or 1
         self._adopt(decision)
@@ -179,7 +179,7 @@ class Round:
         """
         try:
             command = command_in_log_time(call.command, self._skew)
-            decision = decide(self.state, command, self.now, call.caller)
+            decision = decide(self.state, command, self.now, call.actor)
         except Exception as error:
             if not isinstance(error, QueueError):
                 logger.exception("a command on queue %r failed unexpectedly", self.stream.name)
@@ -222,7 +222,7 @@ class Round:
     def seal(self, commit_id: bytes) -> Append:
         """With no events, the append only checks that the replies came from the latest state."""
         if self._events:
-            stream, head = self.replica.stream, self.replica.head
+            stream, head = self.replica.stream_id, self.replica.head
             self.append = Append(
                 stream,
                 head,
@@ -255,7 +255,7 @@ class Round:
 
     def rollback(self, error: Exception | None = None) -> None:
         """The append did not happen. The calls fail with `error`, or else are decided again."""
-        self.state.roll_back()
+        self.state.rollback()
         if error is None:
             self._requeue_calls()
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from queue_runtime_broker.core.commands import AcceptSession, Command, Receive
-from queue_runtime_broker.core.tokens import session_key
+from queue_runtime_broker.core.tokens import session_hash
 from queue_runtime_broker.engine.commit.call import Call
 
 # Dead letters come last, because serving the other two can make some.
@@ -16,10 +16,10 @@ def _lane_of(command: Command[Any]) -> bytes | str:
     """A session's key, or the name of a lane in which whatever serves one call would serve any."""
     if isinstance(command, Receive):
         if command.session is not None:
-            return session_key(command.session.session_id)
+            return session_hash(command.session.session_id)
         return "dead" if command.dead else "messages"
     if isinstance(command, AcceptSession) and command.session_id is not None:
-        return session_key(command.session_id)
+        return session_hash(command.session_id)
     return "sessions"
 
 

@@ -9,8 +9,8 @@ from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import Entry
 
 _TIMES: dict[type, tuple[str, ...]] = {
-    cmd.Draft: ("scheduled_for", "enqueued_at"),
-    cmd.Grant: ("locked_until",),
+    cmd.NewMessage: ("scheduled_for", "enqueued_at"),
+    cmd.MessageRef: ("locked_until",),
     Entry: ("enqueued_at", "due", "first_received_at"),
     cmd.HeldSession: ("locked_until",),
     cmd.SessionInfo: ("locked_until", "state_set_at"),
@@ -21,12 +21,14 @@ _TIMES: dict[type, tuple[str, ...]] = {
 def command_in_log_time(command: cmd.Command[Any], skew: int) -> cmd.Command[Any]:
     if not (skew and isinstance(command, cmd.Send)):
         return command
-    return replace(command, drafts=[_shifted(draft, skew) for draft in command.drafts])
+    return replace(
+        command, new_messages=[_shifted(new_message, skew) for new_message in command.new_messages]
+    )
 
 
 def reply_in_wall_time(command: cmd.Command[Any], reply: Any, skew: int) -> Any:
     # The entries of a `Front` come back in a `Take`, which compares them with the state's.
-    if not (skew and reply) or isinstance(command, cmd.Front):
+    if not (skew and reply) or isinstance(command, cmd.PeekNext):
         return reply
     if isinstance(command, (cmd.Renew, cmd.RenewSession)):
         return reply - skew
@@ -43,6 +45,6 @@ def summary_in_wall_time(summary: cmd.Summary, skew: int) -> cmd.Summary:
 def _shifted(value: Any, by: int) -> Any:
     names = _TIMES.get(type(value), ())
     changes = {name: max(1, time + by) for name in names if (time := getattr(value, name))}
-    if isinstance(value, cmd.Grant):
+    if isinstance(value, cmd.MessageRef):
         changes["entry"] = _shifted(value.entry, by)
     return replace(value, **changes) if changes else value

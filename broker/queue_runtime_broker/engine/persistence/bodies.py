@@ -9,9 +9,9 @@ from typing import Any
 from zlib import crc32
 
 from queue_runtime.errors import QueueError, Throttled
-from queue_runtime_broker.core.commands import Write
+from queue_runtime_broker.core.commands import BodyWrite
 from queue_runtime_broker.core.decisions.receiving import upcoming
-from queue_runtime_broker.core.state.records import DEAD_LANE, PLAIN_LANE, Entry
+from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, Entry
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.store.protocol import BodyRow, Store
 
@@ -30,7 +30,7 @@ def _checksum(stream: int, number: int, revision: int, payload: bytes) -> bytes:
     return crc32(payload, crc32(_PLACE.pack(stream, number, revision))).to_bytes(4)
 
 
-def row_of(stream: int, write: Write) -> BodyRow:
+def row_of(stream: int, write: BodyWrite) -> BodyRow:
     checksum = _checksum(stream, write.number, write.revision, write.payload)
     return BodyRow(write.number, write.revision, write.message_id, checksum + write.payload)
 
@@ -82,7 +82,7 @@ class Bodies:
         self._size -= len(payload) + _ENTRY_OVERHEAD
         if entry.sequence == replica.read_on_at:
             replica.read_on_at = 0
-            self._spawn(self._read_on(replica, replica.read_on_lane))
+            self._spawn(self._read_on(replica, replica.read_on_subqueue))
         return None if entry.revisions else [payload]
 
     def check_room(self) -> None:
@@ -119,10 +119,10 @@ class Bodies:
                     found[entry.sequence] = [payloads[key] for key in keys]
         return found
 
-    async def _read_on(self, replica: Replica, lane: bytes) -> None:
+    async def _read_on(self, replica: Replica, subqueue: bytes) -> None:
         # If this fails, the receive that needs the bodies reads them itself, and hears why.
         with suppress(QueueError):
-            if ahead := self._next_run(replica, lane):
+            if ahead := self._next_run(replica, subqueue):
                 await self._read(replica, [], ahead)
 
     async def _read(self, replica: Replica, wanted: list[Entry], ahead: list[_Key]) -> Payloads:
@@ -130,7 +130,7 @@ class Bodies:
         self._reading.update(dict.fromkeys(ahead, done))
         try:
             numbers = {entry.sequence for entry in wanted}.union(number for _, number in ahead)
-            payloads = await read_payloads(self._store, replica.stream, sorted(numbers))
+            payloads = await read_payloads(self._store, replica.stream_id, sorted(numbers))
             self.remember(replica, ((n, payloads[n, 0]) for _, n in ahead if (n, 0) in payloads))
             return payloads
         finally:
@@ -140,20 +140,23 @@ class Bodies:
 
     def _worth_reading_ahead(self, replica: Replica, after: Entry) -> list[_Key]:
         ahead = []
-        for lane in {DEAD_LANE} if after.dead else sorted({after.session, PLAIN_LANE}):
+        for subqueue in {DEAD_SUBQUEUE} if after.dead else sorted({after.session, MAIN_SUBQUEUE}):
             # If the very next one is at hand, an earlier miss has already seen to this lane.
-            if self._absent(replica, upcoming(replica.state, lane, 1, 1)):
-                ahead += self._next_run(replica, lane)
+            if self._absent(replica, upcoming(replica.state, subqueue, 1, 1)):
+                ahead += self._next_run(replica, subqueue)
         return list(dict.fromkeys(ahead))
 
-    def _next_run(self, replica: Replica, lane: bytes) -> list[_Key]:
+    def _next_run(self, replica: Replica, subqueue: bytes) -> list[_Key]:
         """If the lane goes on beyond the run, taking one near its end starts on the next."""
         size = min(_READ_AHEAD_BYTES, self._capacity // 4)
-        entries = upcoming(replica.state, lane, _READ_AHEAD_MESSAGES, size)
+        entries = upcoming(replica.state, subqueue, _READ_AHEAD_MESSAGES, size)
         absent = self._absent(replica, [entry for entry in entries if entry.size <= size])
         cut_short = len(entries) == _READ_AHEAD_MESSAGES or sum(e.size for e in entries) >= size
         if absent and cut_short:
-            replica.read_on_at, replica.read_on_lane = entries[len(entries) * 3 // 4].sequence, lane
+            replica.read_on_at, replica.read_on_subqueue = (
+                entries[len(entries) * 3 // 4].sequence,
+                subqueue,
+            )
         return absent
 
     def _absent(self, replica: Replica, entries: list[Entry]) -> list[_Key]:

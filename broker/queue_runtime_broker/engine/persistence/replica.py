@@ -23,12 +23,12 @@ class Diverged(Exception):
 
 
 class Replica:
-    def __init__(self, stream: int) -> None:
-        self.stream = stream
+    def __init__(self, stream_id: int) -> None:
+        self.stream_id = stream_id
         self.serial = next(_serials)
         """Keys the body cache, so that a reloaded queue never sees its former bodies."""
         self.read_on_at = 0
-        self.read_on_lane = b""
+        self.read_on_subqueue = b""
         """When that message is delivered, the cache reads further ahead in this lane."""
         self.state = QueueState()
         self.head = EMPTY_HEAD
@@ -43,13 +43,13 @@ class Replica:
 
     def advance(self, row: LogRow, steps: int, bytes_stored_before: int) -> None:
         """Note that `row`, whose events are applied, is in the log."""
-        self.state.keep()
+        self.state.commit()
         self.head, self.time = row.head, row.time
         self.log_bytes += len(row.events) + self.state.totals.bytes_stored - bytes_stored_before
         self.steps_since_snapshot += steps
 
     def apply(self, row: LogRow, on_event: OnEvent | None = None) -> int:
-        check_row(self.stream, self.head, row)
+        check_row(self.stream_id, self.head, row)
         bytes_stored, steps = self.state.totals.bytes_stored, 0
         for event in events_of(row):
             touched_sessions = evolve(self.state, event, row.time)
@@ -65,7 +65,7 @@ class Replica:
         """Apply what the log has beyond this replica, up to position `until`. Count the rows."""
         start, steps = self.head.position, 0
         while True:
-            rows = await reader.read_log(self.stream, self.head.position, READ_BYTES)
+            rows = await reader.read_log(self.stream_id, self.head.position, READ_BYTES)
             complete = len(rows) < 1_000 and sum(len(row.events) for row in rows) < READ_BYTES // 2
             if self.head != EMPTY_HEAD:
                 if not rows or rows[0].head != self.head:

@@ -40,7 +40,7 @@ def write_snapshot(
 ) -> Coroutine[Any, Any, SnapshotInfo | None]:
     """Capture the replica now, while all of it is committed; awaiting the result stores it."""
     info = SnapshotInfo(snapshot_id, replica.head, replica.time, 0, 0, replica.log_bytes, b"")
-    return _store_slices(store, replica.stream, info, capture(replica.state))
+    return _store_slices(store, replica.stream_id, info, capture(replica.state))
 
 
 async def _store_slices(

@@ -115,7 +115,7 @@ async def _check_bodies(store: Store, replica: Replica, report: QueueReport) -> 
                 break
         if not batch:
             return
-        found = await read_payloads(store, replica.stream, [number for number, _, _ in batch])
+        found = await read_payloads(store, replica.stream_id, [number for number, _, _ in batch])
         report.bodies += len(batch)
         report.faults += [
             f"{name} is damaged or missing"

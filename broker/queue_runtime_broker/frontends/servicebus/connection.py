@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.core.commands import SessionKey
+from queue_runtime_broker.core.commands import SessionLock
 from queue_runtime_broker.frontends.amqp import errors, events
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
@@ -40,7 +40,7 @@ class Peer(Wire):
         super().__init__(mechanisms, limits)
         self.context = context
         self.claims = Claims(context.access)
-        self.sessions: dict[tuple[str, str], SessionKey] = {}
+        self.sessions: dict[tuple[str, str], SessionLock] = {}
         """The sessions that this connection holds, by queue and id."""
         self.paced: set[Node[Any]] = set()
         """The nodes that need to hear of this connection's requests."""

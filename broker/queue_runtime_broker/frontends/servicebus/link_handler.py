@@ -14,7 +14,7 @@ from queue_runtime.errors import (
     Unauthorized,
     Unsupported,
 )
-from queue_runtime_broker.core.commands import Draft, Send
+from queue_runtime_broker.core.commands import NewMessage, Send
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.amqp import performatives as p
@@ -137,7 +137,7 @@ class Inbox(Node[IncomingLink]):
         else:
             self.link.settle(arrived, p.Accepted())
 
-    def _drafts(self, arrived: Arrived) -> list[Draft]:
+    def _drafts(self, arrived: Arrived) -> list[NewMessage]:
         if arrived.state is not None:
             raise no_transactions()
         if arrived.payload is None:

@@ -90,7 +90,7 @@ class Management:
         self._peer.claims.require(right, self._address.path, self._queue.name)
         return await perform(self, Arguments(body))
 
-    def _held(self, session_id: str) -> cmd.SessionKey:
+    def _held(self, session_id: str) -> cmd.SessionLock:
         held = self._peer.sessions.get((self._queue.name, session_id))
         if held is None:
             raise SessionLockLost(f"this connection does not hold session {session_id!r}")
@@ -167,8 +167,8 @@ class Management:
         ]
         if len(encoded) > 1 and sum(map(len, encoded)) > 2 * limits.MIB:
             raise MessageTooLarge(f"one request may schedule {2 * limits.MIB:,} bytes of messages")
-        drafts = [messages.draft_from(one, now) for one in encoded[: MAX_SECTIONS + 1]]
-        accepted = await self._queue.run(cmd.Send(drafts, MAX_SECTIONS))
+        new_messages = [messages.draft_from(one, now) for one in encoded[: MAX_SECTIONS + 1]]
+        accepted = await self._queue.run(cmd.Send(new_messages, MAX_SECTIONS))
         return {"sequence-numbers": Array(int, [one.sequence for one in accepted])}
 
     async def cancel_scheduled(self, given: Arguments) -> Result:

@@ -10,9 +10,9 @@ from uuid import UUID
 
 from queue_runtime._model.messages import new_message_id
 from queue_runtime.errors import InvalidArgument, StorageError
-from queue_runtime_broker.core.commands import Draft
+from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.state.records import DELAYED, LOCKED, SCHEDULED
-from queue_runtime_broker.engine.content import Content, Delivery, draft_of
+from queue_runtime_broker.engine.content import Content, Delivery, encode_content
 from queue_runtime_broker.frontends.amqp.codec import decode, encode
 from queue_runtime_broker.frontends.amqp.composite import typed
 from queue_runtime_broker.frontends.amqp.message import (
@@ -83,7 +83,7 @@ def lock_token(token: bytes) -> UUID:
     return UUID(bytes_le=token)
 
 
-def draft_from(encoded: bytes, now: int) -> Draft:
+def draft_from(encoded: bytes, now: int) -> NewMessage:
     message = decode_message(encoded)
     header, fields = message.header or _NO_HEADER, message.properties or Properties()
     if fields.group_id is not None and not isinstance(fields.group_id, str):
@@ -116,7 +116,7 @@ def draft_from(encoded: bytes, now: int) -> Draft:
     )
     if remainder != _NOTHING:
         content.protocol_data = {PROTOCOL: _packed(remainder)}
-    return draft_of(content, size=len(encoded))
+    return encode_content(content, size=len(encoded))
 
 
 def _packed(remainder: _Remainder) -> bytes:

@@ -44,9 +44,9 @@ def _with_public_roots(certificate: Path) -> Path:
         trusted.load_verify_locations(importlib.import_module("certifi").where())
     roots = map(ssl.DER_cert_to_PEM_cert, trusted.get_ca_certs(binary_form=True))
     with suppress(OSError):
-        draft = bundle.with_suffix(f".{os.getpid()}")
-        draft.write_text("".join(dict.fromkeys([certificate.read_text(), *roots])))
-        draft.replace(bundle)
+        new_message = bundle.with_suffix(f".{os.getpid()}")
+        new_message.write_text("".join(dict.fromkeys([certificate.read_text(), *roots])))
+        new_message.replace(bundle)
     return bundle if bundle.exists() else certificate
 
 

@@ -44,7 +44,7 @@ _BYTES_PER_RECEIVE = limits.MIB
 
 
 class Outbox(Node[OutgoingLink]):
-    session: cmd.SessionKey | None = None
+    session: cmd.SessionLock | None = None
     _stop: asyncio.Future[None] | None = None
     _consuming: asyncio.Task[Any] | None = None
     _asked = 0

@@ -7,7 +7,7 @@ from queue_runtime._model.limits import MAX_REASON_LENGTH
 from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import Settle
-from queue_runtime_broker.engine.content import note_of
+from queue_runtime_broker.engine.content import encode_amendment
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.servicebus.errors import no_transactions
 from queue_runtime_broker.frontends.servicebus.messages import DESCRIPTION, REASON
@@ -64,4 +64,4 @@ def _settle(tokens: Sequence[bytes], action: Action, changes: Mapping[Any, Any])
         explanation = [text and text[:MAX_REASON_LENGTH] for text in texts]
     if not properties and explanation == [None, None]:
         return Settle(tokens, action)
-    return Settle(tokens, action, note=note_of(explanation[0], explanation[1], properties))
+    return Settle(tokens, action, note=encode_amendment(explanation[0], explanation[1], properties))

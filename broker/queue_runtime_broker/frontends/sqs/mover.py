@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from queue_runtime._model.clock import sleep
 from queue_runtime.errors import QueueError, QueueNotFound, TransientError, Unauthorized
-from queue_runtime_broker.core.commands import Describe, Draft, Front
+from queue_runtime_broker.core.commands import Describe, NewMessage, PeekNext
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.background.forwarding import move_what_fits
-from queue_runtime_broker.engine.content import Delivery, draft_of
+from queue_runtime_broker.engine.content import Delivery, encode_content
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, mapping
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
@@ -100,7 +100,7 @@ class Mover:
         if now < task.next_at:
             return await sleep(self._service.context.clock, (task.next_at - now) / 1000)
         room = min(_BATCH, task.rate or _BATCH, task.to_move - task.moved)
-        front = await self._engine.queue(source).peek(Front(room)) if room else []
+        front = await self._engine.queue(source).peek(PeekNext(room)) if room else []
         if not front:
             return await self._end(source, task, None)
         target = _destination(task, front[0])
@@ -134,10 +134,10 @@ class Mover:
             lambda settings: with_task(settings, task, **progress),
         )
 
-    def _as_new(self, delivery: Delivery) -> Draft:
+    def _as_new(self, delivery: Delivery) -> NewMessage:
         content = mapping.renamed(delivery.content, self._service.ids.next())
         content = replace(content, sent_at=self._engine.now(), origin=None, scheduled_for=0)
-        return draft_of(content, size=delivery.entry.size, detect_duplicates=False)
+        return encode_content(content, size=delivery.entry.size, detect_duplicates=False)
 
     async def _end(self, source: str, task: MoveTask, failure: str | None) -> None:
         status = "FAILED" if failure else "COMPLETED"

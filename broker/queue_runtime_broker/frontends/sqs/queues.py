@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from queue_runtime.errors import QueueExists, QueueNotFound
-from queue_runtime_broker.core.commands import Describe, ResetKeys
+from queue_runtime_broker.core.commands import Describe, ResetDuplicates
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect, sqs_name
@@ -181,7 +181,7 @@ async def purge_queue(caller: Caller, asked: shapes.OnQueue) -> None:
         await caller.update(queue, claim_turn)
     await queue.handle.purge()
     if queue.settings.sessions:
-        await queue.handle.run(ResetKeys())
+        await queue.handle.run(ResetDuplicates())
     if data_of(queue.settings).held_until > now:
         await caller.update(queue, lambda settings: with_data(settings, held_until=0))
 

@@ -3,8 +3,8 @@
 import hashlib
 
 from queue_runtime._model.limits import MIB
-from queue_runtime_broker.core.commands import Accepted, Draft, Send
-from queue_runtime_broker.engine.content import Content, content_of, draft_of
+from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
+from queue_runtime_broker.engine.content import Content, decode_content, encode_content
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.frontends.common.access import ANYONE, Right
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes, text
@@ -20,8 +20,8 @@ _DEDUPLICATION_WINDOW_MS = 5 * 60 * 1000
 
 async def send_message(caller: Caller, message: shapes.SendMessage) -> Reply:
     queue = await caller.queue_at(message.queue_url, Right.SEND)
-    draft, reply = _prepared(caller, queue, message, message.message_body.encode())
-    [accepted] = await queue.handle.run(Send([draft]))
+    new_message, reply = _prepared(caller, queue, message, message.message_body.encode())
+    [accepted] = await queue.handle.run(Send([new_message]))
     if queue.settings.sessions:
         await _add_fifo_fields(caller, queue, reply, accepted)
     return reply
@@ -34,18 +34,18 @@ async def send_message_batch(caller: Caller, batch: shapes.SendMessageBatch) -> 
     _check_whole_batch(queue, entries, bodies)
 
     outcomes: list[Reply | SqsError] = []
-    drafts, replies = [], []
+    new_messages, replies = [], []
     for entry, body in zip(entries, bodies, strict=True):
         try:
-            draft, reply = _prepared(caller, queue, entry, body)
+            new_message, reply = _prepared(caller, queue, entry, body)
         except SqsError as error:
             outcomes.append(error)
         else:
-            drafts.append(draft)
+            new_messages.append(new_message)
             replies.append(reply)
             outcomes.append(reply)
-    if drafts:
-        results = await queue.handle.run(Send(drafts))
+    if new_messages:
+        results = await queue.handle.run(Send(new_messages))
         if queue.settings.sessions:
             for reply, accepted in zip(replies, results, strict=True):
                 await _add_fifo_fields(caller, queue, reply, accepted)
@@ -72,7 +72,7 @@ def _check_whole_batch(
 
 def _prepared(
     caller: Caller, queue: Queue, message: shapes.SendMessage, body: bytes
-) -> tuple[Draft, Reply]:
+) -> tuple[NewMessage, Reply]:
     """Check one message, and make what the engine stores and what the sender is told."""
     size = _checked_size(queue, message, body)
     message_id = caller.service.ids.next()
@@ -96,7 +96,7 @@ def _prepared(
         raise errors.wrong_queue_type("MessageDeduplicationId", message.message_deduplication_id)
     now = caller.engine.now()
     content = Content(body, message_id, now, message.message_group_id)
-    draft = draft_of(
+    new_message = encode_content(
         mapping.stored(content, data, fifo),
         size=size,
         delay_ms=_delay(queue, message.delay_seconds) * 1000,
@@ -104,8 +104,8 @@ def _prepared(
         detect_duplicates=False,
     )
     if fifo and (held_until := data_of(queue.settings).held_until):
-        draft.delay_ms = max(draft.delay_ms, held_until - caller.engine.log_clock.now())
-    return draft, reply
+        new_message.delay_ms = max(new_message.delay_ms, held_until - caller.engine.log_clock.now())
+    return new_message, reply
 
 
 def _checked_size(queue: Queue, message: shapes.SendMessage, body: bytes) -> int:
@@ -160,13 +160,13 @@ def _deduplication(queue: Queue, message: shapes.SendMessage, body: bytes) -> tu
     return given, f"sqs {message.message_group_id if by_group else ''} {given}"
 
 
-async def _add_fifo_fields(caller: Caller, queue: Queue, reply: Reply, accepted: Accepted) -> None:
+async def _add_fifo_fields(caller: Caller, queue: Queue, reply: Reply, accepted: SendReply) -> None:
     reply["SequenceNumber"] = sequence_number(accepted.sequence)
     if accepted.duplicate:
         stream = await queue.handle.stream_id()
         found = await read_payloads(caller.engine.store, stream, [accepted.sequence])
         if first := found.get((accepted.sequence, 0)):
-            reply["MessageId"] = mapping.message_id_of(content_of(first))
+            reply["MessageId"] = mapping.message_id_of(decode_content(first))
 
 
 def sequence_number(sequence: int) -> str:

@@ -71,9 +71,9 @@ class _CountingHandle(QueueHandle):
         if isinstance(command, cmd.Settle):
             numbers.settled[operation] += len(command.tokens)
         elif isinstance(command, cmd.Send):
-            numbers.sent += len(command.drafts)
-            for draft in command.drafts:
-                numbers.message_bytes.observe(draft.size)
+            numbers.sent += len(command.new_messages)
+            for new_message in command.new_messages:
+                numbers.message_bytes.observe(new_message.size)
         return reply
 
     async def receive(

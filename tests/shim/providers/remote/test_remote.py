@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._providers.protocol import ProviderOptions, Relay, Request, Source
 from queue_runtime._providers.remote import dialing, open_provider
 from queue_runtime._providers.remote.window import MAX_BYTES, Window
@@ -308,7 +308,7 @@ async def test_closing_ends_long_polls_and_leaves_no_task(server):
 async def test_relays_are_carried(server):
     async with qr.connect(server.url) as client:
         await client.create_queue(qr.QueueDefinition(name := unique()))
-        provider = await link_of(client).unsealed()
+        provider = await connection_of(client).unsealed()
         then = datetime(2020, 1, 2, tzinfo=UTC)
         relay = Relay("k", 60, enqueued_at=then, deliveries_used=3, dead_letter_reason="Moved")
         results = [

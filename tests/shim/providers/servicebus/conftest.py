@@ -7,7 +7,7 @@ from azure.servicebus import ServiceBusClient
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._model.clock import ManualClock
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread
@@ -76,7 +76,7 @@ class Bus:
             return await (await link.unsealed()).send(queue.name, messages, request, relays)
 
     async def provider(self, client=None):
-        return (await link_of(client or self.client).unsealed()).inner
+        return (await connection_of(client or self.client).unsealed()).inner
 
     def plain_sdk(self):
         """Azure's own client, with none of the shim."""

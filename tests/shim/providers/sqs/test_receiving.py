@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime._providers.sqs import polling
 from tests.contract.rig import in_session, texts
@@ -136,7 +136,7 @@ async def test_renewal_and_delay_end_at_twelve_hours(strict):
 
 async def test_releasing_outside_a_session_keeps_the_count_and_the_ttl(strict):
     queue = await strict.queue(qr.Message("x", ttl=100), max_delivery_count=1)
-    link = link_of(strict.client)
+    link = connection_of(strict.client)
     for _ in range(2):
         (message,) = await queue.receive()
         assert message.delivery_count == 1
@@ -161,7 +161,7 @@ async def test_unclaimed_replies_are_handed_over_whole(strict):
     messages = in_session("a", "1", "2", "3") + in_session("b", *"0123456789")
     queue = await strict.queue(*messages, sessions=True)
     url = strict.bare(queue, ".fifo").url
-    poller = (await link_of(strict.client).unsealed()).inner._poller
+    poller = (await connection_of(strict.client).unsealed()).inner._poller
     replies = [await poller.poll(url, most, 0, 30) for most in (3, 10)]
     for reply in replies:
         poller.put_back(url, reply)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime._providers.protocol import Relay
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults
@@ -15,7 +15,7 @@ MIB = 2**20
 
 
 async def relay(client, queue, message, **placement):
-    link = link_of(client)
+    link = connection_of(client)
     with link.requests.borrow() as request:
         provider = await link.provider()
         await provider.send(queue.name, [message], request, [Relay(window=3600, **placement)])

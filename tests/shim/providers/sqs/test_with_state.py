@@ -7,7 +7,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import link_of
+from queue_runtime._client.connection import connection_of
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.frontends.common.access import Key
 from tests.contract.rig import in_session, texts
@@ -153,7 +153,7 @@ async def test_a_scheduled_message_does_not_overtake_its_sessions_backlog(strict
 
 async def test_sessions_still_in_sqs_are_listed(strict, client):
     queue = await strict.queue(*in_session("a", "1"), *in_session("b", "2"), sessions=True)
-    provider = await link_of(client).provider()
+    provider = await connection_of(client).provider()
     assert sorted(await provider.list_sessions(queue.name, None, 10)) == ["a", "b"]
 
 

@@ -5,12 +5,12 @@ from aiohttp import web
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import DataDamaged, MessageNotFound
 from queue_runtime_broker.core.commands import Peek
-from queue_runtime_broker.engine.content import Content, Delivery, content_of
+from queue_runtime_broker.engine.content import Content, Delivery, decode_content
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import attachment
-from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
 
 LISTED_BYTES = 4 * limits.MIB
@@ -56,7 +56,7 @@ async def _look_up(visit: Visit, sequence: int) -> tuple[Delivery | None, Conten
     if not visit.may("manage"):
         return None, None
     payloads = await read_payloads(visit.engine.store, visit.queue.stream, [sequence])
-    return None, content_of(payloads[sequence, 0]) if (sequence, 0) in payloads else None
+    return None, decode_content(payloads[sequence, 0]) if (sequence, 0) in payloads else None
 
 
 @page("GET", f"{QUEUE}/message", Right.LISTEN)
@@ -66,7 +66,7 @@ async def message(visit: Visit) -> web.Response:
     if not labels:
         raise MessageNotFound(f"message {sequence} is not in the queue or its kept history")
     delivery, content = await _look_up(visit, sequence)
-    log = await KeptLog.of(visit.engine, visit.queue.name)
+    log = await QueueLog.of(visit.engine, visit.queue.name)
     history = await message_page(log, [sequence], log.base)
     events, half = history.events, _TIMELINE_EVENTS // 2
     skipped = max(0, len(events) - _TIMELINE_EVENTS)

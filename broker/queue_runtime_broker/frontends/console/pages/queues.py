@@ -18,7 +18,7 @@ from queue_runtime_broker.frontends.console import charts
 from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import PREFIX, attachment, queue_url, redirect
 from queue_runtime_broker.frontends.native.responses import status_of
-from queue_runtime_broker.history.log_reader import KeptLog
+from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.reading import latest_events
 from queue_runtime_broker.quantities import format_duration, format_size
 
@@ -62,7 +62,7 @@ async def overview(visit: Visit) -> web.Response:
 async def queue(visit: Visit) -> web.Response:
     events = None
     if visit.may("listen"):
-        log = await KeptLog.of(visit.engine, visit.queue.name)
+        log = await QueueLog.of(visit.engine, visit.queue.name)
         events = await latest_events(log, _RECENT_EVENTS)
     return visit.render("queue", charts=charts.charts_of(list(visit.track.samples)), events=events)
 
