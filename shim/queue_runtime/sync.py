@@ -72,6 +72,7 @@ class Receiver(_Facade[Async]):
     complete = _blocking(receivers.Receiver.complete)
     complete_batch = _blocking(receivers.Receiver.complete_batch)
     abandon = _blocking(receivers.Receiver.abandon)
+    release = _blocking(receivers.Receiver.release)
     dead_letter = _blocking(receivers.Receiver.dead_letter)
     defer = _blocking(receivers.Receiver.defer)
     renew = _blocking(receivers.Receiver.renew)

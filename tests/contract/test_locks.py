@@ -13,6 +13,7 @@ pytestmark = on_shared_loop
 USES = {
     "complete": lambda queue, message: queue.complete(message),
     "abandon": lambda queue, message: queue.abandon(message),
+    "release": lambda queue, message: queue.release(message),
     "dead_letter": lambda queue, message: queue.dead_letter(message, "Bad"),
     "renew": lambda queue, message: queue.renew(message),
 }
@@ -34,6 +35,14 @@ async def test_an_abandoned_message_returns_with_a_higher_count_and_a_new_receip
     assert [message.delivery_count for message in deliveries] == [1, 2, 3]
     assert len({message.receipt for message in deliveries}) == 3
     assert len({(message.message_id, message.text) for message in deliveries}) == 1
+
+
+async def test_a_released_message_returns_without_using_up_a_delivery(rig):
+    queue = await rig.queue("released", max_delivery_count=1)
+    first = await rig.one(queue)
+    await queue.release(first)
+    again = await rig.one(queue)
+    assert (again.message_id, again.delivery_count) == (first.message_id, 1)
 
 
 async def test_a_receipt_settles_once(rig):

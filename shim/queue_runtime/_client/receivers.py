@@ -106,6 +106,14 @@ class Receiver:
             [message], Settlement(Action.ABANDON, validation.seconds("delay", delay))
         )
 
+    async def release(self, message: ReceivedMessage) -> None:
+        """Give a message back at once, without using up a delivery.
+
+        Where `capabilities` lacks "release", the message still goes back, but the delivery may
+        count.
+        """
+        await self._settle([message], Settlement(Action.RELEASE))
+
     async def dead_letter(
         self, message: ReceivedMessage, reason: str, description: str | None = None
     ) -> None:

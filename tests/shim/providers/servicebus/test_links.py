@@ -8,7 +8,6 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
-from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._providers.servicebus import limits, receiver_link, wire
 from queue_runtime_broker.frontends.servicebus.receiving import Outbox
 from tests.contract.rig import in_session, texts
@@ -94,7 +93,7 @@ async def test_no_later_message_overtakes_one_that_is_on_its_way_back(
 
     monkeypatch.setattr(Outbox, "_settle", slowly)
     monkeypatch.setattr(receiver_link, "_GRACE_SECONDS", 60 if is_confirmed else 0.1)
-    await session._settle([first], Settlement(Action.RELEASE))
+    await session.release(first)
     assert [(m.text, m.delivery_count) for m in await session.receive(wait=30)] == [("a", 1)]
 
 
