@@ -25,7 +25,12 @@ class Actor(NamedTuple):
     """Who asks, and the random bytes from which any lock tokens are made."""
 
     name: str = ""
+    """As the log records it: `protocol:key name`, or empty for the broker itself."""
     salt: bytes = b""
+
+    @property
+    def protocol(self) -> str:
+        return self.name.partition(":")[0]
 
 
 class BodyWrite(Struct, gc=False):

@@ -1,4 +1,4 @@
-"""The engine's front: what front ends and the embedded provider call."""
+"""The engine: the one object that front ends and the embedded provider call."""
 
 import asyncio
 import os
@@ -26,6 +26,7 @@ from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.directory import Directory
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.engine.persistence.replica import Replica
@@ -52,12 +53,10 @@ class Engine:
         self.options = options or EngineOptions()
         self.now = store.now
         """The wall clock, which commands and replies go by. Measure durations by `log_clock`."""
-        self.new_handle: Callable[..., QueueHandle] = QueueHandle
-        """The server puts handles here that count what passes through them."""
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
         self._failures = Failures()
         self.log_clock = runtime.log_clock
-        committer = Committer(runtime, self._failures, self._at_rest)
+        committer = Committer(runtime, self._failures, self._on_committed)
         self.disk = Disk(store, runtime.spawn)
         self._admission = Admission(runtime, committer, self.disk)
         self._catalog = Catalog(runtime, committer, self.disk)
@@ -86,7 +85,7 @@ class Engine:
         await self.store.ping()
         self._failures.check()
 
-    def _at_rest(self, stream: Stream) -> None:
+    def _on_committed(self, stream: Stream) -> None:
         assert stream.replica is not None
         self._retention.consider(stream.replica)
         settings = stream.replica.state.settings
@@ -98,15 +97,16 @@ class Engine:
         """The queue of exactly that name. Does no I/O."""
         if name not in self._runtime.streams:
             self._check_could_exist(name)
-        return self.new_handle(
-            self._runtime, self._admission, self._forwarder.under_way, name, actor
-        )
+        return QueueHandle(self._runtime, self._admission, self._forwarder.under_way, name, actor)
 
     def _check_could_exist(self, name: str) -> None:
         try:
             checked_queue_name(name)
         except InvalidArgument:
             raise no_such_queue(name[:300]) from None
+
+    def observe(self, observer: Observer) -> None:
+        self._runtime.observer = observer
 
     def limit_replies(self, protocol: str, check: Callable[[int], None]) -> None:
         """`check(size)` may refuse a reply to that protocol. What it locked is then released."""
@@ -117,7 +117,7 @@ class Engine:
         return stream is not None and stream.replica is not None
 
     async def find_queue(self, name: str) -> QueueInfo | None:
-        """From the catalog: always current, and it loads no queue."""
+        """Read the catalog, which is always current. This loads no queue."""
         try:
             checked_queue_name(name)
         except InvalidArgument:
@@ -132,7 +132,7 @@ class Engine:
         return (name for name, stream in self._runtime.streams.items() if stream.replica)
 
     def loaded_summaries(self, names: Iterable[str] | None = None) -> dict[str, Summary]:
-        """Of the queues in memory, without I/O, so perhaps one commit ahead or behind."""
+        """Summarize the queues in memory. This does no I/O, so it may be off by a commit."""
         streams = self._runtime.streams
         return {
             name: self._summary_of(stream.replica)
@@ -146,8 +146,7 @@ class Engine:
 
     async def create_queue(self, name: str, settings: Settings, actor: str = "") -> QueueInfo:
         """Raises `QueueExists` if the name reaches a queue already, in any protocol."""
-        info = await self._catalog.create(name, settings, actor)
-        return info
+        return await self._catalog.create(name, settings, actor)
 
     async def update_queue(self, name: str, change: Change, actor: str = "") -> QueueInfo:
         """Read, change and write the settings under the queue's lock, so no update is lost."""
@@ -169,7 +168,7 @@ class Engine:
         change: Change | None = None,
     ) -> bool:
         """In one transaction: remove each entry (from a `PeekNext` peek) from `source`, send its
-        new_message to `target`, and apply `change` to the source's settings.
+        new message to `target`, and apply `change` to the source's settings.
 
         Returns False, having done nothing, if somebody else got to one of the entries first.
         """
@@ -180,7 +179,7 @@ class Engine:
     async def maintain(self, limits: Limits | None = None) -> dict[str, QueueError]:
         """`qrt db prune`: do all housekeeping now, and return the queues at which it failed.
 
-        `limits` stand in for the stored ones, this once.
+        `limits` replace the stored history limits for this run only.
         """
         return await self._housekeeping.run(limits)
 
@@ -203,7 +202,7 @@ class Engine:
             runtime.closing = True
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._come_to_rest()
+                    await self._finish_work()
         finally:
             runtime.closing = True
             await runtime.cancel_tasks()
@@ -211,7 +210,7 @@ class Engine:
                 stream.close(closed())
             await self.store.close()
 
-    async def _come_to_rest(self) -> None:
+    async def _finish_work(self) -> None:
         streams = self._runtime.streams
         await asyncio.sleep(0)
         while any(stream.owned for stream in streams.values()):

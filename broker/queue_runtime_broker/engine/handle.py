@@ -25,15 +25,17 @@ R = TypeVar("R")
 DAMAGED_REASON = "BodyDamaged"
 
 
-def _stand_in(ref: MessageRef) -> Delivery:
+def _damaged_placeholder(ref: MessageRef) -> Delivery:
     description = f"The body of message {ref.entry.sequence} is damaged or missing."
     content = Content(b"", f"damaged-{ref.entry.sequence}")
     return Delivery(ref.entry, content, b"", 0, None, DAMAGED_REASON, description)
 
 
 class QueueHandle:
-    """A name and a caller, cheap to make. Every call raises `QueueNotFound` if there is no such
-    queue, and returns only once what it did is durable.
+    """A queue's name and an actor. It is cheap to make.
+
+    Every call raises `QueueNotFound` if there is no such queue, and returns only once what it did
+    is durable.
 
     Commands take effect in the order in which their calls start to run, and concurrent ones
     share a commit.
@@ -56,15 +58,16 @@ class QueueHandle:
         self.name = name
 
     async def run(self, command: Command[R]) -> R:
-        """Any command whose reply needs no bodies: `Send`, `Settle`, `Renew`, `Describe`…"""
-        call = self._admission.submit(self.name, command, self._actor)
-        try:
-            reply: R = await call.future
-        finally:
-            self._admission.finish(call)
+        """Run any command whose reply needs no bodies, such as `Send`, `Settle` or `Describe`."""
+        with self._runtime.observer.call(self._actor, self.name, command):
+            call = self._admission.submit(self.name, command, self._actor)
+            try:
+                reply: R = await call.future
+            finally:
+                self._admission.finish(call)
         return reply
 
-    async def _run_on(self, command: Command[R]) -> tuple[R, Replica]:
+    async def _run_with_replica(self, command: Command[R]) -> tuple[R, Replica]:
         call = self._admission.submit(self.name, command, self._actor)
         try:
             await call.future
@@ -74,7 +77,7 @@ class QueueHandle:
         return call.reply, call.replica
 
     async def settings(self) -> Settings:
-        """Free while the queue is in memory. Another process's change shows within moments."""
+        """This does no I/O while the queue is in memory, so it may lag another process's change."""
         stream = self._runtime.streams.get(self.name)
         if stream is not None and stream.replica is not None:
             return stream.replica.state.settings
@@ -87,21 +90,24 @@ class QueueHandle:
 
         If it fails or is cancelled, it releases what it locked.
         """
-        call = await self._admission.wait_for(
-            self.name, command, self._actor, wait, stop, self._release
-        )
-        try:
-            if forwarding := self._forwarded(self.name):
-                await forwarding
-            deliveries = await self._with_bodies(call)
-            if command.consume and deliveries:
-                await self._consume(deliveries)
-            return deliveries
-        except DataDamaged:
-            raise
-        except BaseException:
-            call.release_undelivered()
-            raise
+        observer = self._runtime.observer
+        with observer.call(self._actor, self.name, command):
+            call = await self._admission.wait_for(
+                self.name, command, self._actor, wait, stop, self._release_messages
+            )
+            try:
+                if forwarding := self._forwarded(self.name):
+                    await forwarding
+                deliveries = await self._with_bodies(call)
+                if command.consume and deliveries:
+                    await self._consume(deliveries)
+            except DataDamaged:
+                raise  # Those messages are being dead-lettered.
+            except BaseException:
+                call.release_undelivered()
+                raise
+        observer.delivered(self._actor, self.name, len(deliveries))
+        return deliveries
 
     async def _with_bodies(self, call: Call) -> list[Delivery]:
         assert call.replica is not None
@@ -111,7 +117,7 @@ class QueueHandle:
         for ref in call.reply:
             if (revisions := take(replica, ref.entry)) is None:
                 uncached = call.reply[len(deliveries) :]
-                return await self._fetched(replica, uncached, deliveries, read_ahead=True)
+                return await self._read_bodies(replica, uncached, deliveries, read_ahead=True)
             deliveries.append(delivery_of(ref, revisions))
         return deliveries
 
@@ -128,34 +134,34 @@ class QueueHandle:
         if check := self._runtime.reply_checks.get(self._actor.partition(":")[0]):
             check(size)
 
-    def _release(self, call: Call) -> None:
+    def _release_messages(self, call: Call) -> None:
         if tokens := [ref.token for ref in call.reply if ref.token]:
-            self._withdraw(call, cmd.Settle(tokens, Action.RELEASE))
+            self._release_undelivered(call, cmd.Settle(tokens, Action.RELEASE))
 
-    def _withdraw(self, call: Call, undo: cmd.Settle | cmd.CloseSession) -> None:
+    def _release_undelivered(self, call: Call, undo: cmd.Settle | cmd.CloseSession) -> None:
         assert isinstance(call.command, (cmd.Receive, cmd.AcceptSession))
         self._admission.submit_detached(
             self.name, cmd.ReleaseUndelivered(call.command, undo), self._actor
         )
 
     async def peek(self, command: cmd.Peek | cmd.PeekNext) -> list[Delivery]:
-        refs, replica = await self._run_on(command)
+        refs, replica = await self._run_with_replica(command)
         self._check_reply(sum([ref.entry.size for ref in refs]))
         if not (isinstance(command, cmd.Peek) and command.dead):
-            return await self._fetched(replica, refs, [], read_ahead=False)
+            return await self._read_bodies(replica, refs, [], read_ahead=False)
         # A damaged dead letter is listed without its content, so that it can be seen and purged.
         try:
-            sound = await self._fetched(replica, refs, [], read_ahead=False)
+            intact = await self._read_bodies(replica, refs, [], read_ahead=False)
         except DataDamaged:
-            sound = []
-        found = {delivery.entry.sequence: delivery for delivery in sound}
+            intact = []
+        found = {delivery.entry.sequence: delivery for delivery in intact}
         return [
-            found.get(ref.entry.sequence) or _stand_in(ref)
+            found.get(ref.entry.sequence) or _damaged_placeholder(ref)
             for ref in refs
             if ref.entry.sequence in found or replica.state.find(ref.entry.sequence)
         ]
 
-    async def _fetched(
+    async def _read_bodies(
         self,
         replica: Replica,
         refs: list[MessageRef],
@@ -173,17 +179,21 @@ class QueueHandle:
             if ref.entry.sequence in found
         ]
         if len(found) < len(refs):
-            lacking = [ref for ref in refs if ref.entry.sequence not in found]
-            damage = await self._set_aside(replica, lacking)
+            missing = [ref for ref in refs if ref.entry.sequence not in found]
+            damage = await self._dead_letter_damaged(replica, missing)
             if damage is not None and not deliveries:
                 raise damage
         return deliveries
 
-    async def _set_aside(self, replica: Replica, lacking: list[MessageRef]) -> DataDamaged | None:
+    async def _dead_letter_damaged(
+        self, replica: Replica, missing: list[MessageRef]
+    ) -> DataDamaged | None:
         """Dead-letter messages whose bodies are damaged, so that those behind them go on."""
         # Catch up first: a body also goes when another process settles its message and prunes.
-        _, latest = await self._run_on(cmd.Describe())
-        damaged = [g for g in lacking if latest is replica and latest.state.find(g.entry.sequence)]
+        _, latest = await self._run_with_replica(cmd.Describe())
+        damaged = [
+            ref for ref in missing if latest is replica and latest.state.find(ref.entry.sequence)
+        ]
         if not damaged:
             if latest is not replica:
                 raise Throttled(f"queue {self.name!r} was reloaded during the call; try again")
@@ -200,20 +210,22 @@ class QueueHandle:
         self, command: cmd.AcceptSession, wait: float = 0, stop: asyncio.Future[Any] | None = None
     ) -> cmd.HeldSession | None:
         """None if no session came free; `SessionLocked` if the named one did not."""
-        call = await self._admission.wait_for(
-            self.name, command, self._actor, wait, stop, self._close
-        )
-        held: cmd.HeldSession | None = call.reply
-        if held is None and command.session_id is not None:
-            raise SessionLocked(f"session {command.session_id!r} is held by another receiver")
+        with self._runtime.observer.call(self._actor, self.name, command):
+            call = await self._admission.wait_for(
+                self.name, command, self._actor, wait, stop, self._release_session
+            )
+            held: cmd.HeldSession | None = call.reply
+            if held is None and command.session_id is not None:
+                raise SessionLocked(f"session {command.session_id!r} is held by another receiver")
         return held
 
-    def _close(self, call: Call) -> None:
-        self._withdraw(call, cmd.CloseSession(call.reply.key))
+    def _release_session(self, call: Call) -> None:
+        self._release_undelivered(call, cmd.CloseSession(call.reply.key))
 
     async def session_state(self, session: cmd.SessionLock | str) -> bytes | None:
+        # The state may be replaced and pruned between the two reads, so a miss is tried again.
         for _ in range(2):
-            number, replica = await self._run_on(cmd.FindSessionState(session))
+            number, replica = await self._run_with_replica(cmd.FindSessionState(session))
             if not number:
                 return None
             if found := await read_payloads(self._runtime.store, replica.stream_id, [number]):
@@ -234,7 +246,7 @@ class QueueHandle:
         return await store.find_messages(stream, message_id, limits.MAX_BATCH_MESSAGES)
 
     async def stream_id(self) -> int:
-        return (await self._run_on(cmd.Describe()))[1].stream_id
+        return (await self._run_with_replica(cmd.Describe()))[1].stream_id
 
     async def purge(self, *, dead: bool = False) -> int:
         """Remove every message, or every dead letter, that was sent before the call."""
@@ -245,7 +257,7 @@ class QueueHandle:
 
     async def redrive(self, message_ids: Sequence[str] | None = None) -> int:
         """Put dead letters back, earliest first. Those that a receiver has locked stay."""
-        summary, replica = await self._run_on(cmd.Describe())
+        summary, replica = await self._run_with_replica(cmd.Describe())
         total = start = 0
         if message_ids is None:
             while moved := await self.run(cmd.Redrive(start, summary.next_sequence)):

@@ -10,6 +10,7 @@ from queue_runtime._model.clock import Clock
 from queue_runtime_broker.engine.commit.round import Budget
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.log_clock import LogClock
+from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.bodies import Bodies
 from queue_runtime_broker.engine.persistence.replica import Replica
@@ -34,6 +35,7 @@ class Runtime:
         max_reading = options.max_pending_bytes // 4
         self.bodies = Bodies(store, options.body_cache_bytes, max_reading, self.spawn)
         self.reply_checks: dict[str, Callable[[int], None]] = {}
+        self.observer = Observer()
         self.streams: dict[str, Stream] = {}
         self.by_id: WeakValueDictionary[int, Stream] = WeakValueDictionary()
         self.log_clock = LogClock(store, clock, self.random, self.loaded)

@@ -22,7 +22,7 @@ class MetricsFrontend(Frontend):
         self._connections = connections
         self._census = Census(context.engine)
         self._traffic = Traffic()
-        context.engine.new_handle = self._traffic.handle
+        context.engine.observe(self._traffic)
 
     def claims(self, request: web.BaseRequest) -> bool:
         # A Service Bus queue may be called metrics.
