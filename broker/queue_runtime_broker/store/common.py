@@ -27,7 +27,7 @@ def milliseconds(clock: Clock | None) -> int:
 
 
 def take_rows(rows: Iterable[LogRow], max_bytes: int) -> list[LogRow]:
-    """As many of `rows` as one `read_log` gives, without drawing any more from the iterator."""
+    """As many of `rows` as one `read_log` gives, consuming no more of the iterator."""
     taken: list[LogRow] = []
     for row in rows:
         taken.append(row)

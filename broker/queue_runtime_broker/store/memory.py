@@ -1,4 +1,4 @@
-"""A store that lives and dies with its process. It uses no threads and does no I/O."""
+"""A store in the memory of one process. It uses no threads and does no I/O."""
 
 import asyncio
 from bisect import bisect_left, bisect_right

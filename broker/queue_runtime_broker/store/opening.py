@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("queue_runtime.broker")
 
-_PAUSES = RetryPolicy(initial_delay=0.1, max_delay=2)
+_BACKOFF = RetryPolicy(initial_delay=0.1, max_delay=2)
 
 
 async def open_store(url: str, clock: Clock | None = None, *, writing: bool = True) -> Store:
@@ -42,7 +42,7 @@ async def open_store(url: str, clock: Clock | None = None, *, writing: bool = Tr
 async def open_store_when_ready(url: str, clock: Clock | None = None) -> Store:
     """Wait for a database that is there but not ready, also if it restarts meanwhile.
 
-    One that has never answered is more likely a wrong address, so that failure is raised.
+    If the database has never answered, the address is probably wrong, so that error is raised.
     """
     failures, reported = 0, ""
     while True:
@@ -55,7 +55,7 @@ async def open_store_when_ready(url: str, clock: Clock | None = None) -> Store:
             if str(error) != reported:
                 reported = str(error)
                 log.warning("Waiting for the database: %s", error)
-            await asyncio.sleep(_PAUSES.delay(failures))
+            await asyncio.sleep(_BACKOFF.delay(failures))
 
 
 async def is_set_up(url: str) -> bool:

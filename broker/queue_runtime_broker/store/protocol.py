@@ -1,7 +1,7 @@
 """What the engine needs of a database. A store keeps bytes and knows nothing of queues' rules.
 
 Times are milliseconds since the Unix epoch. Stream ids are random positive 63-bit integers.
-Failures are `ConnectionFailed` (nothing was written), `OutcomeUnknown` (a commit may yet land),
+Failures are `ConnectionFailed` (nothing was written), `OutcomeUnknown` (it may still commit),
 `Throttled` (a lock was not granted in time, or the disk is full) and `StorageError`.
 """
 
@@ -55,7 +55,7 @@ class BodyRow(Struct, frozen=True, gc=False):
 
 
 class Label(NamedTuple):
-    """What is known of a stored message without reading it."""
+    """A stored message's id and size, which can be read without its body."""
 
     number: int
     message_id: str
@@ -70,7 +70,7 @@ class Append(Struct, frozen=True):
     row: LogRow | None = None
     bodies: Sequence[BodyRow] = ()
     marks: Collection[int] = ()
-    """Distinct keys under which `read_marked` finds this row."""
+    """Distinct numbers under which `read_marked` finds this row."""
     skew: int = 0
     """How far the row's time is meant to be ahead of `Store.now`."""
 
@@ -83,7 +83,7 @@ class Verdict(Enum):
     """Someone else holds the stream's lock."""
     CLOCK = auto()
     """The row's time is far ahead of both the database's clock and the previous row, or far
-    behind that clock, even allowing for the skew. The store has set `now()` right again."""
+    behind that clock, even allowing for the skew. The store has since corrected `now()`."""
 
 
 class CatalogRow(Struct, frozen=True):
@@ -101,10 +101,11 @@ class NameGuard(Struct, frozen=True):
     """A condition on a new queue's name, checked in the transaction that creates it."""
 
     lock: int
-    """Creations with the same lock, a stream id that no stream has, take turns."""
+    """Creations with the same lock, a stream id that no stream has, run one at a time."""
     lowered: Sequence[str]
     check: Callable[[list[CatalogRow]], None]
-    """Is given the queues with those names in any case, perhaps on another thread. It may raise."""
+    """Called with the queues whose lower-case names are in `lowered`, perhaps on another thread.
+    It raises to refuse the name."""
 
 
 class CatalogChange(Struct, frozen=True):
@@ -124,7 +125,7 @@ class SnapshotInfo(Struct, frozen=True):
     slices: int
     size: int
     log_bytes: int
-    """The weight of all the stream's history up to `head`."""
+    """The size of all the stream's history up to `head`."""
     checksum: bytes
 
 
@@ -178,11 +179,11 @@ class Store(LogReader, Protocol):
     def locked(self, streams: Sequence[int]) -> AbstractAsyncContextManager[Transaction]:
         """Wait, fairly and for a bounded time, for the streams' locks.
 
-        Once they are held, any earlier commit on those streams has landed or never will.
+        Once they are held, any earlier write to those streams has committed or never will.
         """
 
     async def heads(self, streams: Sequence[int]) -> dict[int, Head]:
-        """In one query. Streams without rows are left out."""
+        """Each stream's head, in one query. Streams without rows are left out."""
 
     async def read_marked(self, stream: int, mark: int, start: int, limit: int) -> list[LogRow]:
         """Rows from position `start` on that were appended with `mark`, in order."""
@@ -194,7 +195,7 @@ class Store(LogReader, Protocol):
         """Every revision of those numbers that exists, in any order."""
 
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
-        """Of those messages that are stored, in any order."""
+        """The labels of those messages that are stored, in any order."""
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         """The latest `limit` sequence numbers sent with that id, ascending."""
@@ -208,7 +209,7 @@ class Store(LogReader, Protocol):
         """The queues whose names, in lower case, are among these."""
 
     async def list_queues(self) -> list[CatalogRow]:
-        """By name, in code point order."""
+        """Every queue, by name in code point order."""
 
     async def list_snapshots(self, stream: int) -> list[SnapshotInfo]:
         """Complete snapshots, oldest position first."""
@@ -247,7 +248,7 @@ class Store(LogReader, Protocol):
         """Remove the rows before position `keep`, of a stream that needs no snapshot."""
 
     async def erase(self, stream: int) -> None:
-        """Remove all that a deleted queue left but its last row, in short transactions."""
+        """Remove a deleted queue's data, except its last log row, in short transactions."""
 
     async def unerased_streams(self) -> list[int]:
         """Streams whose catalog row was deleted and for which no `erase` has finished."""

@@ -294,9 +294,9 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
         ("SELECT qrt_read_log_v1($1, 15000, 0, 2, 1000)", [stream.id]),
         (
             appends.APPEND_MANY,
-            [1, None, None, *appends.for_many([refused])[0]],
+            [1, None, None, *appends.arguments_for_many([refused])[0]],
         ),
-        (appends.APPEND_ONE, [1, None, None, *appends.for_one(refused, refused.row)[0]]),
+        (appends.APPEND_ONE, [1, None, None, *appends.arguments_for_one(refused, refused.row)[0]]),
         *(
             call.render(postgres_store._DIALECT)
             for call in (

@@ -44,7 +44,7 @@ async def test_the_revisions_build_the_declared_tables(empty_url):
 async def test_two_processes_set_up_one_database_at_once(empty_url, tmp_path):
     program = """
         import asyncio, os, sys, time
-        from queue_runtime_broker.store import versions
+        from queue_runtime_broker.store.sql import versions
         from queue_runtime_broker.store.opening import open_store
         from tests.support.stores import Stream
 
@@ -112,7 +112,7 @@ def next_release(tmp_path, monkeypatch):
             f"def upgrade():\n    {body}\n"
         )
         monkeypatch.setattr(queue_runtime_migrations, "__file__", str(folder / "__init__.py"))
-        for module in ("versions", "sqlite.setup", "postgres.setup"):
+        for module in ("sql.versions", "sqlite.setup", "postgres.setup"):
             name = f"queue_runtime_broker.store.{module}.REVISIONS"
             monkeypatch.setattr(name, (*REVISIONS, "next"))
 

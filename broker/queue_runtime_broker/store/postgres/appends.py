@@ -1,5 +1,8 @@
-"""The calls that append. Each has a function that gives its arguments from the fourth on, and
-about how many bytes they hold."""
+"""The SQL that appends, and its arguments.
+
+Each statement's first three arguments are the format level and the two clock tolerances. The
+functions here return the remaining ones, and about how many bytes they hold.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +41,7 @@ def append_many_in(schema: str) -> str:
     return f"{call} WHERE set_config('search_path', $21, true) IS NOT NULL"
 
 
-def for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:
+def arguments_for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:
     stream, bodies, marks = append.stream, append.bodies, list(append.marks)
     values = [stream, *append.expected, row.position, row.time, row.commit_id, row.checksum]
     values += pack_marks(marks), row.events, _array_text(marks)
@@ -51,7 +54,7 @@ def for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:
     return [*values, numbers, revisions, hashes, ids, data], len(row.events) + sum(map(len, data))
 
 
-def for_many(appends: Sequence[Append]) -> tuple[list[Any], int]:
+def arguments_for_many(appends: Sequence[Append]) -> tuple[list[Any], int]:
     rows: list[tuple[Any, ...]] = []
     bodies: list[tuple[Any, ...]] = []
     mark_owners: list[int] = []

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL: opened on demand, never waited on for ever, dropped on any doubt."""
+"""Connections to PostgreSQL: opened on demand, with time limits, and dropped after a failure."""
 
 import asyncio
 import os
@@ -60,33 +60,33 @@ class Connection:
         self._label = label
         self._timed_out = False
         self._deadline: float | None = None
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
 
     def fetch(
         self, sql: str, *values: Any, size: int = 0, commits: bool = False
     ) -> Awaitable[Rows]:
         """`size` is about how many bytes go either way."""
-        return self._answer(self.driver.fetch(sql, *values), size, commits)
+        return self._await_reply(self.driver.fetch(sql, *values), size, commits)
 
     def execute(self, script: str, *, commits: bool = False) -> Awaitable[str]:
         """Any number of statements without parameters, in one round trip."""
-        return self._answer(self.driver.execute(script), 0, commits)
+        return self._await_reply(self.driver.execute(script), 0, commits)
 
     @property
     def in_transaction(self) -> bool:
         return not self.driver.is_closed() and self.driver.is_in_transaction()
 
     def drop(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self.driver.terminate()
 
-    async def _answer(self, request: Awaitable[T], size: int, commits: bool) -> T:
+    async def _await_reply(self, request: Awaitable[T], size: int, commits: bool) -> T:
         self._deadline = time.monotonic() + ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
-        # An alarm that is set too early stays: that is cheaper than a timer for every call.
-        if self._alarm is None or self._deadline < self._alarm_at:
-            self._set_alarm(self._deadline)
+        # An earlier timer is kept and re-armed when it fires, which is cheaper than one per call.
+        if self._timer is None or self._deadline < self._timer_at:
+            self._set_timer(self._deadline)
         try:
             return await request
         except errors.FAILURES as error:
@@ -102,16 +102,18 @@ class Connection:
         finally:
             self._deadline = None
 
-    def _set_alarm(self, at: float) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm_at = at
-        self._alarm = asyncio.get_running_loop().call_later(at - time.monotonic(), self._ring)
+    def _set_timer(self, at: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_at = at
+        self._timer = asyncio.get_running_loop().call_later(
+            at - time.monotonic(), self._check_deadline
+        )
 
-    def _ring(self) -> None:
-        self._alarm = None
-        if self._deadline is not None and self._deadline > self._alarm_at:
-            self._set_alarm(self._deadline)
+    def _check_deadline(self) -> None:
+        self._timer = None
+        if self._deadline is not None and self._deadline > self._timer_at:
+            self._set_timer(self._deadline)
         elif self._deadline is not None:
             self._timed_out = True
             self.drop()
@@ -145,7 +147,7 @@ async def _keeps_settings(driver: Driver, settings: Collection[str], seconds: fl
 
 
 class Pool:
-    """Appends, reads and lock waits each have their own allowance, so none starves another."""
+    """Appends, reads and lock waits each have a connection limit, so none starves another."""
 
     def __init__(self, address: PostgresAddress) -> None:
         self.address = address
@@ -161,7 +163,7 @@ class Pool:
         self._busy: set[Connection] = set()
         self._opening: set[asyncio.Task[Driver]] = set()
 
-    def keep_to(self, schema: str) -> None:
+    def use_schema(self, schema: str) -> None:
         """Call this before the pool is in use."""
         self.schema = schema
         self._drop_idle()
@@ -172,22 +174,22 @@ class Pool:
             return statement
         return f"{statement}; SET LOCAL search_path = {quoted(self.schema)}"
 
-    async def acquire(self, allowance: asyncio.Semaphore) -> Connection:
+    async def acquire(self, limit: asyncio.Semaphore) -> Connection:
         common.check_usable(self.closed, self.process)
-        if allowance.locked():
-            await self._wait_for(allowance)
+        if limit.locked():
+            await self._wait_for(limit)
         else:
-            await allowance.acquire()
+            await limit.acquire()
         try:
             connection = self._take_idle() or await self.connect()
         except BaseException:
-            allowance.release()
+            limit.release()
             raise
         self._busy.add(connection)
         return connection
 
-    def release(self, connection: Connection, allowance: asyncio.Semaphore) -> None:
-        allowance.release()
+    def release(self, connection: Connection, limit: asyncio.Semaphore) -> None:
+        limit.release()
         self._busy.discard(connection)
         if connection.driver.is_closed():
             # Whatever ended it has probably ended the others.
@@ -218,10 +220,10 @@ class Pool:
                 self.release(connection, self.reading)
 
     async def connect(self) -> Connection:
-        """A connection to a server that can be written to. It is not counted in any allowance."""
+        """A connection to a server that can be written to. It counts against no limit."""
         common.check_usable(self.closed, self.process)
         label = self.address.label
-        connection = Connection(await self._open_undisturbed(), label)
+        connection = Connection(await self._open_shielded(), label)
         try:
             ((standby, read_only, encoding),) = await connection.fetch(_DESCRIBE_SERVER)
             common.check_usable(self.closed, self.process)
@@ -274,7 +276,7 @@ class Pool:
         for task in self._opening:
             task.cancel()
 
-    async def _open_undisturbed(self) -> Driver:
+    async def _open_shielded(self) -> Driver:
         """A handshake that is cut short leaves a complaint in our log and in the server's."""
         task = asyncio.create_task(self.open_driver())
         self._opening.add(task)
@@ -285,9 +287,9 @@ class Pool:
             task.add_done_callback(_drop_unwanted)
             raise
 
-    async def _wait_for(self, allowance: asyncio.Semaphore) -> None:
+    async def _wait_for(self, limit: asyncio.Semaphore) -> None:
         try:
-            await common.acquire_in_time(allowance)
+            await common.acquire_in_time(limit)
         except Throttled:
             raise Throttled(f"every connection to {self.address.label} is busy") from None
 
@@ -311,7 +313,7 @@ def _drop_unwanted(opening: "asyncio.Task[Driver]") -> None:
         opening.result().terminate()
 
 
-def _disown_in_child() -> None:
+def _detach_sockets_in_child() -> None:
     """Point inherited sockets at nothing, or a finalizer here would end the parent's sessions."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for transport in list(_transports.values()):
@@ -321,4 +323,4 @@ def _disown_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_in_child)
+    os.register_at_fork(after_in_child=_detach_sockets_in_child)

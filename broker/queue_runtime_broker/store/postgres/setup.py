@@ -20,7 +20,7 @@ log = logging.getLogger("queue_runtime.broker")
 
 _SETUP_SECONDS = 120
 
-# Locks on a pair of integers are apart from those on streams. The first spells "qrt".
+# An advisory lock on two integers cannot collide with a stream's. The first is "qrt" in ASCII.
 _LOCK_SCHEMA = """
     SELECT set_config('lock_timeout', '60s', true),
            set_config('idle_in_transaction_session_timeout', '45s', true),
@@ -41,7 +41,7 @@ async def prepare(pool: Pool, *, upgrading: bool = False) -> versions.Upgrade:
     done = versions.Upgrade(revision, REVISIONS[-1])
     if upgrading or revision != REVISIONS[-1]:
         if revision is None and pool.schema is not None:
-            await _mention_other_schemas(pool)
+            await _warn_of_other_schemas(pool)
         # Alembic blocks, so it gets a thread and an event loop of its own.
         done = await asyncio.to_thread(lambda: asyncio.run(_migrate(pool, upgrading)))
     ((level,),) = await pool.read("SELECT max(level) FROM qrt_format")
@@ -75,14 +75,14 @@ async def upgrade(address: PostgresAddress) -> versions.Upgrade:
 
 
 async def _find_tables(pool: Pool) -> list[str]:
-    """Settle on the schema, and list our tables in it."""
+    """Choose the schema, and list our tables in it."""
     if pool.schema is None and pool.address.search_path:
-        pool.keep_to(schemas.choose(pool.address, await pool.read(_SURVEY), "the queues"))
+        pool.use_schema(schemas.choose(pool.address, await pool.read(_SURVEY), "the queues"))
     return [name for (name,) in await pool.read(_LIST_TABLES, list(versions.OUR_TABLES))]
 
 
-async def _mention_other_schemas(pool: Pool) -> None:
-    """Whoever expected the queues to be here learns where they are."""
+async def _warn_of_other_schemas(pool: Pool) -> None:
+    """Warn if another schema has queues, in case the URL was meant to reach those."""
     for name, _, _, holds in await pool.read(_SURVEY):
         if holds and name != pool.schema:
             log.warning(

@@ -16,10 +16,10 @@ from queue_runtime_broker.store.postgres.appends import (
     APPEND_MANY,
     APPEND_ONE,
     append_many_in,
-    for_many,
-    for_one,
+    arguments_for_many,
+    arguments_for_one,
 )
-from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, ticks
+from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
 from queue_runtime_broker.store.protocol import (
@@ -34,11 +34,11 @@ from queue_runtime_broker.store.protocol import (
 from queue_runtime_broker.store.sql import procedures
 from queue_runtime_broker.store.sql.base import SqlStore
 from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.urls import PostgresAddress
 
 IDLE_HOLDER_SECONDS = 10.0
-"""The server ends a session that holds locks in silence. Waiters are more patient than this."""
+"""The server ends a session that holds locks and is idle this long. A lock wait lasts longer."""
 
 _MAX_AHEAD_MS = 5_000
 _MAX_BEHIND_MS = 30_000
@@ -61,7 +61,7 @@ class PostgresStore(SqlStore):
         self._clock = clock
         self._database_clock = DatabaseClock()
         self._wakeups = Wakeups(pool, self._database_clock)
-        self._must_begin = False
+        self._needs_explicit_begin = False
 
     @classmethod
     async def open(
@@ -88,7 +88,7 @@ class PostgresStore(SqlStore):
         await self._pool.wait_closed()
 
     async def ping(self) -> None:
-        asked_at = ticks()
+        asked_at = uptime_ms()
         ((reading,),) = await self._pool.read(READ_CLOCK)
         self._database_clock.observe(reading, asked_at)
 
@@ -106,12 +106,12 @@ class PostgresStore(SqlStore):
         while True:
             connection = await self._pool.acquire(self._pool.appending)
             try:
-                verdicts = await self._append_alone(connection, appends, writes)
+                verdicts = await self._append_unlocked(connection, appends, writes)
                 break
             except errors.NotReadCommitted:
-                if self._must_begin:
+                if self._needs_explicit_begin:
                     raise
-                self._must_begin = True
+                self._needs_explicit_begin = True
             except ConnectionFailed:
                 if not may_retry:
                     raise
@@ -133,8 +133,8 @@ class PostgresStore(SqlStore):
         rows = await self._pool.read("SELECT * FROM qrt_heads_v1($1)", list(streams))
         return {stream: Head(position, checksum) for stream, position, checksum in rows}
 
-    async def _read(self, call: Call) -> Rows:
-        sql, values = call.render(_DIALECT)
+    async def _read(self, query: BoundQuery) -> Rows:
+        sql, values = query.render(_DIALECT)
         return await self._pool.read(sql, *values)
 
     async def _write(self, stream: int, procedure: Procedure[T]) -> T:
@@ -143,10 +143,10 @@ class PostgresStore(SqlStore):
             await connection.execute("COMMIT", commits=True)
             return result
 
-    async def _append_alone(
+    async def _append_unlocked(
         self, connection: Connection, appends: Sequence[Append], writes: bool
     ) -> list[Verdict]:
-        if not self._must_begin:
+        if not self._needs_explicit_begin:
             return await self._call_append(connection, appends, commits=writes)
         # Through a pooler, a session's default isolation level cannot be overridden.
         await connection.execute(_BEGIN)
@@ -158,16 +158,16 @@ class PostgresStore(SqlStore):
         self, connection: Connection, appends: Sequence[Append], *, commits: bool
     ) -> list[Verdict]:
         if len(appends) == 1 and (row := appends[0].row) and not self._pool.pooled:
-            sql, (values, size) = APPEND_ONE, for_one(appends[0], row)
+            sql, (values, size) = APPEND_ONE, arguments_for_one(appends[0], row)
         else:
-            sql, (values, size) = APPEND_MANY, for_many(appends)
+            sql, (values, size) = APPEND_MANY, arguments_for_many(appends)
             if self._pool.pooled and (schema := self._pool.schema) is not None:
                 sql, values = append_many_in(schema), [*values, quoted(schema)]
         skews = [append.skew for append in appends if append.row is not None] or [0]
         ahead = _MAX_AHEAD_MS + max(skews)
         behind = _MAX_BEHIND_MS + size // _BYTES_PER_MILLISECOND - min(skews)
         tolerances = (ahead, behind) if self._clock is None else (None, None)
-        asked_at = ticks()
+        asked_at = uptime_ms()
         rows = await connection.fetch(
             sql, FORMAT_LEVEL, *tolerances, *values, size=size, commits=commits
         )
@@ -255,9 +255,9 @@ async def _roll_back(connection: Connection) -> None:
 
 async def _run(connection: Connection, procedure: Procedure[T]) -> T:
     try:
-        call = next(procedure)
+        query = next(procedure)
         while True:
-            sql, values = call.render(_DIALECT)
-            call = procedure.send(await connection.fetch(sql, *values))
+            sql, values = query.render(_DIALECT)
+            query = procedure.send(await connection.fetch(sql, *values))
     except StopIteration as finished:
         return cast(T, finished.value)

@@ -1,10 +1,11 @@
-"""Telling other processes of commits, and hearing of theirs.
+"""Notifying other processes of this one's commits, and listening for theirs.
 
 NOTIFY holds a cluster-wide lock through its commit, so it is sent apart from the write, for many
-commits at once. Listeners say that they are there, and a writer that hears of none hardly bothers.
+commits at once. Listeners send heartbeats, and a writer that hears none notifies less often.
 Nothing here is needed for correctness: a lost notice only delays a receiver.
 
-A notice is `<sender> <news>`: stream ids, `*` for any stream, `hello` or `here`.
+A notice is `<sender> <payload>`. The payload is stream ids, `*` for any stream, `hello` from a new
+listener, or `here`, which is both the heartbeat and the answer to `hello`.
 """
 
 import asyncio
@@ -16,19 +17,19 @@ from contextlib import suppress
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors
-from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, ticks
+from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
 from queue_runtime_broker.store.postgres.pool import ANSWER_SECONDS, Connection, Pool
 
 _CHANNEL = "qrt_commits"
 _NOTIFY = f"{READ_CLOCK}, pg_notify('{_CHANNEL}', $1)"
 _MAX_STREAMS_PER_NOTICE = 300
 
-_PAUSE_SECONDS_IN_COMPANY = 0.005
+_PAUSE_SECONDS_WITH_PEERS = 0.005
 _PAUSE_SECONDS_ALONE = 0.25
 _HEARTBEAT_SECONDS = 10.0
 _RECONNECT_SECONDS = 0.5
 _POOLED_POLL_SECONDS = 0.1
-_FAREWELL_SECONDS = 1.0
+_FINAL_NOTICE_SECONDS = 1.0
 
 
 class Wakeups:
@@ -39,10 +40,10 @@ class Wakeups:
         self._watchers: list[common.Watcher] = []
         self._unannounced: set[int] = set()
         self._sending: set[int] = set()
-        self._has_news = asyncio.Event()
+        self._has_unannounced = asyncio.Event()
         self._listening = False
-        self._greeted = asyncio.Event()
-        self._company_until = 0.0
+        self._heartbeat_due = asyncio.Event()
+        self._peers_until = 0.0
         self._tasks = [asyncio.create_task(self._announce_forever())]
 
     def watch(self, changed: common.Watcher) -> None:
@@ -54,7 +55,7 @@ class Wakeups:
     def announce(self, streams: Iterable[int]) -> None:
         self._unannounced.update(streams)
         if self._unannounced:
-            self._has_news.set()
+            self._has_unannounced.set()
 
     async def close(self) -> None:
         self._unannounced |= self._sending
@@ -63,31 +64,31 @@ class Wakeups:
         await asyncio.wait(self._tasks)
         # A program that sends one message and exits must still wake the receivers.
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
-                await self._send_news()
+            async with asyncio.timeout(_FINAL_NOTICE_SECONDS):
+                await self._send_notice()
 
     async def _announce_forever(self) -> None:
         while True:
-            await self._has_news.wait()
-            self._has_news.clear()
-            await self._send_news()
-            alone = self._listening and time.monotonic() > self._company_until
-            await asyncio.sleep(_PAUSE_SECONDS_ALONE if alone else _PAUSE_SECONDS_IN_COMPANY)
+            await self._has_unannounced.wait()
+            self._has_unannounced.clear()
+            await self._send_notice()
+            alone = self._listening and time.monotonic() > self._peers_until
+            await asyncio.sleep(_PAUSE_SECONDS_ALONE if alone else _PAUSE_SECONDS_WITH_PEERS)
 
-    async def _send_news(self) -> None:
+    async def _send_notice(self) -> None:
         self._sending, self._unannounced = self._unannounced, set()
         if self._sending:
             few = len(self._sending) <= _MAX_STREAMS_PER_NOTICE
-            news = " ".join(map(str, self._sending)) if few else "*"
+            payload = " ".join(map(str, self._sending)) if few else "*"
             with suppress(QueueError):
-                await self._pool.read(_NOTIFY, f"{self._name} {news}")
+                await self._pool.read(_NOTIFY, f"{self._name} {payload}")
         self._sending = set()
 
     async def _poll_forever(self) -> None:
         """LISTEN does not work through a pooler that shares connections between transactions."""
         while True:
             await asyncio.sleep(_POOLED_POLL_SECONDS)
-            self._tell(None)
+            self._wake(None)
 
     async def _listen_forever(self) -> None:
         while True:
@@ -102,32 +103,32 @@ class Wakeups:
 
     async def _listen(self, connection: Connection) -> None:
         async with asyncio.timeout(ANSWER_SECONDS):
-            await connection.driver.add_listener(_CHANNEL, self._hear)
-        connection.driver.add_termination_listener(lambda _: self._greeted.set())
+            await connection.driver.add_listener(_CHANNEL, self._on_notice)
+        connection.driver.add_termination_listener(lambda _: self._heartbeat_due.set())
         self._listening = True
-        self._tell(None)
+        self._wake(None)
         word = "hello"
         while True:
-            self._greeted.clear()
-            asked_at = ticks()
+            self._heartbeat_due.clear()
+            asked_at = uptime_ms()
             ((reading, _),) = await connection.fetch(_NOTIFY, f"{self._name} {word}")
             self._clock.observe(reading, asked_at)
             word = "here"
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await self._greeted.wait()
+                    await self._heartbeat_due.wait()
 
-    def _hear(self, _connection: object, _process: int, _channel: str, notice: object) -> None:
-        sender, _, news = str(notice).partition(" ")
+    def _on_notice(self, _connection: object, _process: int, _channel: str, notice: object) -> None:
+        sender, _, payload = str(notice).partition(" ")
         if sender == self._name:
             return
-        self._company_until = time.monotonic() + 3 * _HEARTBEAT_SECONDS
-        if news == "hello":
-            self._greeted.set()
-        elif news != "here":
-            for word in news.split():
-                self._tell(int(word) if word.isdecimal() else None)
+        self._peers_until = time.monotonic() + 3 * _HEARTBEAT_SECONDS
+        if payload == "hello":
+            self._heartbeat_due.set()
+        elif payload != "here":
+            for word in payload.split():
+                self._wake(int(word) if word.isdecimal() else None)
 
-    def _tell(self, stream: int | None) -> None:
+    def _wake(self, stream: int | None) -> None:
         for changed in self._watchers:
             asyncio.get_running_loop().call_soon(changed, stream)

@@ -1,4 +1,4 @@
-"""The part of a store that is the same on SQLite and PostgreSQL: all but the hot path."""
+"""The part of a store that is the same on SQLite and PostgreSQL: all but appends and log reads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -20,7 +20,7 @@ from queue_runtime_broker.store.sql.procedures import (
     Procedure,
     T,
 )
-from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sql.schema import id_hash
 
 
@@ -32,7 +32,7 @@ class SqlStore(ABC):
     async def heads(self, streams: Sequence[int]) -> dict[int, Head]: ...
 
     @abstractmethod
-    async def _read(self, call: Call) -> Rows: ...
+    async def _read(self, query: BoundQuery) -> Rows: ...
 
     @abstractmethod
     async def _write(self, stream: int, procedure: Procedure[T]) -> T:
@@ -52,7 +52,7 @@ class SqlStore(ABC):
             rows = sorted(map(tuple, found))
             if rows and rows[0][0] == positions[0]:
                 return [LogRow(*row) for row in rows]
-            # Pruned between the two reads. A short answer would look like the end of the log.
+            # Rows were pruned between the two reads. A short answer would look like the log's end.
             start = rows[0][0] if rows else positions[-1] + 1
 
     async def position_at(self, stream: int, time: int) -> int | None:
@@ -80,15 +80,15 @@ class SqlStore(ABC):
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         if not _is_storable(message_id):
             return []
-        call = queries.find_messages(
+        query = queries.find_messages(
             stream=stream, id_hash=id_hash(stream, message_id), message_id=message_id, limit=limit
         )
-        return sorted(number for (number,) in await self._read(call))
+        return sorted(number for (number,) in await self._read(query))
 
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
         first, last = max(above + 1, SMALLEST_INTEGER), min(below - 1, LARGEST_INTEGER)
-        call = queries.list_body_numbers(stream=stream, first=first, last=last, limit=limit)
-        return [number for (number,) in await self._read(call)]
+        query = queries.list_body_numbers(stream=stream, first=first, last=last, limit=limit)
+        return [number for (number,) in await self._read(query)]
 
     async def find_queue(self, name: str) -> CatalogRow | None:
         if not _is_storable(name):
@@ -118,30 +118,30 @@ class SqlStore(ABC):
 
     async def publish_snapshot(self, stream: int, info: SnapshotInfo) -> bool:
         published = await self._write(stream, procedures.publish_snapshot(stream, info))
-        await self._drop_loose_slices(stream, [info.id])
+        await self._drop_orphaned_slices(stream, [info.id])
         return published
 
     async def delete_snapshot(self, stream: int, snapshot: int) -> bool:
         deleted = await self._write(stream, procedures.delete_snapshot(stream, snapshot))
-        await self._drop_loose_slices(stream, [snapshot])
+        await self._drop_orphaned_slices(stream, [snapshot])
         return deleted
 
-    async def _drop_loose_slices(self, stream: int, dropped: Collection[int] | None) -> None:
-        """A snapshot is unpublished first, so that its slices can go in steps. None means all."""
+    async def _drop_orphaned_slices(self, stream: int, dropped: Collection[int] | None) -> None:
+        """Remove, in steps, the slices of the unpublished snapshots `dropped` (None means all)."""
         slices = await self._read(queries.list_slices(stream=stream))
         published = [info.id for info in await self.list_snapshots(stream)]
         if dropped is None:
             dropped = {row[0] for row in slices}
-        loose = procedures.loose_slices(slices, published, dropped, self.now())
-        while loose:
-            del loose[: await self._write(stream, procedures.drop_slices(stream, loose))]
+        orphaned = procedures.orphaned_slices(slices, published, dropped, self.now())
+        while orphaned:
+            del orphaned[: await self._write(stream, procedures.drop_slices(stream, orphaned))]
 
     async def prune_log(self, stream: int, base: SnapshotInfo) -> bool:
         snapshots = [info.id for info in await self.list_snapshots(stream)]
         start: int | None = 0
         while start is not None and start < base.head.position:
             start = await self._write(stream, procedures.prune_step(stream, base, start))
-        await self._drop_loose_slices(stream, snapshots)
+        await self._drop_orphaned_slices(stream, snapshots)
         return start is not None
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
@@ -168,7 +168,7 @@ class SqlStore(ABC):
         if head := (await self.heads([stream])).get(stream):
             await self.trim_log(stream, head.position)
         await self._write(stream, procedures.unpublish_all(stream))
-        await self._drop_loose_slices(stream, None)
+        await self._drop_orphaned_slices(stream, None)
         await self._write(stream, procedures.finish_erasing(stream))
 
     async def unerased_streams(self) -> list[int]:

@@ -12,17 +12,17 @@ from msgspec.structs import asdict
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, Head, SnapshotInfo
 from queue_runtime_broker.store.sql import queries
-from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sql.schema import unpack_marks
 
 T = TypeVar("T")
-Procedure = Generator[Call, Rows, T]
+Procedure = Generator[BoundQuery, Rows, T]
 
 ROWS_PER_STEP = 500
 BYTES_PER_STEP = 4 * 1024 * 1024
 """One transaction removes no more than either, except that a larger row goes by itself."""
 _MARK_BYTES = 256
-"""A mark is a row and an index entry, far from the others that are removed with it."""
+"""What deleting a mark counts for: its row and index entry seldom share a page with the next."""
 SMALLEST_INTEGER, LARGEST_INTEGER = -(2**63), 2**63 - 1
 
 
@@ -56,9 +56,9 @@ def snapshots_from(rows: Rows) -> list[SnapshotInfo]:
 
 
 def write_slice(stream: int, snapshot: int, index: int, data: bytes, now: int) -> Procedure[None]:
-    key = {"stream": stream, "snapshot": snapshot, "number": index}
-    yield queries.delete_slice(**key)
-    yield queries.insert_slice(**key, written_at=now, data=data)
+    where = {"stream": stream, "snapshot": snapshot, "number": index}
+    yield queries.delete_slice(**where)
+    yield queries.insert_slice(**where, written_at=now, data=data)
 
 
 def publish_snapshot(stream: int, info: SnapshotInfo) -> Procedure[bool]:
@@ -78,7 +78,7 @@ def publish_snapshot(stream: int, info: SnapshotInfo) -> Procedure[bool]:
     return complete
 
 
-def loose_slices(
+def orphaned_slices(
     slices: Rows, published: Collection[int], dropped: Collection[int], now: int
 ) -> list[tuple[int, int, int]]:
     """Snapshot, index and size of the slices of `dropped`, and of those abandoned long ago."""
@@ -88,11 +88,11 @@ def loose_slices(
     return [(snapshot, index, size) for snapshot, index, _, size in slices if snapshot not in kept]
 
 
-def drop_slices(stream: int, loose: Sequence[tuple[int, int, int]]) -> Procedure[int]:
+def drop_slices(stream: int, orphaned: Sequence[tuple[int, int, int]]) -> Procedure[int]:
     """Remove the first few, unless they were published meanwhile, and return how many are done."""
     published = yield from _published(stream)
-    count = _fitting(size for _, _, size in loose[:ROWS_PER_STEP])
-    for snapshot, index, _ in loose[:count]:
+    count = _fitting(size for _, _, size in orphaned[:ROWS_PER_STEP])
+    for snapshot, index, _ in orphaned[:count]:
         if snapshot not in published:
             yield queries.delete_slice(stream=stream, snapshot=snapshot, number=index)
     return count

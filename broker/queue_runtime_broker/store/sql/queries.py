@@ -33,14 +33,14 @@ Rows = Sequence[Any]
 
 
 class Query:
-    """Calling it with its parameters gives a `Call`."""
+    """Calling it with its parameters gives a `BoundQuery`."""
 
     def __init__(self, statement: ClauseElement) -> None:
         self._statement = statement
         self._compiled: dict[str, tuple[str, list[tuple[str, Any]]]] = {}
 
-    def __call__(self, **values: Any) -> "Call":
-        return Call(self, values)
+    def __call__(self, **values: Any) -> "BoundQuery":
+        return BoundQuery(self, values)
 
     def compiled(self, dialect: Dialect) -> tuple[str, list[tuple[str, Any]]]:
         """The SQL, and each positional parameter's name and default."""
@@ -52,7 +52,7 @@ class Query:
         return self._compiled[dialect.name]
 
 
-class Call(NamedTuple):
+class BoundQuery(NamedTuple):
     query: Query
     values: dict[str, Any]
 

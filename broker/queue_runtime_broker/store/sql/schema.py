@@ -1,4 +1,5 @@
-"""The tables as they are after the latest revision. Large columns come last, for SQLite's sake."""
+"""The tables as they are after the latest revision. Large columns come last, because
+SQLite reads a row's columns in order."""
 
 import struct
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData
 metadata = MetaData()
 
 
-def _key(name: str, kind: Any = BigInteger) -> Column[Any]:
+def _primary(name: str, kind: Any = BigInteger) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
 
 
@@ -18,14 +19,14 @@ def _columns(kind: Any, *names: str) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False) for name in names]
 
 
-format_level = Table("qrt_format", metadata, _key("level", Integer))
+format_level = Table("qrt_format", metadata, _primary("level", Integer))
 
-deleted = Table("qrt_deleted", metadata, _key("stream"))
+deleted = Table("qrt_deleted", metadata, _primary("stream"))
 
 queues = Table(
     "qrt_queues",
     metadata,
-    _key("name", Text().with_variant(Text(collation="C"), "postgresql")),
+    _primary("name", Text().with_variant(Text(collation="C"), "postgresql")),
     *_columns(BigInteger, "stream"),
     *_columns(LargeBinary, "settings"),
     *_columns(BigInteger, "created_at", "updated_at"),
@@ -34,20 +35,20 @@ queues = Table(
 log = Table(
     "qrt_log",
     metadata,
-    _key("stream"),
-    _key("position"),
+    _primary("stream"),
+    _primary("position"),
     *_columns(BigInteger, "time"),
     *_columns(LargeBinary, "commit_id", "checksum", "marks", "events"),
 )
 
-marks = Table("qrt_marks", metadata, _key("stream"), _key("mark"), _key("position"))
+marks = Table("qrt_marks", metadata, _primary("stream"), _primary("mark"), _primary("position"))
 
 messages = Table(
     "qrt_messages",
     metadata,
-    _key("stream"),
-    _key("number"),
-    _key("revision"),
+    _primary("stream"),
+    _primary("number"),
+    _primary("revision"),
     Column("id_hash", BigInteger),
     Column("message_id", Text),
     *_columns(LargeBinary, "data"),
@@ -57,8 +58,8 @@ messages = Table(
 snapshots = Table(
     "qrt_snapshots",
     metadata,
-    _key("stream"),
-    _key("id"),
+    _primary("stream"),
+    _primary("id"),
     *_columns(BigInteger, "position", "time", "slices", "size", "log_bytes"),
     *_columns(LargeBinary, "head_checksum", "checksum"),
 )
@@ -66,25 +67,25 @@ snapshots = Table(
 slices = Table(
     "qrt_slices",
     metadata,
-    _key("stream"),
-    _key("snapshot"),
-    _key("number"),
+    _primary("stream"),
+    _primary("snapshot"),
+    _primary("number"),
     *_columns(BigInteger, "written_at"),
     *_columns(LargeBinary, "data"),
 )
 
 
 def id_hash(stream: int, message_id: str | None) -> int | None:
-    """Far smaller than an id. Ids that count up stay together, so a commit touches few pages."""
+    """The indexed form of an id. Consecutive ids hash close together, so they share index pages."""
     if message_id is None:
         return None
     text = message_id.encode()
     return crc32(text[:-3], stream & 0xFFFFFFFF) << 24 | int.from_bytes(text[-3:])
 
 
-def pack_marks(keys: Collection[int]) -> bytes:
+def pack_marks(marks: Collection[int]) -> bytes:
     """A log row lists its marks, which spares `qrt_marks` a second index for pruning."""
-    return struct.pack(f">{len(keys)}q", *keys)
+    return struct.pack(f">{len(marks)}q", *marks)
 
 
 def unpack_marks(packed: bytes) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ def wrong_format_level(level: int | None) -> StorageError:
 
 
 def migrate(connection: Connection, *, upgrading: bool) -> Upgrade:
-    """Run the missing revisions, in a transaction that already shuts out others who would."""
+    """Run the missing revisions, in a transaction that already holds the lock on the schema."""
     from alembic import command
     from alembic.config import Config
 

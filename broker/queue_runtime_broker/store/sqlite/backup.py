@@ -9,7 +9,7 @@ from pathlib import Path
 
 from queue_runtime.errors import InvalidArgument, StorageError
 from queue_runtime_broker.store.sqlite import errors
-from queue_runtime_broker.store.sqlite.handle import Handle
+from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.setup import read_revision
 
 
@@ -40,7 +40,10 @@ def _back_up(database: Path, target: Path) -> None:
 
 
 def _copy(database: Path, partial: Path) -> None:
-    with closing(Handle(database)) as source, closing(Handle(partial)) as copy:
+    with (
+        closing(ForkSafeConnection(database)) as source,
+        closing(ForkSafeConnection(partial)) as copy,
+    ):
         if read_revision(source, upgrading=True) is None:
             raise StorageError(f"{database} is not a queue-runtime database")
         # One step is one read transaction, which holds up no writer and is never restarted.

@@ -26,12 +26,12 @@ _PRAGMAS = (
     "secure_delete = FAST",
 )
 
-_handles: "WeakSet[Handle]" = WeakSet()
+_handles: "WeakSet[ForkSafeConnection]" = WeakSet()
 _handles_lock = threading.Lock()
-_paused: "list[Handle]" = []
+_paused: "list[ForkSafeConnection]" = []
 
 
-class Handle:
+class ForkSafeConnection:
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self.path = path
         self._uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
@@ -96,7 +96,7 @@ class Handle:
 
 
 class Fetched(list[Any]):
-    """Rows read to the end, so that no cursor outlives the turn on the connection."""
+    """Rows read to the end, so that no cursor is open when another thread gets the connection."""
 
     def fetchall(self) -> list[Any]:
         return self

@@ -50,7 +50,7 @@ _instances: "WeakSet[LockFile]" = WeakSet()
 
 
 class LockFile:
-    """A waiter holds `-turn` until it gets `-lock`, so the last writer cannot go straight back."""
+    """A waiter holds `-turn` until it gets `-lock`, so the last writer cannot overtake it."""
 
     def __init__(self, database: Path) -> None:
         self._database = database
@@ -66,7 +66,7 @@ class LockFile:
             for suffix in ("turn", "lock")[len(self._files) :]:
                 self._files.append(os.open(f"{self._database}-{suffix}", _OPEN_FLAGS, 0o666))
             turn, lock = self._files
-            # The turn is only a courtesy: its holder may be frozen.
+            # The turn only gives fairness, and its holder may be frozen, so the wait is short.
             has_turn = _wait_for(turn, _TURN_WAIT_SECONDS)
             try:
                 self._held = _wait_for(lock, common.LOCK_WAIT_SECONDS)

@@ -15,7 +15,7 @@ from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.sqlite import errors
-from queue_runtime_broker.store.sqlite.handle import Handle
+from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
 
@@ -26,13 +26,13 @@ async def prepare(path: Path, *, upgrading: bool = False) -> versions.Upgrade:
 
 async def is_set_up(path: Path) -> bool:
     def look() -> bool:
-        with closing(Handle(path)) as handle:
+        with closing(ForkSafeConnection(path)) as handle:
             return read_revision(handle, upgrading=True) is not None
 
     return await asyncio.to_thread(look)
 
 
-def read_revision(handle: Handle, *, upgrading: bool) -> str | None:
+def read_revision(handle: ForkSafeConnection, *, upgrading: bool) -> str | None:
     """None if the database has nothing of ours. Raises if this release must not use it."""
     tables = [name for (name,) in handle.execute("SELECT name FROM sqlite_master")]
     rows = handle.execute(versions.READ_REVISION) if VERSION_TABLE in tables else []
@@ -46,7 +46,7 @@ def _prepare(path: Path, upgrading: bool) -> versions.Upgrade:
         _check_path(path)
     except OSError as error:
         raise errors.translated(error, path) from error
-    with closing(Handle(path, create=True)) as handle, closing(LockFile(path)) as lock:
+    with closing(ForkSafeConnection(path, create=True)) as handle, closing(LockFile(path)) as lock:
         revision = read_revision(handle, upgrading=upgrading)
         if handle.execute("PRAGMA journal_mode") != [("wal",)]:
             lock.acquire()
@@ -75,7 +75,7 @@ def _check_path(path: Path) -> None:
         raise errors.read_only(path)
 
 
-def _switch_to_wal(handle: Handle) -> None:
+def _switch_to_wal(handle: ForkSafeConnection) -> None:
     deadline = time.monotonic() + common.LOCK_WAIT_SECONDS
     with handle.connected() as connection:
         while True:
@@ -91,7 +91,7 @@ def _switch_to_wal(handle: Handle) -> None:
         raise StorageError(f"{handle.path} cannot have a write-ahead log: move it to a local disk")
 
 
-def _migrate(handle: Handle, upgrading: bool) -> versions.Upgrade:
+def _migrate(handle: ForkSafeConnection, upgrading: bool) -> versions.Upgrade:
     with handle.connected() as connection:
         engine = create_engine("sqlite://", creator=lambda: connection, poolclass=StaticPool)
         try:

@@ -39,7 +39,7 @@ def measure(path: Path, bytes_in_use: int) -> Space:
         raise errors.translated(error, path) from error
     reserve, wal_size = _reserve(disk.total), 0
     with suppress(FileNotFoundError):
-        # The log is written over again, up to the size that it is cut back to.
+        # SQLite reuses the log's file up to `journal_size_limit`, so that much counts as free.
         wal_size = min(Path(f"{path}-wal").stat().st_size, reserve // 2)
     # Pages in use that are still only in the log count against the file, which must take them.
     return Space(max(0, disk.free + wal_size + file_size - bytes_in_use), reserve)

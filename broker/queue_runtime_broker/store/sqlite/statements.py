@@ -1,4 +1,4 @@
-"""The hot statements, and running procedures, on a plain sqlite3 connection."""
+"""Appending, reading the log and running procedures, on a plain sqlite3 connection."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +12,7 @@ from queue_runtime_broker.store import common
 from queue_runtime_broker.store.protocol import EMPTY_HEAD, FORMAT_LEVEL, Append, Head, Verdict
 from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 _DIALECT = sqlite.dialect()
@@ -55,8 +55,8 @@ def as_json(numbers: Sequence[int]) -> str:
     return json.encode(list(numbers)).decode()
 
 
-def render(call: Call) -> tuple[str, list[Any]]:
-    sql, values = call.render(_DIALECT)
+def render(query: BoundQuery) -> tuple[str, list[Any]]:
+    sql, values = query.render(_DIALECT)
     return sql, [as_json(value) if isinstance(value, list) else value for value in values]
 
 
@@ -77,7 +77,7 @@ def verdicts_from(rows: Rows, appends: Sequence[Append]) -> list[Verdict]:
     ]
 
 
-def judge(connection: Connection, appends: Sequence[Append]) -> list[Verdict]:
+def check_heads(connection: Connection, appends: Sequence[Append]) -> list[Verdict]:
     streams = as_json([append.stream for append in appends])
     return verdicts_from(connection.execute(HEADS, (streams,)).fetchall(), appends)
 
@@ -107,9 +107,9 @@ def run(connection: Connection, procedure: Procedure[T]) -> T:
     if level != FORMAT_LEVEL:
         raise versions.wrong_format_level(level)
     try:
-        call = next(procedure)
+        query = next(procedure)
         while True:
-            call = procedure.send(connection.execute(*render(call)).fetchall())
+            query = procedure.send(connection.execute(*render(query)).fetchall())
     except StopIteration as finished:
         return cast(T, finished.value)
 

@@ -27,9 +27,9 @@ from queue_runtime_broker.store.protocol import (
 from queue_runtime_broker.store.sql import procedures
 from queue_runtime_broker.store.sql.base import SqlStore
 from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import Call, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sqlite import setup, space, statements
-from queue_runtime_broker.store.sqlite.handle import Handle
+from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.writer import Writer
 
 
@@ -40,7 +40,7 @@ class SqliteStore(SqlStore):
         self._writer = writer
         self._reader = reader
         self._clock = clock
-        self._turn = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
         self._process = os.getpid()
         self._closed = False
 
@@ -49,10 +49,10 @@ class SqliteStore(SqlStore):
         await setup.prepare(path)
         writer = Writer(path)
         try:
-            handle = cast(Connection, Handle(path))
+            handle = cast(Connection, ForkSafeConnection(path))
             # Made on the writer's thread, aiosqlite's own thread is a daemon too.
             reader = await writer.run(lambda: aiosqlite.Connection(lambda: handle, 64))
-            await writer.run(writer.look_for_changes)
+            await writer.run(writer.poll_for_changes)
             return cls(writer, await reader, clock)
         except BaseException:
             writer.close()
@@ -87,7 +87,7 @@ class SqliteStore(SqlStore):
             return statements.verdicts_from(await self._fetch(statements.HEADS, streams), appends)
 
         def write(connection: Connection) -> list[Verdict]:
-            verdicts = statements.judge(connection, appends)
+            verdicts = statements.check_heads(connection, appends)
             judged = zip(appends, verdicts, strict=True)
             statements.insert(connection, [a for a, v in judged if v is Verdict.ACCEPTED])
             return verdicts
@@ -96,13 +96,13 @@ class SqliteStore(SqlStore):
 
     @asynccontextmanager
     async def locked(self, streams: Sequence[int]) -> AsyncIterator[Transaction]:
-        await self._take_turn()
+        await self._acquire_write_lock()
         try:
             await self._open_writer().run(self._writer.lock.acquire)
             yield _SqliteTransaction(self)
         finally:
-            self._writer.run_unattended(self._writer.lock.release)
-            self._turn.release()
+            self._writer.run_detached(self._writer.lock.release)
+            self._write_lock.release()
 
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
         rows = await self._fetch(statements.READ_LOG, stream, start, max_bytes)
@@ -112,8 +112,8 @@ class SqliteStore(SqlStore):
         rows = await self._fetch(statements.HEADS, statements.as_json(streams))
         return statements.heads_from(rows)
 
-    async def _read(self, call: Call) -> Rows:
-        sql, values = statements.render(call)
+    async def _read(self, query: BoundQuery) -> Rows:
+        sql, values = statements.render(query)
         return await self._fetch(sql, *values)
 
     async def _write(self, stream: int, procedure: Procedure[T]) -> T:
@@ -124,15 +124,15 @@ class SqliteStore(SqlStore):
         return cast(Rows, await self._reader.execute_fetchall(sql, values))
 
     async def _transact(self, work: Callable[[Connection], T]) -> T:
-        await self._take_turn()
+        await self._acquire_write_lock()
         try:
             return await self._open_writer().write(work)
         finally:
-            self._turn.release()
+            self._write_lock.release()
 
-    async def _take_turn(self) -> None:
+    async def _acquire_write_lock(self) -> None:
         common.check_usable(self._closed, self._process)
-        await common.acquire_in_time(self._turn)
+        await common.acquire_in_time(self._write_lock)
 
     def _open_writer(self) -> Writer:
         common.check_usable(self._closed, self._process)
@@ -156,7 +156,7 @@ class _SqliteTransaction:
         self, appends: Sequence[Append], catalog: Sequence[CatalogChange] = ()
     ) -> Verdict:
         def write(connection: Connection) -> Verdict:
-            if Verdict.CONFLICT in statements.judge(connection, appends):
+            if Verdict.CONFLICT in statements.check_heads(connection, appends):
                 return Verdict.CONFLICT
             if catalog:
                 statements.run(connection, procedures.change_catalog(catalog))

@@ -1,4 +1,4 @@
-"""The thread that does all of a store's writing, and between writes looks out for others'."""
+"""The thread that does all of a store's writing, and polls for other connections' commits."""
 
 import asyncio
 import threading
@@ -13,12 +13,12 @@ from typing import Any
 from queue_runtime.errors import QueueError, StorageError
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.sql.procedures import T
-from queue_runtime_broker.store.sqlite.handle import Handle
+from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
 
 _POLL_SECONDS_ALONE = 0.05
-_POLL_SECONDS_IN_COMPANY = 0.005
-_COMPANY_SECONDS = 2.0
+_POLL_SECONDS_WITH_PEERS = 0.005
+_PEER_TIMEOUT_SECONDS = 2.0
 
 _Job = tuple[Callable[[], Any], "asyncio.Future[Any] | None"]
 
@@ -27,7 +27,7 @@ class Writer:
     """Jobs run in the order given, even if whoever gave them has stopped waiting."""
 
     def __init__(self, path: Path) -> None:
-        self.handle = Handle(path)
+        self.handle = ForkSafeConnection(path)
         self.lock = LockFile(path)
         self.watchers: list[common.Watcher] = []
         self._inode = path.stat().st_ino
@@ -35,7 +35,7 @@ class Writer:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._running = True
         self._seen: tuple[Connection, int] | None = None
-        self._company_until = 0.0
+        self._peers_until = 0.0
         # A daemon, so that a program that forgets to close still exits.
         threading.Thread(target=self._work, name="queue-runtime-sqlite", daemon=True).start()
 
@@ -44,7 +44,7 @@ class Writer:
         self._jobs.put((job, done))
         return done
 
-    def run_unattended(self, job: Callable[[], object]) -> None:
+    def run_detached(self, job: Callable[[], object]) -> None:
         self._jobs.put((job, None))
 
     def write(self, work: Callable[[Connection], T]) -> "asyncio.Future[T]":
@@ -61,12 +61,12 @@ class Writer:
                 return
         raise StorageError(f"{self.handle.path} was deleted or replaced while it was in use")
 
-    def look_for_changes(self) -> None:
+    def poll_for_changes(self) -> None:
         """`data_version` moves only when some other connection commits."""
         with suppress(QueueError), self.handle.connected() as connection:
             seen = connection, connection.execute("PRAGMA data_version").fetchall()[0][0]
             if seen != self._seen and self._seen is not None:
-                self._company_until = time.monotonic() + _COMPANY_SECONDS
+                self._peers_until = time.monotonic() + _PEER_TIMEOUT_SECONDS
                 for changed in self.watchers:
                     self._on_loop(changed, None)
             self._seen = seen
@@ -81,18 +81,18 @@ class Writer:
             self.lock.release()
 
     def _work(self) -> None:
-        next_look = 0.0
+        next_poll = 0.0
         while self._running:
             now = time.monotonic()
-            if now >= next_look:
+            if now >= next_poll:
                 if self._loop.is_closed():
                     return self._stop()
                 if self.watchers:
-                    self.look_for_changes()
-                alone = now > self._company_until
-                next_look = now + (_POLL_SECONDS_ALONE if alone else _POLL_SECONDS_IN_COMPANY)
+                    self.poll_for_changes()
+                alone = now > self._peers_until
+                next_poll = now + (_POLL_SECONDS_ALONE if alone else _POLL_SECONDS_WITH_PEERS)
             try:
-                self._do(*self._jobs.get(timeout=next_look - now))
+                self._do(*self._jobs.get(timeout=next_poll - now))
             except Empty:
                 continue
 
@@ -103,7 +103,7 @@ class Writer:
         except Exception as error:
             failure = error
         if done is not None:
-            self._on_loop(_settle, done, result, failure)
+            self._on_loop(_resolve, done, result, failure)
 
     def _on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -117,7 +117,7 @@ class Writer:
             self.lock.close()
 
 
-def _settle(done: "asyncio.Future[Any]", result: Any, failure: Exception | None) -> None:
+def _resolve(done: "asyncio.Future[Any]", result: Any, failure: Exception | None) -> None:
     if done.cancelled():
         return
     if failure is None:
