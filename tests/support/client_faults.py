@@ -5,7 +5,7 @@ import inspect
 import time
 from collections import defaultdict
 
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 
 
 class Faults:

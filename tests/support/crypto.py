@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import connection_of
 
 KEY = bytes(range(32))
 OTHER_KEY = bytes(range(32, 64))

@@ -17,11 +17,12 @@ from queue_runtime.strategies import SessionStrategy
 class Client:
     """What `connect` returns. Safe to share between tasks."""
 
-    def __init__(self, link: Connection) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def __repr__(self) -> str:
-        return f"<Client {self._link.options.scheme}{' closed' if self._link.closed else ''}>"
+        closed = " closed" if self._connection.closed else ""
+        return f"<Client {self._connection.options.scheme}{closed}>"
 
     async def __aenter__(self) -> Self:
         return self
@@ -32,36 +33,36 @@ class Client:
     @property
     def capabilities(self) -> Capabilities:
         """What the provider does natively, emulates or refuses, and its limits."""
-        return self._link.capabilities
+        return self._connection.capabilities
 
     def queue(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Queue:
         """A handle on a queue; nothing is asked of the provider yet.
 
         `session_strategy` gives a session id to each message sent without one.
         """
-        return Queue(self._link, name, session_strategy)
+        return Queue(self._connection, name, session_strategy)
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         """Do nothing if an equal queue exists; raise `QueueExists` if a different one does."""
-        await (await self._link.provider()).create_queue(self._with_prefix(definition))
+        await (await self._connection.provider()).create_queue(self._with_prefix(definition))
 
     async def update_queue(self, definition: QueueDefinition) -> None:
         """Replace the settings of the queue that `definition` names."""
-        await (await self._link.provider()).update_queue(self._with_prefix(definition))
+        await (await self._connection.provider()).update_queue(self._with_prefix(definition))
 
     async def delete_queue(self, name: str) -> None:
         """Delete a queue with its messages, dead letters and sessions."""
-        await (await self._link.provider()).delete_queue(self._link.full_name(name))
+        await (await self._connection.provider()).delete_queue(self._connection.full_name(name))
 
     async def get_queue(self, name: str) -> QueueDefinition:
-        provider = await self._link.provider()
-        return self._without_prefix(await provider.get_queue(self._link.full_name(name)))
+        provider = await self._connection.provider()
+        return self._without_prefix(await provider.get_queue(self._connection.full_name(name)))
 
     async def list_queues(self) -> list[QueueDefinition]:
         """The queues under this client's prefix, by name."""
         found = []
-        for definition in await (await self._link.provider()).list_queues():
-            if definition.name.startswith(self._link.prefix):
+        for definition in await (await self._connection.provider()).list_queues():
+            if definition.name.startswith(self._connection.prefix):
                 try:
                     found.append(self._without_prefix(definition))
                 except InvalidArgument:
@@ -72,17 +73,22 @@ class Client:
         """Check the provider and the named queues, or the first 100. A fault is not raised."""
         names = None if queues is None else batch_of("queue names", queues)
         for name in names or ():
-            self._link.full_name(name)
-        return await check(self._link, names)
+            self._connection.full_name(name)
+        return await check(self._connection, names)
 
     async def close(self) -> None:
         """Close the connection. Calling this again does nothing."""
-        await self._link.close()
+        await self._connection.close()
 
     def _with_prefix(self, definition: QueueDefinition) -> QueueDefinition:
         if not isinstance(definition, QueueDefinition):
             raise InvalidArgument(f"expected a QueueDefinition, not {type(definition).__name__}")
-        return replace(definition, name=self._link.full_name(definition.name))
+        return replace(definition, name=self._connection.full_name(definition.name))
 
     def _without_prefix(self, definition: QueueDefinition) -> QueueDefinition:
-        return replace(definition, name=definition.name.removeprefix(self._link.prefix))
+        return replace(definition, name=definition.name.removeprefix(self._connection.prefix))
+
+
+def connection_of(client: Client) -> Connection:
+    """The connection beneath a client, for this project's own code."""
+    return client._connection

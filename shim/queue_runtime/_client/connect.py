@@ -89,9 +89,9 @@ async def open_client(
     from queue_runtime.telemetry import prometheus
 
     prometheus.register()
-    link = Connection(resolve(url, clock=clock, **options), _crypto_config(crypto))
-    await link.provider()
-    return Client(link)
+    connection = Connection(resolve(url, clock=clock, **options), _crypto_config(crypto))
+    await connection.provider()
+    return Client(connection)
 
 
 def _crypto_config(given: object) -> CryptoConfig | None:

@@ -1,11 +1,11 @@
 """A client's way to its provider: opening it, wrapping it, and opening it again after a fork.
 
-The project's own code reaches beneath a client with `link_of(client)`:
+The project's own code reaches beneath a client with `connection_of(client)`:
 
-    link = link_of(client)
-    provider = await link.unsealed()
-    with link.requests.borrow() as request:
-        await provider.send(link.full_name("orders"), messages, request)
+    connection = connection_of(client)
+    provider = await connection.unsealed()
+    with connection.requests.borrow() as request:
+        await provider.send(connection.full_name("orders"), messages, request)
 """
 
 from __future__ import annotations
@@ -28,7 +28,6 @@ from queue_runtime.errors import InvalidArgument, Unsupported
 from queue_runtime.telemetry import tracing_is_on
 
 if TYPE_CHECKING:
-    from queue_runtime._client.client import Client
     from queue_runtime._crypto.config import CryptoConfig
     from queue_runtime._crypto.sealing import SealingProvider
 
@@ -136,10 +135,6 @@ class Connection:
         return SealingProvider(provider, self.crypto, self.clock)
 
 
-def connection_of(client: Client) -> Connection:
-    return client._link
-
-
 async def _open_with_retries(options: Options) -> Provider:
     for failures in range(1, options.retry.max_attempts):
         try:
@@ -191,9 +186,9 @@ def _opener(scheme: str) -> OpenProvider:
 
 
 def _forget_inherited_providers() -> None:
-    for link in _connections:
-        _inherited.append(link._outermost)
-        link._start_afresh()
+    for connection in _connections:
+        _inherited.append(connection._outermost)
+        connection._start_afresh()
 
 
 if hasattr(os, "register_at_fork"):

@@ -71,47 +71,51 @@ class Health:
     clock_warning: str | None = None
 
 
-async def check(link: Connection, names: Sequence[str] | None) -> Health:
+async def check(connection: Connection, names: Sequence[str] | None) -> Health:
     latency = failure = clock_warning = None
     queues: list[QueueHealth] = []
     try:
         # Beneath the breaker and the retries: a check should say how things stand, and at once.
-        provider = (await link.unsealed()).inner
+        provider = (await connection.unsealed()).inner
         started = time.monotonic()
-        await asyncio.wait_for(provider.ping(), link.options.provider.operation_timeout)
+        await asyncio.wait_for(provider.ping(), connection.options.provider.operation_timeout)
         latency = time.monotonic() - started
         if isinstance(provider, _HasClock):
-            async with asyncio.timeout(link.options.provider.operation_timeout):
+            async with asyncio.timeout(connection.options.provider.operation_timeout):
                 clock_warning = await provider.clock_warning()
         if names is None:
-            names = await _listed(provider, link.prefix)
+            names = await _listed(provider, connection.prefix)
         turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
-        queues = await asyncio.gather(*(_queue(provider, link.prefix, n, turns) for n in names))
+        queues = await asyncio.gather(
+            *(_queue(provider, connection.prefix, n, turns) for n in names)
+        )
         if isinstance(provider, _HasDisk):
-            await asyncio.wait_for(provider.check_room(), link.options.provider.operation_timeout)
+            await asyncio.wait_for(
+                provider.check_room(), connection.options.provider.operation_timeout
+            )
     except QueueError as error:
         failure = _described(error)
     except TimeoutError:
         failure = _described(ConnectionFailed("the provider did not answer in time"))
-    circuit = link.guard.circuit.state if link.guard else CircuitState.CLOSED
-    crypto_error = await _crypto_error(link)
+    circuit = connection.guard.circuit.state if connection.guard else CircuitState.CLOSED
+    crypto_error = await _crypto_error(connection)
     faults = [failure, crypto_error, circuit is CircuitState.OPEN, *(q.error for q in queues)]
     return Health(
         healthy=not any(faults),
-        provider=link.capabilities.provider,
+        provider=connection.capabilities.provider,
         latency=latency,
         error=failure,
         circuit=circuit,
         queues=queues,
-        resources=_resources(link),
+        resources=_resources(connection),
         crypto_error=crypto_error,
         clock_warning=clock_warning,
     )
 
 
-async def _crypto_error(link: Connection) -> str | None:
+async def _crypto_error(connection: Connection) -> str | None:
     try:
-        await link.check_crypto()
+        await connection.check_crypto()
     except QueueError as error:
         return _described(error)
     return None
@@ -140,7 +144,7 @@ def _described(error: QueueError) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _resources(link: Connection) -> Resources:
+def _resources(connection: Connection) -> Resources:
     try:
         memory = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
@@ -154,5 +158,5 @@ def _resources(link: Connection) -> Resources:
         cpu_seconds=time.process_time(),
         threads=threading.active_count(),
         open_files=open_files,
-        calls_in_flight=link.guard.calls_in_flight if link.guard else 0,
+        calls_in_flight=connection.guard.calls_in_flight if connection.guard else 0,
     )

@@ -36,9 +36,9 @@ class Queue(Receiver):
     """What `client.queue(name)` returns. Safe to share between tasks."""
 
     def __init__(
-        self, link: Connection, name: str, session_strategy: SessionStrategy | None
+        self, connection: Connection, name: str, session_strategy: SessionStrategy | None
     ) -> None:
-        super().__init__(link, Source(link.full_name(name)))
+        super().__init__(connection, Source(connection.full_name(name)))
         if session_strategy is not None and not callable(session_strategy):
             raise InvalidArgument(
                 f"session_strategy must be callable, not {type(session_strategy).__name__}"
@@ -56,13 +56,13 @@ class Queue(Receiver):
 
     @property
     def dead_letters(self) -> DeadLetters:
-        return DeadLetters(self._link, Source(self._source.queue, dead_letters=True))
+        return DeadLetters(self._connection, Source(self._source.queue, dead_letters=True))
 
     async def send(self, message: Message | bytes | str) -> SendResult:
         """Send one message. Once this returns, the message is durable."""
         batch = [self._prepared(message)]
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             return (await provider.send(self._source.queue, batch, request))[0]
 
     async def send_batch(
@@ -73,7 +73,7 @@ class Queue(Receiver):
         `atomic=True` raises `Unsupported` where it cannot.
         """
         if atomic is not None and validation.flag("atomic", atomic):
-            self._link.capabilities.require("atomic_batch")
+            self._connection.capabilities.require("atomic_batch")
         batch, size = [], 0
         for index, given in enumerate(batch_of("messages", messages)):
             try:
@@ -90,16 +90,16 @@ class Queue(Receiver):
             )
         if not batch:
             return []
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             return await provider.send(self._source.queue, batch, request)
 
     async def cancel_scheduled(self, sequence_numbers: SequenceNumbers) -> None:
         """Withdraw messages that are not yet due, by sequence number or by `send`'s result."""
-        self._link.capabilities.require("cancel_scheduled")
+        self._connection.capabilities.require("cancel_scheduled")
         if numbers := sequence_numbers_of(sequence_numbers):
-            provider = await self._link.provider()
-            with self._link.requests.borrow() as request:
+            provider = await self._connection.provider()
+            with self._connection.requests.borrow() as request:
                 await provider.cancel_scheduled(self._source.queue, numbers, request)
 
     async def accept_session(
@@ -109,17 +109,17 @@ class Queue(Receiver):
         if session_id is not None:
             validation.text("session_id", session_id, MAX_ID_LENGTH)
         wait = validation.seconds("wait", wait, 0, MAX_WAIT_SECONDS)
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             lock = await provider.accept_session(self._source.queue, session_id, wait, request)
-        return None if lock is None else Session(self._link, self._source.queue, lock)
+        return None if lock is None else Session(self._connection, self._source.queue, lock)
 
     async def purge(self) -> int | None:
         """Remove every message but the dead letters. Returns how many, if the provider knows."""
-        return await (await self._link.provider()).purge(self._source)
+        return await (await self._connection.provider()).purge(self._source)
 
     async def stats(self) -> QueueStats:
-        return await (await self._link.provider()).stats(self._source.queue)
+        return await (await self._connection.provider()).stats(self._source.queue)
 
     async def history(
         self,
@@ -132,18 +132,18 @@ class Queue(Receiver):
         if message_id is None and session_id is None:
             raise InvalidArgument("give message_id or session_id; log() reads the whole queue")
         query = HistoryQuery(message_id, session_id, since)
-        found = pages(await self._link.unsealed(), self._source.queue, query)
+        found = pages(await self._connection.unsealed(), self._source.queue, query)
         return [event async for page in found for event in page.events]
 
     async def log(self, *, since: datetime | None = None, cursor: str | None = None) -> HistoryPage:
         """One page of the queue's events. A page's `cursor` leads to the next, now or later."""
         query = HistoryQuery(since=since, cursor=cursor)
-        return await (await self._link.unsealed()).read_history(self._source.queue, query)
+        return await (await self._connection.unsealed()).read_history(self._source.queue, query)
 
     async def at(self, time: datetime) -> PastQueue:
         """The queue's settings and counts as they were."""
         validation.aware_time("time", time)
-        past = await (await self._link.unsealed()).queue_at(self._source.queue, time)
+        past = await (await self._connection.unsealed()).queue_at(self._source.queue, time)
         return replace(past, definition=replace(past.definition, name=self._name))
 
     async def replay(
@@ -157,9 +157,9 @@ class Queue(Receiver):
         dry_run: bool = False,
     ) -> int:
         """Send the messages completed in that time again, in order, and return how many."""
-        target = None if to is None else self._link.full_name(to)
+        target = None if to is None else self._connection.full_name(to)
         query = ReplayQuery(since, until, session_id, target, dry_run, from_sequence_number)
-        steps = replay_steps(await self._link.unsealed(), self._source.queue, query)
+        steps = replay_steps(await self._connection.unsealed(), self._source.queue, query)
         return sum([len(step.messages) async for step in steps])
 
     def _prepared(self, given: Message | bytes | str) -> Message:

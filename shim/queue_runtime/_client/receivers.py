@@ -60,25 +60,25 @@ def _check_locked(message: object) -> None:
 
 
 class Receiver:
-    def __init__(self, link: Connection, source: Source) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, source: Source) -> None:
+        self._connection = connection
         self._source = source
 
     async def receive(self, max_messages: int = 1, wait: Duration = 0) -> list[ReceivedMessage]:
         """Lock and return up to `max_messages`, waiting up to `wait` for the first."""
         validation.whole_number("max_messages", max_messages, 1, MAX_BATCH_MESSAGES)
         wait = validation.seconds("wait", wait, 0, MAX_WAIT_SECONDS)
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             return await provider.receive(self._source, max_messages, wait, request)
 
     async def receive_deferred(self, sequence_numbers: SequenceNumbers) -> list[ReceivedMessage]:
         """Lock and return messages that `defer` set aside."""
-        self._link.capabilities.require("defer")
+        self._connection.capabilities.require("defer")
         if not (numbers := sequence_numbers_of(sequence_numbers)):
             return []
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             return await provider.receive_deferred(self._source, numbers, request)
 
     async def peek(
@@ -89,7 +89,7 @@ class Receiver:
         validation.whole_number(
             "from_sequence_number", from_sequence_number, 0, _LAST_SEQUENCE_NUMBER
         )
-        provider = await self._link.provider()
+        provider = await self._connection.provider()
         return await provider.peek(self._source, max_messages, from_sequence_number)
 
     async def complete(self, message: ReceivedMessage) -> None:
@@ -130,7 +130,7 @@ class Receiver:
     async def renew(self, message: ReceivedMessage) -> datetime:
         """Extend a message's lock. Returns the new end, which `locked_until` also shows."""
         _check_locked(message)
-        until = await (await self._link.provider()).renew(self._source, message)
+        until = await (await self._connection.provider()).renew(self._source, message)
         message.locked_until = until
         if self._source.session is not None:
             self._source.session.locked_until = until
@@ -139,8 +139,8 @@ class Receiver:
     async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
         for message in messages:
             _check_locked(message)
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             await provider.settle(self._source, messages, settlement, request)
 
 
@@ -159,22 +159,22 @@ class DeadLetters(Receiver):
                 validation.text("a message id", message_id, MAX_ID_LENGTH, empty=False)
             if not ids:
                 return 0
-        return await (await self._link.provider()).redrive(self._source.queue, ids)
+        return await (await self._connection.provider()).redrive(self._source.queue, ids)
 
     async def purge(self) -> int | None:
         """Remove every dead letter. Returns how many, if the provider knows."""
-        return await (await self._link.provider()).purge(self._source)
+        return await (await self._connection.provider()).purge(self._source)
 
 
 class Session(Receiver):
     """A held session. Leaving `async with` closes it; an exception abandons what is unsettled."""
 
-    def __init__(self, link: Connection, queue: str, lock: SessionLock) -> None:
-        super().__init__(link, Source(queue, session=lock))
+    def __init__(self, connection: Connection, queue: str, lock: SessionLock) -> None:
+        super().__init__(connection, Source(queue, session=lock))
         self._lock = lock
         self._closed = False
         self._accepted_at = monotonic()
-        self._metrics = metrics.by_provider[link.capabilities.provider][queue]
+        self._metrics = metrics.by_provider[connection.capabilities.provider][queue]
         self._metrics.active_sessions += 1
 
     def __repr__(self) -> str:
@@ -208,12 +208,12 @@ class Session(Receiver):
 
     async def renew_lock(self) -> datetime:
         """Extend the session's lock, and with it those of its messages. Returns the new end."""
-        until = await (await self._link.provider()).renew_session(self._source)
+        until = await (await self._connection.provider()).renew_session(self._source)
         self._lock.locked_until = until
         return until
 
     async def get_state(self) -> bytes | None:
-        return await (await self._link.provider()).get_session_state(self._source)
+        return await (await self._connection.provider()).get_session_state(self._source)
 
     async def set_state(self, state: bytes | str | None) -> None:
         """Keep bytes with the session; they outlive its messages. None clears them."""
@@ -223,8 +223,8 @@ class Session(Receiver):
             state = bytes(state)
         elif state is not None:
             raise InvalidArgument(f"state must be bytes, str or None, not {type(state).__name__}")
-        provider = await self._link.provider()
-        with self._link.requests.borrow() as request:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
             await provider.set_session_state(self._source, state, request)
 
     async def close(self) -> None:
@@ -232,12 +232,12 @@ class Session(Receiver):
         await self._close(failed=False)
 
     async def _close(self, *, failed: bool) -> None:
-        if self._closed or self._link.closed:
+        if self._closed or self._connection.closed:
             self._count_closed()
             return
         try:
-            provider = await self._link.provider()
-            with self._link.requests.borrow() as request:
+            provider = await self._connection.provider()
+            with self._connection.requests.borrow() as request:
                 await provider.close_session(self._source, failed, request)
             self._closed = True
         except SessionLockLost:

@@ -80,8 +80,8 @@ class HandlerRunner:
         self._wants_context = _wants_context(handler)
         self._delay = delays_from(backoff)
         self._queue = queue._source.queue
-        self._scheme = queue._link.options.scheme
-        self._provider = queue._link.capabilities.provider
+        self._scheme = queue._connection.options.scheme
+        self._provider = queue._connection.capabilities.provider
         self._threads = ThreadPoolExecutor(concurrency, "queue-runtime-handler")
 
     def close(self) -> None:

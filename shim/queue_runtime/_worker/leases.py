@@ -63,14 +63,14 @@ class Lease:
 class Leases:
     """Renews every held lock a third of the way through. One timer serves them all."""
 
-    def __init__(self, link: Connection, queue: str, lock_duration: float | None) -> None:
+    def __init__(self, connection: Connection, queue: str, lock_duration: float | None) -> None:
         self.held: set[Lease] = set()
         self.lock_duration = lock_duration
-        self._link = link
-        self._clock = link.clock
-        self.now = uptime_of(link.clock)
+        self._connection = connection
+        self._clock = connection.clock
+        self.now = uptime_of(connection.clock)
         """What `renew_at` and `expires_at` go by, so that a step of the clock moves neither."""
-        self._metrics = metrics.by_provider[link.capabilities.provider][queue]
+        self._metrics = metrics.by_provider[connection.capabilities.provider][queue]
         self._timer: Timer | None = None
         self._timer_due = math.inf
 
@@ -148,7 +148,7 @@ class Leases:
 
     async def _renew(self, lease: Lease) -> None:
         try:
-            self.extend(lease, await lease.renew_with(await self._link.provider()))
+            self.extend(lease, await lease.renew_with(await self._connection.provider()))
         except QueueError as error:
             now = self.now()
             if not isinstance(error, TransientError) or now >= lease.expires_at:

@@ -133,10 +133,10 @@ class Shift:
         self.stopping = stopping
         self.tasks = asyncio.TaskGroup()
         self.failure: QueueError | None = None
-        capabilities = queue._link.capabilities
+        capabilities = queue._connection.capabilities
         self.can_release = capabilities["release"] is Support.NATIVE
         self._can_delay = capabilities.supports("abandon_delay")
-        self._clock = queue._link.clock
+        self._clock = queue._connection.clock
         self._parking = asyncio.Semaphore(MAX_PARKED)
         self._doubtful = False
 

@@ -22,15 +22,17 @@ _LONGEST_PAUSE_SECONDS = 1
 
 
 class Standby:
-    def __init__(self, link: Connection, leases: Leases) -> None:
-        self._options = replace(link.options, retry=RetryPolicy(max_attempts=1))
+    def __init__(self, connection: Connection, leases: Leases) -> None:
+        self._options = replace(connection.options, retry=RetryPolicy(max_attempts=1))
         self._leases = leases
         self._watched = asyncio.get_running_loop()
         self._turned = True
         self._warned = False
         self._finished = threading.Event()
         # A cloud lock, or one in memory, can be renewed only by the client that took it.
-        self._can_renew = link.options.scheme in BROKER_SCHEMES and link.options.scheme != "memory"
+        self._can_renew = (
+            connection.options.scheme in BROKER_SCHEMES and connection.options.scheme != "memory"
+        )
 
     def start(self) -> None:
         if self._options.provider.clock is None:
@@ -56,19 +58,19 @@ class Standby:
         return [lease for lease in self._leases.held.copy() if lease.renew_at <= now]
 
     async def _stand_in(self, pause: float) -> None:
-        link = Connection(self._options, None)
+        connection = Connection(self._options, None)
         try:
             while not self._turned and not self._finished.is_set():
-                await asyncio.gather(*(self._renew(link, lease) for lease in self._due()))
+                await asyncio.gather(*(self._renew(connection, lease) for lease in self._due()))
                 await asyncio.sleep(pause)
         finally:
             with suppress(QueueError):
-                await link.close()
+                await connection.close()
 
-    async def _renew(self, link: Connection, lease: Lease) -> None:
+    async def _renew(self, connection: Connection, lease: Lease) -> None:
         # The worker's own renewal reports a failure once its loop turns again.
         with suppress(QueueError):
-            self._leases.extend(lease, await lease.renew_with(await link.provider()))
+            self._leases.extend(lease, await lease.renew_with(await connection.provider()))
 
     def _warn(self) -> None:
         if not self._warned:

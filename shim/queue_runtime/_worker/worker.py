@@ -81,7 +81,7 @@ class Worker:
 
     async def _inspect_queue(self) -> tuple[bool, float | None]:
         """Whether the queue has sessions, and its lock duration if we may know it."""
-        provider = await self._queue._link.provider()
+        provider = await self._queue._connection.provider()
         try:
             definition = await provider.get_queue(self._queue._source.queue)
         except CredentialsExpired:
@@ -100,11 +100,11 @@ class Worker:
         return True
 
     async def _work(self, has_sessions: bool, lock_duration: float | None) -> None:
-        link = self._queue._link
-        leases = Leases(link, self._queue._source.queue, lock_duration)
+        connection = self._queue._connection
+        leases = Leases(connection, self._queue._source.queue, lock_duration)
         shift = Shift(self._queue, self._handler, self._concurrency, leases, self._stopping)
         loop = SessionLoop(shift, self._accepted) if has_sessions else MessageLoop(shift)
-        standby = Standby(link, leases)
+        standby = Standby(connection, leases)
         standby.start()
         try:
             async with shift.tasks:

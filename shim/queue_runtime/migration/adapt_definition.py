@@ -28,7 +28,9 @@ def fitted_name(name: str, sessions: bool, target: Side) -> str:
     if target.is_service_bus:
         return name.strip("_-./") or name
     suffix = layout.FIFO if sessions else ""
-    room = limits.QUEUE_NAME_LENGTH - len(layout.dead_letter_name(target.link.prefix + suffix))
+    room = limits.QUEUE_NAME_LENGTH - len(
+        layout.dead_letter_name(target.connection.prefix + suffix)
+    )
     stem = re.sub(r"[./]", "-", name.removesuffix(suffix))[:room]
     return stem + (suffix if name.endswith(suffix) else "")
 

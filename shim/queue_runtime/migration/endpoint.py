@@ -7,8 +7,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self, TypeVar
 
-from queue_runtime._client.client import Client
-from queue_runtime._client.connection import BROKER_SCHEMES, connection_of
+from queue_runtime._client.client import Client, connection_of
+from queue_runtime._client.connection import BROKER_SCHEMES
 from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.protocol import Request, Source
@@ -34,7 +34,7 @@ log = logging.getLogger("queue_runtime.migration")
 class Side:
     def __init__(self, client: Client, provider: RetryingProvider, stop: asyncio.Event) -> None:
         self.client = client
-        self.link = connection_of(client)
+        self.connection = connection_of(client)
         self.provider = provider
         self.capabilities = provider.capabilities
         self.name = "the broker" if self.is_broker else provider.capabilities.provider
@@ -50,27 +50,27 @@ class Side:
 
     @property
     def is_broker(self) -> bool:
-        return self.link.options.scheme in BROKER_SCHEMES
+        return self.connection.options.scheme in BROKER_SCHEMES
 
     @property
     def is_sqs(self) -> bool:
-        return self.link.options.scheme == "sqs"
+        return self.connection.options.scheme == "sqs"
 
     @property
     def is_service_bus(self) -> bool:
-        return self.link.options.scheme == "servicebus"
+        return self.connection.options.scheme == "servicebus"
 
     @property
     def is_plain_sqs(self) -> bool:
-        return self.is_sqs and self.link.options.state is None
+        return self.is_sqs and self.connection.options.state is None
 
     def now(self) -> float:
-        return self.link.clock.now()
+        return self.connection.clock.now()
 
     async def ask(self, call: Callable[[Request], Awaitable[T]]) -> T:
         """Repeat one request through an outage, for longer than the client's own retries last."""
         started = time.monotonic()
-        with self.link.requests.borrow() as request:
+        with self.connection.requests.borrow() as request:
             while True:
                 try:
                     return await call(request)
@@ -97,7 +97,7 @@ class Side:
             return None
 
     async def stats(self, name: str) -> QueueStats:
-        return await self.ask(lambda _: self.provider.stats(self.link.full_name(name)))
+        return await self.ask(lambda _: self.provider.stats(self.connection.full_name(name)))
 
     async def peek(self, source: Source, most: int, start: int) -> list[Parcel]:
         page = await self.ask(lambda _: self.provider.peek(source, most, start))

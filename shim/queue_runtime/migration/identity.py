@@ -32,7 +32,7 @@ def require_other_addresses(drafts: Sequence[Draft], source: Side, target: Side)
 
 def require_other_file(path: str | os.PathLike[str], source: Side) -> None:
     """An export replaces its file, which so must not be the source's database."""
-    options, real = source.link.options, os.path.realpath(path)
+    options, real = source.connection.options, os.path.realpath(path)
     for url in filter(None, (options.url, options.state)):
         if scheme_of(url) == "sqlite" and _address(url, None) in (real, real.removesuffix("-wal")):
             raise InvalidArgument(f"{os.fspath(path)} holds the queues: export to another file")
@@ -60,7 +60,7 @@ async def _sees_new_queue(maker: Side, other: Side) -> bool:
     name = PROBE + secrets.token_hex(6)
     await maker.client.create_queue(adapt_definition.fitted(QueueDefinition(name), name, maker))
     try:
-        await other.provider.get_queue(maker.link.full_name(name))
+        await other.provider.get_queue(maker.connection.full_name(name))
     except (QueueNotFound, InvalidArgument):
         return False
     finally:
@@ -76,12 +76,12 @@ def _same_queue(name: str) -> InvalidArgument:
 
 
 def _stem(side: Side, name: str) -> str:
-    return side.link.full_name(name).removesuffix(".fifo")
+    return side.connection.full_name(name).removesuffix(".fifo")
 
 
 def _places(side: Side, name: str) -> Iterator[tuple[object, str]]:
-    options, stem = side.link.options, _stem(side, name)
-    private = id(side.link)
+    options, stem = side.connection.options, _stem(side, name)
+    private = id(side.connection)
     address = _address(options.url, private)
     yield (address, id(options.provider.credential)) if side.is_sqs else address, stem
     if side.is_sqs and options.state is not None:

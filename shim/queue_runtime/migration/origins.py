@@ -135,7 +135,7 @@ class ProviderHold(Hold):
 
     async def _give_back(self) -> None:
         provider = self._side.provider
-        with self._side.link.requests.borrow() as request:
+        with self._side.connection.requests.borrow() as request:
             if self.source.session is not None:
                 await provider.close_session(self.source, False, request)
             elif self.parcels:
@@ -151,7 +151,7 @@ class Origin(ABC):
         self.side = side
         self.definition = definition
         self.was_left_lifted = found.max_delivery_count != definition.max_delivery_count
-        self.queue = side.link.full_name(definition.name)
+        self.queue = side.connection.full_name(definition.name)
         self.lock_seconds = definition.lock_duration
         self.shares_dead_letters_with: Sequence[str] = ()
         self.lacks_its_state = False

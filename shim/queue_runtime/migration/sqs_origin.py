@@ -50,7 +50,7 @@ class SqsOrigin(Origin):
     @classmethod
     async def open(cls, side: Side, name: str) -> Self:
         provider = cast("SqsBase", side.provider.inner)
-        outlet = await side.ask(lambda _: provider.outlet(side.link.full_name(name)))
+        outlet = await side.ask(lambda _: provider.outlet(side.connection.full_name(name)))
         origin = cls(side, replace(await outlet.definition(), name=name), outlet)
         origin.shares_dead_letters_with = await outlet.others_sharing_dead_letters()
         origin.lacks_its_state = await outlet.was_made_with_state()

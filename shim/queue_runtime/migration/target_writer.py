@@ -44,7 +44,7 @@ class Courier:
         self._watch = watch
         self._waits_for_room = waits_for_room
         self._source = report.plan.source
-        self._queue = target.link.full_name(report.plan.target.name)
+        self._queue = target.connection.full_name(report.plan.target.name)
         self._refused: set[str] = set()
         self._largest = BATCH_BYTES // 10
 

@@ -3,8 +3,8 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import connection_of
 from queue_runtime._model.clock import ManualClock
 from tests.support.native import unique
 

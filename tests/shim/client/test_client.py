@@ -6,7 +6,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client import queue as queues
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from tests.support.client_faults import Faults, eventually
 from tests.support.workers import new_queue
 

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import connection_of
 from tests.contract import targets
 from tests.support.crypto import copy_of, flipped, one_key
 
@@ -42,10 +42,10 @@ async def connect(target):
 
 async def without_keys(client):
     """A view of the same connection, since a second `memory://` would be another broker."""
-    link = connection_of(client)
-    view = type(link)(link.options, None)
-    view._outermost = view.guard = await link.unsealed()
-    view.capabilities = link.capabilities
+    connection = connection_of(client)
+    view = type(connection)(connection.options, None)
+    view._outermost = view.guard = await connection.unsealed()
+    view.capabilities = connection.capabilities
     return qr.Client(view)
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._middleware import retry as guarded
 from tests.support.client_faults import Faults, eventually
 from tests.support.server import ServerProcess

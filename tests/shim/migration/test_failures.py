@@ -8,7 +8,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime import migration
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._providers.sqs.export import Outlet
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.migrating import open_origins

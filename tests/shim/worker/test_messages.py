@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._worker import message_loop
 from tests.support.client_faults import Faults, eventually
 from tests.support.workers import drained, new_queue, working
@@ -99,7 +99,7 @@ async def test_a_failure_backs_off_until_the_deliveries_run_out(queue, queue_clo
         deliveries.append(message.delivery_count)
         raise qr.Unauthorized("even a permanent error is only a failure")
 
-    faults = Faults(qr.Client(queue._link))
+    faults = Faults(qr.Client(queue._connection))
     await queue.send("a")
     async with working(queue, handle, backoff=lambda deliveries: deliveries * 100):
         for delivery in (1, 2):

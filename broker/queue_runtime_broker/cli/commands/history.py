@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from queue_runtime import Client
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._model.history import (
     HistoryEvent,
     HistoryPage,
@@ -70,9 +70,9 @@ async def _print_events(
 ) -> bool:
     """Whether there were any."""
     table = output.Table(["time", "event", "sequence", "message_id", "session", "by", "details"])
-    link, found = connection_of(client), False
+    connection, found = connection_of(client), False
     async for page in (_followed if follow else pages)(
-        await link.unsealed(), link.full_name(queue), query
+        await connection.unsealed(), connection.full_name(queue), query
     ):
         found = found or any(event.type != "pruned" for event in page.events)
         if as_json:
@@ -125,12 +125,14 @@ def replay(
     """Send completed messages again, in the order in which they were first sent."""
 
     async def send(client: Client) -> int:
-        link = connection_of(client)
-        target = None if to is None else link.full_name(to)
+        connection = connection_of(client)
+        target = None if to is None else connection.full_name(to)
         query = ReplayQuery(since, until, session, target, dry_run, start)
         table, count = output.Table(["sequence", "message_id", "session"]), 0
         try:
-            async for step in replay_steps(await link.unsealed(), link.full_name(queue), query):
+            async for step in replay_steps(
+                await connection.unsealed(), connection.full_name(queue), query
+            ):
                 count += len(step.messages)
                 if dry_run and as_json:
                     output.write(b"".join(output.encoded_json(asdict(m)) for m in step.messages))

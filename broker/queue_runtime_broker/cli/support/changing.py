@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from queue_runtime import Client, QueueDefinition
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.options import Options
 from queue_runtime.errors import OutcomeUnknown
 from queue_runtime_broker.cli.support.output import Failure
@@ -23,10 +23,10 @@ async def change_settings(
 
     # This also has the client report a bad value, or a broker that is away, in its usual words.
     wanted = changed(await client.get_queue(queue))
-    link = connection_of(client)
-    name, provider = link.full_name(queue), (await link.unsealed()).inner
-    if link.options.scheme in ("http", "https"):
-        await _patch(link.options, name, changes)
+    connection = connection_of(client)
+    name, provider = connection.full_name(queue), (await connection.unsealed()).inner
+    if connection.options.scheme in ("http", "https"):
+        await _patch(connection.options, name, changes)
     elif isinstance(provider, EmbeddedProvider):
         await provider.engine.update_queue(
             await provider.resolve_to_change(name),

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._providers.protocol import ProviderOptions, Relay, Request, Source
 from queue_runtime._providers.remote import dialing, open_provider
 from queue_runtime._providers.remote.window import MAX_BYTES, Window
@@ -244,7 +244,7 @@ async def test_an_unanswered_receive_gives_nothing_once_its_session_is_lost(prox
         session = await queue.accept_session()
         await unheard_receive(proxy, session, 3)
         await session.receive()
-        behind_its_back = session._link.guard.inner
+        behind_its_back = session._connection.guard.inner
         await behind_its_back.close_session(session._source, False, Request("other", 1))
         with pytest.raises(qr.SessionLockLost):
             await session.receive()

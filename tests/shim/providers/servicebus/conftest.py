@@ -6,8 +6,8 @@ import pytest
 from azure.servicebus import ServiceBusClient
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import connection_of
 from queue_runtime._model.clock import ManualClock
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread

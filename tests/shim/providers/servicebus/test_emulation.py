@@ -112,7 +112,7 @@ async def test_delays_that_come_together_share_one_read_of_the_definition(bus, m
     monkeypatch.setattr(catalog, "_CERTAIN_SECONDS", 0)
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(), through=proxy)
-    known = (await bus.provider(qr.Client(queue._link)))._catalog
+    known = (await bus.provider(qr.Client(queue._connection)))._catalog
     await known.known(queue.name)
     proxy.requests.clear()
     answers = await asyncio.gather(*(known.may_detect_duplicates(queue.name) for _ in range(20)))
@@ -135,7 +135,7 @@ async def test_a_listener_delays_by_keeping_the_lock(bus):
     listener = await bus.seen_by(queue, LISTENER)
     message = await bus.one(listener)
     delivery = (
-        (await bus.provider(qr.Client(listener._link)))._inbox(listener._source).find(message)
+        (await bus.provider(qr.Client(listener._connection)))._inbox(listener._source).find(message)
     )
     await listener.abandon(message, delay=65)
     with pytest.raises(qr.LockLost):

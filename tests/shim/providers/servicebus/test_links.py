@@ -187,7 +187,7 @@ async def test_a_message_is_settled_after_its_link_has_gone(bus):
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(*"abcd"), through=proxy, retry=False)
     a, b, c, d = await bus.take(queue, 4)
-    link = (await bus.provider(qr.Client(queue._link)))._inbox(queue._source).find(a).link
+    link = (await bus.provider(qr.Client(queue._connection)))._inbox(queue._source).find(a).link
     await proxy.cut()
     await bus.until(lambda: link.failure)
     await queue.renew(a)
@@ -219,7 +219,7 @@ async def test_a_silent_service_times_out_and_the_next_call_reconnects(bus):
     queue = await bus.seen_by(await bus.queue(), **options)
     await queue.send("warm")
     await queue.complete(await bus.one(queue))
-    settings = (await bus.provider(qr.Client(queue._link)))._account.options
+    settings = (await bus.provider(qr.Client(queue._connection)))._account.options
     proxy.silent = True
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(settings), "operation_timeout", 0.05)

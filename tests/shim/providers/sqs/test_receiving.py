@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime._providers.sqs import polling
 from tests.contract.rig import in_session, texts
@@ -136,14 +136,16 @@ async def test_renewal_and_delay_end_at_twelve_hours(strict):
 
 async def test_releasing_outside_a_session_keeps_the_count_and_the_ttl(strict):
     queue = await strict.queue(qr.Message("x", ttl=100), max_delivery_count=1)
-    link = connection_of(strict.client)
+    connection = connection_of(strict.client)
     for _ in range(2):
         (message,) = await queue.receive()
         assert message.delivery_count == 1
         strict.clock.advance(50)
-        with link.requests.borrow() as request:
+        with connection.requests.borrow() as request:
             release = Settlement(Action.RELEASE)
-            await (await link.provider()).settle(Source(queue.name), [message], release, request)
+            await (await connection.provider()).settle(
+                Source(queue.name), [message], release, request
+            )
     assert await queue.receive() == []
     assert (await queue.dead_letters.receive())[0].dead_letter_reason == "TTLExpiredException"
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._client.connection import connection_of
+from queue_runtime._client.client import connection_of
 from queue_runtime._providers.protocol import Relay
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults
@@ -15,9 +15,9 @@ MIB = 2**20
 
 
 async def relay(client, queue, message, **placement):
-    link = connection_of(client)
-    with link.requests.borrow() as request:
-        provider = await link.provider()
+    connection = connection_of(client)
+    with connection.requests.borrow() as request:
+        provider = await connection.provider()
         await provider.send(queue.name, [message], request, [Relay(window=3600, **placement)])
 
 

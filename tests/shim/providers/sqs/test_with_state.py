@@ -6,8 +6,8 @@ import json
 import pytest
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
-from queue_runtime._client.connection import connection_of
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.frontends.common.access import Key
 from tests.contract.rig import in_session, texts
