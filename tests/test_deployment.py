@@ -23,7 +23,7 @@ from queue_runtime._client.options import VARIABLES as CLIENT_VARIABLES
 from queue_runtime_broker.cli.main import app
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server import config
-from queue_runtime_broker.server.addresses import note_running
+from queue_runtime_broker.server.addresses import write_server_record
 from tests.support.documents import ROOT
 from tests.support.postgres import free_port
 from tests.support.server import PATIENCE, ServerThread
@@ -129,7 +129,7 @@ def health_check(**environment):
 
 
 def test_the_health_check_finds_the_port_that_the_server_chose(server):
-    note_running(server.settings, server.context.endpoint)
+    write_server_record(server.settings, server.context.endpoint)
     assert health_check(QUEUE_RUNTIME_DATA_DIR=str(server.data_dir)).returncode == 0
 
 

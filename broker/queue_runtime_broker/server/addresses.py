@@ -9,11 +9,14 @@ import msgspec
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.common.context import Endpoint
 from queue_runtime_broker.server.plugins import PLUGINS
-from queue_runtime_broker.server.settings import Settings, address_of
+from queue_runtime_broker.server.settings import ServerSettings, address_of
 
 
-class Running(msgspec.Struct):
-    """What a server notes in its data folder, since options may have overridden the settings."""
+class ServerRecord(msgspec.Struct):
+    """The address of a running server, which it writes to its data folder for `qrt env`.
+
+    The settings cannot tell it, because command-line options may have overridden them.
+    """
 
     version: int
     host: str
@@ -22,16 +25,16 @@ class Running(msgspec.Struct):
     own_certificate: bool
     needs_key: bool
 
-    def endpoint(self, settings: Settings) -> Endpoint:
+    def endpoint(self, settings: ServerSettings) -> Endpoint:
         ca_file = own_certificate(settings) if self.own_certificate else None
         return Endpoint(self.host, self.port, self.tls, None, ca_file)
 
 
-def own_certificate(settings: Settings) -> Path:
+def own_certificate(settings: ServerSettings) -> Path:
     return settings.data_path / "tls" / "certificate.pem"
 
 
-def local_endpoint(settings: Settings, port: int) -> Endpoint:
+def local_endpoint(settings: ServerSettings, port: int) -> Endpoint:
     """The server as seen from its own machine."""
     address = address_of(settings.host)
     host = "127.0.0.1" if address is not None and address.is_unspecified else settings.host
@@ -46,8 +49,8 @@ def endpoint_at(url: str, key: Key | None, ca_file: Path | None) -> Endpoint:
     return Endpoint(parts.hostname or "", parts.port or (443 if tls else 80), tls, key, ca_file)
 
 
-def client_variables(settings: Settings, endpoint: Endpoint) -> dict[str, str]:
-    """What points each protocol's SDKs at `endpoint`."""
+def client_variables(settings: ServerSettings, endpoint: Endpoint) -> dict[str, str]:
+    """The environment variables that point each protocol's SDKs at `endpoint`."""
     variables: dict[str, str] = {}
     for plugin in PLUGINS:
         if plugin.environment is not None:
@@ -55,27 +58,29 @@ def client_variables(settings: Settings, endpoint: Endpoint) -> dict[str, str]:
     return variables
 
 
-def note_running(settings: Settings, endpoint: Endpoint) -> None:
+def write_server_record(settings: ServerSettings, endpoint: Endpoint) -> None:
     generated = endpoint.ca_file is not None
-    running = Running(1, endpoint.host, endpoint.port, endpoint.tls, generated, bool(settings.keys))
+    record = ServerRecord(
+        1, endpoint.host, endpoint.port, endpoint.tls, generated, bool(settings.keys)
+    )
     with suppress(OSError):
         settings.data_path.mkdir(parents=True, exist_ok=True)
-        _note(settings).write_bytes(msgspec.json.encode(running))
+        _record_path(settings).write_bytes(msgspec.json.encode(record))
 
 
-def forget_running(settings: Settings, endpoint: Endpoint) -> None:
-    """Leave the note alone if a later server with the same data folder has replaced it."""
-    if (running := find_running(settings)) and running.port == endpoint.port:
+def remove_server_record(settings: ServerSettings, endpoint: Endpoint) -> None:
+    """The file stays if a later server with the same data folder has replaced it."""
+    if (record := read_server_record(settings)) and record.port == endpoint.port:
         with suppress(OSError):
-            _note(settings).unlink()
+            _record_path(settings).unlink()
 
 
-def find_running(settings: Settings) -> Running | None:
+def read_server_record(settings: ServerSettings) -> ServerRecord | None:
     try:
-        return msgspec.json.decode(_note(settings).read_bytes(), type=Running)
+        return msgspec.json.decode(_record_path(settings).read_bytes(), type=ServerRecord)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def _note(settings: Settings) -> Path:
+def _record_path(settings: ServerSettings) -> Path:
     return settings.data_path / "server.json"

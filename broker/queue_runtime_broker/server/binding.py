@@ -1,4 +1,4 @@
-"""Opening the port."""
+"""Opens the listening sockets."""
 
 import errno
 import os
@@ -40,10 +40,10 @@ def bind(host: str, port: int, *, loopback_only: bool) -> list[socket.socket]:
     return sockets
 
 
-def connection_room(wanted: int) -> int:
+def raise_file_limit(wanted: int) -> int:
     """Raise the limit on open files, and return how many connections it leaves room for."""
     if sys.platform == "win32":
-        return min(wanted, 500)  # select() takes 512 sockets there
+        return min(wanted, 500)  # On Windows, select() takes at most 512 sockets.
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.server.addresses import own_certificate
-from queue_runtime_broker.server.settings import Settings, address_of
+from queue_runtime_broker.server.settings import ServerSettings, address_of
 
 # Apple's platforms refuse a server certificate that is valid for longer.
 _LIFETIME = timedelta(days=820)
@@ -25,12 +25,14 @@ _LOCAL_NAMES = ["localhost", "127.0.0.1", "::1"]
 _log = logging.getLogger("queue_runtime.server")
 
 
-def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    """None if there is no certificate, none can be stored, and TLS is not required."""
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    """Returns None if TLS is optional and no certificate is configured or can be stored."""
     if settings.tls.cert_file is not None:
         return _context(settings.tls.cert_file, settings.tls.key_file)
     try:
-        identity = _own_identity(own_certificate(settings), _LOCAL_NAMES + settings.own_names)
+        identity = _ensure_own_certificate(
+            own_certificate(settings), _LOCAL_NAMES + settings.own_names
+        )
     except OSError as error:
         text = f"cannot keep a TLS certificate in {settings.data_path}: {error.strerror}"
         if settings.tls.require:
@@ -41,14 +43,14 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
 
 
 def _context(cert_file: str, key_file: str | None) -> ssl.SSLContext:
-    def refuse_to_ask() -> str:
+    def refuse_password() -> str:
         raise InvalidArgument(f"the TLS key in {key_file or cert_file} must not be encrypted")
 
     files = f"{cert_file} and {key_file}" if key_file else cert_file
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
-        context.load_cert_chain(cert_file, key_file, refuse_to_ask)
+        context.load_cert_chain(cert_file, key_file, refuse_password)
     except ssl.SSLError:
         raise InvalidArgument(f"{files} must hold a PEM certificate and its own key") from None
     except OSError as error:
@@ -56,21 +58,21 @@ def _context(cert_file: str, key_file: str | None) -> ssl.SSLContext:
     return context
 
 
-def _own_identity(public: Path, hosts: list[str]) -> Path:
-    """The file with both key and certificate. `public` gets the certificate alone."""
+def _ensure_own_certificate(public: Path, hosts: list[str]) -> Path:
+    """Returns the file with the private key and certificate. `public` gets only the latter."""
     names = [_alternative_name(host) for host in dict.fromkeys(hosts)]
     private = public.with_name("private.pem")
     if not private.exists():
         public.parent.mkdir(parents=True, exist_ok=True)
-        _write(private, _generate(names), 0o600, replace=False)
-    elif not _still_serves(private.read_bytes(), names):
+        _write_atomically(private, _generate(names), 0o600, replace=False)
+    elif not _is_usable(private.read_bytes(), names):
         _log.warning("Making a new TLS certificate; clients must trust %s again", public)
-        _write(private, _generate(names), 0o600)
+        _write_atomically(private, _generate(names), 0o600)
     pem = x509.load_pem_x509_certificate(private.read_bytes()).public_bytes(
         serialization.Encoding.PEM
     )
     if not public.exists() or public.read_bytes() != pem:
-        _write(public, pem, 0o644)
+        _write_atomically(public, pem, 0o644)
     return private
 
 
@@ -79,7 +81,7 @@ def _alternative_name(host: str) -> x509.GeneralName:
     return x509.DNSName(host) if address is None else x509.IPAddress(address)
 
 
-def _still_serves(pem: bytes, names: list[x509.GeneralName]) -> bool:
+def _is_usable(pem: bytes, names: list[x509.GeneralName]) -> bool:
     try:
         certificate = x509.load_pem_x509_certificate(pem)
         held = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
@@ -90,7 +92,7 @@ def _still_serves(pem: bytes, names: list[x509.GeneralName]) -> bool:
 
 
 def _generate(names: list[x509.GeneralName]) -> bytes:
-    """Self-signed and not an authority, so trusting it trusts nothing else."""
+    """The certificate is self-signed and is not a CA, so it cannot vouch for any other."""
     key = ec.generate_private_key(ec.SECP256R1())
     public_key = key.public_key()
     # Distinct subjects let one bundle hold the certificates of several brokers.
@@ -112,17 +114,17 @@ def _generate(names: list[x509.GeneralName]) -> bytes:
     )
 
 
-def _write(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
-    """Whole or not at all. Without `replace`, the first of two servers starting at once wins."""
-    new_message = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+def _write_atomically(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
+    """Without `replace`, an existing file stays, so two servers that start at once agree."""
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
     try:
-        with open(os.open(new_message, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
         if not replace:
-            # Where the file system has no hard links, renaming has to do.
+            # If the file system has no hard links, the rename below creates the file.
             with suppress(OSError):
-                os.link(new_message, path)
+                os.link(temporary, path)
         if replace or not path.exists():
-            new_message.replace(path)
+            temporary.replace(path)
     finally:
-        new_message.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

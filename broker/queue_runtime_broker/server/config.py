@@ -1,7 +1,8 @@
-"""Settings from their three sources: options win over variables, and variables over the file."""
+"""Loads the settings: options win over variables, and variables over the file."""
 
 import difflib
 import functools
+import io
 import logging
 import re
 import tomllib
@@ -22,7 +23,7 @@ from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.server.plugins import PLUGINS
-from queue_runtime_broker.server.settings import Settings
+from queue_runtime_broker.server.settings import ServerSettings
 
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 KEY_VARIABLE = f"{PREFIX}KEY"
@@ -38,15 +39,15 @@ def load_config(
     config_file: str | Path | None = None,
     environment: Mapping[str, str] | None = None,
     **overrides: Any,
-) -> Settings:
-    """Overrides are top-level settings or tables; those that are None are left out."""
+) -> ServerSettings:
+    """Each override is a top-level setting or a table. One that is None is ignored."""
     environment = own_variables(environment)
     config_file = config_file or environment.get(CONFIG_VARIABLE)
     tree = _from_file(Path(config_file)) if config_file else {}
     _merge(tree, _from_environment(environment))
     _merge(tree, _coerced({name: value for name, value in overrides.items() if value is not None}))
-    settings = documents.read(tree, _settings_type(), "setting")
-    settings.definitions()
+    settings = documents.read(tree, ServerSettings, "setting")
+    settings.definitions()  # This raises if a declared queue is invalid.
     return settings
 
 
@@ -54,7 +55,7 @@ def load_config(
 def variables() -> dict[str, tuple[str, ...]]:
     """Each environment variable, and the path of the setting that it sets."""
     paths: list[tuple[str, ...]] = []
-    for field in msgspec.structs.fields(_settings_type()):
+    for field in msgspec.structs.fields(ServerSettings):
         if isinstance(field.type, type) and issubclass(field.type, Section):
             paths += [(field.name, name) for name in field.type.__struct_encode_fields__]
         else:
@@ -63,7 +64,10 @@ def variables() -> dict[str, tuple[str, ...]]:
 
 
 def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Variables that nearly name a setting. Others may be a client's, so none is an error."""
+    """Maps each variable that nearly names a setting to the name that was probably meant.
+
+    These get only a warning, because an unknown variable may be meant for a client.
+    """
     known = [name.removeprefix(PREFIX) for name in (*variables(), CONFIG_VARIABLE, KEY_VARIABLE)]
     found = {}
     for name in own_variables(environment):
@@ -74,23 +78,15 @@ def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def empty_locations(environment: Mapping[str, str]) -> list[str]:
+def empty_location_variables(environment: Mapping[str, str]) -> list[str]:
     """The variables that say where the data is, and that count as unset because they are empty."""
     given = own_variables(environment)
     names = (CONFIG_VARIABLE, f"{PREFIX}DATABASE", f"{PREFIX}DATA_DIR")
     return [name for name in names if given.get(name) == ""]
 
 
-@functools.cache
-def _settings_type() -> type[Settings]:
-    tables = [(p.name, p.section, msgspec.field(default_factory=p.section)) for p in PLUGINS]
-    made = msgspec.defstruct("Settings", tables, bases=(Settings,), kw_only=True)
-    assert issubclass(made, Settings)
-    return made
-
-
 def _coerced(tree: Tree) -> Tree:
-    coerced = documents.coerced(tree, msgspec.inspect.type_info(_settings_type()), "setting")
+    coerced = documents.coerced(tree, msgspec.inspect.type_info(ServerSettings), "setting")
     assert isinstance(coerced, dict)
     return coerced
 
@@ -113,11 +109,11 @@ def _from_environment(environment: Mapping[str, str]) -> Tree:
             value = {part: value}
         try:
             _merge(tree, value := _coerced(value))
-            _check_alone(value, path)
+            _check_setting(value, path)
         except InvalidArgument as error:
             raise InvalidArgument(f"{name}: {error}") from None
     if (key := environment.get(KEY_VARIABLE)) is not None:
-        # Even an empty one is an error: a secret that failed to arrive must not open the server.
+        # An empty value is an error, so that a missing secret cannot leave the server open.
         name, _, secret = key.partition(":")
         if not name or not secret:
             raise InvalidArgument(f"{KEY_VARIABLE} must have the form name:secret")
@@ -125,10 +121,10 @@ def _from_environment(environment: Mapping[str, str]) -> Tree:
     return tree
 
 
-def _check_alone(tree: Tree, path: tuple[str, ...]) -> None:
-    """Check one setting's type and range while it is still known where it came from."""
+def _check_setting(tree: Tree, path: tuple[str, ...]) -> None:
+    """Check one setting's type and range now, so that an error can name its variable."""
     value: Any = tree
-    kind: Any = _settings_type()
+    kind: Any = ServerSettings
     for part in path:
         value = value[part]
         kind = next(f.type for f in msgspec.structs.fields(kind) if f.encode_name == part)
@@ -142,14 +138,14 @@ def _from_file(path: Path) -> Tree:
         tree = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
         if not tree:
             _log.warning("%s holds no settings, so the defaults apply", path)
-        return _anchored(_coerced(tree), file.parent)
+        return _with_absolute_paths(_coerced(tree), file.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
         raise InvalidArgument(f"{path} is nested too deeply") from None
     except documents.UnknownField as error:
         text = str(error)
-        if error.field in _settings_type().__struct_fields__:
+        if error.field in ServerSettings.__struct_fields__:
             text = (
                 f"{text.rpartition('; ')[0]}; if it is the server's, move it above the first table"
             )
@@ -164,18 +160,17 @@ def _read_text(path: Path) -> str:
     if len(data) > _MAX_FILE_BYTES:
         raise InvalidArgument(f"the file is over the limit of {_MAX_FILE_BYTES // MIB} MiB")
     try:
-        text = data.decode(encoding_of(data))
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _from_toml(text: str) -> Tree:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        # Text pasted from a page brings quotes and spaces that look like the plain ones.
+        # Text pasted from a web page can hold quotes and spaces that only look like ASCII.
         place = re.search(r"line (\d+), column (\d+)", str(error))
         found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
         hint = "" if found.isascii() else f", at {unicodedata.name(found, ascii(found))}"
@@ -198,7 +193,7 @@ class _JsonDecoder(rapidjson.Decoder):
 
 
 def _parsed_json(text: str) -> object:
-    """With comments and trailing commas, which .NET allows in its configuration."""
+    """Accepts comments and trailing commas, as .NET does in its configuration files."""
     try:
         return _JsonDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(text)
     except rapidjson.JSONDecodeError as error:
@@ -214,7 +209,7 @@ def _from_json(text: str) -> Tree:
     if not isinstance(document, dict):
         raise InvalidArgument("the file must hold a JSON object")
     readers = [plugin.from_json for plugin in PLUGINS if plugin.from_json is not None]
-    if not readers or document.keys() & set(_settings_type().__struct_fields__):
+    if not readers or document.keys() & set(ServerSettings.__struct_fields__):
         return document
     tree: Tree = {}
     for reader in readers:
@@ -222,13 +217,13 @@ def _from_json(text: str) -> Tree:
     return tree
 
 
-def _anchored(tree: Tree, folder: Path) -> Tree:
+def _with_absolute_paths(tree: Tree, folder: Path) -> Tree:
     """Paths in a file are relative to the file, wherever the server is started."""
     for name, value in tree.items():
         if isinstance(value, dict):
-            _anchored(value, folder)
+            _with_absolute_paths(value, folder)
         elif isinstance(value, Section):
-            fields = _anchored(msgspec.structs.asdict(value), folder)
+            fields = _with_absolute_paths(msgspec.structs.asdict(value), folder)
             tree[name] = msgspec.structs.replace(value, **fields)
         elif isinstance(value, str) and value and name.endswith(("_file", "_dir")):
             tree[name] = str(absolute_path(value, folder))

@@ -13,7 +13,7 @@ from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import refuse_upload
 from queue_runtime_broker.frontends.native.responses import error_response, json_response
 from queue_runtime_broker.server.origins import OriginGuard
-from queue_runtime_broker.server.settings import Settings
+from queue_runtime_broker.server.settings import ServerSettings
 
 _READY_SECONDS = 3
 
@@ -24,7 +24,7 @@ class Dispatcher:
     def __init__(
         self,
         context: Context,
-        settings: Settings,
+        settings: ServerSettings,
         frontends: Sequence[Frontend],
         ping: Callable[[], Awaitable[None]],
     ) -> None:
@@ -42,8 +42,8 @@ class Dispatcher:
             return await probe()
         if self._require_tls and not request.secure:
             return error_response(Forbidden("this broker requires TLS: use https://"))
-        if (objection := self._guard.objection(request)) is not None:
-            return error_response(Forbidden(objection))
+        if (reason := self._guard.refusal_reason(request)) is not None:
+            return error_response(Forbidden(reason))
         for frontend in self._frontends:
             if frontend.claims(request):
                 response = await frontend.handle(request)
@@ -60,7 +60,7 @@ class Dispatcher:
     async def _readiness(self) -> web.Response:
         if self._context.stopping.is_set():
             return json_response({"status": "stopping"}, 503)
-        # Probes need no key, so however many come at once, they cost one query.
+        # Anyone may send a probe, so concurrent probes share one database query.
         if self._pinging is None or self._pinging.done():
             self._pinging = asyncio.create_task(self._database_answers())
         if await asyncio.shield(self._pinging):
@@ -80,12 +80,12 @@ class Dispatcher:
 
 
 def http_logger() -> logging.Logger:
-    """aiohttp's log, less its reports of malformed requests, which quote them, secrets and all."""
+    """A logger for aiohttp that drops reports of malformed requests, as they can quote secrets."""
     logger = logging.getLogger("queue_runtime.server.http")
-    logger.addFilter(_is_our_fault)
+    logger.addFilter(_is_server_fault)
     return logger
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_fault(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)

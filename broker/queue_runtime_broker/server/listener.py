@@ -12,13 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-from queue_runtime_broker.server.binding import connection_room
-from queue_runtime_broker.server.settings import Settings
+from queue_runtime_broker.server.binding import raise_file_limit
+from queue_runtime_broker.server.settings import ServerSettings
 
 _TLS_HANDSHAKE = b"\x16"
 _AMQP = b"AMQP"
-# How AMQP 1.0 says that a connection has to start with TLS.
-_AMQP_WANTS_TLS = b"AMQP\x02\x01\x00\x00"
+# This protocol header tells an AMQP 1.0 client that it must use TLS.
+_AMQP_TLS_HEADER = b"AMQP\x02\x01\x00\x00"
 _ACCEPTS_AT_ONCE = 64
 _TLS_CLOSE_SECONDS = 2
 _WARNING_SECONDS = 60
@@ -30,7 +30,7 @@ class Listener:
     def __init__(
         self,
         sockets: list[socket.socket],
-        settings: Settings,
+        settings: ServerSettings,
         tls: ssl.SSLContext | None,
         http: Callable[[], asyncio.Protocol],
         amqp: Callable[[], asyncio.Protocol | None],
@@ -38,12 +38,12 @@ class Listener:
         self.settings = settings
         self.http = http
         self.amqp = amqp
-        self.connections: set[Connection] = set()
+        self.connections: set[ProtocolSwitch] = set()
         self._sockets = sockets
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._room = connection_room(settings.connections.max_open)
-        self._arriving: set[asyncio.Task[None]] = set()
+        self._max_connections = raise_file_limit(settings.connections.max_open)
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._next_warning = 0.0
 
     def start(self) -> None:
@@ -55,12 +55,12 @@ class Listener:
         self._pause()
         while self._sockets:
             self._sockets.pop().close()
-        for task in self._arriving:
+        for task in self._handshakes:
             task.cancel()
-        await asyncio.gather(*self._arriving, return_exceptions=True)
+        await asyncio.gather(*self._handshakes, return_exceptions=True)
 
-    async def hang_up(self) -> None:
-        """Close what is still open, giving it a moment to write what it has."""
+    async def close_connections(self) -> None:
+        """Close every connection, and abort those that have not flushed within a second."""
         for connection in list(self.connections):
             connection.transport.close()
         for _ in range(100):
@@ -85,20 +85,21 @@ class Listener:
                 self._pause()
                 self._loop.call_later(1, self.start)
                 return
-            if len(self._arriving) + len(self.connections) >= self._room:
-                self._warn(f"Refusing connections: {self._room:,} are open (connections.max_open)")
+            if len(self._handshakes) + len(self.connections) >= self._max_connections:
+                limit = self._max_connections
+                self._warn(f"Refusing connections: {limit:,} are open (connections.max_open)")
                 accepted.close()
                 continue
-            task = self._loop.create_task(self._welcome(accepted))
-            self._arriving.add(task)
-            task.add_done_callback(self._arriving.discard)
+            task = self._loop.create_task(self._handshake(accepted))
+            self._handshakes.add(task)
+            task.add_done_callback(self._handshakes.discard)
 
     def _warn(self, text: str) -> None:
         if self._loop.time() >= self._next_warning:
             self._next_warning = self._loop.time() + _WARNING_SECONDS
             _log.warning("%s", text)
 
-    async def _welcome(self, accepted: socket.socket) -> None:
+    async def _handshake(self, accepted: socket.socket) -> None:
         timeout = self.settings.connections.handshake_timeout
         first = b""
         try:
@@ -113,7 +114,7 @@ class Listener:
             return
         try:
             await self._loop.connect_accepted_socket(
-                lambda: Connection(self, secure),
+                lambda: ProtocolSwitch(self, secure),
                 accepted,
                 ssl=self._tls if secure else None,
                 ssl_handshake_timeout=timeout if secure else None,
@@ -135,8 +136,8 @@ class Listener:
         return accepted.recv(1, socket.MSG_PEEK)
 
 
-class Connection(asyncio.Protocol):
-    """Chooses a protocol, and from then on passes everything to it."""
+class ProtocolSwitch(asyncio.Protocol):
+    """One connection. It chooses HTTP or AMQP from the first bytes, and then delegates to that."""
 
     transport: asyncio.Transport
 
@@ -174,7 +175,7 @@ class Connection(asyncio.Protocol):
         if self._is_http:
             return self._listener.http()
         if self._listener.settings.tls.require and not self._secure:
-            self.transport.write(_AMQP_WANTS_TLS)
+            self.transport.write(_AMQP_TLS_HEADER)
             return None
         return self._listener.amqp()
 
@@ -184,7 +185,7 @@ class Connection(asyncio.Protocol):
     def pause_writing(self) -> None:
         if self._inner is not None:
             self._inner.pause_writing()
-        # AMQP clients stop reading while they work, and that protocol has its own timeouts.
+        # Only HTTP is timed here: AMQP clients stop reading while they work, and have heartbeats.
         if self._is_http:
             self._drop_if_stalled(-1)
 

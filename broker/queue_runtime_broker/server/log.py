@@ -4,11 +4,11 @@ import logging
 import sys
 
 _QUIET_SECONDS = 10
-_REMEMBERED = 1_000
+_MAX_REMEMBERED = 1_000
 
 
 class RepeatedWarnings(logging.Filter):
-    """While a database is away, every call fails with the same warning. One in a while will do."""
+    """Drops a recently shown warning, since during a database outage every call logs the same."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class RepeatedWarnings(logging.Filter):
         shown_at = self._shown_at.get(text)
         if shown_at is not None and 0 <= record.created - shown_at < _QUIET_SECONDS:
             return False
-        if len(self._shown_at) >= _REMEMBERED:
+        if len(self._shown_at) >= _MAX_REMEMBERED:
             self._shown_at.clear()
         self._shown_at[text] = record.created
         return True

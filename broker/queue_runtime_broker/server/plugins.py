@@ -8,7 +8,7 @@ from queue_runtime_broker.frontends.native.plugin import PLUGIN as NATIVE
 from queue_runtime_broker.frontends.servicebus.plugin import PLUGIN as SERVICE_BUS
 from queue_runtime_broker.frontends.sqs.plugin import PLUGIN as SQS
 
-# Keep the console last: it takes what the others leave.
+# Keep the console last: it claims every request that the others do not.
 PLUGINS: list[Plugin[Any]] = [
     NATIVE,
     SERVICE_BUS,

@@ -9,15 +9,15 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import cast
 
-from queue_runtime_broker.server.addresses import forget_running, note_running
-from queue_runtime_broker.server.config import empty_locations, misspelled_variables
+from queue_runtime_broker.server.addresses import remove_server_record, write_server_record
+from queue_runtime_broker.server.config import empty_location_variables, misspelled_variables
 from queue_runtime_broker.server.log import start_logging
 from queue_runtime_broker.server.server import Server, serving
-from queue_runtime_broker.server.settings import Settings
+from queue_runtime_broker.server.settings import ServerSettings
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# With the default of 700, the calls of every group commit are traced while they are still alive.
-_YOUNG_OBJECTS = 10_000
+# At the default threshold of 700, the garbage collector would run during every group commit.
+_GC_THRESHOLD = 10_000
 
 _log = logging.getLogger("queue_runtime.server")
 
@@ -31,19 +31,19 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-def run(settings: Settings, started: Callable[[Server], Awaitable[None]]) -> None:
-    """Serve until SIGTERM or SIGINT. `started` runs once the port answers, and may go on."""
+def run(settings: ServerSettings, started: Callable[[Server], Awaitable[None]]) -> None:
+    """Serve until SIGTERM or SIGINT. `started` runs once the port answers, and need not end."""
     start_logging(settings.log_level)
     for name, near in misspelled_variables(os.environ).items():
         _log.warning("%r is not a setting; did you mean %s?", name, near)
-    for name in empty_locations(os.environ):
+    for name in empty_location_variables(os.environ):
         _log.warning("%s is empty, so it counts as unset", name)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve_until_signalled(settings, started))
 
 
 async def _serve_until_signalled(
-    settings: Settings, started: Callable[[Server], Awaitable[None]]
+    settings: ServerSettings, started: Callable[[Server], Awaitable[None]]
 ) -> None:
     loop = asyncio.get_running_loop()
     work = loop.create_task(_serve(settings, started))
@@ -55,7 +55,7 @@ async def _serve_until_signalled(
             signalled = True
             work.cancel()
         elif number == signal.SIGINT:
-            # A second Ctrl-C. Nothing acknowledged is lost by this, as by any other kill.
+            # A second Ctrl-C exits at once. Everything acknowledged is already durable.
             os._exit(128 + number)
 
     for number in _SIGNALS:
@@ -68,18 +68,18 @@ async def _serve_until_signalled(
         work.result()
 
 
-async def _serve(settings: Settings, started: Callable[[Server], Awaitable[None]]) -> None:
+async def _serve(settings: ServerSettings, started: Callable[[Server], Awaitable[None]]) -> None:
     async with serving(settings) as server:
-        # What is loaded by now stays for good, so the collector need not keep walking it.
+        # The objects created so far live as long as the process, so the collector can skip them.
         gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
-        note_running(settings, server.context.endpoint)
+        gc.set_threshold(_GC_THRESHOLD)
+        write_server_record(settings, server.context.endpoint)
         try:
             await started(server)
             await asyncio.Event().wait()
         except asyncio.CancelledError:
-            # Shutting down uses timeouts, which must not mistake this request for a new one.
+            # Clear the cancellation, so that the timeouts used in shutdown work normally.
             cast(asyncio.Task[None], asyncio.current_task()).uncancel()
         finally:
             _log.info("Shutting down")
-            forget_running(settings, server.context.endpoint)
+            remove_server_record(settings, server.context.endpoint)

@@ -23,7 +23,7 @@ from queue_runtime_broker.server.dispatch import Dispatcher, http_logger
 from queue_runtime_broker.server.listener import Listener
 from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
-from queue_runtime_broker.server.settings import Settings
+from queue_runtime_broker.server.settings import ServerSettings
 from queue_runtime_broker.store.opening import open_store_when_ready
 
 _log = logging.getLogger("queue_runtime.server")
@@ -37,7 +37,7 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(settings: Settings, clock: Clock | None = None) -> AsyncIterator[Server]:
+async def serving(settings: ServerSettings, clock: Clock | None = None) -> AsyncIterator[Server]:
     """Answer on the port inside the block, and shut down cleanly on leaving it."""
     async with AsyncExitStack() as stack:
         access = settings.access()
@@ -49,7 +49,7 @@ async def serving(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         engine = await _start_engine(stack, settings, clock)
         tls = tls_context(settings)
         provider = EmbeddedProvider(engine, actor="config")
-        await _declare(provider, settings.definitions())
+        await _apply_declared_queues(provider, settings.definitions())
 
         endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
         public_url = settings.public_url and settings.public_url.rstrip("/")
@@ -72,7 +72,9 @@ async def serving(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         yield Server(context, named, listener)
 
 
-async def _start_engine(stack: AsyncExitStack, settings: Settings, clock: Clock | None) -> Engine:
+async def _start_engine(
+    stack: AsyncExitStack, settings: ServerSettings, clock: Clock | None
+) -> Engine:
     if settings.database is None:
         try:
             settings.data_path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -92,10 +94,12 @@ async def _start_engine(stack: AsyncExitStack, settings: Settings, clock: Clock 
     return engine
 
 
-async def _declare(provider: Provider, definitions: Sequence[QueueDefinition]) -> None:
+async def _apply_declared_queues(
+    provider: Provider, definitions: Sequence[QueueDefinition]
+) -> None:
     """Make each declared queue exist as declared. Other queues are left alone."""
     existing = {queue.name: queue for queue in await provider.list_queues()} if definitions else {}
-    # In name order, since `orders` can be created before `orders.fifo` but not after it.
+    # They go in name order, since `orders` can be created before `orders.fifo` but not after it.
     for definition in sorted(definitions, key=lambda definition: folded(definition.name)):
         if existing.get(definition.name) == definition:
             continue
@@ -117,7 +121,7 @@ async def _declare(provider: Provider, definitions: Sequence[QueueDefinition]) -
 
 
 async def _start_frontends(
-    stack: AsyncExitStack, settings: Settings, context: Context
+    stack: AsyncExitStack, settings: ServerSettings, context: Context
 ) -> dict[str, Frontend]:
     frontends = {}
     for plugin in PLUGINS:
@@ -146,4 +150,4 @@ async def _shut_down(
     except TimeoutError:
         _log.warning("Some requests did not end within %g s (shutdown_timeout)", timeout)
     finally:
-        await listener.hang_up()
+        await listener.close_connections()

@@ -16,6 +16,10 @@ from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.common.access import Access, Key
 from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.frontends.common.documents import QueueSettings
+from queue_runtime_broker.frontends.console.plugin import ConsoleSection
+from queue_runtime_broker.frontends.native.load import NativeSection
+from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
+from queue_runtime_broker.frontends.sqs.config import SqsSection
 
 DEFAULT_PORT = 9672
 
@@ -25,7 +29,7 @@ Count = Annotated[int, Meta(ge=1)]
 _HOST_NAME = re.compile(r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
 
 
-class Tls(Section, frozen=True, kw_only=True):
+class TlsSection(Section, frozen=True, kw_only=True):
     cert_file: str | None = None
     key_file: str | None = None
     require: bool = False
@@ -35,20 +39,20 @@ class Tls(Section, frozen=True, kw_only=True):
             raise ValueError("key_file needs cert_file")
 
 
-class Connections(Section, frozen=True, kw_only=True):
+class ConnectionsSection(Section, frozen=True, kw_only=True):
     max_open: Count = 10_000
     handshake_timeout: Seconds = 10
     idle_timeout: Seconds = 120
 
 
-class History(Section, frozen=True, kw_only=True):
-    """None leaves the limit that the database has stored."""
+class HistorySection(Section, frozen=True, kw_only=True):
+    """A limit that is None keeps the value stored in the database."""
 
     max_age: Seconds | None = None
     max_bytes: Count | None = None
 
 
-class Cache(Section, frozen=True, kw_only=True):
+class CacheSection(Section, frozen=True, kw_only=True):
     max_bytes: Annotated[int, Meta(ge=0)] = 64 * MIB
 
 
@@ -67,7 +71,7 @@ class KeySettings(Section, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"KeySettings(rights={self.rights}, queues={self.queues})"
 
-    def key(self, name: str) -> Key:
+    def access_key(self, name: str) -> Key:
         secret = self.secret
         if secret is None:
             try:
@@ -79,8 +83,8 @@ class KeySettings(Section, frozen=True, kw_only=True):
         return Key(name, secret, self.rights, self.queues)
 
 
-class Settings(Section, frozen=True, kw_only=True):
-    """The loader adds one more field for each front end's table."""
+class ServerSettings(Section, frozen=True, kw_only=True):
+    """The configuration file. Each front end has a table with the name of its plugin."""
 
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = DEFAULT_PORT
@@ -91,12 +95,16 @@ class Settings(Section, frozen=True, kw_only=True):
     host_names: list[str] = field(default_factory=list)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     shutdown_timeout: Seconds = 8
-    tls: Tls = field(default_factory=Tls)
-    connections: Connections = field(default_factory=Connections)
-    history: History = field(default_factory=History)
-    cache: Cache = field(default_factory=Cache)
+    tls: TlsSection = field(default_factory=TlsSection)
+    connections: ConnectionsSection = field(default_factory=ConnectionsSection)
+    history: HistorySection = field(default_factory=HistorySection)
+    cache: CacheSection = field(default_factory=CacheSection)
     keys: dict[str, KeySettings] = field(default_factory=dict)
     queues: dict[str, QueueSettings] = field(default_factory=dict)
+    native: NativeSection = field(default_factory=NativeSection)
+    servicebus: ServiceBusSection = field(default_factory=ServiceBusSection)
+    sqs: SqsSection = field(default_factory=SqsSection)
+    console: ConsoleSection = field(default_factory=ConsoleSection)
 
     def __post_init__(self) -> None:
         for name in [self.host, *self.host_names]:
@@ -117,14 +125,14 @@ class Settings(Section, frozen=True, kw_only=True):
 
     @property
     def own_names(self) -> list[str]:
-        """The names and addresses by which clients were said to know this server."""
+        """The configured names and addresses by which clients reach this server."""
         public = [urlsplit(self.public_url).hostname or ""] if self.public_url else []
         address = address_of(self.host)
         bound = [] if address is not None and address.is_unspecified else [self.host]
         return list(dict.fromkeys(name.lower() for name in [*public, *self.host_names, *bound]))
 
     def access(self) -> Access:
-        return Access(settings.key(name) for name, settings in self.keys.items())
+        return Access(settings.access_key(name) for name, settings in self.keys.items())
 
     def definitions(self) -> list[QueueDefinition]:
         found = []

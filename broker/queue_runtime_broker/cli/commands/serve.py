@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from queue_runtime_broker.frontends.common.access import Key
     from queue_runtime_broker.frontends.common.context import Endpoint
     from queue_runtime_broker.server.server import Server
-    from queue_runtime_broker.server.settings import Settings
+    from queue_runtime_broker.server.settings import ServerSettings
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="A TOML or JSON file of settings.")
@@ -85,7 +85,7 @@ def serve(
     process.run(settings, started)
 
 
-def print_banner(settings: Settings, server: Server, options: dict[str, object]) -> None:
+def print_banner(settings: ServerSettings, server: Server, options: dict[str, object]) -> None:
     """`options` are those that `qrt env` needs to find this server."""
     given = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
     endpoint, access = server.context.endpoint, server.context.access
@@ -99,7 +99,7 @@ def print_banner(settings: Settings, server: Server, options: dict[str, object])
         rows["Bound to"] = settings.host
     if endpoint.ca_file is not None:
         rows["Certificate"] = str(endpoint.ca_file)
-    if getattr(settings, "console").enabled:  # noqa: B009 (the loader adds this table)
+    if settings.console.enabled:
         rows["Console"] = f"{endpoint.url}/"
     rows |= {
         "Python": f'queue_runtime.connect("{url}")',
@@ -159,13 +159,13 @@ def env(
             output.write(os.fsencode(f"{_assignment(shell, name, value)}\n"))
 
 
-def _endpoint(settings: Settings, url: str | None) -> Endpoint:
+def _endpoint(settings: ServerSettings, url: str | None) -> Endpoint:
     from queue_runtime_broker.frontends.common.access import Key
     from queue_runtime_broker.server import addresses
 
-    if running := addresses.find_running(settings):
-        local = running.endpoint(settings)
-        if running.needs_key and not settings.keys and url is None:
+    if record := addresses.read_server_record(settings):
+        local = record.endpoint(settings)
+        if record.needs_key and not settings.keys and url is None:
             output.note("warning: the broker needs a key; set QUEUE_RUNTIME_KEY, or pass --config")
     else:
         local = addresses.local_endpoint(settings, settings.port)
@@ -189,7 +189,7 @@ def _http_url_from_environment() -> str | None:
     return url if url.startswith(("http://", "https://")) else None
 
 
-def _configured_key(settings: Settings, name: str | None) -> Key | None:
+def _configured_key(settings: ServerSettings, name: str | None) -> Key | None:
     from queue_runtime_broker.frontends.common.documents import suggestion
 
     if name is None and len(settings.keys) > 1:
@@ -198,7 +198,7 @@ def _configured_key(settings: Settings, name: str | None) -> Key | None:
         return next(iter(settings.access().keys.values()), None)
     if name not in settings.keys:
         raise InvalidArgument(f"no key is called {name!r}; {suggestion(name, settings.keys)}")
-    return settings.keys[name].key(name)
+    return settings.keys[name].access_key(name)
 
 
 def _warn_unless_listening(endpoint: Endpoint) -> None:
