@@ -54,10 +54,10 @@ def parse_size(text: str) -> int:
 
 
 def format_duration(seconds: float) -> str:
-    rest = round(seconds * 1000)
+    remainder = round(seconds * 1000)
     parts = []
     for unit, length in SECONDS.items():
-        count, rest = divmod(rest, round(length * 1000))
+        count, remainder = divmod(remainder, round(length * 1000))
         if count:
             parts.append(f"{count}{unit}")
     return "".join(parts) or "0s"

@@ -1,4 +1,4 @@
-"""Answers from the log: what happened, what a queue held, and sending completed messages again.
+"""Reads a queue's log: its events, its state at a past time, and replay of completed messages.
 
-All of it reads the store beside the engine, so it loads no queue and holds up no commit.
+Reads go straight to the store, so they load no queue into the engine and delay no commit.
 """

@@ -1,6 +1,7 @@
-"""Stored events as people see them: one for each message, and with only the fields listed here.
+"""Turns stored events into `HistoryEvent`s, one for each message that an event names.
 
-Lock digests, salts, request slots and duplicate keys therefore never leave the log.
+Only the fields listed here are copied, so lock digests, salts, request slots and duplicate keys
+never leave the log.
 """
 
 from collections.abc import Container, Iterator
@@ -37,8 +38,8 @@ _TYPES: dict[type[ev.Event], str] = {
     ev.SessionExpired: "session_expired",
     ev.SessionStateSet: "session_state_set",
 }
-GONE = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "moved"])
-"""The types after which a message is no longer in its queue."""
+FINAL_TYPES = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "moved"])
+"""The event types after which a message is no longer in its queue."""
 
 _IDS_AT_ONCE = 1_000
 
@@ -46,7 +47,7 @@ _IDS_AT_ONCE = 1_000
 def history_events(
     row: LogRow, skew: int, sequences: Container[int] | None = None, session: str | None = None
 ) -> Iterator[HistoryEvent]:
-    """All that the row tells, or just what concerns `sequences` and `session`."""
+    """The row's events. With `sequences`, only those about these messages or about `session`."""
     everything = sequences is None
     events = events_of(row)
     for event, following in zip(events, [*events[1:], None], strict=True):
@@ -54,87 +55,89 @@ def history_events(
             for sequence, message in enumerate(event.messages, event.first):
                 in_session = session is not None and message.session == session
                 if sequences is None or in_session or sequence in sequences:
-                    yield _sent(row, skew, event, sequence, message)
+                    yield _sent_event(row, skew, event, sequence, message)
         elif isinstance(event, ev.MessageEvent):
-            # A dead letter's reason is stored as an amendment, but it is one thing that happened.
-            if not (isinstance(event, ev.Amended) and _explains(following)):
+            # A dead letter's reason is stored as an amendment, which is not shown separately.
+            if not (isinstance(event, ev.Amended) and _has_stored_reason(following)):
                 for sequence in event.sequences:
                     if sequences is None or sequence in sequences:
-                        yield _told(row, skew, event, sequence_number=sequence)
+                        yield _history_event(row, skew, event, sequence_number=sequence)
         elif isinstance(event, ev.SessionEvent):
             if everything or event.session == session:
-                yield _told(row, skew, event, session_id=event.session)
+                yield _history_event(row, skew, event, session_id=event.session)
         elif everything and type(event) in _TYPES:
-            yield _told(row, skew, event)
+            yield _history_event(row, skew, event)
 
 
-def _explains(event: ev.Event | None) -> bool:
+def _has_stored_reason(event: ev.Event | None) -> bool:
     return isinstance(event, ev.DeadLettered) and event.explained
 
 
-def _sent(
+def _sent_event(
     row: LogRow, skew: int, event: ev.Sent, sequence: int, message: ev.SentMessage
 ) -> HistoryEvent:
-    told = _told(row, skew, event, sequence_number=sequence, session_id=message.session)
-    told.details["size"] = message.size
+    result = _history_event(row, skew, event, sequence_number=sequence, session_id=message.session)
+    result.details["size"] = message.size
     if message.due:
-        told.until = time_of(message.due - skew)
+        result.until = time_of(message.due - skew)
     if message.ttl:
-        told.details["ttl"] = message.ttl / 1000
+        result.details["ttl"] = message.ttl / 1000
     if message.deliveries:
-        told.details["delivery_count"] = message.deliveries
-    return told
+        result.details["delivery_count"] = message.deliveries
+    return result
 
 
-def _told(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEvent:
-    protocol, _, key = event.by.partition(":")
+def _history_event(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> HistoryEvent:
+    protocol, _, access_key = event.by.partition(":")
     kind = event.cause if isinstance(event, ev.Removed) else _TYPES[type(event)]
-    told = HistoryEvent(time_of(row.time - skew), kind, protocol or None, key or None, **subject)
+    result = HistoryEvent(
+        time_of(row.time - skew), kind, protocol or None, access_key or None, **subject
+    )
     if until := getattr(event, "until", 0):
-        told.until = time_of(until - skew)
+        result.until = time_of(until - skew)
     if isinstance(event, ev.DeadLettered):
-        told.details["reason"] = event.reason
+        result.details["reason"] = event.reason
         if event.explained:
-            told.details["description"] = None
+            result.details["description"] = None
     elif isinstance(event, ev.Removed) and event.to is not None:
-        told.details["to"] = event.to
+        result.details["to"] = event.to
     elif isinstance(event, ev.TtlExtended) and event.ttl:
-        told.details["ttl"] = event.ttl / 1000
+        result.details["ttl"] = event.ttl / 1000
     elif isinstance(event, ev.SessionStateSet):
-        told.details["size"] = event.size if event.number else None
+        result.details["size"] = event.size if event.number else None
     elif isinstance(event, ev.Configured):
-        told.details = asdict(event.settings.definition("queue"))
-        del told.details["name"]
-    return told
+        result.details = asdict(event.settings.definition("queue"))
+        del result.details["name"]
+    return result
 
 
-def pruned(log: QueueLog) -> HistoryEvent:
-    """Stands first where earlier events are no longer kept."""
+def pruned_event(log: QueueLog) -> HistoryEvent:
+    """The event that opens a history whose earlier events have been pruned."""
     return HistoryEvent(log.time_of(log.earliest), "pruned")
 
 
 class DeliveryCounter:
-    """Numbers each delivery, which the log leaves to be counted from the send."""
+    """Adds a delivery count to each delivery, since the log does not store one."""
 
     def __init__(self) -> None:
         self._counts: dict[int | None, int] = {}
         self._dead: set[int | None] = set()
-        self._undelivered: set[int | None] = set()
-        """Those that came with deliveries used elsewhere. One may arrive deferred."""
+        self._imported: set[int | None] = set()
+        """Messages just sent with a delivery count. Deferring one on arrival refunds nothing."""
 
     def count(self, event: HistoryEvent) -> None:
         sequence, kind, counts = event.sequence_number, event.type, self._counts
-        just_sent = sequence in self._undelivered
-        self._undelivered.discard(sequence)
+        just_sent = sequence in self._imported
+        self._imported.discard(sequence)
         if kind in ("sent", "redriven"):
             counts[sequence] = event.details.get("delivery_count", 0)
             if counts[sequence]:
-                self._undelivered.add(sequence)
+                self._imported.add(sequence)
             self._dead.discard(sequence)
         elif kind == "dead_lettered":
             counts.pop(sequence, None)
             self._dead.add(sequence)
-        elif kind in GONE:
+        elif kind in FINAL_TYPES:
             counts.pop(sequence, None)
             if sequence in self._dead:
                 self._dead.remove(sequence)

@@ -1,4 +1,4 @@
-"""The part of one queue's log that is still kept, and the ways to read it."""
+"""Reads the part of one queue's log that has not been pruned."""
 
 import asyncio
 import time
@@ -16,36 +16,38 @@ from queue_runtime_broker.history.times import ms_of, precise, time_of
 from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo, Store
 
 _READ_BYTES = 256 * 1024
-_TURN_SECONDS = 0.001
+_SLICE_SECONDS = 0.001
 _LAST_TIME = 2**63 - 1
 
 
 class Pacer:
-    """Makes a long read rest as long as it works. Merely yielding would put a turn of it between
-    every two steps of every other call."""
+    """Makes a long read sleep for as long as it works, so that other calls stay fast.
+
+    Only yielding is not enough: the read would then run between any two steps of every other call.
+    """
 
     def __init__(self) -> None:
         self._since = time.perf_counter()
 
     async def throttle(self) -> None:
-        if time.perf_counter() - self._since > _TURN_SECONDS:
-            await asyncio.sleep(_TURN_SECONDS)
+        if time.perf_counter() - self._since > _SLICE_SECONDS:
+            await asyncio.sleep(_SLICE_SECONDS)
             self._since = time.perf_counter()
 
 
 @dataclass(frozen=True, slots=True)
 class QueueLog:
-    """Every row after position `base` can be read, and `head` was the last when this was made."""
+    """A queue's log from just after position `base` to `head`, its end when this was made."""
 
     store: Store
     queue: QueueInfo
     base: int
     head: int
     earliest: int
-    """The first time from which all is known."""
+    """The earliest time from which the history is complete."""
     now: int
     skew: int
-    """The stream's time, which every number here is in, minus the wall clock's."""
+    """Log time minus wall-clock time, in milliseconds. The times above are in log time."""
 
     @classmethod
     async def of(cls, engine: Engine, name: str) -> "QueueLog":
@@ -88,12 +90,12 @@ class QueueLog:
         )
 
     async def position_at(self, ms: int) -> int:
-        """The last row written by then."""
+        """The position of the last row written at or before `ms`."""
         found = await self.store.position_at(self.stream, max(0, min(ms, _LAST_TIME)))
         return max(self.base, min(found or 0, self.head))
 
     async def position_before(self, since: datetime | None) -> int:
-        """Where to read on from. A log that was never pruned has all there is since any time."""
+        """The position after which events from `since` on begin. Raises if they were pruned."""
         if since is None:
             return self.base
         if self.base and self.ms_of(since) < self.earliest:
@@ -104,7 +106,7 @@ class QueueLog:
         return "-".join(f"{number:x}" for number in (self.stream, *numbers))
 
     def read_cursor(self, cursor: str, length: int) -> list[int]:
-        """Its numbers, of which the first is a position."""
+        """The numbers that were passed to `cursor`. The first is a log position."""
         try:
             stream, *numbers = (int(part, 16) for part in cursor.split("-"))
         except ValueError:
@@ -126,7 +128,7 @@ class QueueLog:
         while after < last:
             rows = await self.store.read_log(self.stream, after + 1, _READ_BYTES)
             if not rows or rows[0].position != after + 1:
-                raise self.overtaken()
+                raise self.pruned_during_read()
             for row in rows[: last - after]:
                 if row.position != after + 1:
                     raise DataDamaged(
@@ -136,11 +138,11 @@ class QueueLog:
                 after = row.position
                 await pacer.throttle()
 
-    def overtaken(self) -> Throttled:
+    def pruned_during_read(self) -> Throttled:
         return Throttled(f"the history of queue {self.queue.name!r} was pruned during the call")
 
     async def replica_before(self, position: int, only: Collection[str] | None = None) -> Replica:
-        """From the newest sound snapshot at or before `position`, or else from nothing."""
+        """The state in the newest undamaged snapshot up to `position`, or else an empty one."""
         snapshots: list[SnapshotInfo] = await self.store.list_snapshots(self.stream)
         damage = None
         for info in reversed(snapshots):
@@ -151,5 +153,5 @@ class QueueLog:
                     if info in await self.store.list_snapshots(self.stream):
                         damage = error
         if self.base:
-            raise damage or self.overtaken()
+            raise damage or self.pruned_during_read()
         return Replica(self.stream)

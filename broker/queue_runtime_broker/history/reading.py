@@ -3,14 +3,14 @@
 from queue_runtime._model.history import HistoryEvent, HistoryPage, HistoryQuery
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.history.events import add_message_ids, history_events, pruned
+from queue_runtime_broker.history.events import add_message_ids, history_events, pruned_event
 from queue_runtime_broker.history.log_reader import QueueLog
+from queue_runtime_broker.history.long_reads import long_reads_of
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
 from queue_runtime_broker.history.sessions import session_page
-from queue_runtime_broker.history.workspace import workspace_of
 
 PAGE_EVENTS = 1_000
-"""A page ends with the commit that reaches this."""
+"""A page ends with the log row that brings it to this many events."""
 
 
 async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> HistoryPage:
@@ -27,11 +27,11 @@ async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> Histo
     elif not log.queue.settings.sessions:
         raise InvalidArgument(f"queue {queue!r} has no sessions")
     else:
-        workspace = workspace_of(engine)
-        async with workspace.turn():
-            page = await session_page(log, workspace, query.session_id, after)
+        long_reads = long_reads_of(engine)
+        async with long_reads.slot():
+            page = await session_page(log, long_reads, query.session_id, after)
     if log.base and query.cursor is None and query.since is None:
-        page.events.insert(0, pruned(log))
+        page.events.insert(0, pruned_event(log))
     return page
 
 

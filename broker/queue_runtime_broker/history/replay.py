@@ -1,7 +1,8 @@
-"""Sending completed messages again, in the order in which they were first sent.
+"""Sends completed messages again, in the order in which they were first sent.
 
-A cursor holds the stretch of log, the next sequence number and a random name for the run. So any
-server can take the next step, and a repeated step is a repeated request, which sends nothing twice.
+A replay goes in steps. Its cursor holds the range of the log, the next sequence number and a
+random run id, so any server can take the next step. A repeated step has the same request id as
+the first attempt, and so sends nothing twice.
 """
 
 import secrets
@@ -22,13 +23,13 @@ from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
-from queue_runtime_broker.history.workspace import workspace_of
+from queue_runtime_broker.history.long_reads import long_reads_of
 
 STEP_MESSAGES = 250
 STEP_BYTES = 8 * MIB
 
 _BUCKET_SHIFT = 12
-_CLUES = (b'"completed"', b'"removed"', b'"dead_lettered"', b'"redriven"')
+_EVENT_TAGS = (b'"completed"', b'"removed"', b'"dead_lettered"', b'"redriven"')
 
 
 async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str) -> ReplayStep:
@@ -36,23 +37,23 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
     target = log.queue if query.to is None else (await QueueLog.of(engine, query.to)).queue
     if query.cursor is None:
         return await _begin(log, query)
-    after, last, until, start, run = log.read_cursor(query.cursor, 5)
+    after, last, until, start, run_id = log.read_cursor(query.cursor, 5)
     if not after <= last <= log.head or until > log.now + 86_400_000:
         raise InvalidArgument("the cursor is not one that this call returned")
 
-    workspace, key = workspace_of(engine), (log.stream, after, last)
-    if (completed := workspace.take(key)) is None:
-        async with workspace.turn():
+    long_reads, cache_key = long_reads_of(engine), (log.stream, after, last)
+    if (completed := long_reads.pop(cache_key)) is None:
+        async with long_reads.slot():
             completed = await _completed_between(log, after, last)
-    workspace.keep(key, completed)
+    long_reads.put(cache_key, completed)
 
     first = bisect_left(completed, start)
-    numbers = await _within_a_step(log, completed[first : first + STEP_MESSAGES])
-    new_messages = await _drafts(log, numbers, query.session_id, engine.now())
+    numbers = await _fitting_one_step(log, completed[first : first + STEP_MESSAGES])
+    new_messages = await _copies(log, numbers, query.session_id, engine.now())
     for new_message in new_messages.values():
         _check_fit(new_message, target.name, target.settings)
     if new_messages and not query.dry_run:
-        send = Send(list(new_messages.values()), request=Request(f"replay {run:x}", start))
+        send = Send(list(new_messages.values()), request=Request(f"replay {run_id:x}", start))
         await engine.queue(target.name, actor).run(send)
     messages = [
         Replayed(n, new_message.message_id, new_message.session_id)
@@ -60,7 +61,7 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
     ]
     if first + len(numbers) == len(completed):
         return ReplayStep(messages, log.time_of(until), None)
-    cursor = log.cursor(after, last, until, numbers[-1] + 1, run)
+    cursor = log.cursor(after, last, until, numbers[-1] + 1, run_id)
     return ReplayStep(messages, log.time_of(until), cursor)
 
 
@@ -73,19 +74,19 @@ async def _begin(log: QueueLog, query: ReplayQuery) -> ReplayStep:
 
 
 async def _completed_between(log: QueueLog, after: int, last: int) -> Sequence[int]:
-    """Ascending. Completing a dead letter only discards it, so those are left out."""
+    """Ascending sequence numbers. Dead letters are left out, as completing one discards it."""
     replica = await log.replica_before(after, ("dead",))
-    died: dict[int, bool] = {}
-    # Small buckets keep eight bytes a message, and each sorts within a turn of the event loop.
+    is_dead: dict[int, bool] = {}
+    # Arrays take eight bytes a message. Small ones can be sorted without stalling the event loop.
     buckets: dict[int, array[int]] = defaultdict(lambda: array("q"))
 
     def was_dead(sequence: int) -> bool:
-        return died.pop(sequence) if sequence in died else bool(replica.state.find(sequence))
+        return is_dead.pop(sequence) if sequence in is_dead else bool(replica.state.find(sequence))
 
     async for row in log.rows(replica.head.position, last):
-        for event in events_of(row) if any(clue in row.events for clue in _CLUES) else ():
+        for event in events_of(row) if any(tag in row.events for tag in _EVENT_TAGS) else ():
             if isinstance(event, ev.DeadLettered | ev.Redriven):
-                died.update(dict.fromkeys(event.sequences, isinstance(event, ev.DeadLettered)))
+                is_dead.update(dict.fromkeys(event.sequences, isinstance(event, ev.DeadLettered)))
             elif isinstance(event, ev.Completed | ev.Removed):
                 counts = isinstance(event, ev.Completed) or event.cause == "consumed"
                 for sequence in event.sequences:
@@ -98,7 +99,7 @@ async def _completed_between(log: QueueLog, after: int, last: int) -> Sequence[i
     return completed
 
 
-async def _within_a_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[int]:
+async def _fitting_one_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[int]:
     sizes = {label.number: label.size for label in await log.store.read_labels(log.stream, numbers)}
     total = 0
     for count, number in enumerate(numbers):
@@ -108,7 +109,7 @@ async def _within_a_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[int]
     return numbers
 
 
-async def _drafts(
+async def _copies(
     log: QueueLog, numbers: Sequence[int], session_id: str | None, now: int
 ) -> dict[int, NewMessage]:
     payloads = await read_payloads(log.store, log.stream, numbers)
@@ -122,14 +123,14 @@ async def _drafts(
         if session_id is None or content.session_id == session_id:
             content.sent_at, content.scheduled_for, content.origin = now, 0, None
             new_messages[number] = encode_content(content, detect_duplicates=False)
-            # The protocol that sent it counted its properties in its own way, and they fitted.
-            most = max(len(content.body), log.queue.settings.max_message_bytes)
-            new_messages[number].size = min(new_messages[number].size, most)
+            # Protocols measure properties differently, and this message fitted when first sent.
+            limit = max(len(content.body), log.queue.settings.max_message_bytes)
+            new_messages[number].size = min(new_messages[number].size, limit)
     return new_messages
 
 
 def _check_fit(message: NewMessage, queue: str, settings: Settings) -> None:
-    """What the send would refuse, so that a dry run finds it too."""
+    """Raise the errors that the send would, so that a dry run reports them too."""
     if settings.sessions and message.session_id is None:
         raise InvalidArgument(
             f"queue {queue!r} has sessions, and message {message.message_id!r} has no session_id"

@@ -1,4 +1,4 @@
-"""Between the log's milliseconds and datetimes."""
+"""Converts between the log's milliseconds and datetimes."""
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache

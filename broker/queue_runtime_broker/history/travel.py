@@ -1,4 +1,4 @@
-"""A queue as it was: the snapshot before a time, and the log up to it."""
+"""Time travel: a queue's state at a past time, rebuilt from a snapshot and the log after it."""
 
 import asyncio
 from datetime import datetime
@@ -11,15 +11,15 @@ from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.history.log_reader import QueueLog
+from queue_runtime_broker.history.long_reads import long_reads_of
 from queue_runtime_broker.history.times import precise
-from queue_runtime_broker.history.workspace import workspace_of
 
 _CLOCK_SLACK_MS = 5_000
 """A caller's "now" may be a little ahead of the broker's."""
 
 
 async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
-    async with workspace_of(engine).turn():
+    async with long_reads_of(engine).slot():
         log = await QueueLog.of(engine, queue)
         now, asked = log.now, log.ms_of(time)
         if asked < log.earliest:
@@ -32,7 +32,7 @@ async def summary_at(engine: Engine, queue: str, time: datetime) -> Summary:
         replica = await log.replica_before(position)
         async for row in log.rows(replica.head.position, position):
             replica.apply(row)
-        # What lapsed by then may have been written down later, if the broker was not running.
+        # If no broker was running then, expiries that were already due are later in the log.
         state = replica.state
         while events := expire(state, moment):
             for event in events:

@@ -1,4 +1,4 @@
-"""An event's particulars in words, for the command line and the console."""
+"""Describes an event in words, for the command line and the console."""
 
 import json
 

@@ -8,8 +8,8 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._providers.protocol import Relay
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.history import events as narration
-from queue_runtime_broker.history import messages, sessions, workspace
+from queue_runtime_broker.history import long_reads, messages, sessions
+from queue_runtime_broker.history.events import _TYPES
 from tests.support.documents import ROOT
 
 
@@ -27,10 +27,10 @@ async def whole_log(queue, **start):
 
 
 def test_every_stored_event_is_told_or_left_out_on_purpose():
-    untold = set(get_args(ev.AnyEvent)) - narration._TYPES.keys() - {ev.Removed}
+    untold = set(get_args(ev.AnyEvent)) - _TYPES.keys() - {ev.Removed}
     assert untold == {ev.OutcomeRecorded, ev.Touched, ev.Deleted}
     manual = (ROOT / "docs/history.md").read_text()
-    assert [name for name in narration._TYPES.values() if f"`{name}`" not in manual] == []
+    assert [name for name in _TYPES.values() if f"`{name}`" not in manual] == []
 
 
 async def test_a_message_that_arrived_deferred_keeps_the_deliveries_it_had_used(rig):
@@ -124,7 +124,7 @@ async def test_a_session_tells_its_own_events_whatever_the_pages(rig, monkeypatc
     queue = await busy_sessions(rig)
     monkeypatch.setattr(sessions, "PAGE_EVENTS", 1)
     if not remembered:
-        monkeypatch.setattr(workspace.Workspace, "keep", lambda *_: None)
+        monkeypatch.setattr(long_reads.LongReads, "put", lambda *_: None)
     events = await queue.history(session_id='é"a')
     assert [f"{event.type} {event.message_id or ''}".strip() for event in events] == [
         *("sent a1", "sent a2", "session_accepted", "delivered a1", "delivered a2"),
@@ -228,11 +228,11 @@ async def test_a_queue_that_is_deleted_during_a_read_is_not_found(rig, monkeypat
 
 async def test_long_reads_beyond_the_bound_are_throttled(rig):
     queue = await rig.queue()
-    room = workspace.AT_ONCE + workspace.MAX_WAITING
-    shared, done = workspace.workspace_of(rig.engine), asyncio.Event()
+    room = long_reads.AT_ONCE + long_reads.MAX_WAITING
+    shared, done = long_reads.long_reads_of(rig.engine), asyncio.Event()
 
     async def occupy():
-        async with shared.turn():
+        async with shared.slot():
             await done.wait()
 
     tasks = [asyncio.create_task(occupy()) for _ in range(room)]

@@ -8,7 +8,7 @@ import queue_runtime as qr
 from queue_runtime._client.connect import open_client
 from queue_runtime._model.clock import ManualClock
 from queue_runtime._model.history import ReplayQuery
-from queue_runtime_broker.history import replay, workspace
+from queue_runtime_broker.history import long_reads, replay
 
 
 async def ids(queue):
@@ -66,7 +66,7 @@ async def test_one_session_goes_to_another_queue(rig):
 
 async def test_a_repeated_step_sends_nothing_twice_and_copies_are_not_replayed(rig, monkeypatch):
     monkeypatch.setattr(replay, "STEP_BYTES", 100)
-    monkeypatch.setattr(workspace.Workspace, "keep", lambda *_: None)
+    monkeypatch.setattr(long_reads.LongReads, "put", lambda *_: None)
     queue, since = await completed(rig, 7)
     query, seen, steps = ReplayQuery(since), [], 0
     step = await rig.provider.replay(queue.name, query)

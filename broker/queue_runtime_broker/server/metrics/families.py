@@ -1,4 +1,4 @@
-"""The server's numbers in Prometheus's text format."""
+"""The server's metrics in Prometheus's text format."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -40,7 +40,7 @@ def as_text(families: Iterable[Metric]) -> bytes:
 
 
 def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Metric]:
-    """From the database, so every server that shares it reports the same."""
+    """These come from the database, so all servers that share it report the same values."""
     up = GaugeMetricFamily(f"{_QUEUE}up", "1 if the queue can be read.", labels=["queue"])
     messages = GaugeMetricFamily(f"{_QUEUE}messages", "Messages held.", labels=["queue", "state"])
     known = {name: summary for name, summary in queues.items() if summary is not None}
@@ -90,7 +90,7 @@ def of_traffic(traffic: Traffic, is_visible: Callable[[str], bool]) -> Iterator[
 
 
 def of_disk(disk: Disk) -> Iterator[Metric]:
-    """Nothing, where the broker cannot see the database's disk."""
+    """Yields nothing if the broker cannot measure the database's disk."""
     if (space := disk.space) is not None:
         gauge, name = GaugeMetricFamily, f"{_SERVER}disk_"
         yield gauge(f"{name}free_bytes", "Room left for the database.", space.free)

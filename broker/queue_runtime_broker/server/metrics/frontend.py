@@ -1,4 +1,4 @@
-"""Answers scrapes. A key sees the queues that it has any right on."""
+"""Answers scrapes. An access key sees the queues that it has any right on."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from aiohttp import web
 from queue_runtime.errors import Unauthorized
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.native.responses import error_response
-from queue_runtime_broker.server.metrics.census import Census
+from queue_runtime_broker.server.metrics.queue_counts import QueueCounts
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -20,7 +20,7 @@ class MetricsFrontend(Frontend):
     def __init__(self, context: Context, connections: Callable[[], int]) -> None:
         self._context = context
         self._connections = connections
-        self._census = Census(context.engine)
+        self._counts = QueueCounts(context.engine)
         self._traffic = Traffic()
         context.engine.observe(self._traffic)
 
@@ -39,13 +39,13 @@ class MetricsFrontend(Frontend):
             key = self._context.access.authenticate_basic(request.headers.get("Authorization"))
         except Unauthorized as error:
             return error_response(error)
-        census = self._census
-        await census.refresh()
-        if census.database_is_up:
-            self._traffic.keep_only(census.queues)
-        visible = {name: summary for name, summary in census.queues.items() if key.covers(name)}
+        counts = self._counts
+        await counts.refresh()
+        if counts.database_is_up:
+            self._traffic.keep_only(counts.queues)
+        visible = {name: summary for name, summary in counts.queues.items() if key.covers(name)}
         found = [
-            *families.of_server(self._connections(), census.database_is_up),
+            *families.of_server(self._connections(), counts.database_is_up),
             *families.of_disk(self._context.engine.disk),
             *families.of_queues(visible, self._context.engine.now()),
             *families.of_traffic(self._traffic, key.covers),
@@ -55,4 +55,4 @@ class MetricsFrontend(Frontend):
         return web.Response(body=text, headers=headers)
 
     async def close(self) -> None:
-        await self._census.close()
+        await self._counts.close()

@@ -1,4 +1,4 @@
-"""The counts of every queue, including idle ones: those are the ones an alert is waiting for."""
+"""The message counts of every queue. Idle queues are included, since alerts watch for them."""
 
 import asyncio
 import logging
@@ -9,14 +9,14 @@ from queue_runtime_broker.core.commands import Describe, Summary
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.store.protocol import Head
 
-_PATIENCE_SECONDS = 5
+_WAIT_SECONDS = 5
 _QUEUES_AT_ONCE = 8
 
 _log = logging.getLogger("queue_runtime.server")
 
 
-class Census:
-    """Asks a queue again only when its log has grown, so that idle ones can leave memory."""
+class QueueCounts:
+    """Reads a queue again only when its log has grown, so that idle queues can leave memory."""
 
     def __init__(self, engine: Engine) -> None:
         self.database_is_up = False
@@ -25,13 +25,13 @@ class Census:
         self._engine = engine
         self._heads: dict[int, Head | None] = {}
         self._counting: asyncio.Task[None] | None = None
-        self._turns = asyncio.Semaphore(_QUEUES_AT_ONCE)
+        self._slots = asyncio.Semaphore(_QUEUES_AT_ONCE)
 
     async def refresh(self) -> None:
-        """Scrapes share one count, which carries on if it outlasts them."""
+        """Concurrent scrapes share one count. If it is slow, they return and it continues."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._count())
-        await asyncio.wait([self._counting], timeout=_PATIENCE_SECONDS)
+        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS)
 
     async def close(self) -> None:
         if self._counting is not None:
@@ -54,7 +54,7 @@ class Census:
         await asyncio.gather(*(self._read(queue, heads.get(queue.stream)) for queue in changed))
 
     async def _read(self, queue: QueueInfo, head: Head | None) -> None:
-        async with self._turns:
+        async with self._slots:
             try:
                 self.queues[queue.name] = await self._engine.queue(queue.name).run(Describe())
                 self._heads[queue.stream] = head
