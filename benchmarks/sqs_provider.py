@@ -88,8 +88,10 @@ async def measure(endpoint: str, state: str, seconds: float) -> list[Result]:
     results = []
     with ThreadPoolExecutor(8) as threads:
         async with (
-            qr.connect(sqs_url(endpoint), credential=session) as alone,
-            qr.connect(sqs_url(endpoint), credential=session, state=state) as stateful,
+            qr.connect(sqs_url(endpoint, profile=None), credential=session) as alone,
+            qr.connect(
+                sqs_url(endpoint, profile=None), credential=session, state=state
+            ) as stateful,
         ):
 
             async def bare(batch: int, *, sessions: bool = False) -> Step:

@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +21,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=str(Path(__file__).parent / "support" / "aws_credentials"),
 )
 
 # A shell's background job ignores Ctrl-C, and processes that tests interrupt would inherit that.

@@ -57,9 +57,9 @@ def shared_moto():
     return running.enter_context(moto_server())
 
 
-def sqs_url(endpoint):
+def sqs_url(endpoint, profile="testing"):
     """What `connect` takes, for moto or for the broker's SQS front end."""
-    return f"sqs://us-east-1?endpoint={endpoint}"
+    return f"sqs://us-east-1?endpoint={endpoint}" + (f"&profile={profile}" if profile else "")
 
 
 def bare_client(endpoint, service="sqs", **config):

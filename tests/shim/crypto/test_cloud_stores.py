@@ -1,6 +1,7 @@
 """Secrets Manager against moto's server; Key Vault's real SDK against a stand-in over TLS."""
 
 import base64
+import functools
 import logging
 import ssl
 import time
@@ -13,6 +14,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from azure.core.credentials import AccessToken
+from boto3.session import Session
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -209,13 +211,18 @@ async def test_secrets_manager_takes_new_credentials_after_an_expiry(monkeypatch
             return web.json_response({"__type": "ExpiredTokenException"}, status=400)
         return web.json_response({"SecretString": encode(first_key(None)), "VersionId": "1"})
 
+    def sign_in(key):
+        session = functools.partial(Session, key, "testing", region_name="us-east-1")
+        monkeypatch.setattr(boto3, "Session", session)
+
+    sign_in("stale")
     app = web.Application()
     app.router.add_post("/", answer)
     async with TestServer(app, host="127.0.0.1") as server:
         store = qr.SecretsManagerKeyProvider("keys", endpoint=f"http://127.0.0.1:{server.port}")
         with pytest.raises(qr.KeyStoreUnavailable, match="Expired"):
             await store.load()
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")
+        sign_in("renewed")
         assert list(await store.load()) == ["k1"]
 
 

@@ -64,17 +64,18 @@ async def test_a_queue_that_is_turned_off_is_waited_for(database, sessions, call
 
 async def test_on_sqs_expired_credentials_are_read_again_from_their_file(tmp_path, monkeypatch):
     def sign_in(key):
-        text = f"[default]\naws_access_key_id = {key}\naws_secret_access_key = testing\n"
+        text = f"[worker]\naws_access_key_id = {key}\naws_secret_access_key = testing\n"
         # Replaced whole, so that boto3 never finds it empty and looks elsewhere.
         (tmp_path / "new").write_text(text)
         (tmp_path / "new").replace(tmp_path / "credentials")
 
     sign_in("stale")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     seen, refused = [], []
-    async with sqs_proxy(shared_moto()) as proxy, qr.connect(sqs_url(proxy.endpoint)) as client:
+    async with (
+        sqs_proxy(shared_moto()) as proxy,
+        qr.connect(sqs_url(proxy.endpoint, profile="worker")) as client,
+    ):
         queue = await new_queue(client, "expiring")
         await queue.send("x")
         usual = proxy.choose
