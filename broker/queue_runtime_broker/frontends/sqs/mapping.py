@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -11,8 +10,8 @@ from msgspec.structs import replace
 
 from queue_runtime._model.body_text import decoded_slices
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.sqs import envelope
-from queue_runtime._providers.sqs.arrivals import group_id as group_id_of
+from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs.names import group_id_of
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText
@@ -20,9 +19,6 @@ from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
 from queue_runtime_broker.frontends.sqs.text import is_legal_utf8
-
-TOKEN = re.compile(r"[!-~]{1,128}")
-"""What a group id, a deduplication id or an attempt id looks like."""
 
 
 class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):

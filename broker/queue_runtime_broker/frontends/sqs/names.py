@@ -4,19 +4,18 @@ import functools
 import re
 from urllib.parse import quote, unquote
 
+from queue_runtime._protocols.sqs.names import MAX_QUEUE_NAME_LENGTH, QUEUE_NAME
 from queue_runtime_broker.engine.names import without_suffix
 from queue_runtime_broker.frontends.sqs import errors
 
-_MAX_NAME_LENGTH = 80
 _LONGEST_URL = 2_048
-_NEW_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _ARN = re.compile(r"arn:[a-z-]+:sqs:[A-Za-z0-9_-]*:[0-9]*:([^:]+)")
 _PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
 
 
 def check_new(name: str, fifo: bool) -> None:
     stem = without_suffix(name) if fifo else name
-    if len(name) <= _MAX_NAME_LENGTH and _NEW_NAME.fullmatch(stem) and fifo == (stem != name):
+    if len(name) <= MAX_QUEUE_NAME_LENGTH and QUEUE_NAME.fullmatch(stem) and fifo == (stem != name):
         return
     if fifo:
         raise errors.invalid(

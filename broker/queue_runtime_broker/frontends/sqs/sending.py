@@ -3,6 +3,7 @@
 import hashlib
 
 from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.sqs.names import FIFO_ID
 from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
 from queue_runtime_broker.engine.content import Content, decode_content, encode_content
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
@@ -132,7 +133,7 @@ def _delay(queue: Queue, asked: int | None) -> int:
 
 
 def check_token(parameter: str, value: str) -> None:
-    if not mapping.TOKEN.fullmatch(value):
+    if not FIFO_ID.fullmatch(value):
         reason = "can only include alphanumeric and punctuation characters. 1 to 128 in length."
         raise errors.invalid_value(parameter, value, f"{parameter} {reason}")
 

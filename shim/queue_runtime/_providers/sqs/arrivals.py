@@ -1,34 +1,23 @@
 """A message as SQS handed it over, and what it means."""
 
 import copy
-import hashlib
 import logging
 import math
-import re
 from datetime import UTC, datetime
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._providers.sqs import envelope, limits
-from queue_runtime._providers.sqs.envelope import Envelope, Packed, UnreadableEnvelope
+from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs.envelope import Envelope, Packed, UnreadableEnvelope
+from queue_runtime._protocols.sqs.names import digest
+from queue_runtime._providers.sqs import limits
 
 MAX_DELIVERIES = "MaxDeliveryCountExceeded"
 EXPIRED = "TTLExpiredException"
 UNREADABLE = "UnreadableEnvelope"
 
-_GROUP_ID = re.compile(r"[!-~]{1,128}")
-
 log = logging.getLogger("queue_runtime.sqs")
-
-
-def digest(*parts: object) -> str:
-    """A stable id that SQS accepts, whatever the parts hold."""
-    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
-
-
-def group_id(session_id: str) -> str:
-    return session_id if _GROUP_ID.fullmatch(session_id) else digest("session", session_id)
 
 
 class Arrival:

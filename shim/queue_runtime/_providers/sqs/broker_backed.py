@@ -15,6 +15,7 @@ from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.outcomes import Outcome
 from queue_runtime._providers.protocol import (
     Provider,
@@ -24,7 +25,7 @@ from queue_runtime._providers.protocol import (
     Settlement,
     Source,
 )
-from queue_runtime._providers.sqs import layout, limits, sending
+from queue_runtime._providers.sqs import limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
 from queue_runtime._providers.sqs.capabilities import WITH_STATE
@@ -47,7 +48,7 @@ class _NextSession(SessionLock):
 
 
 def state_name(queue: str) -> str:
-    return "sqs/" + queue.removesuffix(layout.FIFO)
+    return "sqs/" + queue.removesuffix(FIFO_SUFFIX)
 
 
 def _in_state(source: Source) -> Source:
@@ -313,7 +314,7 @@ class SqsWithState(SqsBase):
         if found.sessions != wanted.sessions:
             name = wanted.name.removeprefix(state_name(""))
             raise QueueExists(
-                f"{name!r} and {name + layout.FIFO!r} cannot share one `state` broker, and its "
+                f"{name!r} and {name + FIFO_SUFFIX!r} cannot share one `state` broker, and its "
                 f"queue {wanted.name!r} is the other's: use another broker, or delete that queue"
             )
         if found != wanted and queue.described:

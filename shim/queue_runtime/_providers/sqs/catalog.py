@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH
 from queue_runtime._providers.sqs import capabilities, layout, limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.failures import AccessDenied
-from queue_runtime._providers.sqs.layout import FIFO, Queue
+from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import (
     InvalidArgument,
     QueueExists,
@@ -77,7 +78,7 @@ class Catalog:
         urls = {layout.name_in(url): url for url in await self._all_urls()}
 
         async def describe(sqs_name: str) -> Queue | None:
-            short = sqs_name.removesuffix(FIFO)
+            short = sqs_name.removesuffix(FIFO_SUFFIX)
             try:
                 queue = await self._describe(sqs_name, urls[sqs_name])
             except (QueueNotFound, Unsupported) as error:
@@ -129,7 +130,7 @@ class Catalog:
             layout.name_in(queue.url)
         )
         attributes, tags = await self._settings(definition, dead_letter_url)
-        if queue.tag is None and definition.name.endswith(FIFO):
+        if queue.tag is None and definition.name.endswith(FIFO_SUFFIX):
             tags |= layout.WHOLE_NAME_TAG
         if definition.max_message_bytes > queue.wire_bytes:
             attributes["MaximumMessageSize"] = str(limits.MESSAGE_BYTES)
@@ -196,7 +197,7 @@ class Catalog:
         attributes, tags = await self._settings(definition, await self._make_dead_letters(sqs_name))
         attributes = {name: value for name, value in attributes.items() if value}
         attributes |= layout.dead_letter_attributes(definition.sessions)
-        if definition.name.endswith(FIFO):
+        if definition.name.endswith(FIFO_SUFFIX):
             tags |= layout.WHOLE_NAME_TAG
         # If another client got there first, the caller compares the two definitions.
         with contextlib.suppress(QueueExists):
@@ -206,16 +207,16 @@ class Catalog:
 
     async def _make_dead_letters(self, sqs_name: str) -> str:
         name = layout.dead_letter_name(sqs_name)
-        if len(name) > limits.QUEUE_NAME_LENGTH:
+        if len(name) > MAX_QUEUE_NAME_LENGTH:
             raise InvalidArgument(
                 f"the queue name is too long: its dead-letter queue {name!r} "
-                f"would be over SQS's {limits.QUEUE_NAME_LENGTH} characters"
+                f"would be over SQS's {MAX_QUEUE_NAME_LENGTH} characters"
             )
         if (url := await self._url(name)) is None:
             reply = await self._api.call(
                 "create_queue",
                 QueueName=name,
-                Attributes=layout.dead_letter_attributes(name.endswith(FIFO)),
+                Attributes=layout.dead_letter_attributes(name.endswith(FIFO_SUFFIX)),
                 tags={layout.TAG: layout.DEAD_LETTERS_TAG},
             )
             return str(reply["QueueUrl"])
@@ -270,7 +271,7 @@ class Catalog:
             with contextlib.suppress(AccessDenied):
                 dead_letter_url = await self._url(target)
         return Queue(
-            layout.definition_of(name, sqs_name.endswith(FIFO), attributes, tag),
+            layout.definition_of(name, sqs_name.endswith(FIFO_SUFFIX), attributes, tag),
             url,
             dead_letter_url,
             int(attributes.get("MaximumMessageSize", limits.MESSAGE_BYTES)),

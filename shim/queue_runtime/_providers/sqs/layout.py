@@ -5,23 +5,22 @@ A setting that SQS has lives in its attribute. The others live in one tag, as `v
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, QUEUE_NAME
 from queue_runtime._providers.sqs import limits
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 TAG = "queue-runtime"
 DEAD_LETTERS_TAG = "v=1 role=dead-letters"
-FIFO = ".fifo"
+FIFO = FIFO_SUFFIX
 WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
 """On `orders.fifo` if it was created by that name, or has had a standard namesake `orders`."""
 
 _DEAD_LETTERS = "-dlq"
-_NAME = re.compile(r"[A-Za-z0-9_-]+(\.fifo)?")
 _TAGGED = ("ttl", "dead_letter_on_expiry", "duplicate_window", "max_message_bytes")
 
 
@@ -55,26 +54,28 @@ class Queue:
 
 def spellings(name: str) -> list[str]:
     """The SQS names that `name` may stand for, the exact one first."""
-    if not _NAME.fullmatch(name):
+    if not QUEUE_NAME.fullmatch(name.removesuffix(FIFO_SUFFIX)):
         raise InvalidArgument(
             f"{name!r} is not an SQS queue name: use letters, digits, '_' and '-'"
         )
-    names = [name] if name.endswith(FIFO) else [name, name + FIFO]
-    if len(name) > limits.QUEUE_NAME_LENGTH:
-        raise InvalidArgument(f"{name!r} is over SQS's {limits.QUEUE_NAME_LENGTH} characters")
-    return [each for each in names if len(each) <= limits.QUEUE_NAME_LENGTH]
+    names = [name] if name.endswith(FIFO_SUFFIX) else [name, name + FIFO_SUFFIX]
+    if len(name) > MAX_QUEUE_NAME_LENGTH:
+        raise InvalidArgument(f"{name!r} is over SQS's {MAX_QUEUE_NAME_LENGTH} characters")
+    return [each for each in names if len(each) <= MAX_QUEUE_NAME_LENGTH]
 
 
 def new_name(definition: QueueDefinition) -> str:
     name = spellings(definition.name)[0]
-    if name.endswith(FIFO) and not definition.sessions:
-        raise InvalidArgument(f"on SQS, only a session queue's name may end in {FIFO}: {name!r}")
-    return name.removesuffix(FIFO) + FIFO if definition.sessions else name
+    if name.endswith(FIFO_SUFFIX) and not definition.sessions:
+        raise InvalidArgument(
+            f"on SQS, only a session queue's name may end in {FIFO_SUFFIX}: {name!r}"
+        )
+    return name.removesuffix(FIFO_SUFFIX) + FIFO_SUFFIX if definition.sessions else name
 
 
 def dead_letter_name(sqs_name: str) -> str:
-    suffix = FIFO if sqs_name.endswith(FIFO) else ""
-    return sqs_name.removesuffix(FIFO) + _DEAD_LETTERS + suffix
+    suffix = FIFO_SUFFIX if sqs_name.endswith(FIFO_SUFFIX) else ""
+    return sqs_name.removesuffix(FIFO_SUFFIX) + _DEAD_LETTERS + suffix
 
 
 def name_in(url: str) -> str:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.protocol import Request, Source
 from queue_runtime._providers.sqs.arrivals import Arrival
-from queue_runtime._providers.sqs.layout import FIFO, Queue
+from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import LockLost, SessionLockLost
 
 _FEWEST_TO_SWEEP = 100
@@ -90,5 +91,7 @@ class Locks:
 
 def _belongs(lock: Lock, source: Source) -> bool:
     name = lock.queue.definition.name
-    same = name == source.queue or name.removesuffix(FIFO) == source.queue.removesuffix(FIFO)
+    same = name == source.queue or name.removesuffix(FIFO_SUFFIX) == source.queue.removesuffix(
+        FIFO_SUFFIX
+    )
     return same and lock.dead == source.dead_letters

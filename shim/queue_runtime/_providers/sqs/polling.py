@@ -14,7 +14,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from queue_runtime._providers.sqs import layout, limits
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
+from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api, Reply
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime.errors import ConnectionFailed, QueueError
@@ -159,7 +160,7 @@ class Poller:
         self, url: str, line: _Line, most: int, seconds: int, lock: int
     ) -> list[Arrival]:
         attempt = {}
-        if url.endswith(layout.FIFO):
+        if url.endswith(FIFO_SUFFIX):
             # Repeating an attempt id fetches the same messages, at no cost in deliveries.
             name, most = line.unanswered.pop() if line.unanswered else (secrets.token_hex(), most)
             attempt = {"ReceiveRequestAttemptId": name}
@@ -196,7 +197,7 @@ class Poller:
         for arrival, entry, outcome in zip(arrivals, entries, outcomes, strict=True):
             if not isinstance(outcome, QueueError):
                 arrival.deadline = started + entry["VisibilityTimeout"]
-        if url.endswith(layout.FIFO):
+        if url.endswith(FIFO_SUFFIX):
             # A group's later messages must not be handed over without its earlier ones.
             earliest = min(arrival.deadline for arrival in arrivals)
             for arrival in arrivals:

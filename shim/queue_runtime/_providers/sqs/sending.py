@@ -9,11 +9,12 @@ from typing import Any, cast
 from queue_runtime._model import properties
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, SendResult
+from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs.names import digest, group_id_of
 from queue_runtime._providers.outcomes import Outcome, raise_failures
 from queue_runtime._providers.protocol import Relay, Request
-from queue_runtime._providers.sqs import capabilities, envelope, limits
+from queue_runtime._providers.sqs import capabilities, limits
 from queue_runtime._providers.sqs.api import Api
-from queue_runtime._providers.sqs.arrivals import digest, group_id
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueError
 
@@ -78,7 +79,7 @@ def prepare(
     if due is not None:
         entry["DelaySeconds"] = delay_seconds(due, now)
     if queue.fifo:
-        entry["MessageGroupId"] = group_id(message.session_id or "")
+        entry["MessageGroupId"] = group_id_of(message.session_id or "")
         entry["MessageDeduplicationId"] = _deduplication_id(queue, message, attempt, relay)
     url = queue.require_dead_letters() if dead else queue.url
     lane = (url, entry["MessageGroupId"]) if queue.fifo else attempt[1]

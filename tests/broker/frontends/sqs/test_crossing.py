@@ -10,7 +10,7 @@ from uuid import UUID
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._providers.sqs import envelope
+from queue_runtime._protocols.sqs import envelope
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import SqsQueue, refused, sqs_client, string, unique
 

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.sqs import envelope
-from queue_runtime._providers.sqs.envelope import ATTRIBUTE, Packed, UnreadableEnvelope
+from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs.envelope import ATTRIBUTE, Packed, UnreadableEnvelope
 
-RELEASED = Path(__file__).parents[3] / "fixtures" / "v1" / "sqs_envelope.json"
+RELEASED = Path(__file__).parents[2] / "fixtures" / "v1" / "sqs_envelope.json"
 SQS_TEXT = re.compile("[\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]+")
 
 texts = st.text(max_size=8) | st.sampled_from(["\uffff", "\ufffe", "\0", ""])
