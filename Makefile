@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PREPARE := $(PYTHON) scripts/prepare_venv.py $(VENV)
 RUNNING := .make-run-$(shell echo $$PPID)
 
-.PHONY: run test lint bench torture dev-venv always
+.PHONY: run test test-quick lint bench torture dev-venv always
 
 run: $(RUNNING)
 
@@ -15,6 +15,13 @@ $(RUNNING): always
 # More workers than cores: most tests wait on servers and SDKs rather than compute.
 test: dev-venv
 	$(BIN)/python -m pytest -q -n 4 --dist loadgroup
+
+# The contract's targets include the native, SQS and Service Bus front ends. The words after -k leave
+# out what needs PostgreSQL, moto, Chromium or Node, and the slowest of the remaining targets.
+test-quick: dev-venv
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup \
+		tests/broker/core tests/broker/engine tests/contract tests/broker/frontends/console \
+		-k 'not (postgresql or moto or browser or snippets or sqs_front_end_state)'
 
 lint: dev-venv
 	$(BIN)/ruff check .
