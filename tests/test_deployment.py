@@ -30,8 +30,9 @@ from tests.support.server import PATIENCE, ServerThread
 from tests.support.services import missing
 
 DOCKER = ROOT / "docker"
-GUIDE = ROOT / "docs" / "operations.md"
-FILES = [*sorted(path for path in DOCKER.glob("[!.]*") if path.is_file()), GUIDE]
+OPERATIONS = ROOT / "docs" / "operations.md"
+GUIDE = ROOT / "docs" / "guides" / "on-premises.md"
+FILES = [*sorted(path for path in DOCKER.glob("[!.]*") if path.is_file()), GUIDE, OPERATIONS]
 DOCKERFILE = (DOCKER / "Dockerfile").read_text()
 UNIT = (DOCKER / "queue-runtime.service").read_text()
 DEFAULTS = config.load_config(None, {})
@@ -62,13 +63,15 @@ def server(tmp_path_factory):
 
 def test_every_variable_exists():
     known = {*config.variables(), config.KEY_VARIABLE, config.CONFIG_VARIABLE, *CLIENT_VARIABLES}
+    known.add("QUEUE_RUNTIME_URL")
     used = {name for path in FILES for name in re.findall(r"QUEUE_RUNTIME_\w+", path.read_text())}
     assert config.KEY_VARIABLE in used
     assert used - known == set()
 
 
 def test_every_command_and_option_exists():
-    lines = re.findall(r"(?:[ `/]|^)qrt ([a-z][^`&|>\\'\n]*)", UNIT + GUIDE.read_text(), re.M)
+    text = UNIT + GUIDE.read_text() + OPERATIONS.read_text()
+    lines = re.findall(r"(?:[ `/]|^)qrt ([a-z][^`&|>\\'\n]*)", text, re.M)
     assert "serve --config /etc/queue-runtime/qrt.toml" in lines
     for line in lines:
         command, words = typer.main.get_command(app), shlex.split(line)
@@ -175,7 +178,7 @@ def test_an_alert_uses_only_what_the_server_serves(rule, samples):
 
 
 def test_the_guide_explains_every_alert_and_no_other():
-    explained = re.findall(r"^\| `((?:Broker|Queue)\w+)` \|", GUIDE.read_text(), re.M)
+    explained = re.findall(r"^\| `((?:Broker|Queue)\w+)` \|", OPERATIONS.read_text(), re.M)
     assert explained == [rule["alert"] for rule in RULES]
 
 
