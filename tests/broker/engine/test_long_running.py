@@ -95,3 +95,22 @@ async def test_receive_and_delete_keeps_a_damaged_message_as_a_dead_letter(engin
     assert bodies(await (await start()).queue("q").receive(cmd.Receive(2, consume=True))) == ["b"]
     (dead,) = await queue.peek(cmd.Peek(dead=True))
     assert dead.dead_letter_reason == "BodyDamaged"
+
+
+async def test_receive_and_delete_keeps_a_sessions_order_through_an_outage(start, store):
+    await (await make(await start(), sessions=True)).run(sending("a", "b", session="s"))
+    queue = (await start(store)).queue("q")
+    lock = (await queue.accept_session(cmd.AcceptSession("s"))).key
+
+    async def lose_the_database():
+        store.before["append"] = raising(ConnectionFailed())
+        raise ConnectionFailed
+
+    store.before["read_bodies"] = lose_the_database
+    with pytest.raises(ConnectionFailed):
+        await queue.receive(cmd.Receive(session=lock, consume=True))
+    await settle_down()
+    store.before.clear()
+    (first,) = await queue.receive(cmd.Receive(session=lock, consume=True))
+    assert (first.content.body, first.entry.deliveries) == (b"a", 1)
+    assert await held(queue) == ["b"]

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.decisions.guards import (
     held_session,
     in_order,
     lock_end,
+    locked_in_session,
     token_seed,
 )
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -59,6 +60,8 @@ def receive_with(
     events: list[ev.Event] = []
     if command.deferred is not None:
         taken = _deferred(state, command, subqueue)
+    elif command.consume and command.session and (taken := _left_locked(state, subqueue, command)):
+        events.append(ev.Released([entry.sequence for entry in taken]))
     else:
         taken, spent = _next_to_deliver(state, subqueue, command)
         if spent:
@@ -145,6 +148,18 @@ def _up_to(entries: Iterable[Entry], count: int, size: int) -> list[Entry]:
         size -= entry.size
         if len(taken) == count or size <= 0:
             break
+    return taken
+
+
+def _left_locked(state: QueueState, subqueue: bytes, command: Receive) -> list[Entry]:
+    """What an earlier receive-and-delete locked and failed to remove, as it is once released.
+
+    The session's later messages must not overtake these.
+    """
+    locked = (entry for entry in locked_in_session(state, subqueue) if not entry.deferred)
+    taken = _up_to(locked, command.max_messages, command.max_bytes)
+    for entry in taken:
+        entry.deliveries -= 1
     return taken
 
 
