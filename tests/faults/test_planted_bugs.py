@@ -104,7 +104,7 @@ def a_renewal_that_may_be_late_unlocks(patch):
             decision.events = [ev.LockExpired(event.sequences) for event in decision.events]
         return decision
 
-    patch.setitem(decide._DECISIONS, cmd.Renew, renew)
+    patch.setitem(decide.DECISIONS, cmd.Renew, renew)
 
 
 @caught_as("wrong_receipt")
@@ -157,7 +157,7 @@ def a_lock_ends_early(patch):
 
 @caught_as("two_holders")
 def a_held_session_is_given_to_another(patch):
-    accept = decide._DECISIONS[cmd.AcceptSession]
+    accept = decide.DECISIONS[cmd.AcceptSession]
 
     def careless(state, command, *rest):
         if command.session_id is None:
@@ -166,7 +166,7 @@ def a_held_session_is_given_to_another(patch):
         empty.settings = state.settings
         return accept(empty, command, *rest)
 
-    patch.setitem(decide._DECISIONS, cmd.AcceptSession, careless)
+    patch.setitem(decide.DECISIONS, cmd.AcceptSession, careless)
 
 
 @caught_as("out_of_order")
@@ -217,7 +217,7 @@ def a_ttl_is_ignored(patch):
 
 @caught_as("stale_state")
 def session_state_is_not_saved(patch):
-    patch.setitem(decide._DECISIONS, cmd.SetSessionState, lambda *_: cmd.Decision([], None))
+    patch.setitem(decide.DECISIONS, cmd.SetSessionState, lambda *_: cmd.Decision([], None))
 
 
 @caught_as("undrained")

@@ -1,4 +1,4 @@
-"""Deciding a run of like commands as one, to the same effect as one after another.
+"""Deciding consecutive commands of one kind as a batch, with the same effect as one by one.
 
 A busy queue sees many single sends, receives or completions in a row, and a message costs a
 fraction as much in a batch, both here and for every process that replays the log.
@@ -24,9 +24,9 @@ ActorCommand = tuple[Any, Actor]
 
 
 def batch_key(command: Command[Any], actor: Actor) -> tuple[object, int]:
-    """What the commands of a run have in common, and this one's count of messages.
+    """What the commands of a batch have in common, and this one's count of messages.
 
-    The count is zero for a command that joins no run.
+    The count is zero for a command that joins no batch.
     """
     if type(command) is Send:
         return (Send, actor.name), len(command.new_messages)
@@ -42,8 +42,8 @@ def batch_key(command: Command[Any], actor: Actor) -> tuple[object, int]:
 def decide_batch(
     state: QueueState, batch: Sequence[ActorCommand], counts: Sequence[int], now: int
 ) -> Decision[list[Any]] | None:
-    """Replies to the first few batch, or None if they must be decided singly: when one would be
-    refused or is a repeat. Receives that would get nothing are left without a reply."""
+    """Return the commands' replies, or None if one of them would be refused or is a repeat, so that
+    they must be decided singly. Receives that would get nothing are left without a reply."""
     assert sum(counts) <= MAX_BATCH_MESSAGES
     spans = list(pairwise(accumulate(counts, initial=0)))
     try:
@@ -92,9 +92,9 @@ def _decide_merged(
 
     def make_tokens(sequences: list[int]) -> list[bytes]:
         tokens: list[bytes] = []
-        for ask, (start, end) in zip(batch, spans, strict=True):
+        for (command, own_actor), (start, end) in zip(batch, spans, strict=True):
             if start < len(sequences):
-                tokens += message_tokens(token_seed(*ask), sequences[start:end])
+                tokens += message_tokens(token_seed(command, own_actor), sequences[start:end])
         return tokens
 
     merged = replace(first, max_messages=spans[-1][1])

@@ -18,11 +18,11 @@ class Command(Struct, Generic[R], kw_only=True):
     """`R` is the type of the reply."""
 
     request: Request | None = None
-    """A repeat of the same request by the same caller gets the first outcome, for five minutes."""
+    """A repeat of the same request by the same actor gets the first outcome, for five minutes."""
 
 
 class Actor(NamedTuple):
-    """Who asks, and the random bytes from which any lock tokens are made."""
+    """Who gives a command, and the random bytes from which any lock tokens are made."""
 
     name: str = ""
     """As the log records it: `protocol:key name`, or empty for the broker itself."""
@@ -62,7 +62,7 @@ class NewMessage(Struct, gc=False):
     delay_ms: int = 0
     scheduled_for: int = 0
     keys: Sequence[tuple[str, int]] = ()
-    """Duplicate keys besides the message id, each with its own window."""
+    """More values to detect duplicates by, besides the message id. Each has its own window."""
     detect_duplicates: bool = True
     """Whether the queue's own detection by message id applies."""
 
@@ -82,12 +82,12 @@ class Amendment(Struct, gc=False):
 
 class SendReply(Struct, gc=False):
     sequence: int
-    """For a duplicate, that of the first send."""
+    """For a duplicate, this is the sequence number of the original."""
     duplicate: bool = False
 
 
 class Send(Command[list[SendReply]]):
-    """All or nothing."""
+    """The whole batch takes effect, or none of it."""
 
     new_messages: Sequence[NewMessage]
     max_messages: int = MAX_BATCH_MESSAGES
@@ -123,13 +123,13 @@ class Receive(Command[list[MessageRef]]):
     dead: bool = False
     session: SessionLock | None = None
     grouped: bool = False
-    """On a session queue, take from any sessions, each held just while its messages are locked."""
+    """Take from any sessions, as SQS does. Each is held only while it has messages locked."""
     consume: bool = False
     """Receive and delete: lock just long enough to read the bodies. `Consume` then removes them."""
     deferred: Sequence[int] | None = None
     """Take exactly these deferred messages."""
     max_bytes: int = 16 * 1024 * 1024
-    """Stop after the message that reaches this."""
+    """The message that reaches this total is the last."""
 
 
 class Peek(Command[list[MessageRef]]):
@@ -140,12 +140,12 @@ class Peek(Command[list[MessageRef]]):
     dead: bool = False
     session_id: str | None = None
     sequences: Sequence[int] | None = None
-    """Just these, where they exist."""
+    """Show only these messages, if they exist."""
     max_bytes: int = 16 * 1024 * 1024
 
 
 class PeekNext(Command[list[MessageRef]]):
-    """The messages that a grouped receive would take, left as they are."""
+    """Show the messages that a grouped receive would take next, without locking them."""
 
     max_messages: int = 1
     dead: bool = False
@@ -153,7 +153,7 @@ class PeekNext(Command[list[MessageRef]]):
 
 
 class Settle(Command[None]):
-    """All or nothing."""
+    """The whole batch takes effect, or none of it."""
 
     tokens: Sequence[bytes]
     action: Action
@@ -196,14 +196,14 @@ class RenewSession(Command[int]):
 
 
 class CloseSession(Command[None]):
-    """No error if the lock is already lost."""
+    """It is no error if the lock is already lost."""
 
     session: SessionLock
     failed: bool = False
 
 
 class ReleaseUndelivered(Command[None]):
-    """Give back the locks of a reply that was never heard, unless a retry has been given them."""
+    """Release the locks in a reply that never reached its caller, unless a retry has them now."""
 
     undelivered: Receive | AcceptSession
     undo: Settle | CloseSession
@@ -223,7 +223,7 @@ class FindSessionState(Command[int]):
 class SessionInfo(Struct, frozen=True):
     session_id: str
     messages: int
-    """Counted up to 1,000."""
+    """The count stops at 1,000."""
     holder: str | None
     locked_until: int
     state_size: int | None
@@ -231,7 +231,7 @@ class SessionInfo(Struct, frozen=True):
 
 
 class ListSessions(Command[list[SessionInfo]]):
-    """In a stable order, following the id `after` and skipping `skip` more."""
+    """List sessions in a stable order. Start after the id `after`, and skip `skip` more."""
 
     limit: int = 100
     after: str | None = None
@@ -268,7 +268,7 @@ class Describe(Command[Summary]):
 
 
 class FindDeadLetters(Command[tuple[list[int], int | None]]):
-    """Those with a reason as `Summary.reasons` has it, or with any, among the next 2,000.
+    """Search the next 2,000 dead letters for those with a reason, as `Summary.reasons` spells it.
 
     Replies with their sequence numbers, and where to go on from if there may be more.
     """

@@ -1,56 +1,26 @@
-"""The way in: routes a command to its decision."""
+"""Routes a command to its decision, unless it repeats a request that has an outcome."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor, Command, Decision
-from queue_runtime_broker.core.decisions import (
-    administration,
-    idempotency,
-    receiving,
-    sending,
-    sessions,
-    settling,
-)
+
+# Importing a module of decisions registers them. `idempotency` imports those not named here.
+from queue_runtime_broker.core.decisions import administration, idempotency, sending  # noqa: F401
+from queue_runtime_broker.core.decisions.registry import DECISIONS
 from queue_runtime_broker.core.events import Event, Touched
 from queue_runtime_broker.core.state.queue_state import QueueState
 
 R = TypeVar("R")
 
 TOUCHES_PER_IDLE_PERIOD = 20
+"""A queue that deletes itself when idle logs that it is in use at most this often."""
 
-_DECISIONS: dict[type, Callable[[QueueState, Any, int, Actor], Decision[Any]]] = {
-    cmd.Send: sending.send,
-    cmd.CancelScheduled: sending.cancel_scheduled,
-    cmd.Receive: receiving.receive,
-    cmd.Peek: receiving.peek,
-    cmd.PeekNext: receiving.peek_next,
-    cmd.Settle: settling.settle,
-    cmd.Consume: settling.consume,
-    cmd.Renew: settling.renew,
-    cmd.AcceptSession: sessions.accept,
-    cmd.RenewSession: sessions.renew,
-    cmd.CloseSession: sessions.close,
-    cmd.ReleaseUndelivered: idempotency.release_undelivered,
-    cmd.SetSessionState: sessions.set_state,
-    cmd.FindSessionState: sessions.find_state,
-    cmd.ListSessions: sessions.list_sessions,
-    cmd.Describe: administration.describe,
-    cmd.FindDeadLetters: administration.find_dead_letters,
-    cmd.Purge: administration.purge,
-    cmd.Redrive: administration.redrive,
-    cmd.ResetDuplicates: administration.reset_duplicates,
-    cmd.MoveOut: administration.move_out,
-    cmd.Configure: administration.configure,
-    cmd.Delete: administration.delete,
-}
-
-_USES = (cmd.Send, cmd.Receive, cmd.Peek, cmd.AcceptSession, cmd.Settle, cmd.Renew)
+_COUNT_AS_USE = (cmd.Send, cmd.Receive, cmd.Peek, cmd.AcceptSession, cmd.Settle, cmd.Renew)
 
 
 def decide(state: QueueState, command: Command[R], now: int, actor: Actor) -> Decision[R]:
-    """Raises a `QueueError` to refuse."""
+    """Return the events that the command causes and its reply, or raise a `QueueError`."""
     decision: Decision[R] | None = None
     if request := command.request:
         slot = idempotency.slot_of(type(command), actor.name, request.slot)
@@ -59,7 +29,7 @@ def decide(state: QueueState, command: Command[R], now: int, actor: Actor) -> De
     if decision is not None:
         attribute_events(state, decision.events, command, now, actor)
         return decision
-    decision = _DECISIONS[type(command)](state, command, now, actor)
+    decision = DECISIONS[type(command)](state, command, now, actor)
     changes = bool(decision.events)
     attribute_events(state, decision.events, command, now, actor)
     if request and changes:
@@ -72,9 +42,9 @@ def decide(state: QueueState, command: Command[R], now: int, actor: Actor) -> De
 def attribute_events(
     state: QueueState, events: list[Event], command: Command[Any], now: int, actor: Actor
 ) -> None:
-    """Say who did it, and that the queue is in use."""
+    """Put the actor's name on the events. If the queue deletes itself when idle, log its use."""
     for event in events:
         event.by = actor.name
-    if (idle := state.settings.auto_delete_ms) and isinstance(command, _USES):  # noqa: SIM102
+    if (idle := state.settings.auto_delete_ms) and isinstance(command, _COUNT_AS_USE):  # noqa: SIM102
         if now - state.totals.active_at > idle // TOUCHES_PER_IDLE_PERIOD:
             events.append(Touched())

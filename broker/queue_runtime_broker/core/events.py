@@ -1,4 +1,4 @@
-"""What can happen to a queue. These are stored for good: add to them, never change a meaning.
+"""What can happen to a queue. Tags and fields are stored for good, so never change one.
 
 An event's time is that of its log row. `by` is `protocol:key name`, or empty for the broker.
 """
@@ -6,7 +6,7 @@ An event's time is that of its log row. `by` is `protocol:key name`, or empty fo
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from queue_runtime_broker.core.settings import Settings
 
@@ -22,7 +22,7 @@ class Configured(Event, tag="configured"):
 
 
 class Deleted(Event, tag="deleted"):
-    """The tombstone."""
+    """The last event of a deleted queue, which is kept as its tombstone."""
 
 
 class Touched(Event, tag="touched"):
@@ -34,7 +34,7 @@ class SentMessage(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fal
     session: str | None = None
     ttl: int = 0
     due: int = 0
-    keys: Sequence[tuple[bytes, int]] = ()
+    duplicate_keys: Sequence[tuple[bytes, int]] = field(default=(), name="keys")
     """Digests to remember for duplicate detection, each with the length of its window."""
     enqueued_at: int = 0
     deliveries: int = 0
@@ -61,8 +61,9 @@ class Suppressed(MessageEvent, tag="suppressed"):
 
 class Locked(MessageEvent, tag="locked"):
     locks: list[int]
+    """The digest of each message's lock token."""
     until: int = 0
-    """Zero under a session's lock."""
+    """Zero if the messages are held under their session's lock."""
 
 
 class Renewed(MessageEvent, tag="renewed"):
@@ -94,7 +95,7 @@ class Activated(MessageEvent, tag="activated"):
 
 
 class TtlExtended(MessageEvent, tag="reprieved"):
-    """The TTL that they took from the queue ran out, but the queue's has been raised since."""
+    """These messages outlived the queue's TTL as it was when they were sent. It is now longer."""
 
     ttl: int = 0
 
@@ -145,7 +146,7 @@ class SessionStateSet(SessionEvent, tag="session_state_set"):
 
 
 class OutcomeRecorded(Event, tag="answered"):
-    """What a repeat of this request is told."""
+    """The outcome of a request, which a repeat of that request is given."""
 
     slot: bytes
     number: int

@@ -1,4 +1,4 @@
-"""Every state transition."""
+"""Applies events. Every change of a queue's state is made here."""
 
 from collections.abc import Callable, Collection
 from itertools import islice
@@ -13,7 +13,10 @@ from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     DEFERRED,
     DELAYED,
+    DUPLICATE_DIGEST,
     DUPLICATE_RECORD,
+    DUPLICATE_WINDOW_END,
+    EXPIRY_SUBJECT,
     LOCKED,
     MAIN_SUBQUEUE,
     NUMBER,
@@ -23,36 +26,37 @@ from queue_runtime_broker.core.state.records import (
     Outcome,
     Reason,
     Session,
+    deadline_of,
 )
 from queue_runtime_broker.core.tokens import session_hash
 
-_OTHER_REASON_KEYS = range(3, 256)
-_ANSWER_SWEEP_MS = 60_000
+_OTHER_REASON_CODES = range(3, 256)
+_OUTCOME_SWEEP_MS = 60_000
 
 
 def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
-    """Apply an event, and return the keys of the sessions that it touched."""
+    """Apply an event, and return the hashes of the sessions that it touched."""
     kind = type(event)
     if kind in _QUEUE_CHANGES:
         return _QUEUE_CHANGES[kind](state, event, now) or ()
     if isinstance(event, ev.SessionEvent):
-        key = session_hash(event.session)
-        session = state.sessions.get(key) or Session(event.session)
-        state.put_session(key, _changed_session(state, session, event, now))
-        state.reindex_session(key)
-        return (key,)
+        subqueue = session_hash(event.session)
+        session = state.sessions.get(subqueue) or Session(event.session)
+        state.put_session(subqueue, _changed_session(state, session, event, now))
+        state.reindex_session(subqueue)
+        return (subqueue,)
     if isinstance(event, ev.MessageEvent) and kind is not ev.Suppressed:
         entries = state.remove_entries(event.sequences)
         _MESSAGE_CHANGES[kind](state, entries, event, now)
         if state.settings.sessions:
             touched = dict.fromkeys([entry.session for entry in entries])
-            for key in touched:
-                state.reindex_session(key)
+            for subqueue in touched:
+                state.reindex_session(subqueue)
             return touched
     return ()
 
 
-# Messages. Each function changes lifted entries, and places them again unless they are gone.
+# Messages. Each function gets entries that were removed, and inserts them unless they are gone.
 
 
 def _locked(state: QueueState, entries: list[Entry], event: ev.Locked, now: int) -> None:
@@ -130,7 +134,7 @@ def _activated(state: QueueState, entries: list[Entry], event: ev.Event, now: in
     state.insert_entries(entries)
 
 
-def _reprieved(state: QueueState, entries: list[Entry], event: ev.TtlExtended, now: int) -> None:
+def _ttl_extended(state: QueueState, entries: list[Entry], event: ev.TtlExtended, now: int) -> None:
     for entry in entries:
         entry.ttl = event.ttl
     state.insert_entries(entries)
@@ -147,7 +151,7 @@ def _dead_lettered(
 ) -> None:
     state.update_totals(entries, -1)
     state.totals.dead_lettered += len(entries)
-    reason = _reason_key(state, event.reason)
+    reason = _reason_code(state, event.reason)
     for entry in entries:
         entry.dead, entry.deferred, entry.lock = True, False, 0
         entry.reason, entry.explained = reason, event.explained
@@ -156,17 +160,17 @@ def _dead_lettered(
     state.insert_entries(entries)
 
 
-def _reason_key(state: QueueState, label: str) -> int:
-    """Zero once every key is taken: such dead letters are counted under no reason."""
+def _reason_code(state: QueueState, label: str) -> int:
+    """Zero once every code is taken. Such dead letters are counted under no reason."""
     known = state.reasons.values
-    key = (
+    code = (
         BUILT_IN_REASONS.get(label)
-        or next((key for key, reason in known.items() if reason.label == label), 0)
-        or next((key for key in _OTHER_REASON_KEYS if key not in known), 0)
+        or next((code for code, reason in known.items() if reason.label == label), 0)
+        or next((code for code in _OTHER_REASON_CODES if code not in known), 0)
     )
-    if key and key not in known:
-        state.reasons.put(key, Reason(label, 0))
-    return key
+    if code and code not in known:
+        state.reasons.put(code, Reason(label, 0))
+    return code
 
 
 def _redriven(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
@@ -190,7 +194,7 @@ _MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, i
     ev.Released: _released,
     ev.Deferred: _deferred,
     ev.Activated: _activated,
-    ev.TtlExtended: _reprieved,
+    ev.TtlExtended: _ttl_extended,
     ev.Amended: _amended,
     ev.DeadLettered: _dead_lettered,
     ev.Redriven: _redriven,
@@ -221,7 +225,7 @@ def _changed_session(
 def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
     totals = state.totals
     sessions: dict[str, bytes] = {}
-    entries, ahead = [], totals.next_rank - event.first
+    entries, rank_offset = [], totals.next_rank - event.first
     for sequence, message in enumerate(event.messages, event.first):
         subqueue = MAIN_SUBQUEUE
         if message.session is not None:
@@ -231,14 +235,15 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
         enqueued_at = message.due or message.enqueued_at or now
         # fmt: off
         entries.append(Entry(
-            sequence, sequence + ahead, subqueue, status, False, False, False, 0,
+            sequence, sequence + rank_offset, subqueue, status, False, False, False, 0,
             message.deliveries, 0, message.size, enqueued_at, message.ttl, message.due, 0, 0,
             message.inherits_ttl,
         ))
         # fmt: on
-        for digest, window in message.keys:
-            key = DUPLICATE_RECORD.pack(digest, now + window, sequence, message.enqueued_at or now)
-            _remember_key(state, key, now)
+        for digest, window in message.duplicate_keys:
+            first_sent_at = message.enqueued_at or now
+            record = DUPLICATE_RECORD.pack(digest, now + window, sequence, first_sent_at)
+            _remember_duplicate_key(state, record, now)
     size = totals.size
     state.update_totals(entries, 1)
     state.insert_entries(entries)
@@ -246,50 +251,50 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
     totals.next_sequence = event.first + len(entries)
     totals.next_rank += len(entries)
     totals.sent += len(entries)
-    for session_id, key in sessions.items():
-        session = state.sessions.get(key)
+    for session_id, subqueue in sessions.items():
+        session = state.sessions.get(subqueue)
         if session is None:
-            state.put_session(key, Session(session_id))
-        elif session.turn or session.lock:
-            # A message at its tail changes nothing for a session that is in line or held.
+            state.put_session(subqueue, Session(session_id))
+        elif session.queue_record or session.lock:
+            # One more message changes nothing for a session that is queued or held.
             continue
-        state.reindex_session(key)
+        state.reindex_session(subqueue)
     return sessions.values()
 
 
-def _remember_key(state: QueueState, key: bytes, now: int) -> None:
-    # Forgetting two for each one added drains lapsed keys with no timer and no event.
+def _remember_duplicate_key(state: QueueState, record: bytes, now: int) -> None:
+    # Two lapsed records are removed for each one added, so they need no timer and no event.
     for _ in range(2):
         oldest = state.duplicate_expiry.first()
-        if oldest is None or int.from_bytes(oldest[:8]) > now:
+        if oldest is None or deadline_of(oldest) > now:
             break
         state.duplicate_expiry.put(oldest, None)
-        state.duplicate_keys.put(oldest[8:], None)
-    digest, end = key[:16], key[16:24]
-    if lapsed := state.duplicate_keys.put(digest, key):
-        state.duplicate_expiry.put(lapsed[16:24] + digest, None)
-    state.duplicate_expiry.add([end + digest])
+        state.duplicate_keys.put(oldest[EXPIRY_SUBJECT], None)
+    digest = record[DUPLICATE_DIGEST]
+    if lapsed := state.duplicate_keys.put(digest, record):
+        state.duplicate_expiry.put(lapsed[DUPLICATE_WINDOW_END] + digest, None)
+    state.duplicate_expiry.add([record[DUPLICATE_WINDOW_END] + digest])
 
 
-def _answer_expiry(slot: bytes, outcome: Outcome) -> bytes:
-    # Rounded up, so that a busy slot seldom moves in the index.
-    return NUMBER.pack((outcome.until // _ANSWER_SWEEP_MS + 1) * _ANSWER_SWEEP_MS) + slot
+def _outcome_expiry(slot: bytes, outcome: Outcome) -> bytes:
+    # The deadline is rounded up, so that a busy slot seldom moves in the index.
+    return NUMBER.pack((outcome.until // _OUTCOME_SWEEP_MS + 1) * _OUTCOME_SWEEP_MS) + slot
 
 
-def _answered(state: QueueState, event: ev.OutcomeRecorded, now: int) -> None:
+def _outcome_recorded(state: QueueState, event: ev.OutcomeRecorded, now: int) -> None:
     until = now + OUTCOME_WINDOW_MS
     outcome = Outcome(event.number, until, event.values, event.salt, event.session, event.repeated)
     before = state.outcomes.get(event.slot)
     state.outcomes.put(event.slot, outcome)
     if before is not None:
-        if before.until // _ANSWER_SWEEP_MS == outcome.until // _ANSWER_SWEEP_MS:
+        if before.until // _OUTCOME_SWEEP_MS == outcome.until // _OUTCOME_SWEEP_MS:
             return
-        state.outcome_expiry.put(_answer_expiry(event.slot, before), None)
-    state.outcome_expiry.add([_answer_expiry(event.slot, outcome)])
+        state.outcome_expiry.put(_outcome_expiry(event.slot, before), None)
+    state.outcome_expiry.add([_outcome_expiry(event.slot, outcome)])
     for oldest in list(islice(state.outcome_expiry.scan(), 2)):
-        if int.from_bytes(oldest[:8]) <= now:
+        if deadline_of(oldest) <= now:
             state.outcome_expiry.put(oldest, None)
-            state.outcomes.put(oldest[8:], None)
+            state.outcomes.put(oldest[EXPIRY_SUBJECT], None)
 
 
 def _configured(state: QueueState, event: ev.Configured, now: int) -> None:
@@ -302,8 +307,8 @@ def _touched(state: QueueState, event: ev.Event, now: int) -> None:
     state.totals.active_at = now
 
 
-def _keys_reset(state: QueueState, event: ev.Event, now: int) -> None:
-    state.totals.key_epoch += 1
+def _duplicates_reset(state: QueueState, event: ev.Event, now: int) -> None:
+    state.totals.duplicate_epoch += 1
 
 
 def _deleted(state: QueueState, event: ev.Event, now: int) -> None:
@@ -312,9 +317,9 @@ def _deleted(state: QueueState, event: ev.Event, now: int) -> None:
 
 _QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection[bytes] | None]] = {
     ev.Sent: _sent,
-    ev.OutcomeRecorded: _answered,
+    ev.OutcomeRecorded: _outcome_recorded,
     ev.Configured: _configured,
     ev.Touched: _touched,
-    ev.DuplicatesReset: _keys_reset,
+    ev.DuplicatesReset: _duplicates_reset,
     ev.Deleted: _deleted,
 }

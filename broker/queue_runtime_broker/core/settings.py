@@ -15,6 +15,8 @@ OUTCOME_WINDOW_MS = 5 * 60 * 1000
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Stored by field name, defaults included, so an older release cannot read a new field."""
+
     sessions: bool = False
     lock_ms: int = 30_000
     max_delivery_count: int | None = 10
@@ -33,7 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     send_enabled: bool = True
     receive_enabled: bool = True
     protocol_data: dict[str, bytes] = {}
-    """Opaque, by protocol name."""
+    """What each front end stores about the queue, by protocol. The core never reads it."""
 
     def with_definition(self, definition: QueueDefinition) -> "Settings":
         lock_ms = milliseconds(definition.lock_duration)

@@ -24,6 +24,7 @@ from queue_runtime_broker.core.decisions.guards import (
     find_all,
     in_order,
 )
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.decisions.settling import dead_letter
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
@@ -33,6 +34,7 @@ from queue_runtime_broker.core.state.records import (
     LOCKED,
     MAIN_SUBQUEUE,
     NUMBER,
+    QUEUED_SESSION,
     READY,
     SCHEDULED,
     Entry,
@@ -44,16 +46,19 @@ _SEARCHED_FOR_OLDEST = 100
 _SEARCHED_FOR_REASON = 2_000
 
 
+@decides(Configure)
 def configure(state: QueueState, command: Configure, now: int, actor: Actor) -> Decision[None]:
     if state.totals.created_at and command.settings.sessions != state.settings.sessions:
         raise InvalidArgument("sessions cannot be turned on or off; create another queue")
     return Decision([ev.Configured(command.settings)], None)
 
 
+@decides(Delete)
 def delete(state: QueueState, command: Delete, now: int, actor: Actor) -> Decision[None]:
     return Decision([ev.Deleted()], None)
 
 
+@decides(ResetDuplicates)
 def reset_duplicates(
     state: QueueState, command: ResetDuplicates, now: int, actor: Actor
 ) -> Decision[None]:
@@ -66,14 +71,17 @@ def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
     return takewhile(lambda entry: entry.sequence < end, entries)
 
 
+@decides(FindDeadLetters)
 def find_dead_letters(
     state: QueueState, command: FindDeadLetters, now: int, actor: Actor
 ) -> Decision[tuple[list[int], int | None]]:
-    keys = [key for key, reason in state.reasons.values.items() if reason.label == command.reason]
+    codes = [
+        code for code, reason in state.reasons.values.items() if reason.label == command.reason
+    ]
     found: list[int] = []
-    if keys or command.reason is None:
+    if codes or command.reason is None:
         for searched, entry in enumerate(_between(state.dead, command.start, None)):
-            wanted = command.reason is None or entry.reason in keys
+            wanted = command.reason is None or entry.reason in codes
             if searched == _SEARCHED_FOR_REASON or (wanted and len(found) == command.limit):
                 return Decision([], (found, entry.sequence))
             if wanted:
@@ -81,6 +89,7 @@ def find_dead_letters(
     return Decision([], (found, None))
 
 
+@decides(Purge)
 def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision[int]:
     check_max_messages(command.limit)
     if command.sequences is None:
@@ -92,6 +101,7 @@ def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision
     return Decision([ev.Removed(sequences, "purged")] if sequences else [], len(sequences))
 
 
+@decides(Redrive)
 def redrive(state: QueueState, command: Redrive, now: int, actor: Actor) -> Decision[list[int]]:
     if command.sequences is None:
         entries = _between(state.dead, command.start, command.below)
@@ -102,6 +112,7 @@ def redrive(state: QueueState, command: Redrive, now: int, actor: Actor) -> Deci
     return Decision([ev.Redriven(sequences)] if sequences else [], sequences)
 
 
+@decides(MoveOut)
 def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Decision[bool]:
     found = find_all(state, [entry.sequence for entry in command.seen])
     if list(found.values()) != list(command.seen) or any(e.status != READY for e in command.seen):
@@ -112,6 +123,7 @@ def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Dec
     return Decision(refusal.events, True, refusal.writes)
 
 
+@decides(Describe)
 def describe(state: QueueState, command: Describe, now: int, actor: Actor) -> Decision[Summary]:
     return Decision([], summarize(state, now))
 
@@ -141,9 +153,10 @@ def summarize(state: QueueState, now: int) -> Summary:
 
 
 def _oldest_enqueued_at(state: QueueState) -> int | None:
-    """Among the earliest sent and the next to be served: near enough, at a fixed cost."""
+    """An estimate at a fixed cost: it looks at the first messages sent and the next to deliver."""
     earliest = islice(_between(state.messages, 0, None), _SEARCHED_FOR_OLDEST)
     waiting = [entry for entry in earliest if entry.status <= DELAYED]
-    turn = state.session_queue.first()
-    waiting += islice(in_order(state, turn[9:] if turn else MAIN_SUBQUEUE, READY, 1), 1)
+    next_session = state.session_queue.first()
+    subqueue = next_session[QUEUED_SESSION] if next_session else MAIN_SUBQUEUE
+    waiting += islice(in_order(state, subqueue, READY, 1), 1)
     return min((entry.enqueued_at for entry in waiting), default=None)

@@ -1,4 +1,4 @@
-"""What the passing of time decides."""
+"""The events that time causes: locks and TTLs that run out, and schedules that fall due."""
 
 from itertools import islice
 
@@ -9,6 +9,7 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     EXPIRED_REASON,
     LOCKED,
+    NUMBER,
     SESSION_TIMER,
     TIMER,
     Entry,
@@ -19,13 +20,12 @@ _TIMERS_PER_STEP = 500
 
 def expire(state: QueueState, now: int) -> list[ev.Event]:
     """Events for the earliest lapsed deadlines. Apply them and ask again, until there are none."""
-    first = state.timers.first()
-    if first is None or int.from_bytes(first[:8]) > now:
+    if not state.is_overdue(now):
         return []
     unlocked: list[Entry] = []
     expired: list[int] = []
     activated: list[int] = []
-    reprieved: list[int] = []
+    extended: list[int] = []
     sessions: list[bytes] = []
     ttl = state.settings.ttl_ms or 0
     for timer in list(islice(state.timers.scan(), _TIMERS_PER_STEP)):
@@ -35,25 +35,25 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
         if kind == SESSION_TIMER:
             sessions.append(subject)
             continue
-        (entry,) = state.entries([int.from_bytes(subject[:8])])
+        (entry,) = state.entries([NUMBER.unpack_from(subject)[0]])
         if entry.status == LOCKED:
             unlocked.append(entry)
         elif deadline == entry.due:
             activated.append(entry.sequence)
         elif entry.inherits_ttl and (not ttl or ttl > entry.ttl):
-            reprieved.append(entry.sequence)
+            extended.append(entry.sequence)
         else:
             expired.append(entry.sequence)
 
     events: list[ev.Event] = []
-    for key in sessions:
-        events += _locks_expired(state, locked_in_session(state, key))
-        events.append(ev.SessionExpired(state.sessions.values[key].id))
+    for subqueue in sessions:
+        events += _locks_expired(state, locked_in_session(state, subqueue))
+        events.append(ev.SessionExpired(state.sessions.values[subqueue].id))
     events += _locks_expired(state, unlocked)
     if activated:
         events.append(ev.Activated(activated))
-    if reprieved:
-        events.append(ev.TtlExtended(reprieved, ttl))
+    if extended:
+        events.append(ev.TtlExtended(extended, ttl))
     if expired and state.settings.dead_letter_on_expiry:
         events.append(ev.DeadLettered(expired, EXPIRED_REASON))
     elif expired:

@@ -8,7 +8,13 @@ from queue_runtime.errors import InvalidArgument, QueueDisabled, QueueFull, Sess
 from queue_runtime_broker.core.commands import Actor, Command, SessionLock
 from queue_runtime_broker.core.settings import MAX_SESSIONS
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import LOCKED, Entry, Session
+from queue_runtime_broker.core.state.records import (
+    LOCKED,
+    READY_POSITION,
+    READY_SEQUENCE,
+    Entry,
+    Session,
+)
 from queue_runtime_broker.core.tokens import lock_digest, session_hash
 
 LONGEST_MS = limits.MAX_DURATION_SECONDS * 1000
@@ -46,7 +52,7 @@ def lock_end(state: QueueState, lock_ms: int | None, now: int) -> int:
 
 
 def token_seed(command: Command[Any], actor: Actor) -> bytes:
-    """The log keeps a request's salt but not its slot, so only the asker can remake the tokens."""
+    """The log keeps a request's salt but not its slot, so only its client can remake the tokens."""
     if command.request is None:
         return actor.salt
     return actor.salt + command.request.slot.encode(errors="surrogatepass")
@@ -58,28 +64,28 @@ def find_all(state: QueueState, sequences: Sequence[int]) -> dict[int, Entry | N
 
 
 def held_session(state: QueueState, held: SessionLock) -> tuple[bytes, Session]:
-    key = session_hash(held.session_id)
-    session = state.sessions.get(key)
+    subqueue = session_hash(held.session_id)
+    session = state.sessions.get(subqueue)
     if session is None or session.lock != lock_digest(held.token):
         raise SessionLockLost(
             f"the lock on session {held.session_id!r} has expired, or the session was closed"
         )
-    return key, session
+    return subqueue, session
 
 
 def in_order(
     state: QueueState, subqueue: bytes, status: int, step: int = 16, before: int | None = None
 ) -> Iterator[Entry]:
-    """A lane's messages in order, up to the rank `before`, looked up `step` at a time."""
+    """A subqueue's messages in order, up to the rank `before`, looked up `step` at a time."""
     prefix, start = subqueue + bytes((status,)), b""
-    while lines := state.ready_index.following(prefix, start, step):
-        entries = state.entries([int.from_bytes(line[21:]) for line in lines])
+    while records := state.ready_index.following(prefix, start, step):
+        entries = state.entries([int.from_bytes(record[READY_SEQUENCE]) for record in records])
         if before is not None and entries[-1].rank >= before:
             yield from (entry for entry in entries if entry.rank < before)
             return
         yield from entries
-        start = lines[-1][13:] + b"\0"
+        start = records[-1][READY_POSITION] + b"\0"
 
 
-def locked_in_session(state: QueueState, key: bytes) -> list[Entry]:
-    return list(in_order(state, key, LOCKED))
+def locked_in_session(state: QueueState, subqueue: bytes) -> list[Entry]:
+    return list(in_order(state, subqueue, LOCKED))

@@ -1,4 +1,8 @@
-"""Remembering the outcome of a request, so that a repeat of it gets the same."""
+"""Remembering the outcome of a request, so that a retry gets that outcome and has no effect.
+
+A client has a pool of slots. It runs one call at a time in each, and numbers the calls. So the
+latest outcome of each slot is all that a queue needs to remember.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -9,10 +13,11 @@ from queue_runtime.errors import InvalidArgument, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor, Command, Decision, SendReply
 from queue_runtime_broker.core.decisions import receiving, sessions, settling
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.events import OutcomeRecorded
 from queue_runtime_broker.core.settings import MAX_OUTCOMES
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import Outcome
+from queue_runtime_broker.core.state.records import Outcome, deadline_of
 from queue_runtime_broker.core.tokens import name_digest
 
 _STORED_NAMES: dict[type, str] = {
@@ -28,7 +33,7 @@ _STORED_NAMES: dict[type, str] = {
 
 @lru_cache(maxsize=4096)
 def slot_of(kind: type, actor: str, name: str) -> bytes:
-    """No caller, and no other kind of command, can reach this slot's outcome."""
+    """Each actor and each kind of command has its own slots, so none reads another's outcome."""
     return name_digest(f"{_STORED_NAMES[kind]} {actor}", name)
 
 
@@ -47,7 +52,7 @@ def earlier_outcome(state: QueueState, slot: bytes, request: Request, now: int) 
 def _check_room(state: QueueState, now: int) -> None:
     if len(state.outcomes.values) >= MAX_OUTCOMES:
         oldest = state.outcome_expiry.first() or b""
-        if int.from_bytes(oldest[:8]) > now:
+        if deadline_of(oldest) > now:
             raise Throttled(
                 f"the queue remembers {MAX_OUTCOMES:,} idempotency keys, which is the limit; "
                 "each lapses after five minutes"
@@ -73,7 +78,7 @@ def outcome_events(
 def repeat(
     state: QueueState, command: Command[Any], now: int, slot: bytes, outcome: Outcome
 ) -> Decision[Any] | None:
-    """None if the locks that the first reply gave have ended, so that it is decided afresh."""
+    """Give the first reply again. If its locks have ended, return None to decide it afresh."""
     if isinstance(command, cmd.Send):
         if len(outcome.values) != len(command.new_messages):
             raise InvalidArgument("this idempotency key was used for a batch of another size")
@@ -91,12 +96,13 @@ def _locks_again(
     state: QueueState, command: cmd.Receive | cmd.AcceptSession, now: int, outcome: Outcome
 ) -> Decision[Any] | None:
     if not outcome.values and outcome.session is None:
-        return None  # It was withdrawn.
+        return None  # The first reply was never delivered, and its locks were released.
     if isinstance(command, cmd.AcceptSession):
         return sessions.accept_again(state, command, now, outcome)
     return receiving.receive_again(state, command, now, outcome)
 
 
+@decides(cmd.ReleaseUndelivered)
 def release_undelivered(
     state: QueueState, command: cmd.ReleaseUndelivered, now: int, actor: Actor
 ) -> Decision[None]:

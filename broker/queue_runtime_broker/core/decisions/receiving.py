@@ -18,6 +18,7 @@ from queue_runtime_broker.core.decisions.guards import (
     locked_in_session,
     token_seed,
 )
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     DEAD_SUBQUEUE,
@@ -27,7 +28,9 @@ from queue_runtime_broker.core.state.records import (
     LOCKED,
     MAIN_SUBQUEUE,
     MAX_DELIVERIES_REASON,
+    MEMBER_SEQUENCE,
     NUMBER,
+    QUEUED_SESSION,
     READY,
     Entry,
     Outcome,
@@ -38,6 +41,7 @@ _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
 _CONSUME_LOCK_MS = 60_000
 
 
+@decides(Receive)
 def receive(
     state: QueueState, command: Receive, now: int, actor: Actor
 ) -> Decision[list[MessageRef]]:
@@ -63,9 +67,9 @@ def receive_with(
     elif command.consume and command.session and (taken := _left_locked(state, subqueue, command)):
         events.append(ev.Released([entry.sequence for entry in taken]))
     else:
-        taken, spent = _next_to_deliver(state, subqueue, command)
-        if spent:
-            events.append(ev.DeadLettered(spent, MAX_DELIVERIES_REASON))
+        taken, exhausted = _next_to_deliver(state, subqueue, command)
+        if exhausted:
+            events.append(ev.DeadLettered(exhausted, MAX_DELIVERIES_REASON))
     if not taken:
         return Decision(events, [])
 
@@ -83,9 +87,9 @@ def receive_with(
 def receive_again(
     state: QueueState, command: Receive, now: int, outcome: Outcome
 ) -> Decision[list[MessageRef]] | None:
-    """The first reply with its locks restarted, or None if any of them has ended.
+    """Repeat the first reply and restart its locks. Return None if any of them has ended.
 
-    In a session, which nobody else can take from, it is those that have not ended.
+    In a session nobody else can have taken a message, so the reply has those still locked.
     """
     seed = token_seed(command, Actor(salt=outcome.salt))
     if command.session is None:
@@ -100,13 +104,14 @@ def receive_again(
         elif command.session is None:
             return None
     if not refs:
-        # This copy may be late, and heard by nobody. If it took more, those would be overtaken.
+        # This may be a delayed duplicate whose reply no client reads. Locking new messages for it
+        # would make the next receive skip them.
         raise LockLost("the messages that this request received are no longer locked")
     return Decision([] if command.session else [ev.Renewed(list(outcome.values), until)], refs)
 
 
-def _servable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
-    """What may be handed out now, in order."""
+def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
+    """The messages that may be delivered now, in order."""
     if subqueue == DEAD_SUBQUEUE or not state.settings.sessions:
         return in_order(state, subqueue, READY, step)
     if subqueue != MAIN_SUBQUEUE:
@@ -115,10 +120,10 @@ def _servable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
 
 
 def _across_sessions(state: QueueState, step: int) -> Iterator[Entry]:
-    for turn in state.session_queue.scan():
-        key = turn[9:]
-        barrier = min(state.first_rank(key, DELAYED), state.first_rank(key, LOCKED))
-        yield from in_order(state, key, READY, step, barrier)
+    for record in state.session_queue.scan():
+        subqueue = record[QUEUED_SESSION]
+        barrier = min(state.first_rank(subqueue, DELAYED), state.first_rank(subqueue, LOCKED))
+        yield from in_order(state, subqueue, READY, step, barrier)
 
 
 def _next_to_deliver(
@@ -127,18 +132,18 @@ def _next_to_deliver(
     """The messages to take, and those passed over because they are out of deliveries."""
     most = None if command.dead else state.settings.max_delivery_count
     count, size = command.max_messages, command.max_bytes
-    taken, spent = [], []
-    for entry in _servable(state, subqueue, count):
+    taken, exhausted = [], []
+    for entry in _deliverable(state, subqueue, count):
         if most is None or entry.deliveries < most:
             taken.append(entry)
             count, size = count - 1, size - entry.size
             if not count or size <= 0:
                 break
         else:
-            spent.append(entry.sequence)
-            if len(spent) == _MAX_DEAD_LETTERS_PER_RECEIVE:
+            exhausted.append(entry.sequence)
+            if len(exhausted) == _MAX_DEAD_LETTERS_PER_RECEIVE:
                 break
-    return taken, spent
+    return taken, exhausted
 
 
 def _up_to(entries: Iterable[Entry], count: int, size: int) -> list[Entry]:
@@ -177,19 +182,23 @@ def _deferred(state: QueueState, command: Receive, subqueue: bytes) -> list[Entr
 
 
 def upcoming(state: QueueState, subqueue: bytes, count: int, size: int) -> list[Entry]:
-    """What receivers will ask for next in a lane, or with `MAIN_SUBQUEUE` across all sessions."""
-    return _up_to(_servable(state, subqueue, count), count, size)
+    """The next messages to deliver. On a session queue, `MAIN_SUBQUEUE` means all sessions."""
+    return _up_to(_deliverable(state, subqueue, count), count, size)
 
 
+@decides(PeekNext)
 def peek_next(
     state: QueueState, command: PeekNext, now: int, actor: Actor
 ) -> Decision[list[MessageRef]]:
     check_max_messages(command.max_messages)
-    line = _servable(state, DEAD_SUBQUEUE if command.dead else MAIN_SUBQUEUE, command.max_messages)
-    taken = _up_to(line, command.max_messages, command.max_bytes)
+    deliverable = _deliverable(
+        state, DEAD_SUBQUEUE if command.dead else MAIN_SUBQUEUE, command.max_messages
+    )
+    taken = _up_to(deliverable, command.max_messages, command.max_bytes)
     return Decision([], [MessageRef(entry) for entry in taken])
 
 
+@decides(Peek)
 def peek(state: QueueState, command: Peek, now: int, actor: Actor) -> Decision[list[MessageRef]]:
     check_max_messages(command.max_messages)
     start = NUMBER.pack(max(0, min(command.start, LAST_SEQUENCE)))
@@ -199,7 +208,8 @@ def peek(state: QueueState, command: Peek, now: int, actor: Actor) -> Decision[l
         entries = (entry for entry in found if entry and entry.dead == command.dead)
     elif command.session_id is not None and not command.dead:
         members = state.session_messages.scan(session_hash(command.session_id), start)
-        entries = filter(None, (state.find(int.from_bytes(member[12:])) for member in members))
+        sequences = (int.from_bytes(member[MEMBER_SEQUENCE]) for member in members)
+        entries = filter(None, map(state.find, sequences))
     else:
         table = state.dead if command.dead else state.messages
         entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=start))

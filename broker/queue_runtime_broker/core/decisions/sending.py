@@ -26,12 +26,14 @@ from queue_runtime_broker.core.decisions.guards import (
     check_session_room,
     find_all,
 )
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.settings import MAX_DUPLICATE_KEYS
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import DUPLICATE_RECORD, SCHEDULED
+from queue_runtime_broker.core.state.records import DUPLICATE_RECORD, SCHEDULED, deadline_of
 from queue_runtime_broker.core.tokens import name_digest
 
 
+@decides(Send)
 def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[list[SendReply]]:
     if not state.settings.send_enabled:
         raise QueueDisabled("sending to this queue is turned off")
@@ -43,18 +45,18 @@ def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[l
     placements: list[ev.Event] = []
     new_keys: dict[bytes, tuple[int, int]] = {}
     # A new message must not overtake scheduled ones that are due and still await activation.
-    waits_its_turn = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
+    behind_schedules = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
     for new_message in command.new_messages:
         message = _admit(state, new_message, now)
-        if waits_its_turn and not (
+        if behind_schedules and not (
             new_message.enqueued_at or new_message.deferred or new_message.dead_letter
         ):
             message.due = message.due or now
-        if message.keys:
+        if message.duplicate_keys:
             if original := _original(state, message, len(new_message.keys), new_keys, now):
                 replies.append(SendReply(original, True))
                 continue
-            for digest, _ in message.keys:
+            for digest, _ in message.duplicate_keys:
                 new_keys[digest] = sequence, message.enqueued_at or now
         admitted.append(message)
         replies.append(SendReply(sequence))
@@ -107,12 +109,12 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
             new_message.deliveries if most is None else min(new_message.deliveries, most - 1)
         )
     if new_message.keys or settings.duplicate_window_ms:
-        message.keys = _keys(state, new_message)
+        message.duplicate_keys = _duplicate_keys(state, new_message)
     return message
 
 
-def _keys(state: QueueState, new_message: NewMessage) -> list[tuple[bytes, int]]:
-    epoch = state.totals.key_epoch
+def _duplicate_keys(state: QueueState, new_message: NewMessage) -> list[tuple[bytes, int]]:
+    epoch = state.totals.duplicate_epoch
     keys = [
         (name_digest(f"key {epoch}", key), max(0, min(window, LONGEST_MS)))
         for key, window in new_message.keys
@@ -130,7 +132,7 @@ def _original(
     now: int,
 ) -> int:
     """The sequence number of the message that this one repeats, or zero."""
-    for index, (digest, window) in enumerate(message.keys):
+    for index, (digest, window) in enumerate(message.duplicate_keys):
         if digest in batch:
             sequence, enqueued_at = batch[digest]
         elif known := state.duplicate_keys.get(digest):
@@ -139,7 +141,7 @@ def _original(
                 continue
         else:
             continue
-        # Two relayed messages that share an id may arrive together though sent far apart.
+        # Migrated messages with one id are duplicates only if they were first sent close together.
         by_id = index == own_keys and message.enqueued_at
         if not by_id or abs(message.enqueued_at - enqueued_at) < window:
             return sequence
@@ -164,13 +166,14 @@ def _check_room(state: QueueState, admitted: list[ev.SentMessage], new_keys: int
         check_session_room(state, [message.session or "" for message in admitted])
     if (excess := min(new_keys, state.duplicate_keys.count + new_keys - MAX_DUPLICATE_KEYS)) > 0:
         oldest = islice(state.duplicate_expiry.scan(), excess)
-        if sum(int.from_bytes(record[:8]) <= now for record in oldest) < excess:
+        if sum(deadline_of(record) <= now for record in oldest) < excess:
             raise QueueFull(
                 f"the queue remembers {MAX_DUPLICATE_KEYS:,} ids for duplicate detection, "
                 "which is the limit; shorten its duplicate_window"
             )
 
 
+@decides(CancelScheduled)
 def cancel_scheduled(
     state: QueueState, command: CancelScheduled, now: int, actor: Actor
 ) -> Decision[None]:

@@ -27,15 +27,17 @@ from queue_runtime_broker.core.decisions.guards import (
     locked_in_session,
     token_seed,
 )
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.settings import MAX_SESSIONS
-from queue_runtime_broker.core.state.queue_state import UNLOCKED, QueueState
-from queue_runtime_broker.core.state.records import LOCKED, Outcome
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import LOCKED, QUEUED_SESSION, UNLOCKED, Outcome
 from queue_runtime_broker.core.tokens import lock_digest, session_hash, session_token
 
 _MESSAGES_COUNTED = 1_000
 
 
+@decides(AcceptSession)
 def accept(
     state: QueueState, command: AcceptSession, now: int, actor: Actor
 ) -> Decision[HeldSession | None]:
@@ -44,16 +46,16 @@ def accept(
         raise InvalidArgument("this queue has no sessions: receive from it directly")
     session_id = command.session_id
     if session_id is None:
-        turn = state.session_queue.first(UNLOCKED)
-        if turn is None:
+        record = state.session_queue.first(UNLOCKED)
+        if record is None:
             return Decision([], None)
-        session_id = state.sessions.values[turn[9:]].id
+        session_id = state.sessions.values[record[QUEUED_SESSION]].id
     else:
-        key = session_hash(validation.text("session_id", session_id, limits.MAX_ID_LENGTH))
-        session = state.sessions.get(key)
+        subqueue = session_hash(validation.text("session_id", session_id, limits.MAX_ID_LENGTH))
+        session = state.sessions.get(subqueue)
         if session is None:
             check_session_room(state, [session_id])
-        elif session.lock or state.ready_index.first(key + bytes((LOCKED,))):
+        elif session.lock or state.ready_index.first(subqueue + bytes((LOCKED,))):
             return Decision([], None)
     token, until = session_token(token_seed(command, actor)), lock_end(state, None, now)
     accepted = ev.SessionAccepted(session_id, lock_digest(token), until)
@@ -63,7 +65,7 @@ def accept(
 def accept_again(
     state: QueueState, command: AcceptSession, now: int, outcome: Outcome
 ) -> Decision[HeldSession | None] | None:
-    """The first reply with its lock restarted, or None if the lock has ended."""
+    """Repeat the first reply and restart its lock. Return None if the lock has ended."""
     token = session_token(token_seed(command, Actor(salt=outcome.salt)))
     held = SessionLock(outcome.session or "", token)
     try:
@@ -73,19 +75,21 @@ def accept_again(
     return Decision(renewal.events, HeldSession(held, renewal.reply))
 
 
+@decides(RenewSession)
 def renew(state: QueueState, command: RenewSession, now: int, actor: Actor) -> Decision[int]:
     _, session = held_session(state, command.session)
     until = lock_end(state, None, now)
     return Decision([ev.SessionRenewed(session.id, until)], until)
 
 
+@decides(CloseSession)
 def close(state: QueueState, command: CloseSession, now: int, actor: Actor) -> Decision[None]:
     try:
-        key, session = held_session(state, command.session)
+        subqueue, session = held_session(state, command.session)
     except SessionLockLost:
         return Decision([], None)
     events: list[ev.Event] = []
-    if unsettled := locked_in_session(state, key):
+    if unsettled := locked_in_session(state, subqueue):
         sequences = [entry.sequence for entry in unsettled]
         if command.failed:
             events += with_dead_lettering(state, unsettled, ev.Abandoned(sequences))
@@ -94,6 +98,7 @@ def close(state: QueueState, command: CloseSession, now: int, actor: Actor) -> D
     return Decision([*events, ev.SessionClosed(session.id)], None)
 
 
+@decides(SetSessionState)
 def set_state(
     state: QueueState, command: SetSessionState, now: int, actor: Actor
 ) -> Decision[None]:
@@ -114,6 +119,7 @@ def set_state(
     return Decision([ev.SessionStateSet(session.id, number, size)], None, [write])
 
 
+@decides(FindSessionState)
 def find_state(
     state: QueueState, command: FindSessionState, now: int, actor: Actor
 ) -> Decision[int]:
@@ -123,21 +129,22 @@ def find_state(
     return Decision([], session.state_number if session else 0)
 
 
+@decides(ListSessions)
 def list_sessions(
     state: QueueState, command: ListSessions, now: int, actor: Actor
 ) -> Decision[list[SessionInfo]]:
     limit = validation.whole_number("limit", command.limit, 1, limits.MAX_BATCH_MESSAGES)
     skip = validation.whole_number("skip", command.skip, 0, MAX_SESSIONS)
     start = b"" if command.after is None else session_hash(command.after) + b"\0"
-    keys = list(islice(state.session_index.scan(start=start), skip, skip + limit))
-    return Decision([], [describe_session(state, key) for key in keys])
+    subqueues = list(islice(state.session_index.scan(start=start), skip, skip + limit))
+    return Decision([], [describe_session(state, subqueue) for subqueue in subqueues])
 
 
-def describe_session(state: QueueState, key: bytes) -> SessionInfo:
-    session = state.sessions.values[key]
+def describe_session(state: QueueState, subqueue: bytes) -> SessionInfo:
+    session = state.sessions.values[subqueue]
     return SessionInfo(
         session.id,
-        messages=len(list(islice(state.session_messages.scan(key), _MESSAGES_COUNTED))),
+        messages=len(list(islice(state.session_messages.scan(subqueue), _MESSAGES_COUNTED))),
         holder=session.holder if session.lock else None,
         locked_until=session.locked_until,
         state_size=session.state_size if session.state_number else None,

@@ -16,12 +16,14 @@ from queue_runtime_broker.core.commands import (
     Settle,
 )
 from queue_runtime_broker.core.decisions.guards import LONGEST_MS, check_batch, lock_end
+from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.settings import MAX_AMENDMENTS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import LOCKED, MAX_DELIVERIES_REASON, Entry
 from queue_runtime_broker.core.tokens import lock_digest, sequence_of
 
 
+@decides(Settle)
 def settle(state: QueueState, command: Settle, now: int, actor: Actor) -> Decision[None]:
     entries = _locked_by(state, command.tokens, command.late)
     sequences = [entry.sequence for entry in entries]
@@ -44,6 +46,7 @@ def settle(state: QueueState, command: Settle, now: int, actor: Actor) -> Decisi
     return decision
 
 
+@decides(Consume)
 def consume(state: QueueState, command: Consume, now: int, actor: Actor) -> Decision[None]:
     entries = _locked_by(state, command.tokens, late=False)
     return Decision([ev.Removed([entry.sequence for entry in entries], "consumed")], None)
@@ -52,12 +55,12 @@ def consume(state: QueueState, command: Consume, now: int, actor: Actor) -> Deci
 def with_dead_lettering(
     state: QueueState, entries: Sequence[Entry], failure: ev.Event
 ) -> list[ev.Event]:
-    """`failure`, and the dead-lettering of the messages whose last delivery that was."""
+    """Return `failure`, and an event that dead-letters the messages that are out of deliveries."""
     most = state.settings.max_delivery_count
     if most is None or state.settings.dead_letter_on_receive:
         return [failure]
-    spent = [entry.sequence for entry in entries if entry.deliveries >= most and not entry.dead]
-    return [failure, ev.DeadLettered(spent, MAX_DELIVERIES_REASON)] if spent else [failure]
+    exhausted = [entry.sequence for entry in entries if entry.deliveries >= most and not entry.dead]
+    return [failure, ev.DeadLettered(exhausted, MAX_DELIVERIES_REASON)] if exhausted else [failure]
 
 
 def dead_letter(entries: Sequence[Entry], note: Amendment | None) -> Decision[None]:
@@ -81,6 +84,7 @@ def _amend(entries: Sequence[Entry], note: Amendment | None) -> Decision[None]:
     return Decision([ev.Amended([entry.sequence for entry in entries])], None, writes)
 
 
+@decides(Renew)
 def renew(state: QueueState, command: Renew, now: int, actor: Actor) -> Decision[int]:
     entries = _locked_by(state, command.tokens, command.late)
     until = lock_end(state, command.lock_ms, now)

@@ -1,4 +1,4 @@
-"""One queue's state, and the upkeep of its indexes. Only `evolve` calls what changes it."""
+"""One queue's state and its indexes. Only `evolve` calls the methods that change it."""
 
 from copy import copy
 from itertools import starmap
@@ -18,24 +18,27 @@ from queue_runtime_broker.core.state.records import (
     MESSAGE_DEADLINE,
     MESSAGE_TIMER,
     NUMBER,
+    PARTLY_LOCKED,
+    QUEUED_AVAILABILITY,
     READY,
+    READY_RANK,
     READY_RECORD,
     SESSION_TIMER,
     TIMER,
+    UNLOCKED,
     Entry,
     Outcome,
     Reason,
     Session,
     Totals,
+    deadline_of,
 )
 from queue_runtime_broker.core.state.table import Journal, Map, Table
 
-PARTLY_LOCKED = b"\0"
-UNLOCKED = b"\1"
 _NEVER = 2**64
 
 _pack_number = NUMBER.pack
-_pack_line = READY_RECORD.pack
+_pack_ready = READY_RECORD.pack
 _pack_timer = MESSAGE_DEADLINE.pack
 _pack_entry = ENTRY.pack
 _unpack_entry = ENTRY.unpack
@@ -52,16 +55,16 @@ class QueueState:
         self.messages = Table(ENTRY.size, 8, journal)
         self.dead = Table(ENTRY.size, 8, journal)
         self.ready_index = Table(READY_RECORD.size, READY_RECORD.size, journal)
-        """Ready messages of every lane, and a session's locked and delayed ones too."""
+        """The ready messages of every subqueue, and each session's locked and delayed ones."""
         self.timers = Table(TIMER.size, TIMER.size, journal)
 
         self.sessions: Map[bytes, Session] = Map(journal)
         self.session_index = Table(12, 12, journal)
         """Sessions with a holder, state, or messages other than dead letters."""
         self.session_messages = Table(20, 20, journal)
-        """Session key, sequence number."""
+        """The messages of each session, in any status."""
         self.session_queue = Table(21, 21, journal)
-        """Sessions with a message to give: `PARTLY_LOCKED` or `UNLOCKED`, turn number, key."""
+        """The sessions that have a message to deliver and no holder, in the order of service."""
 
         self.duplicate_keys = Table(DUPLICATE_RECORD.size, 16, journal)
         self.duplicate_expiry = Table(24, 24, journal)
@@ -113,13 +116,13 @@ class QueueState:
         self.settings, self.totals = self._saved
 
     def find(self, sequence: int) -> Entry | None:
-        """A private copy of the message's entry."""
+        """Return a copy of the message's entry, which the caller may change."""
         key = _pack_number(sequence)
         record = self.messages.get(key) or self.dead.get(key)
         return None if record is None else Entry(*_unpack_entry(record))
 
     def entries(self, sequences: list[int], *, remove: bool = False) -> list[Entry]:
-        """Private copies of the entries that exist, in the order of these distinct numbers."""
+        """Return copies of the entries that exist, in the order of these distinct numbers."""
         keys = list(map(_pack_number, sequences))
         records = self.messages.select(keys, remove=remove)
         if len(records) < len(keys):
@@ -134,7 +137,7 @@ class QueueState:
 
     def next_deadline(self) -> int | None:
         timer = self.timers.first()
-        return None if timer is None else int.from_bytes(timer[:8])
+        return None if timer is None else deadline_of(timer)
 
     def is_overdue(self, now: int) -> bool:
         """Whether some deadline has lapsed and is not applied yet."""
@@ -142,18 +145,18 @@ class QueueState:
         return deadline is not None and deadline <= now
 
     def first_rank(self, subqueue: bytes, status: int) -> int:
-        """The rank of the lane's first message with that status, or more than any rank."""
-        line = self.ready_index.first(subqueue + bytes((status,)))
-        return _NEVER if line is None else int.from_bytes(line[13:21])
+        """The rank of the subqueue's first message with that status, or more than any rank."""
+        record = self.ready_index.first(subqueue + bytes((status,)))
+        return _NEVER if record is None else int.from_bytes(record[READY_RANK])
 
     def remove_entries(self, sequences: list[int]) -> list[Entry]:
-        """Take messages out of the tables, to be changed and placed again, or counted out."""
+        """Take messages out of the tables. Unless they are gone, insert them again once changed."""
         entries = self.entries(sequences, remove=True)
         if len(entries) != len(sequences):
             raise LookupError(f"not all of the messages {sequences} are in the queue")
-        lines, timers = self._index(entries, -1)
-        if lines:
-            self.ready_index.select(lines, remove=True)
+        ready, timers = self._index(entries, -1)
+        if ready:
+            self.ready_index.select(ready, remove=True)
         if timers:
             self.timers.select(timers, remove=True)
         return entries
@@ -163,33 +166,33 @@ class QueueState:
         dead: list[bytes] = []
         for entry in entries:
             (dead if entry.dead else live).append(_pack_entry(*astuple(entry)))
-        lines, timers = self._index(entries, 1)
+        ready, timers = self._index(entries, 1)
         if live:
             self.messages.add(live)
         if dead:
             self.dead.add(dead)
-        if lines:
-            self.ready_index.add(lines)
+        if ready:
+            self.ready_index.add(ready)
         if timers:
             self.timers.add(timers)
 
     def _index(self, entries: list[Entry], change: int) -> tuple[list[bytes], list[bytes]]:
-        """Count the entries by status, and give their records for `lines` and `timers`."""
-        statuses, lines, timers = self.totals.statuses, [], []
+        """Count the entries by status, and return their ready and timer records."""
+        statuses, ready, timers = self.totals.statuses, [], []
         for entry in entries:
             status, deadline = entry.status, entry.due
             if entry.dead:
                 if status == READY:
-                    lines.append(_pack_line(DEAD_SUBQUEUE, READY, entry.rank, entry.sequence))
+                    ready.append(_pack_ready(DEAD_SUBQUEUE, READY, entry.rank, entry.sequence))
             else:
                 statuses[status] += change
                 if status == READY or (status <= DELAYED and entry.session != MAIN_SUBQUEUE):
-                    lines.append(_pack_line(entry.session, status, entry.rank, entry.sequence))
+                    ready.append(_pack_ready(entry.session, status, entry.rank, entry.sequence))
                 if entry.ttl and status != LOCKED:
                     deadline = min(deadline or _NEVER, entry.enqueued_at + entry.ttl)
             if deadline:
                 timers.append(_pack_timer(deadline, MESSAGE_TIMER, entry.sequence))
-        return lines, timers
+        return ready, timers
 
     def update_totals(self, entries: list[Entry], change: int) -> None:
         """Note that messages arrive (1) or leave (-1), as live messages or as dead letters."""
@@ -214,44 +217,46 @@ class QueueState:
             dead_letters = session.dead_letters + change
             self.sessions.put(entry.session, replace(session, dead_letters=dead_letters))
 
-    def put_session(self, key: bytes, session: Session | None) -> None:
-        before = self.sessions.get(key) or _NO_SESSION
+    def put_session(self, subqueue: bytes, session: Session | None) -> None:
+        before = self.sessions.get(subqueue) or _NO_SESSION
         after = session or _NO_SESSION
-        self.sessions.put(key, session)
+        self.sessions.put(subqueue, session)
         if before.locked_until != after.locked_until:
             if before.locked_until:
-                self.timers.put(TIMER.pack(before.locked_until, SESSION_TIMER, key), None)
+                self.timers.put(TIMER.pack(before.locked_until, SESSION_TIMER, subqueue), None)
             if after.locked_until:
-                self.timers.add([TIMER.pack(after.locked_until, SESSION_TIMER, key)])
-        if before.turn != after.turn:
-            if before.turn:
-                self.session_queue.put(before.turn, None)
-            if after.turn:
-                self.session_queue.add([after.turn])
+                self.timers.add([TIMER.pack(after.locked_until, SESSION_TIMER, subqueue)])
+        if before.queue_record != after.queue_record:
+            if before.queue_record:
+                self.session_queue.put(before.queue_record, None)
+            if after.queue_record:
+                self.session_queue.add([after.queue_record])
 
-    def reindex_session(self, key: bytes) -> None:
-        """After a change to a session or its messages: line it up, stand it down or forget it."""
-        session = self.sessions.get(key)
+    def reindex_session(self, subqueue: bytes) -> None:
+        """After a change, add the session to `session_queue`, remove it from there, or delete it
+        if it is empty. A session whose availability changes goes to the back."""
+        session = self.sessions.get(subqueue)
         if session is None:
             return
-        standing = b"" if session.lock else self._standing(key)
-        exists = bool(
-            session.lock or standing or session.state_number or self.session_messages.first(key)
-        )
-        if exists != (self.session_index.get(key) is not None):
-            self.session_index.put(key, key if exists else None)
+        availability = b"" if session.lock else self._availability(subqueue)
+        in_use = session.lock or availability or session.state_number
+        exists = bool(in_use or self.session_messages.first(subqueue))
+        if exists != (self.session_index.get(subqueue) is not None):
+            self.session_index.put(subqueue, subqueue if exists else None)
         if not exists and not session.dead_letters:
-            self.put_session(key, None)
-        elif standing != session.turn[:1]:
-            turn = standing and standing + _pack_number(self.totals.next_turn) + key
-            self.totals.next_turn += 1
-            self.put_session(key, replace(session, turn=turn))
+            self.put_session(subqueue, None)
+        elif availability != session.queue_record[QUEUED_AVAILABILITY]:
+            rank = _pack_number(self.totals.next_session_rank)
+            record = availability and availability + rank + subqueue
+            self.totals.next_session_rank += 1
+            self.put_session(subqueue, replace(session, queue_record=record))
 
-    def _standing(self, key: bytes) -> bytes:
-        ready = self.first_rank(key, READY)
-        if ready == _NEVER or self.first_rank(key, DELAYED) < ready:
+    def _availability(self, subqueue: bytes) -> bytes:
+        """Empty if the session's next message cannot be delivered now."""
+        ready = self.first_rank(subqueue, READY)
+        if ready == _NEVER or self.first_rank(subqueue, DELAYED) < ready:
             return b""
-        locked = self.first_rank(key, LOCKED)
+        locked = self.first_rank(subqueue, LOCKED)
         if locked == _NEVER:
             return UNLOCKED
         return PARTLY_LOCKED if ready < locked else b""

@@ -1,20 +1,21 @@
-"""What a state remembers of a message, a session and an answered request."""
+"""The records that a queue's state is made of. Snapshots store them field by field, in order."""
 
 from struct import Struct as Layout
 from typing import Final
 
 from msgspec import Struct
 
-# Plain integers, as they are packed into records and compared for every message.
+# A message's status. These are plain integers because they are packed into every record.
 READY: Final = 0
 LOCKED: Final = 1
 DELAYED: Final = 2
-"""Abandoned with a delay. It keeps its place, and holds the rest of its session back."""
+"""Abandoned with a delay. The message keeps its rank, and blocks the later ones of its session."""
 SCHEDULED: Final = 3
-"""Not yet due. It takes its place in line when it is."""
+"""Not yet due. The message gets its rank when it is."""
 DEFERRED: Final = 4
 
-# A lane is a line of messages: a session's key, or one of these two.
+# A subqueue is a sequence of messages that are delivered in order. Each session is one, named by
+# the hash of its id. These are the other two.
 MAIN_SUBQUEUE: Final = bytes(12)
 DEAD_SUBQUEUE: Final = b"\xff" * 12
 
@@ -22,18 +23,48 @@ MAX_DELIVERIES_REASON: Final = "MaxDeliveryCountExceeded"
 EXPIRED_REASON: Final = "TTLExpiredException"
 BUILT_IN_REASONS: Final = {MAX_DELIVERIES_REASON: 1, EXPIRED_REASON: 2}
 
-ENTRY = Layout(">QQ12sB???BIHIQQQQQ?")
-READY_RECORD = Layout(">12sBQQ")
-"""Lane, status, rank, sequence number."""
-TIMER = Layout(">QB12s")
-"""Deadline, kind, and a session key, or for a message:"""
-MESSAGE_DEADLINE = Layout(">QBQ4x")
-DUPLICATE_RECORD = Layout(">16sQQQ")
-"""Duplicate detection: digest, end of its window, and the first send's number and enqueue time."""
+# The layouts of the tables' records. Integers are big-endian, so records sort by their fields from
+# left to right. Each slice names a field, which is faster to cut out than to unpack.
+
 NUMBER = Layout(">Q")
 
+ENTRY = Layout(">QQ12sB???BIHIQQQQQ?")
+"""The fields of `Entry`."""
+
+READY_RECORD = Layout(">12sBQQ")
+"""Subqueue, status, rank, sequence number."""
+READY_RANK: Final = slice(13, 21)
+READY_SEQUENCE: Final = slice(21, None)
+READY_POSITION: Final = slice(13, None)
+
+TIMER = Layout(">QB12s")
+"""Deadline, kind, and subject: a session's hash, or a sequence number and padding."""
+MESSAGE_DEADLINE = Layout(">QBQ4x")
 MESSAGE_TIMER: Final = 0
 SESSION_TIMER: Final = 1
+
+# A record of `session_messages` is a session's hash and a sequence number.
+MEMBER_SEQUENCE: Final = slice(12, None)
+
+# A record of `session_queue` is an availability, a rank and a session's hash.
+PARTLY_LOCKED: Final = b"\0"
+"""The session's next message is ready, but a grouped receive has locked later ones."""
+UNLOCKED: Final = b"\1"
+QUEUED_AVAILABILITY: Final = slice(0, 1)
+QUEUED_SESSION: Final = slice(9, None)
+
+DUPLICATE_RECORD = Layout(">16sQQQ")
+"""A duplicate key's digest, the end of its window, and the first send's number and enqueue time."""
+DUPLICATE_DIGEST: Final = slice(0, 16)
+DUPLICATE_WINDOW_END: Final = slice(16, 24)
+
+# A record of an expiry table is a deadline and the digest or slot that lapses then.
+EXPIRY_SUBJECT: Final = slice(8, None)
+
+
+def deadline_of(record: bytes) -> int:
+    """The time with which a timer or a record of an expiry table starts."""
+    return int.from_bytes(record[:8])
 
 
 class Entry(Struct, gc=False):
@@ -41,19 +72,21 @@ class Entry(Struct, gc=False):
 
     sequence: int
     rank: int
-    """Its place in line."""
+    """Messages are delivered in the order of their ranks."""
     session: bytes
+    """Its session's hash, or `MAIN_SUBQUEUE`."""
     status: int
     dead: bool
     deferred: bool
-    """An unlock takes it back to `DEFERRED`."""
+    """When its lock ends it becomes `DEFERRED` again."""
     explained: bool
-    """Its dead-letter reason and description are in its latest amendment that has any."""
+    """An amendment holds its dead-letter reason and description."""
     reason: int
-    """A key of `QueueState.reasons`."""
+    """The code of its dead-letter reason in `QueueState.reasons`."""
     deliveries: int
-    """Those used up, and the current one if it is locked."""
+    """How often it has been delivered, counting the current delivery if it is locked."""
     revisions: int
+    """How many amendments it has."""
     size: int
     enqueued_at: int
     ttl: int
@@ -74,13 +107,14 @@ class Session(Struct, frozen=True, gc=False, array_like=True):
     lock: int = 0
     locked_until: int = 0
     holder: str = ""
-    turn: bytes = b""
-    """Its record in `QueueState.turns`, while it has a message to give."""
+    queue_record: bytes = b""
+    """Its record in `QueueState.session_queue`, while it has a message to deliver."""
     state_number: int = 0
+    """The negative number under which its state is stored among the bodies, or zero."""
     state_size: int = 0
     state_set_at: int = 0
     dead_letters: int = 0
-    """While it has any it is remembered, so that a redrive finds its id."""
+    """A session with dead letters is remembered, so that a redrive can find its id."""
 
 
 class Outcome(Struct, frozen=True, gc=False, array_like=True):
@@ -89,6 +123,7 @@ class Outcome(Struct, frozen=True, gc=False, array_like=True):
     number: int
     until: int
     values: tuple[int, ...]
+    """The sequence numbers that were sent or received. A duplicate's is negative."""
     salt: bytes
     session: str | None
     repeated: bool = False
@@ -104,9 +139,9 @@ class Totals(Struct, array_like=True):
 
     next_sequence: int = 1
     next_rank: int = 1
-    next_turn: int = 1
+    next_session_rank: int = 1
     next_state_number: int = -1
-    key_epoch: int = 0
+    duplicate_epoch: int = 0
     statuses: list[int] = []
     size: int = 0
     sent: int = 0

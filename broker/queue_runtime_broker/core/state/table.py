@@ -8,7 +8,7 @@ from struct import Struct
 from typing import Any, Generic, TypeVar
 
 _CHUNK_RECORDS = 128
-"""Snapshots hold chunks as they are, so this may never shrink."""
+"""Snapshots hold chunks as they are, so this number must never be lowered."""
 _OPEN_CHUNKS = 64
 _TOUCHES_TO_OPEN = 4
 _SCAN_STEP = 32
@@ -18,7 +18,7 @@ V = TypeVar("V")
 
 
 Journal = list[tuple[Callable[[Any, Any], object], Any, Any]]
-"""Calls that undo changes, to be made last first. Those calls may add entries of their own."""
+"""Calls that undo changes, to be made in reverse order. They may add entries of their own."""
 
 
 @cache
