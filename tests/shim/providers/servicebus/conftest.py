@@ -70,10 +70,10 @@ class Bus:
         return summary(self.server, queue.name)
 
     async def relay(self, queue, *pairs):
-        link = queue._link
+        connection = queue._connection
         messages, relays = zip(*pairs, strict=True)
-        with link.requests.borrow() as request:
-            return await (await link.unsealed()).send(queue.name, messages, request, relays)
+        with connection.requests.borrow() as request:
+            return await (await connection.unsealed()).send(queue.name, messages, request, relays)
 
     async def provider(self, client=None):
         return (await connection_of(client or self.client).unsealed()).inner

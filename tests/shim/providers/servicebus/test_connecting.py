@@ -229,7 +229,7 @@ async def test_one_right_each_is_enough_for_a_producer_and_a_worker(bus, session
     sender, listener = await bus.seen_by(queue, SENDER), await bus.seen_by(queue, LISTENER)
     await sender.send_batch(in_session("s", "a", "b"))
     await sender.cancel_scheduled(await sender.send(qr.Message("c", session_id="s", delay=60)))
-    await (await bus.provider(qr.Client(sender._link))).ping()
+    await (await bus.provider(qr.Client(sender._connection))).ping()
     for refused in (sender.peek, sender.stats, lambda: listener.send(*in_session("s", "x"))):
         with pytest.raises(qr.Unauthorized):
             await refused()
