@@ -10,13 +10,10 @@ QueueError
         InvalidArgument, Unauthorized, Unsupported, BatchFailed, StorageError ── DataDamaged
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from queue_runtime._model.messages import SendResult
+from queue_runtime._model.send_result import SendResult
 
 
 class QueueError(Exception):
@@ -96,11 +93,11 @@ class CredentialsExpired(Unauthorized, TransientError):
 
 
 class Unsupported(PermanentError):
-    """The provider cannot do this. The message names the way out."""
+    """The provider cannot do this. The message says what to do instead."""
 
 
 class StorageError(PermanentError):
-    """The database cannot be used: it refuses us, is not ours, or is newer than this release."""
+    """The database cannot be used: it refuses access, is not a broker's, or is too new."""
 
 
 class DataDamaged(StorageError):

@@ -1,6 +1,6 @@
 """Whether a body goes into JSON as text or as base64.
 
-Large bodies are read in slices, so that a thread that does this often lets others run.
+Large bodies are read in slices, so that the thread that reads them gives up the GIL often.
 """
 
 import base64
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 ALWAYS_TEXT_BYTES = 64 * 1024
 JSON_CONTROLS = bytes(set(range(0x20)) - set(b"\b\t\n\f\r"))
-"""The bytes on which JSON spends six."""
+"""The control characters that JSON writes as a six-byte escape."""
 
-# A multiple of 3, so that the base64 of the slices is that of the whole.
+# A multiple of 3, so that the slices can be encoded as base64 one by one.
 _SLICE_BYTES = 3 * 64 * 1024
 
 

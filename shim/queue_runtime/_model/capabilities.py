@@ -68,7 +68,7 @@ class Capabilities(Mapping[str, Support]):
         return self[feature] is not Support.UNSUPPORTED
 
     def require(self, feature: str) -> None:
-        """Raise `Unsupported`, naming the way out, unless the feature works."""
+        """Unless the feature works, raise `Unsupported` with what to do instead."""
         if not self.supports(feature):
             raise Unsupported(f"{self.provider} cannot do {feature}: {self.notes[feature]}")
 

@@ -1,4 +1,4 @@
-"""Time, behind a seam so that tests can move it.
+"""Clocks. Tests inject one that they can move.
 
 A clock governs what is stored: locks, TTLs, schedules and windows. How long a call waits
 (`wait=`, timeouts) is always the event loop's time.

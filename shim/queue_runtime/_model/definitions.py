@@ -1,4 +1,4 @@
-"""What a queue is, and how full it is."""
+"""A queue's name, settings and message counts."""
 
 import re
 from dataclasses import dataclass, fields
@@ -55,36 +55,36 @@ class QueueDefinition:
         max_messages: int = limits.DEFAULT_QUEUE_MESSAGES,
         max_bytes: int | None = None,
     ) -> None:
-        def keep(field: str, value: object) -> None:
+        def set_field(field: str, value: object) -> None:
             object.__setattr__(self, field, value)
 
-        def keep_duration(field: str, value: object, most: float, *, optional: bool) -> None:
+        def set_duration(field: str, value: object, most: float, *, optional: bool) -> None:
             unset = optional and value is None
-            keep(
+            set_field(
                 field,
                 None if unset else round(validation.seconds(field, value, MILLISECOND, most), 3),
             )
 
-        def keep_count(field: str, value: object, most: int, *, optional: bool) -> None:
+        def set_count(field: str, value: object, most: int, *, optional: bool) -> None:
             unset = optional and value is None
-            keep(field, None if unset else validation.whole_number(field, value, 1, most))
+            set_field(field, None if unset else validation.whole_number(field, value, 1, most))
 
-        keep("name", checked_queue_name(name))
-        keep("sessions", validation.flag("sessions", sessions))
-        keep(
+        set_field("name", checked_queue_name(name))
+        set_field("sessions", validation.flag("sessions", sessions))
+        set_field(
             "dead_letter_on_expiry", validation.flag("dead_letter_on_expiry", dead_letter_on_expiry)
         )
-        keep_duration("lock_duration", lock_duration, limits.MAX_LOCK_SECONDS, optional=False)
-        keep_duration("ttl", ttl, limits.MAX_DURATION_SECONDS, optional=True)
-        keep_duration(
+        set_duration("lock_duration", lock_duration, limits.MAX_LOCK_SECONDS, optional=False)
+        set_duration("ttl", ttl, limits.MAX_DURATION_SECONDS, optional=True)
+        set_duration(
             "duplicate_window", duplicate_window, limits.MAX_DUPLICATE_WINDOW_SECONDS, optional=True
         )
-        keep_count(
+        set_count(
             "max_delivery_count", max_delivery_count, limits.MAX_DELIVERY_COUNT, optional=True
         )
-        keep_count("max_message_bytes", max_message_bytes, limits.MAX_MESSAGE_BYTES, optional=False)
-        keep_count("max_messages", max_messages, 2**40, optional=False)
-        keep_count("max_bytes", max_bytes, 2**62, optional=True)
+        set_count("max_message_bytes", max_message_bytes, limits.MAX_MESSAGE_BYTES, optional=False)
+        set_count("max_messages", max_messages, 2**40, optional=False)
+        set_count("max_bytes", max_bytes, 2**62, optional=True)
 
 
 def differences_from(wanted: QueueDefinition, existing: QueueDefinition) -> str:

@@ -13,6 +13,7 @@ from queue_runtime._model import properties as typed
 from queue_runtime._model import validation
 from queue_runtime._model.limits import MAX_ID_LENGTH, MAX_LABEL_LENGTH
 from queue_runtime._model.properties import Properties, PropertyValue
+from queue_runtime._model.send_result import SendResult as SendResult
 from queue_runtime._model.validation import Duration
 from queue_runtime.errors import InvalidArgument
 
@@ -117,7 +118,7 @@ _LABEL_LIMITS = {
 def carried_message(
     body: bytes, *, properties: Mapping[str, PropertyValue] | None = None, **fields: Any
 ) -> Message:
-    """`Message(…)` for one that a queue has accepted before, perhaps through another protocol.
+    """Rebuild a message that a queue has accepted before, perhaps through another protocol.
 
     Its labels and property names may be any text. `carried_size` bounds them instead.
     """
@@ -132,7 +133,7 @@ def carried_message(
 
 
 def carried_size(message: Message) -> int:
-    """The body and properties, and as much of each label as is beyond its usual limit."""
+    """The size of the body and the properties, plus what each label has beyond its limit."""
     excess = (len(getattr(message, name) or "") - most for name, most in _LABEL_LIMITS.items())
     return len(message.body) + typed.size_of(message.properties) + sum(max(0, n) for n in excess)
 
@@ -171,15 +172,6 @@ class ReceivedMessage(Message):
     def json(self) -> Any:
         """The body parsed as JSON."""
         return json.loads(self.body)
-
-
-@dataclass(slots=True)
-class SendResult:
-    """What a send did. Fields that the provider cannot know are None."""
-
-    message_id: str
-    sequence_number: int | None = None
-    duplicate: bool | None = None
 
 
 class _MessageIds:

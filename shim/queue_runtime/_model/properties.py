@@ -35,8 +35,10 @@ def checked(properties: Mapping[str, PropertyValue]) -> Properties:
 
 
 def carried(properties: Mapping[str, PropertyValue]) -> Properties:
-    """`checked` for a stored message, to which other protocols may have given more properties
-    than this client can, or other names."""
+    """Like `checked`, for a message that a queue has accepted before.
+
+    Other protocols allow more properties and longer names, so those limits do not apply.
+    """
     for name in properties:
         validation.utf8("a property name", name)
     return {name: _checked_value(f"property {name[:100]!r}", v) for name, v in properties.items()}
@@ -107,14 +109,14 @@ def _value_from_json(name: str, value: Any) -> Any:
         return value
     try:
         match value:
-            case {"type": "bytes", "value": str(spelled)}:
-                return base64.b64decode(spelled, validate=True)
-            case {"type": "uuid", "value": str(spelled)}:
-                return UUID(spelled)
-            case {"type": "datetime", "value": str(spelled)}:
-                return datetime.fromisoformat(spelled)
-            case {"type": "float", "value": str(spelled)}:
-                return float(spelled)
+            case {"type": "bytes", "value": str(text)}:
+                return base64.b64decode(text, validate=True)
+            case {"type": "uuid", "value": str(text)}:
+                return UUID(text)
+            case {"type": "datetime", "value": str(text)}:
+                return datetime.fromisoformat(text)
+            case {"type": "float", "value": str(text)}:
+                return float(text)
     except ValueError:
         raise InvalidArgument(f"property {name!r} is not a valid {value['type']}") from None
     raise InvalidArgument(

@@ -11,7 +11,7 @@ from queue_runtime._model.clock import Clock, SystemClock
 
 @runtime_checkable
 class Machine(Protocol):
-    """What an injected clock adds so that its `now` can step forwards as well as backwards."""
+    """An injected clock with its own uptime, so that a test can step `now` in either direction."""
 
     def uptime(self) -> float: ...
 
@@ -57,7 +57,7 @@ def boot_id_of(clock: Clock | None) -> str | None:
 
 
 class _ForwardOnly:
-    """On a plain injected clock, a move forwards is elapsed time and a move back is a step."""
+    """Derives an uptime from an injected clock, by counting only its moves forwards."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

@@ -1,1 +1,1 @@
-"""Reading what the machine hands over: variables, paths, text files and database URLs."""
+"""Reading environment variables, paths, text files and database URLs."""

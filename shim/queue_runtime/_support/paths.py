@@ -24,7 +24,7 @@ def absolute_path(given: str | os.PathLike[str], folder: Path | None = None) -> 
         raise InvalidArgument(
             f"{str(path)!r} is relative to the working folder, which has been deleted"
         ) from None
-    # A name that exists is taken as meant. A new one like these would put data in a wrong place.
+    # Creating a path with such a mistake would put data in the wrong place.
     for step in (path, *path.parents):
         for pattern, mistake in _MISTAKES.items():
             if re.search(pattern, step.name) and not os.path.lexists(step):
@@ -38,11 +38,11 @@ def absolute_path(given: str | os.PathLike[str], folder: Path | None = None) -> 
 def _with_home(path: Path) -> Path:
     if not str(path).startswith("~"):
         return path
-    first, *rest = path.parts
+    first, *others = path.parts
     home = Path(os.path.expanduser(first))
     # Python takes an empty HOME for the root folder.
     if home.is_absolute() and (first != "~" or os.environ.get("HOME") != ""):
-        return home.joinpath(*rest)
+        return home.joinpath(*others)
     if os.path.lexists(first):
         return path
     cause = "HOME names no folder" if first == "~" else f"there is no user {first[1:]!r}"
@@ -54,7 +54,7 @@ def sqlite_url(path: Path) -> str:
 
 
 def path_in_url(spelled: str) -> Path:
-    """The file that the path of a SQLite URL names, absolute and free of links."""
+    """The file that the path of a SQLite URL names, absolute and with symbolic links resolved."""
     path = absolute_path(unquote(spelled))
     as_typed = Path(os.path.expanduser(spelled))
     only_file = os.path.exists(as_typed) and not os.path.exists(path)

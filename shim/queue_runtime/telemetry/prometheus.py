@@ -21,7 +21,7 @@ from queue_runtime._middleware.resilience import CircuitState
 from queue_runtime.telemetry import metrics
 from queue_runtime.telemetry.metrics import Histogram, QueueMetrics
 
-_STEM = "queue_runtime_"
+_PREFIX = "queue_runtime_"
 _LABELS = ["provider", "queue"]
 
 _Queues = list[tuple[list[str], QueueMetrics]]
@@ -48,24 +48,26 @@ class ClientCollector(Collector):
             for queue, numbers in by_queue.copy().items()
         ]
         named = [(labels, numbers) for labels, numbers in queues if labels[1]]
-        yield from calls(queues, _STEM, _LABELS)
+        yield from calls(queues, _PREFIX, _LABELS)
         yield from _queue_gauges(named)
         yield from _histograms(named)
-        yield from _setbacks(queues)
+        yield from _failure_counters(queues)
         yield from _connections()
 
 
-def calls(queues: _Queues, stem: str, names: list[str]) -> Iterator[Metric]:
+def calls(queues: _Queues, prefix: str, names: list[str]) -> Iterator[Metric]:
     """The families that clients and servers have in common."""
     by_operation = [*names, "operation"]
-    sent = CounterMetricFamily(f"{stem}messages_sent", "Messages sent.", labels=names)
-    received = CounterMetricFamily(f"{stem}messages_received", "Messages received.", labels=names)
+    sent = CounterMetricFamily(f"{prefix}messages_sent", "Messages sent.", labels=names)
+    received = CounterMetricFamily(f"{prefix}messages_received", "Messages received.", labels=names)
     settled = CounterMetricFamily(
-        f"{stem}messages_settled", "Messages settled.", labels=by_operation
+        f"{prefix}messages_settled", "Messages settled.", labels=by_operation
     )
-    errors = CounterMetricFamily(f"{stem}errors", "Failed calls.", labels=[*by_operation, "error"])
+    errors = CounterMetricFamily(
+        f"{prefix}errors", "Failed calls.", labels=[*by_operation, "error"]
+    )
     durations = HistogramMetricFamily(
-        f"{stem}operation_duration_seconds", "Calls, waiting included.", labels=by_operation
+        f"{prefix}operation_duration_seconds", "Calls, waiting included.", labels=by_operation
     )
     for labels, numbers in queues:
         if labels[1]:
@@ -80,11 +82,13 @@ def calls(queues: _Queues, stem: str, names: list[str]) -> Iterator[Metric]:
     yield from (sent, received, settled, errors, durations)
 
 
-def _setbacks(queues: _Queues) -> Iterator[Metric]:
-    failed = CounterMetricFamily(f"{_STEM}messages_failed", "Handlers that raised.", labels=_LABELS)
-    lost = CounterMetricFamily(f"{_STEM}locks_lost", "Locks that workers lost.", labels=_LABELS)
+def _failure_counters(queues: _Queues) -> Iterator[Metric]:
+    failed = CounterMetricFamily(
+        f"{_PREFIX}messages_failed", "Handlers that raised.", labels=_LABELS
+    )
+    lost = CounterMetricFamily(f"{_PREFIX}locks_lost", "Locks that workers lost.", labels=_LABELS)
     retries = CounterMetricFamily(
-        f"{_STEM}retries", "Repeated attempts.", labels=[*_LABELS, "operation"]
+        f"{_PREFIX}retries", "Repeated attempts.", labels=[*_LABELS, "operation"]
     )
     for labels, numbers in queues:
         if labels[1]:
@@ -96,9 +100,9 @@ def _setbacks(queues: _Queues) -> Iterator[Metric]:
 
 
 def _queue_gauges(queues: _Queues) -> Iterator[Metric]:
-    sessions = GaugeMetricFamily(f"{_STEM}active_sessions", "Sessions held now.", labels=_LABELS)
+    sessions = GaugeMetricFamily(f"{_PREFIX}active_sessions", "Sessions held now.", labels=_LABELS)
     depth = GaugeMetricFamily(
-        f"{_STEM}queue_depth", "Messages at the last stats() call.", labels=[*_LABELS, "state"]
+        f"{_PREFIX}queue_depth", "Messages at the last stats() call.", labels=[*_LABELS, "state"]
     )
     for labels, numbers in queues:
         sessions.add_metric(labels, numbers.active_sessions)
@@ -121,7 +125,7 @@ def _histograms(queues: _Queues) -> Iterator[Metric]:
         ("processing_duration_seconds", "processing_seconds", "Time in a worker's handler."),
         ("session_duration_seconds", "session_seconds", "How long sessions were held."),
     ):
-        family = HistogramMetricFamily(_STEM + name, text, labels=_LABELS)
+        family = HistogramMetricFamily(_PREFIX + name, text, labels=_LABELS)
         for labels, numbers in queues:
             add_histogram(family, labels, getattr(numbers, field))
         yield family
@@ -129,9 +133,9 @@ def _histograms(queues: _Queues) -> Iterator[Metric]:
 
 def _connections() -> Iterator[Metric]:
     circuits = Counter((provider, c.state) for c, provider in metrics.circuits.copy().items())
-    connections = GaugeMetricFamily(f"{_STEM}connections", "Open clients.", labels=["provider"])
+    connections = GaugeMetricFamily(f"{_PREFIX}connections", "Open clients.", labels=["provider"])
     breakers = GaugeMetricFamily(
-        f"{_STEM}circuit_breakers", "Open clients by breaker state.", labels=["provider", "state"]
+        f"{_PREFIX}circuit_breakers", "Open clients by breaker state.", labels=["provider", "state"]
     )
     for provider in metrics.by_provider.copy():
         connections.add_metric([provider], sum(circuits[provider, s] for s in CircuitState))

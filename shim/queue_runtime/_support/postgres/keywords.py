@@ -26,8 +26,8 @@ _OWN = {
     *("application_name", "fallback_application_name", "channel_binding", "gssencmode"),
     *("pgbouncer", "schema", "search_path", "ssl", "sslaccept"),
 }
-# We have our own pool and timeouts, always speak UTF-8, and try hosts in their order.
-_NEEDLESS = {
+# These are ignored: the store has its own pool and timeouts, uses UTF-8, and tries hosts in order.
+_IGNORED = {
     # libpq
     *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count"),
     *("tcp_user_timeout", "client_encoding", "sslcompression", "sslsni", "load_balance_hosts"),
@@ -44,7 +44,7 @@ _NEEDLESS = {
     *("prepared_statement_cache_size", "prepare_threshold", "prepareThreshold"),
     *("uselibpqcompat", "supa", "workaround"),
 }
-KNOWN = FOR_DRIVER | _OWN | _NEEDLESS
+KNOWN = FOR_DRIVER | _OWN | _IGNORED
 _SYNONYMS = {
     "database": "dbname",
     "currentSchema": "search_path",
@@ -112,7 +112,7 @@ def _unknown_option(name: str, query: str) -> InvalidArgument:
     # With a stray ? or & in a password, the "option" is a piece of it.
     private = "@" in query or "password=" in query
     shown = "" if private else f" {name!r}"
-    near = get_close_matches(name, KNOWN - _NEEDLESS, n=1)
+    near = get_close_matches(name, KNOWN - _IGNORED, n=1)
     if private and not near:
         return _malformed()
     hint = f"; did you mean {near[0]!r}?" if near else ""
