@@ -20,13 +20,20 @@ else:
     _importing = contextlib.nullcontext()
 
 with _importing:
-    from queue_runtime_broker.frontends.amqp import codec, events, frames
+    from queue_runtime_broker.frontends.amqp import codec, frames
     from queue_runtime_broker.frontends.amqp import performatives as p
     from queue_runtime_broker.frontends.amqp import types as t
     from queue_runtime_broker.frontends.amqp.connection import Connection
     from queue_runtime_broker.frontends.amqp.errors import AmqpError
     from queue_runtime_broker.frontends.amqp.limits import Limits
-    from queue_runtime_broker.frontends.amqp.link import IncomingLink
+    from queue_runtime_broker.frontends.amqp.link import (
+        Arrived,
+        Disposed,
+        FlowChanged,
+        IncomingLink,
+        LinkEnded,
+        LinkRequested,
+    )
     from queue_runtime_broker.frontends.amqp.message import (
         AmqpMessage,
         Header,
@@ -100,22 +107,22 @@ def _answer(connection, links):
     while event := connection.next_event():
         link = event.link
         match event:
-            case events.LinkRequested() if isinstance(link, IncomingLink):
+            case LinkRequested() if isinstance(link, IncomingLink):
                 links.add(link)
                 link.accept(credit=4, max_message_bytes=200)
-            case events.LinkRequested():
+            case LinkRequested():
                 links.add(link)
                 link.close(AmqpError("no", "no")) if link.handle == 3 else link.accept()
-            case events.LinkEnded():
+            case LinkEnded():
                 links.remove(link)
-            case events.Arrived():
+            case Arrived():
                 message(event.payload or b"")
                 link.settle(event, p.Accepted())
-            case events.FlowChanged():
+            case FlowChanged():
                 for _ in range(min(link.credit, 3)):
                     link.send(b"tag", bytes(600))
                 link.finish_drain()
-            case events.Disposed():
+            case Disposed():
                 link.confirm(event, p.Accepted())
 
 

@@ -2,8 +2,8 @@
 
     SASL header -> sasl-init -> AMQP header -> open -> sessions and links -> close
 
-A peer may skip SASL. Whatever it does wrong closes the connection, with the error if the
-handshake has come far enough to carry one; nothing is raised to the owner.
+A peer may skip SASL. A protocol error closes the connection and raises nothing to the owner. The
+peer is sent the error if the handshake has come far enough to carry one.
 """
 
 import enum
@@ -13,14 +13,14 @@ from collections.abc import Callable, Mapping
 from queue_runtime_broker.frontends.amqp import errors, frames
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.events import Event
 from queue_runtime_broker.frontends.amqp.frames import Frame, FrameReader, encode_frame
 from queue_runtime_broker.frontends.amqp.limits import Limits
+from queue_runtime_broker.frontends.amqp.link import Event
 from queue_runtime_broker.frontends.amqp.session import Session
 from queue_runtime_broker.frontends.amqp.types import Array, Symbol
 
 Mechanisms = Mapping[str, Callable[[bytes], bool]]
-"""The SASL mechanisms on offer, each with its judge of the initial response."""
+"""The SASL mechanisms on offer, each with a function that checks the initial response."""
 
 
 class Phase(enum.Enum):
@@ -88,23 +88,23 @@ class Connection:
         self.output_bytes = 0
         return output
 
-    def excuse_silence(self, now: float) -> None:
-        """The owner has not been reading, so the wait so far is not the peer's doing."""
+    def reset_read_timeouts(self, now: float) -> None:
+        """Call this while reading is paused, so that the peer is not timed out for our delay."""
         self._heard_at = self._frame_began_at = now
 
     def tick(self, now: float) -> float:
         """Enforce timeouts and send heartbeats. Returns the time to call again by."""
         limits = self.limits
         deadline, condition = self._heard_at + limits.idle_seconds, errors.CONNECTION_FORCED
-        complaint = f"nothing arrived for {limits.idle_seconds:g} seconds"
+        reason = f"nothing arrived for {limits.idle_seconds:g} seconds"
         if self.phase is not Phase.OPEN:
             deadline = self._started_at + limits.stall_seconds
-            complaint = f"the connection was not opened within {limits.stall_seconds:g} seconds"
+            reason = f"the connection was not opened within {limits.stall_seconds:g} seconds"
         elif len(self._reader):
             deadline, condition = self._frame_began_at + limits.stall_seconds, errors.FRAMING_ERROR
-            complaint = f"a frame did not arrive whole within {limits.stall_seconds:g} seconds"
+            reason = f"a frame did not arrive whole within {limits.stall_seconds:g} seconds"
         if now >= deadline:
-            self.close(AmqpError(condition, complaint))
+            self.close(AmqpError(condition, reason))
         if self._heartbeat_seconds is not None:
             if now >= self._heartbeat_at:
                 self.write(frames.HEARTBEAT)
@@ -116,7 +116,7 @@ class Connection:
         if self.closed:
             return
         if self.phase is Phase.OPENING:
-            self._write_open()  # a close may only follow an open
+            self._write_open()  # AMQP allows a close only after an open.
         if self.phase in (Phase.OPENING, Phase.OPEN):
             self.write(encode_frame(0, p.Close(p.error_of(error))))
         self.phase, self.error = Phase.CLOSED, error
@@ -177,8 +177,8 @@ class Connection:
     def _on_sasl(self, init: object) -> None:
         if not isinstance(init, p.SaslInit):
             raise AmqpError(errors.ILLEGAL_STATE, "the first SASL frame must be sasl-init")
-        judge = self._mechanisms.get(init.mechanism)
-        passed = judge is not None and judge(init.initial_response or b"")
+        check = self._mechanisms.get(init.mechanism)
+        passed = check is not None and check(init.initial_response or b"")
         outcome = p.SaslOutcome(p.SASL_OK if passed else p.SASL_REFUSED)
         self.write(encode_frame(0, outcome, kind=frames.SASL_FRAME))
         if not passed:

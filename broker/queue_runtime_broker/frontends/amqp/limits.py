@@ -1,4 +1,4 @@
-"""What one connection may cost."""
+"""The limits and timeouts of one connection."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ class Limits:
     attach_bytes: int = 8 * 1024
     """The encoded size of an attach, which is kept for as long as its link."""
     partial_bytes: int = 128 * 1024 * 1024
-    """Of messages whose last frame has not arrived, on all links together."""
+    """The total size, over all links, of messages whose last frame has not arrived."""
     unsettled: int = 100_000
     """Deliveries awaiting the peer's outcome. Past this, the fullest session forgets its oldest."""
     stall_seconds: float = 30
-    """For the handshake to finish, and for any one frame to arrive whole."""
+    """The time allowed for the handshake, and for any one frame to arrive whole."""
     idle_seconds: float = 240
     pause_seconds: float = 1
     """How long a session's next messages wait for a receiver that may release earlier ones."""

@@ -1,35 +1,95 @@
-"""Links: attaching, credit, drain, and messages that span frames.
+"""Links and their events: attaching, credit, drain, and messages that span frames.
 
 Every method is safe to call on a link that has ended, and then does nothing.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from queue_runtime_broker.frontends.amqp import errors
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.composite import typed
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.events import Arrived, Disposed, FlowChanged, LinkEnded
-
-if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.amqp.session import Session
 
 SERIAL_MASK = 2**32 - 1
 
 
-def remaining(allowance: int, theirs: int, ours: int) -> int:
-    """What is left of an allowance granted when a counter, now at `ours`, stood at `theirs`."""
+def remaining(granted: int, theirs: int, ours: int) -> int:
+    """The unused part of a credit or window. The peer granted it when it had counted `theirs`
+    transfers, and we have now counted `ours`. Both counters wrap at 32 bits."""
     used = (ours - theirs + 2**31) % 2**32 - 2**31
-    return max(0, allowance - used)
+    return max(0, granted - used)
+
+
+@dataclass(slots=True)
+class LinkRequested:
+    """The peer wants a link. Answer, now or later, with `link.accept` or `link.close`."""
+
+    link: Link
+
+
+@dataclass(slots=True)
+class LinkEnded:
+    """A link is gone, whichever side ended it. Every requested link ends exactly once."""
+
+    link: Link
+
+
+@dataclass(slots=True)
+class FlowChanged:
+    """A link's credit, drain flag or window has changed."""
+
+    link: OutgoingLink
+
+
+@dataclass(slots=True)
+class Arrived:
+    """A whole message. Answer with `link.settle`, which also gives its credit back."""
+
+    link: IncomingLink
+    delivery_id: int
+    message_format: int
+    settled: bool
+    state: Any
+    size: int = 0
+    payload: bytes | None = None
+    """None if the message was over the link's size limit, and so was not kept."""
+
+
+@dataclass(slots=True)
+class Disposed:
+    """The peer's outcome for a message that we sent. Answer with `link.confirm`."""
+
+    link: OutgoingLink
+    delivery_id: int
+    tag: bytes
+    settled: bool
+    state: Any
+
+
+Event = LinkRequested | LinkEnded | FlowChanged | Arrived | Disposed
+
+
+class LinkOwner(Protocol):
+    """What a link needs from its session."""
+
+    @property
+    def has_window(self) -> bool: ...
+    def emit(self, event: Event) -> None: ...
+    def count_partial(self, change: int) -> None: ...
+    def write(self, performative: Any) -> None: ...
+    def write_in_order(self, performative: Any) -> None: ...
+    def write_flow(self, handle: int, delivery_count: int, credit: int, drain: bool) -> None: ...
+    def transfer(self, link: OutgoingLink, tag: bytes, payload: bytes, settled: bool) -> None: ...
+    def forget_deliveries(self, link: OutgoingLink) -> None: ...
 
 
 class Link:
     """What both directions share. Our handle for a link is the number that the peer chose."""
 
-    def __init__(self, session: Session, request: p.Attach) -> None:
+    def __init__(self, session: LinkOwner, request: p.Attach) -> None:
         self.session = session
         self.request = request
         self.handle = request.handle
@@ -55,7 +115,7 @@ class Link:
     def end(self) -> None:
         if not self.ended:
             self.attached, self.ended, self.credit = False, True, 0
-            self.session.connection.emit(LinkEnded(self))
+            self.session.emit(LinkEnded(self))
 
     def on_flow(self, flow: p.Flow) -> None:
         if flow.echo and self.attached:
@@ -74,16 +134,16 @@ class Link:
             initial_delivery_count=0 if request.role == p.RECEIVER else None,
         )
         self._answered = True
-        self.session.write_in_order(dataclasses.replace(reply, **fields))
+        self.session.write_in_order(replace(reply, **fields))
 
     def _write_flow(self, *, drain: bool = False) -> None:
         self.session.write_flow(self.handle, self._delivery_count, self.credit, drain)
 
 
 class IncomingLink(Link):
-    """The peer sends. It gets credit back as its messages are settled."""
+    """A link on which the peer sends. It gets credit back as its messages are settled."""
 
-    def __init__(self, session: Session, request: p.Attach) -> None:
+    def __init__(self, session: LinkOwner, request: p.Attach) -> None:
         super().__init__(session, request)
         self._delivery_count = request.initial_delivery_count or 0
         self._window = 0
@@ -116,7 +176,7 @@ class IncomingLink(Link):
 
     def on_transfer(self, transfer: p.Transfer, payload: bytes) -> None:
         if self.ended:
-            return  # sent before the peer saw our detach
+            return  # The peer sent this before it saw our detach.
         message = self._arriving or self._start(transfer)
         message.settled = message.settled or bool(transfer.settled)
         message.size += len(payload)
@@ -124,14 +184,14 @@ class IncomingLink(Link):
         self._arriving = message if transfer.more and not transfer.aborted else None
         if self._arriving and fits:
             self._partial += payload
-            self.session.connection.count_partial(len(payload))
+            self.session.count_partial(len(payload))
             return
         earlier = self._take_partial()
         if transfer.aborted:
             self._release_credit()
         elif not transfer.more:
             message.payload = earlier + payload if fits else None
-            self.session.connection.emit(message)
+            self.session.emit(message)
 
     def _start(self, transfer: p.Transfer) -> Arrived:
         if transfer.delivery_id is None:
@@ -148,7 +208,7 @@ class IncomingLink(Link):
         if not self._partial:
             return b""
         taken, self._partial = bytes(self._partial), bytearray()
-        self.session.connection.count_partial(-len(taken))
+        self.session.count_partial(-len(taken))
         return taken
 
     def _release_credit(self) -> None:
@@ -160,9 +220,9 @@ class IncomingLink(Link):
 
 
 class OutgoingLink(Link):
-    """We send, as far as the peer's credit goes."""
+    """A link on which we send, within the credit that the peer has granted."""
 
-    def __init__(self, session: Session, request: p.Attach) -> None:
+    def __init__(self, session: LinkOwner, request: p.Attach) -> None:
         super().__init__(session, request)
         self.draining = False
         self.grants = 0
@@ -186,7 +246,7 @@ class OutgoingLink(Link):
             self.session.transfer(self, tag, payload, settled or self.presettled)
 
     def finish_drain(self) -> None:
-        """Use up the credit that is left, as a peer that asked for a drain is waiting to hear."""
+        """Answer a drain request: discard the unused credit and tell the peer."""
         if self.attached and self.draining:
             self._delivery_count = (self._delivery_count + self.credit) & SERIAL_MASK
             self.credit, self.draining = 0, False
@@ -210,4 +270,4 @@ class OutgoingLink(Link):
             self.credit = remaining(flow.link_credit, seen, self._delivery_count)
         self.draining = flow.drain
         super().on_flow(flow)
-        self.session.connection.emit(FlowChanged(self))
+        self.session.emit(FlowChanged(self))

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from queue_runtime_broker.frontends.amqp import errors
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.codec import encode
 from queue_runtime_broker.frontends.amqp.composite import typed
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.events import Disposed, FlowChanged, LinkRequested
 from queue_runtime_broker.frontends.amqp.frames import encode_frame
+from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import (
     SERIAL_MASK,
+    Disposed,
+    Event,
+    FlowChanged,
     IncomingLink,
     Link,
+    LinkRequested,
     OutgoingLink,
     remaining,
 )
-
-if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.amqp.connection import Connection
 
 # Link credit and TCP limit what a peer sends, so the window only has to stay open.
 WINDOW = 65_536
@@ -29,10 +30,25 @@ _TRANSFER_OVERHEAD_BYTES = 96
 _MAX_HELD_CONTROL_FRAMES = 1_000
 
 
-class Session:
-    """Our channel for a session is the number that the peer chose."""
+class SessionOwner(Protocol):
+    """What a session needs from its connection, which applies the limits to all sessions."""
 
-    def __init__(self, connection: Connection, channel: int, begin: p.Begin) -> None:
+    limits: Limits
+    peer_frame_bytes: int
+    sessions: dict[int, Session]
+    link_count: int
+    unsettled_count: int
+
+    def emit(self, event: Event) -> None: ...
+    def count_partial(self, change: int) -> None: ...
+    def write(self, data: bytes) -> None: ...
+    def close(self, error: AmqpError | None = None) -> None: ...
+
+
+class Session:
+    """A session answers on the same channel number that the peer chose for it."""
+
+    def __init__(self, connection: SessionOwner, channel: int, begin: p.Begin) -> None:
         self.connection = connection
         self.channel = channel
         self.links: dict[int, Link] = {}
@@ -42,7 +58,7 @@ class Session:
         self._peer_window = begin.incoming_window
         self._next_delivery_id = 0
         self._unsettled: OrderedDict[int, tuple[OutgoingLink, bytes]] = OrderedDict()
-        # Transfer frames that the peer's window has no room for, and what must not overtake them.
+        # Transfers wait here while the peer's window is closed, and later frames wait behind them.
         self._held: deque[Any] = deque()
         self._held_control_frames = 0
         self.write(p.Begin(channel, 0, WINDOW, WINDOW, connection.limits.links - 1))
@@ -77,6 +93,12 @@ class Session:
         for link in self.links.values():
             link.end()
         self.links.clear()
+
+    def emit(self, event: Event) -> None:
+        self.connection.emit(event)
+
+    def count_partial(self, change: int) -> None:
+        self.connection.count_partial(change)
 
     def write(self, performative: Any) -> None:
         self.connection.write(encode_frame(self.channel, performative))
@@ -165,7 +187,7 @@ class Session:
         link = (OutgoingLink if attach.role == p.RECEIVER else IncomingLink)(self, attach)
         self.links[attach.handle] = link
         self.connection.link_count += 1
-        self.connection.emit(LinkRequested(link))
+        self.emit(LinkRequested(link))
 
     def _on_transfer(self, transfer: p.Transfer, payload: bytes) -> None:
         link = self._link(transfer.handle)
@@ -189,7 +211,7 @@ class Session:
         if was_closed and self.has_window:
             for link in self.links.values():
                 if isinstance(link, OutgoingLink) and link.ready:
-                    self.connection.emit(FlowChanged(link))
+                    self.emit(FlowChanged(link))
 
     def _on_disposition(self, disposition: p.Disposition) -> None:
         state = typed(disposition.state)
@@ -200,7 +222,7 @@ class Session:
             link, tag = self._unsettled.pop(delivery_id)
             self.connection.unsettled_count -= 1
             if not undecided:
-                self.connection.emit(Disposed(link, delivery_id, tag, disposition.settled, state))
+                self.emit(Disposed(link, delivery_id, tag, disposition.settled, state))
 
     def _unsettled_between(self, first: int, last: int | None) -> list[int]:
         span = 0 if last is None else (last - first) & SERIAL_MASK

@@ -24,7 +24,7 @@ _Initial = Literal[
 
 
 class DeclaredQueue(QueueDescription, frozen=True, kw_only=True):
-    """A queue to create at start, or to bring into line."""
+    """A queue to create at start, or to update if it exists."""
 
     least_window_ms: ClassVar[int] = 5_000  # The emulator's limit, which is below Azure's.
 

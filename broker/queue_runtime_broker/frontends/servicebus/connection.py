@@ -1,129 +1,117 @@
-"""One client's AMQP connection: what it has proved, and the node behind each of its links."""
+"""One client's AMQP connection: it authenticates, and routes events to each link's handler."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.core.commands import SessionLock
-from queue_runtime_broker.frontends.amqp import errors, events
+from queue_runtime_broker.frontends.amqp import errors
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
-from queue_runtime_broker.frontends.amqp.link import IncomingLink, Link, OutgoingLink
+from queue_runtime_broker.frontends.amqp.link import (
+    Arrived,
+    Disposed,
+    Event,
+    IncomingLink,
+    Link,
+    LinkEnded,
+    LinkRequested,
+    OutgoingLink,
+)
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions
-from queue_runtime_broker.frontends.servicebus.link_handler import Inbox, Node
-from queue_runtime_broker.frontends.servicebus.receiving import Outbox
+from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
+from queue_runtime_broker.frontends.servicebus.peer import Peer
+from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
 from queue_runtime_broker.frontends.servicebus.requests import (
-    ManagementRequests,
-    Replies,
-    TokenRequests,
+    ManagementLink,
+    PendingRequests,
+    ReplyLink,
+    TokenLink,
 )
-from queue_runtime_broker.frontends.servicebus.tokens import Claim, Claims
-from queue_runtime_broker.frontends.servicebus.transport import Wire
+from queue_runtime_broker.frontends.servicebus.sending import ProducerLink
+from queue_runtime_broker.frontends.servicebus.tokens import Claim
+from queue_runtime_broker.frontends.servicebus.transport import AmqpTransport
 
-CONCURRENT_REQUESTS = 16
 MAX_LINKS_WITHOUT_TOKEN = 64
 
 _CBS_ADDRESS = Address(CBS, CBS, dead=False, transfer=False, management=False)
 
 
-class Peer(Wire):
+class ServiceBusConnection(AmqpTransport):
     def __init__(
-        self, context: Context, limits: Limits, finished: Callable[["Peer"], None]
+        self, context: Context, limits: Limits, finished: Callable[["ServiceBusConnection"], None]
     ) -> None:
-        mechanisms = {"MSSBCBS": _anyone, "ANONYMOUS": _anyone, "PLAIN": self._plain}
+        mechanisms = {
+            "MSSBCBS": _accept_anyone,
+            "ANONYMOUS": _accept_anyone,
+            "PLAIN": self._check_plain,
+        }
         super().__init__(mechanisms, limits)
-        self.context = context
-        self.claims = Claims(context.access)
-        self.sessions: dict[tuple[str, str], SessionLock] = {}
-        """The sessions that this connection holds, by queue and id."""
-        self.paced: set[Node[Any]] = set()
-        """The nodes that need to hear of this connection's requests."""
-        self.replies: dict[str, list[Replies]] = {}
-        """By the path that they answer for, in lower case."""
-        self.request_turns = asyncio.Semaphore(CONCURRENT_REQUESTS)
-        self.requests: set[asyncio.Task[None]] = set()
-        self.request_bytes = 0
-        self.stopping = False
+        self.peer = Peer(context, self)
+        self._requests = PendingRequests()
         self._finished = finished
-        self._nodes: dict[Link, Node[Any]] = {}
+        self._handlers: dict[Link, LinkHandler[Any]] = {}
         self._token_due_at = self.loop.time() + 2 * limits.stall_seconds
-        self._claims_due_at = math.inf
-
-    @property
-    def broke_off(self) -> bool:
-        """The connection ended, and neither the client nor a shutdown asked for that."""
-        return self.amqp.error is not None and not self.stopping
 
     def stop(self) -> None:
         """Hand out no more messages."""
-        self.stopping = True
+        self.peer.stopping = True
         self.on_writable_changed()
 
-    def check_claims_by(self, expires_at: float) -> None:
-        if expires_at < self._claims_due_at:
-            self._claims_due_at = expires_at
-            self.loop.call_soon(self.tick)
-
     def on_tick(self) -> float:
-        if not self.claims and self.loop.time() >= self._token_due_at:
+        if not self.peer.claims and self.loop.time() >= self._token_due_at:
             self.amqp.close(amqp_error(Unauthorized("no valid token was put on the connection")))
-        if time.time() >= self._claims_due_at:
-            self._claims_due_at = math.inf
-            for node in list(self._nodes.values()):
-                node.check_claim()
-        return self._claims_due_at - time.time()
+        if time.time() >= self.peer.claims_due_at:
+            self.peer.claims_due_at = math.inf
+            for handler in list(self._handlers.values()):
+                handler.check_claim()
+        return self.peer.claims_due_at - time.time()
 
     def on_writable_changed(self) -> None:
-        for node in self._nodes.values():
-            node.on_change()
+        for handler in self._handlers.values():
+            handler.on_change()
 
     def on_finished(self) -> None:
         self._finished(self)
 
-    def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.LinkRequested):
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, LinkRequested):
             self._attach(event.link)
-        elif (node := self._nodes.get(event.link)) is None:
+        elif (handler := self._handlers.get(event.link)) is None:
             return
-        elif isinstance(event, events.Disposed):
-            node.on_disposed(event)
-        elif isinstance(event, events.Arrived):
-            if not isinstance(node, Inbox):
-                for paced in self.paced:
-                    paced.on_request()
-            node.on_arrived(event)
+        elif isinstance(event, Disposed):
+            handler.on_disposed(event)
+        elif isinstance(event, Arrived):
+            handler.on_arrived(event)
         else:
-            if isinstance(event, events.LinkEnded):
-                del self._nodes[event.link]
-                self.paced.discard(node)
-                node.on_ended()
-            node.on_change()
+            if isinstance(event, LinkEnded):
+                del self._handlers[event.link]
+                handler.on_ended()
+            handler.on_change()
 
-    def _plain(self, response: bytes) -> bool:
+    def _check_plain(self, response: bytes) -> bool:
         try:
             _, name, secret = response.decode().split("\0")
-            self.claims.add(Claim(self.context.access.authenticate(name, secret)))
+            self.peer.claims.add(Claim(self.peer.context.access.authenticate(name, secret)))
         except (ValueError, Unauthorized):
             return False
         return True
 
     def _attach(self, link: Link) -> None:
-        if not self.claims and self.amqp.link_count > MAX_LINKS_WITHOUT_TOKEN:
+        if not self.peer.claims and self.amqp.link_count > MAX_LINKS_WITHOUT_TOKEN:
             raise AmqpError(errors.UNAUTHORIZED_ACCESS, "too many links before a valid token")
         try:
-            node = self._nodes[link] = self._node_for(link)
+            handler = self._handlers[link] = self._handler_for(link)
         except Exception as error:
             link.close(amqp_error(error))
             return
-        self.spawn(self._serve(node))
+        self.spawn(self._serve(handler))
 
-    def _node_for(self, link: Link) -> Node[Any]:
+    def _handler_for(self, link: Link) -> LinkHandler[Any]:
         if isinstance(link.target, p.Coordinator):
             raise no_transactions()
         terminus = link.target if isinstance(link, IncomingLink) else link.request.source
@@ -132,19 +120,23 @@ class Peer(Wire):
         is_cbs = path_of(terminus.address).lower() == CBS
         address = _CBS_ADDRESS if is_cbs else Address.parse(terminus.address)
         if isinstance(link, OutgoingLink):
-            return (Replies if is_cbs or address.management else Outbox)(self, link, address)
+            if is_cbs or address.management:
+                return ReplyLink(self.peer, link, address, self._requests)
+            return ConsumerLink(self.peer, link, address)
         assert isinstance(link, IncomingLink)
         if is_cbs:
-            return TokenRequests(self, link, address)
-        return (ManagementRequests if address.management else Inbox)(self, link, address)
+            return TokenLink(self.peer, link, address, self._requests)
+        if address.management:
+            return ManagementLink(self.peer, link, address, self._requests)
+        return ProducerLink(self.peer, link, address)
 
-    async def _serve(self, node: Node[Any]) -> None:
+    async def _serve(self, handler: LinkHandler[Any]) -> None:
         try:
-            await node.serve()
+            await handler.serve()
         except Exception as error:
-            node.link.close(amqp_error(error))
+            handler.link.close(amqp_error(error))
 
 
-def _anyone(response: bytes) -> bool:
-    """These mechanisms prove nothing; tokens follow on `$cbs`."""
+def _accept_anyone(response: bytes) -> bool:
+    """With these mechanisms the client authenticates later, by putting tokens on `$cbs`."""
     return True

@@ -9,7 +9,7 @@ from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
-from queue_runtime_broker.frontends.servicebus.connection import Peer
+from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 
 _CLOSE_SECONDS = 5
 
@@ -17,7 +17,7 @@ _CLOSE_SECONDS = 5
 class ServiceBusFrontend(Frontend):
     def __init__(self, context: Context, section: ServiceBusSection) -> None:
         self.limits = Limits()
-        self.peers: set[Peer] = set()
+        self.connections: set[ServiceBusConnection] = set()
         self._context = context
         self._administration = Administration(context, section)
 
@@ -32,30 +32,29 @@ class ServiceBusFrontend(Frontend):
         return await self._administration.handle(request)
 
     def amqp_protocol(self) -> asyncio.Protocol:
-        peer = Peer(self._context, self.limits, self.peers.discard)
-        peer.stopping = self._context.stopping.is_set()
-        self.peers.add(peer)
-        return peer
+        connection = ServiceBusConnection(self._context, self.limits, self.connections.discard)
+        self.connections.add(connection)
+        return connection
 
     async def drain(self) -> None:
-        """Answer the calls under way, receives too, then hang up, which frees held sessions."""
-        for peer in self.peers:
-            peer.stop()
-        await _finish(self._tasks())
-        for peer in self.peers:
-            peer.amqp.close(AmqpError(CONNECTION_FORCED, "the broker is shutting down"))
-        await asyncio.sleep(0)  # for the links to end, which starts the tasks that free sessions
-        await _finish(self._tasks())
+        """Answer the calls under way, then close every connection, which frees its sessions."""
+        for connection in self.connections:
+            connection.stop()
+        await _wait_for(self._tasks())
+        for connection in self.connections:
+            connection.amqp.close(AmqpError(CONNECTION_FORCED, "the broker is shutting down"))
+        await asyncio.sleep(0)  # Let the links end, which starts the tasks that free sessions.
+        await _wait_for(self._tasks())
 
     async def close(self) -> None:
         for task in self._tasks():
             task.cancel()
-        await _finish(self._tasks())
+        await _wait_for(self._tasks())
 
     def _tasks(self) -> set[asyncio.Task[None]]:
-        return {task for peer in self.peers for task in peer.tasks}
+        return {task for connection in self.connections for task in connection.tasks}
 
 
-async def _finish(tasks: set[asyncio.Task[None]]) -> None:
+async def _wait_for(tasks: set[asyncio.Task[None]]) -> None:
     if tasks:
         await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)

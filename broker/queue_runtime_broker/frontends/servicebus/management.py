@@ -1,9 +1,7 @@
 """The operations of a queue's `$management` node."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 from queue_runtime._model import limits
@@ -26,9 +24,7 @@ from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.addresses import Address
 from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR, no_topics
-
-if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.servicebus.connection import Peer
+from queue_runtime_broker.frontends.servicebus.peer import Peer
 
 MAX_PEEK = 250
 MAX_BATCH_DELETE = 500
@@ -41,7 +37,7 @@ _RULE_OPERATIONS = ("add-rule", "remove-rule", "enumerate-rules")
 
 T = TypeVar("T")
 Result = dict[str, Any] | None
-"""None means "no content"."""
+"""None is answered with 204 No Content."""
 
 
 class Arguments:
@@ -143,14 +139,14 @@ class Management:
             consume=given.required("receiver-settle-mode", int) == 0,
             deferred=given.several("sequence-numbers", int),
         )
-        look = cmd.Peek(_PAGE, dead=command.dead, sequences=command.deferred, max_bytes=2**62)
-        size = sum(grant.entry.size for grant in await self._queue.run(look))
+        peek = cmd.Peek(_PAGE, dead=command.dead, sequences=command.deferred, max_bytes=2**62)
+        size = sum(ref.entry.size for ref in await self._queue.run(peek))
         if size > limits.MAX_BATCH_BYTES:
             raise MessageTooLarge(
                 f"those messages take {size:,} bytes; ask for at most {limits.MAX_BATCH_BYTES:,}"
             )
         if command.consume and self._peer.stopping:
-            raise closed()  # the connection may not last until the answer
+            raise closed()  # The connection may close before the reply is sent.
         received = []
         for delivery in await self._queue.receive(command):
             entry: dict[str, Any] = {"message": messages.encoded(delivery)}
@@ -167,7 +163,7 @@ class Management:
         ]
         if len(encoded) > 1 and sum(map(len, encoded)) > 2 * limits.MIB:
             raise MessageTooLarge(f"one request may schedule {2 * limits.MIB:,} bytes of messages")
-        new_messages = [messages.draft_from(one, now) for one in encoded[: MAX_SECTIONS + 1]]
+        new_messages = [messages.new_message_from(one, now) for one in encoded[: MAX_SECTIONS + 1]]
         accepted = await self._queue.run(cmd.Send(new_messages, MAX_SECTIONS))
         return {"sequence-numbers": Array(int, [one.sequence for one in accepted])}
 
@@ -218,15 +214,19 @@ class Management:
             raise AmqpError(ARGUMENT_ERROR, f"message-count must be from 1 to {MAX_BATCH_DELETE}")
         if session_id is not None:
             self._held(session_id)
-        doomed: list[int] = []
+        to_delete: list[int] = []
         start = 0
-        while len(doomed) < count and not self._address.transfer:
-            look = cmd.Peek(_PAGE, start, dead, session_id, max_bytes=2**62)
-            if not (entries := [grant.entry for grant in await self._queue.run(look)]):
+        while len(to_delete) < count and not self._address.transfer:
+            peek = cmd.Peek(_PAGE, start, dead, session_id, max_bytes=2**62)
+            if not (entries := [ref.entry for ref in await self._queue.run(peek)]):
                 break
-            doomed += [e.sequence for e in entries if e.status == READY and e.enqueued_at < before]
+            to_delete += [
+                e.sequence for e in entries if e.status == READY and e.enqueued_at < before
+            ]
             start = entries[-1].sequence + 1
-        removed = await self._queue.run(cmd.Purge(dead, sequences=doomed[:count])) if doomed else 0
+        removed = (
+            await self._queue.run(cmd.Purge(dead, sequences=to_delete[:count])) if to_delete else 0
+        )
         return {"message-count": Int(removed)}
 
 

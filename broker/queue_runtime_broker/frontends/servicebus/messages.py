@@ -83,7 +83,7 @@ def lock_token(token: bytes) -> UUID:
     return UUID(bytes_le=token)
 
 
-def draft_from(encoded: bytes, now: int) -> NewMessage:
+def new_message_from(encoded: bytes, now: int) -> NewMessage:
     message = decode_message(encoded)
     header, fields = message.header or _NO_HEADER, message.properties or Properties()
     if fields.group_id is not None and not isinstance(fields.group_id, str):

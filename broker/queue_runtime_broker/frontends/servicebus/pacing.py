@@ -14,7 +14,8 @@ import math
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 
-# The SDK looks at its socket every 5 to 6 seconds, so what it holds for longer it has kept.
+# The SDK looks at its socket every 5 to 6 seconds, so a message that is not released within
+# this many pauses has reached the application.
 _PAUSES_UNTIL_KEPT = 10
 
 
@@ -38,12 +39,12 @@ class Pacing:
         return -math.inf
 
     @property
-    def most(self) -> int:
-        """A call could start while a batch is being released, and would return the rest of it."""
+    def max_messages(self) -> int:
+        """One while the client is releasing, or a call that began mid-batch would skip some."""
         return 1 if self._releasing else MAX_BATCH_MESSAGES
 
     def on_credit(self) -> None:
-        """A call has started. Earlier releases came before this, and it keeps what it reads now."""
+        """A receive call has started, so the client keeps the messages that it reads from now on."""
         self._between_calls = self._releasing = False
         self._newest = None
 

@@ -25,7 +25,7 @@ def _environment(endpoint: Endpoint, section: ServiceBusSection) -> dict[str, st
         f"SharedAccessKey={secret}",
     ]
     if not endpoint.tls:
-        parts.append("UseDevelopmentEmulator=true")  # the SDKs' only way to do without TLS
+        parts.append("UseDevelopmentEmulator=true")  # Without this, the SDKs insist on TLS.
     variables = {"SERVICEBUS_CONNECTION_STRING": ";".join(parts)}
     if endpoint.ca_file is not None:
         bundle = str(_with_public_roots(endpoint.ca_file))
@@ -35,18 +35,18 @@ def _environment(endpoint: Endpoint, section: ServiceBusSection) -> dict[str, st
 
 
 def _with_public_roots(certificate: Path) -> Path:
-    """Python's variables replace the trusted roots, yet a program's other HTTPS has to work."""
+    """A bundle of our certificate and the usual roots, since Python's variables replace those."""
     bundle = certificate.with_name("bundle.pem")
     trusted = ssl.create_default_context()
     with suppress(KeyError, OSError):
         trusted.load_verify_locations(os.environ["REQUESTS_CA_BUNDLE"])
-    with suppress(ImportError, OSError):  # on some systems Python has no other roots
+    with suppress(ImportError, OSError):  # On some systems Python has no other roots.
         trusted.load_verify_locations(importlib.import_module("certifi").where())
     roots = map(ssl.DER_cert_to_PEM_cert, trusted.get_ca_certs(binary_form=True))
     with suppress(OSError):
-        new_message = bundle.with_suffix(f".{os.getpid()}")
-        new_message.write_text("".join(dict.fromkeys([certificate.read_text(), *roots])))
-        new_message.replace(bundle)
+        temporary = bundle.with_suffix(f".{os.getpid()}")
+        temporary.write_text("".join(dict.fromkeys([certificate.read_text(), *roots])))
+        temporary.replace(bundle)
     return bundle if bundle.exists() else certificate
 
 

@@ -23,13 +23,12 @@ from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.events import Disposed
-from queue_runtime_broker.frontends.amqp.link import OutgoingLink
+from queue_runtime_broker.frontends.amqp.link import Disposed, OutgoingLink
 from queue_runtime_broker.frontends.amqp.types import Described, Symbol
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.errors import TIMEOUT, amqp_error
-from queue_runtime_broker.frontends.servicebus.link_handler import Node
+from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.pacing import Pacing
 
 _SESSION_FILTER = Symbol("com.microsoft:session-filter")
@@ -43,13 +42,13 @@ _RETRY_SECONDS = 0.5
 _BYTES_PER_RECEIVE = limits.MIB
 
 
-class Outbox(Node[OutgoingLink]):
+class ConsumerLink(LinkHandler[OutgoingLink]):
     session: cmd.SessionLock | None = None
     _stop: asyncio.Future[None] | None = None
     _consuming: asyncio.Task[Any] | None = None
     _asked = 0
     _pacing: Pacing | None = None
-    """Set for a session's peek-lock receiver. No other has both an order and a way to release."""
+    """Set only for a session's peek-lock receiver, whose releases could reorder messages."""
     _grants = 0
     _returning = 0
     """Messages of the session that the client has given back, and that await their commit."""
@@ -78,38 +77,42 @@ class Outbox(Node[OutgoingLink]):
         if self._pacing is not None and self._grants != self.link.grants:
             self._grants = self.link.grants
             self._pacing.on_credit()
-        if self._stop is not None and not self._stop.done() and not self._should_go_on_waiting():
+        if self._stop is not None and not self._stop.done() and not self._should_keep_waiting():
             self._stop.set_result(None)
 
     def on_ended(self) -> None:
-        """Queues the session's closing at once, ahead of any request to accept it again."""
+        """Close the session at once, ahead of any request to accept it again."""
+        self.peer.request_listeners.discard(self._on_request)
         if self._consuming is not None:
-            self._consuming.cancel()  # a wait that is only stopped has one last try
+            # Stopping the wait would let it try once more, and consume a message for nobody.
+            self._consuming.cancel()
         if (held := self.session) is not None:
-            place = self.queue.name, held.session_id
-            if self.peer.sessions.get(place) is held:
-                del self.peer.sessions[place]
-            # A receiver that vanished may have died of a message, so that delivery counts.
-            self.peer.commit(self._close_session(cmd.CloseSession(held, self.peer.broke_off)))
+            held_as = self.queue.name, held.session_id
+            if self.peer.sessions.get(held_as) is held:
+                del self.peer.sessions[held_as]
+            # A message may have crashed the receiver, so after an abrupt end its delivery counts.
+            self.transport.commit(
+                self._close_session(cmd.CloseSession(held, self.peer.ended_abruptly))
+            )
 
     def on_disposed(self, disposed: Disposed) -> None:
         if self._pacing is None:
-            self.peer.commit(self._settle(disposed))
+            self.transport.commit(self._settle(disposed))
             return
         released = isinstance(disposed.state, p.Released)
         returned = released or isinstance(disposed.state, p.Modified)
-        self._pacing.on_outcome(disposed.tag, self.peer.loop.time(), released=released)
+        self._pacing.on_outcome(disposed.tag, self.transport.loop.time(), released=released)
         self._returning += returned
         self._overtaken |= returned
-        self.peer.commit(self._settle_in_order(disposed, self._pacing, returned))
+        self.transport.commit(self._settle_in_order(disposed, self._pacing, returned))
         self.on_change()
 
-    def on_request(self) -> None:
+    def _on_request(self) -> None:
         if self._pacing is not None:
-            self._pacing.on_exchange(self.peer.loop.time())
+            self._pacing.on_exchange(self.transport.loop.time())
             self.on_change()
 
-    def _should_go_on_waiting(self) -> bool:
+    def _should_keep_waiting(self) -> bool:
         link = self.link
         if link.ended or self.peer.stopping:
             return False
@@ -118,8 +121,8 @@ class Outbox(Node[OutgoingLink]):
         return self._can_deliver() and not link.draining and link.credit >= self._asked
 
     def _can_deliver(self) -> bool:
-        peer = self.peer
-        return self.link.ready and peer.writable and not peer.stopping and not self._pause()
+        can_write = self.link.ready and self.transport.writable
+        return can_write and not self.peer.stopping and not self._pause()
 
     def _pause(self) -> float:
         """Seconds for which the session's order forbids a delivery."""
@@ -129,7 +132,7 @@ class Outbox(Node[OutgoingLink]):
             return math.inf
         if self.link.draining:
             return 0
-        return max(0, self._pacing.resumes_at - self.peer.loop.time())
+        return max(0, self._pacing.resumes_at - self.transport.loop.time())
 
     async def _serve_session(self, source: p.Source) -> None:
         held = await self._accept_session((source.filter or {})[_SESSION_FILTER])
@@ -137,26 +140,26 @@ class Outbox(Node[OutgoingLink]):
         if self.link.ended:
             self.on_ended()
         elif not self.link.presettled:
-            self._pacing = Pacing(self.peer.amqp.limits.pause_seconds)
+            self._pacing = Pacing(self.transport.amqp.limits.pause_seconds)
             self._grants = self.link.grants
-            self.peer.paced.add(self)
+            self.peer.request_listeners.add(self._on_request)
         granted = {**(source.filter or {}), _SESSION_FILTER: held.key.session_id}
         ticks = held.locked_until * _TICKS_PER_MS + _TICKS_AT_UNIX_EPOCH
         self.link.accept(source=replace(source, filter=granted), properties={_LOCKED_UNTIL: ticks})
         try:
             await self._deliver()
         except SessionLockLost:
-            await self._linger()
+            await self._delay_session_lost()
             raise
 
     async def _close_session(self, command: cmd.CloseSession) -> None:
-        with suppress(QueueError):  # its lock will run out instead
+        with suppress(QueueError):  # If this fails, the session's lock expires.
             await self.queue.run(command)
 
-    async def _linger(self) -> None:
-        """A receive-and-delete client has no lock of its own to lose, so let its wait end in peace.
+    async def _delay_session_lost(self) -> None:
+        """Let a receive-and-delete client finish its wait, since it holds no message locks.
 
-        It hears that the session is gone when it next asks for messages.
+        It learns that the session is lost when it next asks for messages.
         """
         link = self.link
         if link.presettled and not (link.draining or link.ended or self.peer.stopping):
@@ -187,9 +190,9 @@ class Outbox(Node[OutgoingLink]):
         return max(0, min(timeout_ms / 1000, limits.MAX_WAIT_SECONDS))
 
     def _new_stop(self) -> asyncio.Future[None]:
-        """While the link lasts, waits are stopped: to cancel one could lose a consumed message."""
-        self._stop = self.peer.loop.create_future()
-        if not self._should_go_on_waiting():
+        """A future that ends the next wait. Cancelling the wait could lose a consumed message."""
+        self._stop = self.transport.loop.create_future()
+        if not self._should_keep_waiting():
             self._stop.set_result(None)
         return self._stop
 
@@ -211,7 +214,7 @@ class Outbox(Node[OutgoingLink]):
 
     async def _deliver_some(self) -> bool:
         link = self.link
-        most = limits.MAX_BATCH_MESSAGES if self._pacing is None else self._pacing.most
+        most = limits.MAX_BATCH_MESSAGES if self._pacing is None else self._pacing.max_messages
         self._asked, self._overtaken = min(link.credit, most), False
         command = cmd.Receive(
             self._asked,
@@ -225,16 +228,16 @@ class Outbox(Node[OutgoingLink]):
         except (TransientError, DataDamaged):
             await asyncio.sleep(_RETRY_SECONDS)
             return False
-        # Credit may have shrunk meanwhile. What is consumed has to go out all the same.
+        # Credit may have shrunk meanwhile. Consumed messages must be sent regardless.
         room = len(deliveries) if link.presettled else link.credit
         if self._overtaken or self._pause():
             room = 0
         for delivery in deliveries[:room]:
             link.send(delivery.token or os.urandom(16), messages.encoded(delivery))
             if self._pacing is not None:
-                self._pacing.on_sent(delivery.token, self.peer.loop.time())
-        self.peer.flush()
-        await self._give_back(deliveries[room:])
+                self._pacing.on_sent(delivery.token, self.transport.loop.time())
+        self.transport.flush()
+        await self._release_unsent(deliveries[room:])
         return bool(deliveries)
 
     async def _receive(self, command: cmd.Receive) -> list[Delivery]:
@@ -245,7 +248,7 @@ class Outbox(Node[OutgoingLink]):
         finally:
             self._consuming = None
 
-    async def _give_back(self, unsent: list[Delivery]) -> None:
+    async def _release_unsent(self, unsent: list[Delivery]) -> None:
         if not unsent:
             return
         try:
@@ -258,10 +261,10 @@ class Outbox(Node[OutgoingLink]):
     async def _settle_in_order(self, disposed: Disposed, pacing: Pacing, returned: bool) -> None:
         error = await self._settle(disposed)
         if returned and disposed.settled and isinstance(error, TransientError):
-            # The client hears of no failure, and later messages would pass the one still locked.
+            # The client expects no answer, and later messages would overtake the locked one.
             self.link.close(amqp_error(error))
         self._returning -= returned
-        pacing.on_answered(self.peer.loop.time())
+        pacing.on_answered(self.transport.loop.time())
         self.on_change()
 
     async def _settle(self, disposed: Disposed) -> Exception | None:

@@ -1,17 +1,15 @@
 """Request and reply over a pair of links, as `$cbs` and `$management` use it."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from queue_runtime._model.limits import MIB
-from queue_runtime.errors import InvalidArgument, MessageTooLarge, Throttled
+from queue_runtime.errors import InvalidArgument, MessageTooLarge
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.codec import decode, encode
-from queue_runtime_broker.frontends.amqp.events import Arrived
 from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
-from queue_runtime_broker.frontends.amqp.link import IncomingLink, OutgoingLink
+from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
 from queue_runtime_broker.frontends.amqp.message import (
     AmqpMessage,
     Properties,
@@ -23,12 +21,11 @@ from queue_runtime_broker.frontends.amqp.types import Int, Symbol
 from queue_runtime_broker.frontends.servicebus import tokens
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of
-from queue_runtime_broker.frontends.servicebus.link_handler import Node
+from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.management import Management
+from queue_runtime_broker.frontends.servicebus.peer import Peer
 
-if TYPE_CHECKING:
-    from queue_runtime_broker.frontends.servicebus.connection import Peer
-
+CONCURRENT_REQUESTS = 16
 MAX_WAITING_REQUESTS = 5_000
 MAX_WAITING_BYTES = 128 * MIB
 
@@ -44,26 +41,41 @@ Reply = tuple[dict[str, Any], Any]
 """Application properties, and the body's value."""
 
 
-class Replies(Node[OutgoingLink]):
-    def __init__(self, peer: Peer, link: OutgoingLink, address: Address) -> None:
+class PendingRequests:
+    """One connection's unanswered requests, and the links on which replies can be sent."""
+
+    def __init__(self) -> None:
+        refusal = "too many requests on this connection await their answers"
+        self.calls = Quota(MAX_WAITING_REQUESTS, refusal)
+        self.bytes = Quota(MAX_WAITING_BYTES, refusal)
+        self.running = asyncio.Semaphore(CONCURRENT_REQUESTS)
+        self.reply_links: dict[str, list[ReplyLink]] = {}
+        """By the path that they answer for, in lower case."""
+
+
+class ReplyLink(LinkHandler[OutgoingLink]):
+    def __init__(
+        self, peer: Peer, link: OutgoingLink, address: Address, pending: PendingRequests
+    ) -> None:
         super().__init__(peer, link, address)
-        self._overdrawn = False
-        peer.replies.setdefault(address.path.lower(), []).append(self)
+        self._pending = pending
+        self._ignoring_credit = False
+        pending.reply_links.setdefault(address.path.lower(), []).append(self)
 
     def on_ended(self) -> None:
         path = self.address.path.lower()
-        self.peer.replies[path].remove(self)
-        if not self.peer.replies[path]:
-            del self.peer.replies[path]
+        self._pending.reply_links[path].remove(self)
+        if not self._pending.reply_links[path]:
+            del self._pending.reply_links[path]
 
     async def serve(self) -> None:
-        # Requests may follow this attach at once, so it cannot wait for the queue to be found.
+        # RequestLink may follow this attach at once, so it cannot wait for the queue to be found.
         # It needs no rights either: nothing is sent on it but the answers to requests.
         self.link.accept()
 
     def on_change(self) -> None:
         super().on_change()
-        self._overdrawn = self._overdrawn and not self.link.credit
+        self._ignoring_credit = self._ignoring_credit and not self.link.credit
         self.link.finish_drain()
 
     async def send(self, payload: bytes) -> None:
@@ -71,18 +83,24 @@ class Replies(Node[OutgoingLink]):
         # The Python SDK never renews this link's credit, and expects answers all the same.
         try:
             async with asyncio.timeout(_CREDIT_WAIT_SECONDS):
-                while not (link.credit or link.ended or self._overdrawn):
+                while not (link.credit or link.ended or self._ignoring_credit):
                     await self.changed()
         except TimeoutError:
-            self._overdrawn = True
-        while not (link.ended or (link.session.has_window and self.peer.writable)):
+            self._ignoring_credit = True
+        while not (link.ended or (link.session.has_window and self.transport.writable)):
             await self.changed()
         link.send(b"reply", payload, settled=True)
-        self.peer.amqp.write(_SPARE_FRAMES)
-        self.peer.flush()
+        self.transport.amqp.write(_SPARE_FRAMES)
+        self.transport.flush()
 
 
-class Requests(Node[IncomingLink]):
+class RequestLink(LinkHandler[IncomingLink]):
+    def __init__(
+        self, peer: Peer, link: IncomingLink, address: Address, pending: PendingRequests
+    ) -> None:
+        super().__init__(peer, link, address)
+        self._pending = pending
+
     async def answer(self, operation: Any, properties: dict[Any, Any], body: Any) -> Reply:
         raise NotImplementedError
 
@@ -90,47 +108,46 @@ class Requests(Node[IncomingLink]):
         raise NotImplementedError
 
     def on_arrived(self, arrived: Arrived) -> None:
-        peer = self.peer
+        for listener in self.peer.request_listeners:
+            listener()
+        pending = self._pending
+        pending.bytes.limit = MAX_WAITING_BYTES if self.peer.claims else MIB
         try:
             request = _request_in(arrived)
-            replies = self._replies_to(request)
-            waiting_bytes = peer.request_bytes + arrived.size
-            if len(peer.requests) >= MAX_WAITING_REQUESTS or waiting_bytes > self._waiting_room():
-                raise Throttled("too many requests on this connection await their answers")
+            reply_link = self._reply_link_for(request)
+            pending.calls.check()
+            pending.bytes.check(arrived.size)
         except Exception as error:
             self.link.settle(arrived, p.Rejected(p.error_of(amqp_error(error))))
             return
         self.link.settle(arrived, p.Accepted())
-        peer.request_bytes += arrived.size
+        pending.calls.add(1)
+        pending.bytes.add(arrived.size)
         # Waiting requests stay encoded, as that is the size which is counted.
-        task = peer.spawn(self._reply(arrived, replies))
-        peer.requests.add(task)
-        task.add_done_callback(peer.requests.discard)
+        self.transport.spawn(self._reply(arrived, reply_link))
 
-    def _waiting_room(self) -> int:
-        return MAX_WAITING_BYTES if self.peer.claims else MIB
-
-    def _replies_to(self, request: AmqpMessage) -> Replies:
+    def _reply_link_for(self, request: AmqpMessage) -> ReplyLink:
         """SDKs name the reply link by its target, by its name, or not at all."""
         reply_to = (request.properties or Properties()).reply_to
-        candidates = self.peer.replies.get(self.address.path.lower(), [])
-        for node in candidates:
-            names = getattr(node.link.target, "address", None), node.link.request.name
+        candidates = self._pending.reply_links.get(self.address.path.lower(), [])
+        for reply_link in candidates:
+            names = getattr(reply_link.link.target, "address", None), reply_link.link.request.name
             if reply_to is not None and reply_to in names:
-                return node
-        for node in candidates:
-            if node.link.session is self.link.session:
-                return node
+                return reply_link
+        for reply_link in candidates:
+            if reply_link.link.session is self.link.session:
+                return reply_link
         raise InvalidArgument(f"no link is attached to take replies from {self.address.path!r}")
 
-    async def _reply(self, arrived: Arrived, replies: Replies) -> None:
+    async def _reply(self, arrived: Arrived, reply_link: ReplyLink) -> None:
         try:
-            async with self.peer.request_turns:
+            async with self._pending.running:
                 # A request may consume messages, which would be lost with its answer.
-                if not replies.link.ended:
-                    await replies.send(await self._encoded_answer(_request_in(arrived)))
+                if not reply_link.link.ended:
+                    await reply_link.send(await self._encoded_answer(_request_in(arrived)))
         finally:
-            self.peer.request_bytes -= arrived.size
+            self._pending.calls.give()
+            self._pending.bytes.give(arrived.size)
 
     async def _encoded_answer(self, request: AmqpMessage) -> bytes:
         given = request.application_properties or {}
@@ -161,7 +178,7 @@ def _value_of(request: AmqpMessage) -> Any:
     return decode(request.body[0])[0]
 
 
-class TokenRequests(Requests):
+class TokenLink(RequestLink):
     async def serve(self) -> None:
         self.link.accept(credit=_CREDIT, max_message_bytes=_CBS_REQUEST_BYTES)
 
@@ -182,7 +199,7 @@ class TokenRequests(Requests):
         return properties, None
 
 
-class ManagementRequests(Requests):
+class ManagementLink(RequestLink):
     _management: Management
 
     async def serve(self) -> None:

@@ -16,7 +16,7 @@ from queue_runtime_broker.frontends.servicebus.values import id_text, split_prop
 _STATUSES = {
     "completed": Action.COMPLETE,
     "abandoned": Action.ABANDON,
-    "defered": Action.DEFER,  # sic
+    "defered": Action.DEFER,  # Azure spells it this way.
     "suspended": Action.DEAD_LETTER,
     "unlocked": Action.RELEASE,
 }

@@ -73,7 +73,7 @@ def _fields(token: str) -> dict[str, str]:
 
 
 class Claims:
-    """What one connection has proved."""
+    """The verified claims of one connection."""
 
     def __init__(self, access: Access) -> None:
         self._by_scope: dict[str, dict[str, Claim]] = {}

@@ -1,13 +1,14 @@
-"""An AMQP connection on a socket: flushing, timers, and pushing back in both directions."""
+"""An AMQP connection on a socket: flushing, timers, and backpressure in both directions."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
 from queue_runtime.errors import ConnectionFailed
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.amqp.connection import Connection, Mechanisms, Phase
-from queue_runtime_broker.frontends.amqp.events import Event
 from queue_runtime_broker.frontends.amqp.limits import Limits
+from queue_runtime_broker.frontends.amqp.link import Event
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, log
 
 MAX_PENDING_CALLS = 2_000
@@ -19,21 +20,24 @@ MAX_UNREAD_BYTES = 4 * 1024 * 1024
 _LINGER_SECONDS = 5
 
 
-class Wire(asyncio.Protocol):
+class AmqpTransport(asyncio.Protocol):
     """Subclasses supply the `on_…` methods."""
 
     def __init__(self, mechanisms: Mechanisms, limits: Limits) -> None:
         self.loop = asyncio.get_running_loop()
-        self.amqp = Connection("queue-runtime", mechanisms, limits, self.loop.time(), self._wake)
+        self.amqp = Connection(
+            "queue-runtime", mechanisms, limits, self.loop.time(), self._schedule_advance
+        )
         self.writable = True
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.commits: dict[asyncio.Task[Any], int] = {}
-        """Those of the tasks that the peer asked for, with the bytes that each holds."""
+        self.pending_calls = Quota(MAX_PENDING_CALLS)
+        self._pending_bytes = Quota(MAX_PENDING_BYTES)
+        self._commit_sizes: dict[asyncio.Task[Any], int] = {}
         self._transport: asyncio.Transport | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._awake = False
+        self._advance_scheduled = False
         self._reading = True
-        self._pending_bytes = self._unread_bytes = 0
+        self._unread_bytes = 0
 
     def on_event(self, event: Event) -> None:
         raise NotImplementedError
@@ -58,8 +62,9 @@ class Wire(asyncio.Protocol):
 
     def commit(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
         """Spawn work that the peer asked for. It is finished even if the peer leaves."""
-        self.commits[self.spawn(work)] = size
-        self._pending_bytes += size
+        self._commit_sizes[self.spawn(work)] = size
+        self.pending_calls.add(1)
+        self._pending_bytes.add(size)
 
     def flush(self) -> None:
         output = self.amqp.take_output()
@@ -71,8 +76,8 @@ class Wire(asyncio.Protocol):
         if self.amqp.closed:
             return
         now = self.loop.time()
-        if self._busy:
-            self.amqp.excuse_silence(now)
+        if self._over_quota:
+            self.amqp.reset_read_timeouts(now)
         delay = min(self.amqp.tick(now) - now, self.on_tick())
         self._set_timer(max(delay, 0.01), self.tick)
 
@@ -85,7 +90,7 @@ class Wire(asyncio.Protocol):
         self.amqp.feed(data, self.loop.time())
         self._advance()
         if not was_open:
-            self.tick()  # the peer's open says how often it wants heartbeats
+            self.tick()  # The peer's open frame says how often it wants heartbeats.
 
     def connection_lost(self, error: Exception | None) -> None:
         self._transport = None
@@ -103,39 +108,39 @@ class Wire(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.writable, self._unread_bytes = True, 0
         self.on_writable_changed()
-        self._wake()
+        self._schedule_advance()
 
     @property
-    def _busy(self) -> bool:
-        return len(self.commits) >= MAX_PENDING_CALLS or self._pending_bytes >= MAX_PENDING_BYTES
+    def _over_quota(self) -> bool:
+        return self.pending_calls.full or self._pending_bytes.full
 
-    def _wake(self) -> None:
-        if not self._awake:
-            self._awake = True
+    def _schedule_advance(self) -> None:
+        if not self._advance_scheduled:
+            self._advance_scheduled = True
             self.loop.call_soon(self._advance)
 
     def _advance(self) -> None:
-        self._awake = True
-        while self.amqp.closed or not self._busy:
+        self._advance_scheduled = True
+        while self.amqp.closed or not self._over_quota:
             try:
                 if (event := self.amqp.next_event()) is None:
                     break
                 self.on_event(event)
             except Exception as error:
                 self.amqp.close(amqp_error(error))
-        self._awake = False
+        self._advance_scheduled = False
         self.flush()
         transport = self._transport
         if transport is None or transport.is_closing():
             return
         if self.amqp.closed:
-            self._hang_up(transport)
-        elif self._reading != (not self._busy and self._unread_bytes < MAX_UNREAD_BYTES):
+            self._close_socket(transport)
+        elif self._reading != (not self._over_quota and self._unread_bytes < MAX_UNREAD_BYTES):
             self._reading = not self._reading
-            self.amqp.excuse_silence(self.loop.time())
+            self.amqp.reset_read_timeouts(self.loop.time())
             (transport.resume_reading if self._reading else transport.pause_reading)()
 
-    def _hang_up(self, transport: asyncio.Transport) -> None:
+    def _close_socket(self, transport: asyncio.Transport) -> None:
         if self.amqp.error is not None:
             log.debug("Closed an AMQP connection: %r", str(self.amqp.error))
         transport.close()
@@ -148,9 +153,11 @@ class Wire(asyncio.Protocol):
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
-        self._pending_bytes -= self.commits.pop(task, 0)
+        if (size := self._commit_sizes.pop(task, None)) is not None:
+            self.pending_calls.give()
+            self._pending_bytes.give(size)
         if not self._reading:
-            self._wake()
+            self._schedule_advance()
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self.amqp.close(amqp_error(error))
         if self._transport is None and not self.tasks:

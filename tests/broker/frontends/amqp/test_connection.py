@@ -1,9 +1,10 @@
 import pytest
 
-from queue_runtime_broker.frontends.amqp import errors, events, frames
+from queue_runtime_broker.frontends.amqp import errors, frames
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.connection import Connection
 from queue_runtime_broker.frontends.amqp.limits import Limits
+from queue_runtime_broker.frontends.amqp.link import LinkEnded
 
 LIMITS = Limits(frame_bytes=1024, sessions=2, links=3, partial_bytes=150, unsettled=3)
 
@@ -129,7 +130,7 @@ def test_dispositions_cover_ranges_and_skip_what_is_forgotten_or_detached():
         link.send(tag, b"m")
     disposed = pair.send(p.Disposition(p.RECEIVER, 0, 2, state=p.Released()))
     assert [event.tag for event in disposed] == [b"b", b"c"]
-    assert pair.send(p.Detach(1, True)) == [events.LinkEnded(link)]
+    assert pair.send(p.Detach(1, True)) == [LinkEnded(link)]
     assert pair.send(p.Disposition(p.RECEIVER, 0, 2**32 - 1, state=p.Accepted())) == []
 
 
@@ -180,7 +181,7 @@ def test_a_violation_closes_the_connection_with_its_error_and_ends_the_links(dat
     links = pair.incoming(0), pair.incoming(1)
     happened = pair.feed(data)
     assert pair.read()[-1].error.condition == condition
-    assert all(events.LinkEnded(link) in happened for link in links)
+    assert all(LinkEnded(link) in happened for link in links)
 
 
 def test_heartbeats_go_out_and_a_silent_peer_is_dropped():

@@ -85,7 +85,7 @@ def test_a_consumer_that_stops_reading_is_given_no_more_until_it_reads(server, r
         sender = raw.sender(queue)
         for _ in range(count):
             raw.send(sender, message(bytes(MIB // 2)))
-        eventually(lambda: any(not peer.writable for peer in list(frontend_of(server).peers)))
+        eventually(lambda: any(not peer.writable for peer in list(frontend_of(server).connections)))
         assert summary(server, queue).active > count // 2
         assert {len(stalled.take(receiver)[1].body[0]) for _ in range(count)} == {MIB // 2}
 
@@ -102,12 +102,12 @@ def test_a_sender_is_not_read_while_its_commits_wait(server, raw, monkeypatch):
     monkeypatch.setattr("queue_runtime_broker.frontends.servicebus.transport.MAX_PENDING_CALLS", 5)
     with raw.at_once():
         deliveries = [raw.transfer(sender, message()) for _ in range(50)]
-    peers = frontend_of(server).peers
-    assert eventually(lambda: sum(len(peer.commits) for peer in list(peers)) == 5)
+    peers = frontend_of(server).connections
+    assert eventually(lambda: sum(peer.pending_calls.used for peer in list(peers)) == 5)
     raw.socket.settimeout(0.2)
     with pytest.raises(TimeoutError):
         raw.outcome(deliveries[0])  # nothing is confirmed before it is durable
-    assert sum(len(peer.commits) for peer in list(peers)) == 5
+    assert sum(peer.pending_calls.used for peer in list(peers)) == 5
     raw.socket.settimeout(60)
     server.loop.call_soon_threadsafe(gate.set)
     assert [raw.outcome(delivery) for delivery in deliveries] == [p.Accepted()] * 50
@@ -134,7 +134,7 @@ def test_a_thousand_queues_on_five_hundred_connections():
         for name, client, receiver in zip(names, clients * 2, receivers, strict=True):
             assert client.take(receiver)[1].body == [name.encode()]
         stack.close()
-        eventually(lambda: not frontend_of(server).peers)
+        eventually(lambda: not frontend_of(server).connections)
 
 
 def test_a_session_is_exclusive_across_servers_on_one_postgresql(postgres_url):

@@ -15,7 +15,7 @@ from queue_runtime_broker.frontends.amqp.message import (
     decode_message,
     encode_message,
 )
-from queue_runtime_broker.frontends.servicebus.link_handler import BATCH_FORMAT
+from queue_runtime_broker.frontends.servicebus.sending import BATCH_FORMAT
 from tests.support.amqp import SESSION_FILTER, RawClient, Refused, message
 from tests.support.servicebus_frontend import eventually, new_queue, summary
 
@@ -199,8 +199,8 @@ def test_a_request_that_can_get_no_answer_consumes_nothing(server, raw, monkeypa
         raw.write(p.Detach(replies, True))
     raw.expect(p.Detach, handle=replies)
     with monkeypatch.context() as patch:
-        for peer in list(server.server.frontends["servicebus"].peers):
-            patch.setattr(peer, "stopping", True)
+        for connection in list(server.server.frontends["servicebus"].connections):
+            patch.setattr(connection.peer, "stopping", True)
         with pytest.raises(Refused, match="shutting down"):
             raw.manage(queue, "receive-by-sequence-number", **arguments)
     assert len(raw.manage(queue, "receive-by-sequence-number", **arguments)["messages"]) == 1

@@ -9,7 +9,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
 from queue_runtime._providers.servicebus import limits, receiver_link, wire
-from queue_runtime_broker.frontends.servicebus.receiving import Outbox
+from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
 from tests.contract.rig import in_session, texts
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import connection_string
@@ -85,13 +85,13 @@ async def test_no_later_message_overtakes_one_that_is_on_its_way_back(
 ):
     queue = await bus.queue(*in_session("s", "a", "b"), sessions=True)
     session = await queue.accept_session()
-    first, settle = await bus.one(session), Outbox._settle
+    first, settle = await bus.one(session), ConsumerLink._settle
 
     async def slowly(outbox, disposed):
         await asyncio.sleep(0.05 * is_confirmed)
         await settle(outbox, disposed if is_confirmed else replace(disposed, settled=True))
 
-    monkeypatch.setattr(Outbox, "_settle", slowly)
+    monkeypatch.setattr(ConsumerLink, "_settle", slowly)
     monkeypatch.setattr(receiver_link, "_GRACE_SECONDS", 60 if is_confirmed else 0.1)
     await session.release(first)
     assert [(m.text, m.delivery_count) for m in await session.receive(wait=30)] == [("a", 1)]
@@ -99,7 +99,7 @@ async def test_no_later_message_overtakes_one_that_is_on_its_way_back(
 
 async def test_a_slow_drain_holds_up_no_message_and_brings_none_out_of_order(bus, monkeypatch):
     queue = await bus.queue(*in_session("s", "a", "b"), sessions=True)
-    receive, go_on = Outbox._receive, threading.Event()
+    receive, go_on = ConsumerLink._receive, threading.Event()
 
     async def stall_at_the_second(outbox, command):
         command.max_messages = 1
@@ -108,7 +108,7 @@ async def test_a_slow_drain_holds_up_no_message_and_brings_none_out_of_order(bus
             await asyncio.to_thread(go_on.wait, 20)
         return deliveries
 
-    monkeypatch.setattr(Outbox, "_receive", stall_at_the_second)
+    monkeypatch.setattr(ConsumerLink, "_receive", stall_at_the_second)
     async with await queue.accept_session() as session:
         with monkeypatch.context() as patch:
             patch.setattr(receiver_link, "_GRACE_SECONDS", 0.02)

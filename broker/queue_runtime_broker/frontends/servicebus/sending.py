@@ -1,0 +1,79 @@
+"""A sender's link: each message or batch is stored, and then accepted or rejected."""
+
+from queue_runtime._model.limits import MIB
+from queue_runtime.errors import (
+    InvalidArgument,
+    MessageTooLarge,
+    QueueDisabled,
+    Unsupported,
+)
+from queue_runtime_broker.core.commands import NewMessage, Send
+from queue_runtime_broker.frontends.amqp import performatives as p
+from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink
+from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS, Section, decode_message
+from queue_runtime_broker.frontends.amqp.types import Symbol
+from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions
+from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
+from queue_runtime_broker.frontends.servicebus.messages import new_message_from
+
+BATCH_FORMAT = 0x80013700
+MAX_BATCH_BYTES = MIB
+SENDER_CREDIT = 1_000
+
+_BATCH_SIZE_PROPERTY = Symbol("com.microsoft:max-message-batch-size")
+
+
+class ProducerLink(LinkHandler[IncomingLink]):
+    _max_message_bytes = 0
+
+    async def serve(self) -> None:
+        await self.find_queue(Right.SEND)
+        if self.address.dead:
+            raise InvalidArgument("messages cannot be sent to a dead-letter queue")
+        settings = await self.queue.settings()
+        if not settings.send_enabled:
+            raise QueueDisabled("sending to this queue is turned off")
+        self._max_message_bytes = settings.max_message_bytes
+        self.link.accept(
+            credit=SENDER_CREDIT,
+            max_message_bytes=settings.max_message_bytes,
+            properties={_BATCH_SIZE_PROPERTY: min(settings.max_message_bytes, MAX_BATCH_BYTES)},
+        )
+
+    def on_arrived(self, arrived: Arrived) -> None:
+        self.transport.commit(self._store(arrived), arrived.size)
+
+    async def _store(self, arrived: Arrived) -> None:
+        try:
+            await self.queue.run(Send(self._new_messages(arrived), MAX_SECTIONS))
+        except Exception as error:
+            refusal = amqp_error(error)
+            self.link.settle(arrived, p.Rejected(p.error_of(refusal)))
+            if arrived.settled:
+                # A sender that settles in advance reads no outcomes, but it does see a detach.
+                self.link.close(refusal)
+        else:
+            self.link.settle(arrived, p.Accepted())
+
+    def _new_messages(self, arrived: Arrived) -> list[NewMessage]:
+        if arrived.state is not None:
+            raise no_transactions()
+        if arrived.payload is None:
+            raise MessageTooLarge(
+                f"the message or batch is {arrived.size:,} bytes; "
+                f"the queue's limit is {self._max_message_bytes:,}"
+            )
+        now = self.peer.context.engine.now()
+        if arrived.message_format == 0:
+            return [new_message_from(arrived.payload, now)]
+        if arrived.message_format != BATCH_FORMAT:
+            raise Unsupported(f"message format {arrived.message_format:#x} is not implemented")
+        batch = decode_message(arrived.payload)
+        if batch.body_kind is not Section.DATA:
+            raise InvalidArgument("a batch's body must be data sections")
+        if arrived.size > MAX_BATCH_BYTES and len(batch.body) > 1:
+            raise MessageTooLarge(
+                f"the batch is {arrived.size:,} bytes; the limit is {MAX_BATCH_BYTES:,}"
+            )
+        return [new_message_from(message, now) for message in batch.body]
