@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from queue_runtime_broker.frontends.aws.errors import AwsError
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.sqs import errors
-from queue_runtime_broker.frontends.sqs.errors import SqsError
-from queue_runtime_broker.frontends.sqs.shapes import Entry, Reply
+from queue_runtime_broker.frontends.sqs.shapes import Entry
 
 MAX_ENTRIES = 10
 ENTRY_ID = re.compile(r"[A-Za-z0-9_-]{1,80}")
@@ -38,10 +39,10 @@ def checked(action: str, entries: list[E] | None) -> list[E]:
     return entries
 
 
-def reply(entries: Sequence[Entry], outcomes: Iterable[Reply | SqsError | None]) -> Reply:
+def reply(entries: Sequence[Entry], outcomes: Iterable[Reply | AwsError | None]) -> Reply:
     successful, failed = [], []
     for entry, outcome in zip(entries, outcomes, strict=True):
-        if isinstance(outcome, SqsError):
+        if isinstance(outcome, AwsError):
             details = {"Code": outcome.code, "Message": outcome.message}
             failed.append({"Id": entry.id, "SenderFault": outcome.fault == "Sender", **details})
         else:

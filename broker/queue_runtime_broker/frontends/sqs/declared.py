@@ -8,50 +8,50 @@ import msgspec
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.names import has_suffix
+from queue_runtime_broker.frontends.aws.errors import AwsError
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs import queues, shapes, tags
 from queue_runtime_broker.frontends.sqs.config import DeclaredQueue
-from queue_runtime_broker.frontends.sqs.errors import SqsError
-from queue_runtime_broker.frontends.sqs.service import Caller, Service
+from queue_runtime_broker.frontends.sqs.service import Service, SqsRequest
 
 
 async def declare_queues(service: Service) -> None:
-    caller = Caller(service, Key("config", "unused"), None)
+    request = SqsRequest(service, Key("config", "unused"), None)
     declared = service.section.queues
     # All exist before any is configured, so a dead-letter queue may come later in the file.
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for name, queue in sorted(declared.items()):
         with _blaming(name):
             fifo = has_suffix(name)
-            attributes.checked(_attributes(caller, queue), fifo)
+            attributes.checked(_attributes(request, queue), fifo)
             kind = {"FifoQueue": "true"} if fifo else None
-            await queues.create_queue(caller, shapes.CreateQueue(queue_name=name, attributes=kind))
+            await queues.create_queue(request, shapes.CreateQueue(queue_name=name, attributes=kind))
     for name, queue in declared.items():
         with _blaming(name):
-            if given := _attributes(caller, queue):
+            if given := _attributes(request, queue):
                 change = shapes.SetQueueAttributes(queue_url=name, attributes=given)
-                await queues.set_queue_attributes(caller, change)
+                await queues.set_queue_attributes(request, change)
             if queue.tags:
-                await tags.tag_queue(caller, shapes.TagQueue(queue_url=name, tags=queue.tags))
+                await tags.tag_queue(request, shapes.TagQueue(queue_url=name, tags=queue.tags))
 
 
 @contextmanager
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except SqsError as error:
+    except AwsError as error:
         raise InvalidArgument(f"queue {name!r} in [sqs.queues]: {error.message}") from None
 
 
-def _attributes(caller: Caller, queue: DeclaredQueue) -> dict[str, str]:
+def _attributes(request: SqsRequest, queue: DeclaredQueue) -> dict[str, str]:
     given = {}
     for field, value in msgspec.structs.asdict(queue).items():
         name = field.title().replace("_", "")
         if value is not None and name in attributes.NAMES:
             given[name] = str(value)
     if queue.dead_letter_queue is not None:
-        arn = caller.arn_prefix + queue.dead_letter_queue
+        arn = request.arn_prefix + queue.dead_letter_queue
         policy = {"deadLetterTargetArn": arn, "maxReceiveCount": queue.max_receive_count}
         given["RedrivePolicy"] = json.dumps(policy)
     return given

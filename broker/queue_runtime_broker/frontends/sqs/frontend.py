@@ -11,6 +11,10 @@ from aiohttp import web
 
 from queue_runtime._model.limits import MIB
 from queue_runtime.errors import MessageTooLarge, QueueError
+from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, signature
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
+from queue_runtime_broker.frontends.aws.ids import Ids
+from queue_runtime_broker.frontends.aws.shapes import Reply, Shape
 from queue_runtime_broker.frontends.common.access import ANYONE, Key
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
@@ -18,23 +22,20 @@ from queue_runtime_broker.frontends.common.long_text import write_reply
 from queue_runtime_broker.frontends.common.quota import SMALL_REPLY_BYTES, Allowance
 from queue_runtime_broker.frontends.sqs import (
     errors,
-    json_protocol,
     move_tasks,
     permissions,
-    query_protocol,
     queues,
     receiving,
     sending,
     settling,
     shapes,
-    signature,
     tags,
 )
 from queue_runtime_broker.frontends.sqs.config import SqsSection
 from queue_runtime_broker.frontends.sqs.declared import declare_queues
-from queue_runtime_broker.frontends.sqs.errors import SqsError
 from queue_runtime_broker.frontends.sqs.mover import Mover
-from queue_runtime_broker.frontends.sqs.service import Caller, Ids, Service
+from queue_runtime_broker.frontends.sqs.query_names import NAMES
+from queue_runtime_broker.frontends.sqs.service import Service, SqsRequest
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -43,7 +44,7 @@ MAX_REQUEST_BYTES = 6 * MIB + 256 * 1024
 _REQUEST_BYTES = 1024
 
 _Take = Callable[[int], None]
-_Action = tuple[type[shapes.Shape], Callable[[Caller, Any], Awaitable[shapes.Reply | None]]]
+_Action = tuple[type[Shape], Callable[[SqsRequest, Any], Awaitable[Reply | None]]]
 
 _FORM = "application/x-www-form-urlencoded"
 _QUERY_PATH = re.compile(r"/|/([0-9]+|queue)/[^/]+/?")
@@ -130,7 +131,7 @@ class SqsFrontend(Frontend):
                 else:
                     pieces = await self._answer_json(request, target, take)
             return await self._reply(request, pieces, headers)
-        except SqsError as error:
+        except AwsError as error:
             failure = error
         except QueueError as error:
             failure = errors.translated(error)
@@ -138,12 +139,12 @@ class SqsFrontend(Frontend):
             raise
         except Exception:
             logger.exception("SQS request %s failed", request_id)
-            failure = errors.internal()
+            failure = internal_failure()
 
         if target is None:
-            body = query_protocol.encode_error(failure, request_id)
+            body = query_protocol.encode_error(NAMES, failure, request_id)
         else:
-            body = json_protocol.encode_error(failure)
+            body = json_protocol.encode_error(failure, "com.amazonaws.sqs")
             headers["x-amzn-query-error"] = f"{failure.code};{failure.fault}"
         return web.Response(status=failure.status, body=body, headers=headers)
 
@@ -157,36 +158,36 @@ class SqsFrontend(Frontend):
             return await write_reply(request, pieces, headers)
 
     async def _answer_json(self, request: web.BaseRequest, target: str, take: _Take) -> list[bytes]:
-        name = target.removeprefix(json_protocol.TARGET_PREFIX)
-        caller, body = await self._admit(request, name, take)
+        name = target.removeprefix("AmazonSQS.")
+        sqs_request, body = await self._authenticate(request, name, take)
         shape, action = self._action(name)
-        return await json_protocol.encode(await action(caller, json_protocol.decode(body, shape)))
+        return await json_protocol.encode(
+            await action(sqs_request, json_protocol.decode(body, shape))
+        )
 
     async def _answer_query(
         self, request: web.BaseRequest, request_id: str, take: _Take
     ) -> list[bytes]:
-        caller, body = await self._admit(request, "", take)
+        sqs_request, body = await self._authenticate(request, "", take)
         posted = body.decode(errors="surrogateescape") if request.method == "POST" else ""
         form = query_protocol.parse_form(request.rel_url.raw_query_string, posted)
         name = form.get("Action", "")
         shape, action = self._action(name)
-        reply = await action(caller, query_protocol.decode(form, shape))
-        return await query_protocol.encode(name, reply, request_id)
+        reply = await action(sqs_request, query_protocol.decode(NAMES, form, shape))
+        return await query_protocol.encode(NAMES, name, reply, request_id)
 
     def _action(self, name: str) -> _Action:
         if action := self._actions.get(name):
             return action
         if not name:
-            raise SqsError("MissingAction", "The request must name an SQS action.")
-        message = (
-            f"The action {errors.echo(name)} is not valid for this endpoint, which serves SQS."
-        )
-        raise SqsError("InvalidAction", message)
+            raise AwsError("MissingAction", "The request must name an SQS action.")
+        message = f"The action {echo(name)} is not valid for this endpoint, which serves SQS."
+        raise AwsError("InvalidAction", message)
 
-    async def _admit(
+    async def _authenticate(
         self, request: web.BaseRequest, action: str, take: _Take
-    ) -> tuple[Caller, bytes]:
-        """Who is calling, and the body. A stranger is refused before the body is read."""
+    ) -> tuple[SqsRequest, bytes]:
+        """Authenticate the request and read its body. An unknown key is refused first."""
         claim, key = (None, ANYONE) if self._access.open else self._claimed_key(request)
         try:
             take(_REQUEST_BYTES)
@@ -197,11 +198,12 @@ class SqsFrontend(Frontend):
             raise errors.message_too_long(MIB, 413) from None
         if claim is not None:
             signature.verify(claim, request, body, key.secret)
-        return Caller(self._service, key, request), body
+        return SqsRequest(self._service, key, request), body
 
     def _claimed_key(self, request: web.BaseRequest) -> tuple[signature.Signature, Key]:
         claim = signature.read(request)
-        signature.check_claims(claim, request, time.time(), self._service.section.max_clock_skew)
+        max_skew = self._service.section.max_clock_skew
+        signature.check_claims(claim, request, "sqs", time.time(), max_skew)
         key = self._access.find(claim.signer.key_name)
         if key is None:
             raise signature.unknown_key()

@@ -14,11 +14,11 @@ from queue_runtime._protocols.sqs import envelope
 from queue_runtime._protocols.sqs.names import group_id_of
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.engine.content import Content, Delivery
+from queue_runtime_broker.frontends.aws.text import is_legal_utf8
 from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText
 from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
-from queue_runtime_broker.frontends.sqs.text import is_legal_utf8
 
 
 class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):

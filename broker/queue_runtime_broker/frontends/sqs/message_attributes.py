@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from queue_runtime_broker.frontends.sqs import errors, text
-from queue_runtime_broker.frontends.sqs.errors import echo
+from queue_runtime_broker.frontends.aws import text
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo, invalid_parameter
+from queue_runtime_broker.frontends.sqs import errors
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
 
 MAX_ATTRIBUTES = 10
@@ -84,13 +85,13 @@ def _is_number(spelled: str) -> bool:
 
 def check(attributes: MessageAttributes) -> None:
     if len(attributes) > MAX_ATTRIBUTES:
-        raise errors.invalid(
+        raise invalid_parameter(
             f"Number of message attributes [{len(attributes)}] exceeds "
             f"the allowed maximum [{MAX_ATTRIBUTES}]."
         )
     for name, attribute in attributes.items():
         if not _is_name(name):
-            raise errors.invalid(
+            raise invalid_parameter(
                 f"The message attribute name '{echo(name)}' is invalid. A name has 1 to "
                 f"{_MAX_NAME_LENGTH} letters, digits, underscores, hyphens and single inner "
                 "periods, and does not start with 'AWS.' or 'Amazon.'."
@@ -102,11 +103,11 @@ def trace_header(system_attributes: MessageAttributes) -> str | None:
     """The one system attribute that a sender may set, checked."""
     for name, attribute in system_attributes.items():
         if name != TRACE_HEADER:
-            raise errors.invalid(f"Message system attribute name '{echo(name)}' is invalid.")
+            raise invalid_parameter(f"Message system attribute name '{echo(name)}' is invalid.")
         _check_value(name, attribute)
         value = attribute.string_value or ""
         if attribute.data_type != "String" or len(value) > _MAX_TRACE_HEADER_LENGTH:
-            raise errors.invalid(
+            raise invalid_parameter(
                 f"Message system attribute '{name}' must be a String "
                 f"of at most {_MAX_TRACE_HEADER_LENGTH} characters."
             )
@@ -115,8 +116,8 @@ def trace_header(system_attributes: MessageAttributes) -> str | None:
 
 
 def _check_value(name: str, attribute: AttributeValue) -> None:
-    def refusal(problem: str) -> errors.SqsError:
-        return errors.invalid(f"The message attribute '{name}' {problem}.")
+    def refusal(problem: str) -> AwsError:
+        return invalid_parameter(f"The message attribute '{name}' {problem}.")
 
     kind = attribute.data_type.partition(".")[0]
     if attribute.string_list_values or attribute.binary_list_values:

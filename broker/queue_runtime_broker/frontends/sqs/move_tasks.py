@@ -8,13 +8,14 @@ from queue_runtime.errors import QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.names import sqs_name
+from queue_runtime_broker.frontends.aws.errors import invalid_parameter, missing_parameter
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes
 from queue_runtime_broker.frontends.sqs.mover import Mover, running_task, with_task
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.queues import dead_letter_sources
-from queue_runtime_broker.frontends.sqs.service import Caller, Queue
-from queue_runtime_broker.frontends.sqs.shapes import Reply
+from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 _MAX_RATE = 500
 _REMEMBERED = 10
@@ -25,17 +26,17 @@ class _Handle(msgspec.Struct, rename="camel"):
     source_arn: str
 
 
-async def start(mover: Mover, caller: Caller, asked: shapes.StartMessageMoveTask) -> Reply:
-    source = await _queue(caller, "SourceArn", asked.source_arn, Right.MANAGE)
-    if (rate := asked.max_number_of_messages_per_second) is not None:
+async def start(mover: Mover, request: SqsRequest, params: shapes.StartMessageMoveTask) -> Reply:
+    source = await _queue(request, "SourceArn", params.source_arn, Right.MANAGE)
+    if (rate := params.max_number_of_messages_per_second) is not None:
         errors.in_range("MaxNumberOfMessagesPerSecond", rate, 1, _MAX_RATE)
-    destination = await _destination(caller, source, asked.destination_arn)
+    destination = await _destination(request, source, params.destination_arn)
     summary = await source.handle.run(Describe())
     task = MoveTask(
-        id=caller.service.ids.next(),
-        key=caller.key.name,
+        id=request.service.ids.next(),
+        key=request.key.name,
         status="RUNNING",
-        started_at=caller.engine.log_clock.now(),
+        started_at=request.engine.log_clock.now(),
         to_move=summary.active,
         destination=destination,
         rate=rate,
@@ -43,38 +44,40 @@ async def start(mover: Mover, caller: Caller, asked: shapes.StartMessageMoveTask
 
     def begin(settings: Settings) -> Settings:
         if running_task(settings):
-            raise errors.invalid(
+            raise invalid_parameter(
                 "There is already a task running. "
                 "Only one active task is allowed for a source queue arn at a given time."
             )
         return with_data(settings, tasks=(task, *data_of(settings).tasks)[:_REMEMBERED])
 
-    mover.ensure_running(source.name, await caller.update(source, begin))
-    return {"TaskHandle": _handle_of(task, caller.arn_prefix + source.shown)}
+    mover.ensure_running(source.name, await request.update(source, begin))
+    return {"TaskHandle": _handle_of(task, request.arn_prefix + source.shown)}
 
 
-async def _destination(caller: Caller, source: Queue, arn: str | None) -> str | None:
-    feeders = await dead_letter_sources(caller, source)
+async def _destination(request: SqsRequest, source: Queue, arn: str | None) -> str | None:
+    feeders = await dead_letter_sources(request, source)
     if not feeders:
-        raise errors.invalid("Source queue must be configured as a Dead Letter Queue.")
+        raise invalid_parameter("Source queue must be configured as a Dead Letter Queue.")
     if not arn:
         for feeder in feeders:
-            caller.key.require(Right.SEND, feeder.name)
+            request.key.require(Right.SEND, feeder.name)
         return None
-    destination = await _queue(caller, "DestinationArn", arn, Right.SEND)
+    destination = await _queue(request, "DestinationArn", arn, Right.SEND)
     if destination.name == source.name:
-        raise errors.invalid("The source queue and the destination queue must differ.")
+        raise invalid_parameter("The source queue and the destination queue must differ.")
     if destination.settings.sessions != source.settings.sessions:
-        raise errors.invalid("The source queue and the destination queue must be of the same type.")
+        raise invalid_parameter(
+            "The source queue and the destination queue must be of the same type."
+        )
     return destination.name
 
 
-async def cancel(caller: Caller, asked: shapes.CancelMessageMoveTask) -> Reply:
+async def cancel(request: SqsRequest, params: shapes.CancelMessageMoveTask) -> Reply:
     try:
-        handle = msgspec.json.decode(base64.b64decode(asked.task_handle), type=_Handle)
+        handle = msgspec.json.decode(base64.b64decode(params.task_handle), type=_Handle)
     except (ValueError, RecursionError):
-        raise errors.invalid("Value for parameter TaskHandle is invalid.") from None
-    source = await _queue(caller, "SourceArn", handle.source_arn, Right.MANAGE)
+        raise invalid_parameter("Value for parameter TaskHandle is invalid.") from None
+    source = await _queue(request, "SourceArn", handle.source_arn, Right.MANAGE)
 
     def stop(settings: Settings) -> Settings:
         task = running_task(settings)
@@ -82,20 +85,20 @@ async def cancel(caller: Caller, asked: shapes.CancelMessageMoveTask) -> Reply:
             raise errors.no_such_resource("Task does not exist, or is no longer running.")
         return with_task(settings, task, status="CANCELLED")
 
-    settings = await caller.update(source, stop)
+    settings = await request.update(source, stop)
     return {"ApproximateNumberOfMessagesMoved": data_of(settings).tasks[0].moved}
 
 
-async def list_tasks(caller: Caller, asked: shapes.ListMessageMoveTasks) -> Reply:
-    source = await _queue(caller, "SourceArn", asked.source_arn, None)
-    count = 1 if asked.max_results is None else asked.max_results
+async def list_tasks(request: SqsRequest, params: shapes.ListMessageMoveTasks) -> Reply:
+    source = await _queue(request, "SourceArn", params.source_arn, None)
+    count = 1 if params.max_results is None else params.max_results
     errors.in_range("MaxResults", count, 1, _REMEMBERED)
     tasks = data_of((await source.handle.run(Describe())).settings).tasks
-    return {"Results": [_described(caller, source, task) for task in tasks[:count]]}
+    return {"Results": [_described(request, source, task) for task in tasks[:count]]}
 
 
-def _described(caller: Caller, source: Queue, task: MoveTask) -> Reply:
-    prefix, fifo = caller.arn_prefix, source.settings.sessions
+def _described(request: SqsRequest, source: Queue, task: MoveTask) -> Reply:
+    prefix, fifo = request.arn_prefix, source.settings.sessions
     fields = {
         "TaskHandle": _handle_of(task, prefix + source.shown) if task.status == "RUNNING" else None,
         "Status": task.status,
@@ -105,7 +108,7 @@ def _described(caller: Caller, source: Queue, task: MoveTask) -> Reply:
         "ApproximateNumberOfMessagesMoved": task.moved,
         "ApproximateNumberOfMessagesToMove": task.to_move,
         "FailureReason": task.failure,
-        "StartedTimestamp": task.started_at - caller.engine.log_clock.skew(),
+        "StartedTimestamp": task.started_at - request.engine.log_clock.skew(),
     }
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -114,14 +117,14 @@ def _handle_of(task: MoveTask, source_arn: str) -> str:
     return base64.b64encode(msgspec.json.encode(_Handle(task.id, source_arn))).decode()
 
 
-async def _queue(caller: Caller, parameter: str, arn: str, right: Right | None) -> Queue:
+async def _queue(request: SqsRequest, parameter: str, arn: str, right: Right | None) -> Queue:
     if not arn:
-        raise errors.missing(parameter)
+        raise missing_parameter(parameter)
     name = names.in_arn(arn)
     if name is None:
         raise errors.invalid_value(parameter, arn, "Must be the ARN of an SQS queue.")
     try:
-        return await caller.queue_named(name, right)
+        return await request.queue_named(name, right)
     except QueueNotFound:
         message = f"The resource that you specified for the {parameter} parameter doesn't exist."
         raise errors.no_such_resource(message) from None

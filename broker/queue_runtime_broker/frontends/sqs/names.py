@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote
 
 from queue_runtime._protocols.sqs.names import MAX_QUEUE_NAME_LENGTH, QUEUE_NAME
 from queue_runtime_broker.engine.names import without_suffix
+from queue_runtime_broker.frontends.aws.errors import invalid_parameter
 from queue_runtime_broker.frontends.sqs import errors
 
 _LONGEST_URL = 2_048
@@ -18,11 +19,11 @@ def check_new(name: str, fifo: bool) -> None:
     if len(name) <= MAX_QUEUE_NAME_LENGTH and QUEUE_NAME.fullmatch(stem) and fifo == (stem != name):
         return
     if fifo:
-        raise errors.invalid(
+        raise invalid_parameter(
             "The name of a FIFO queue can only include alphanumeric characters, hyphens, or "
             "underscores, must end with .fifo suffix and be 1 to 80 in length."
         )
-    raise errors.invalid(
+    raise invalid_parameter(
         "Can only include alphanumeric characters, hyphens, or underscores. 1 to 80 in length"
     )
 

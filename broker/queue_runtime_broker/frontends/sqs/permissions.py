@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.frontends.aws.errors import missing_parameter
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, shapes
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
-from queue_runtime_broker.frontends.sqs.service import Caller
+from queue_runtime_broker.frontends.sqs.service import SqsRequest
 
 _MAX_ACTIONS = 7
 _SHAREABLE = frozenset(
@@ -27,41 +28,43 @@ _SHAREABLE = frozenset(
 )
 
 
-async def add_permission(caller: Caller, asked: shapes.AddPermission) -> None:
-    queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
-    arn = caller.arn_prefix + queue.shown
-    statement = _statement(asked, arn)
+async def add_permission(request: SqsRequest, params: shapes.AddPermission) -> None:
+    queue = await request.queue_at(params.queue_url, Right.MANAGE)
+    arn = request.arn_prefix + queue.shown
+    statement = _statement(params, arn)
 
     def add(settings: Settings) -> Settings:
         policy, statements = _policy(settings)
-        if any(_is_labelled(other, asked.label) for other in statements):
-            raise errors.invalid_value("Label", asked.label, "Already exists.")
+        if any(_is_labelled(other, params.label) for other in statements):
+            raise errors.invalid_value("Label", params.label, "Already exists.")
         policy = policy or {"Version": "2012-10-17", "Id": f"{arn}/SQSDefaultPolicy"}
         return _with_policy(settings, policy, [*statements, statement])
 
-    await caller.update(queue, add)
+    await request.update(queue, add)
 
 
-async def remove_permission(caller: Caller, asked: shapes.RemovePermission) -> None:
-    queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
+async def remove_permission(request: SqsRequest, params: shapes.RemovePermission) -> None:
+    queue = await request.queue_at(params.queue_url, Right.MANAGE)
 
     def remove(settings: Settings) -> Settings:
         policy, statements = _policy(settings)
-        kept = [statement for statement in statements if not _is_labelled(statement, asked.label)]
+        kept = [statement for statement in statements if not _is_labelled(statement, params.label)]
         if len(kept) == len(statements):
-            raise errors.invalid_value("Label", asked.label, "can't find label on existing policy.")
+            raise errors.invalid_value(
+                "Label", params.label, "can't find label on existing policy."
+            )
         return _with_policy(settings, policy, kept)
 
-    await caller.update(queue, remove)
+    await request.update(queue, remove)
 
 
-def _statement(asked: shapes.AddPermission, arn: str) -> dict[str, Any]:
-    actions, accounts = asked.actions, asked.account_ids or []
-    if not batches.ENTRY_ID.fullmatch(asked.label):
+def _statement(params: shapes.AddPermission, arn: str) -> dict[str, Any]:
+    actions, accounts = params.actions, params.account_ids or []
+    if not batches.ENTRY_ID.fullmatch(params.label):
         reason = "Can only include alphanumeric characters, hyphens, or underscores. 1 to 80 long."
-        raise errors.invalid_value("Label", asked.label, reason)
+        raise errors.invalid_value("Label", params.label, reason)
     if not actions:
-        raise errors.missing("Actions")
+        raise missing_parameter("Actions")
     if len(actions) > _MAX_ACTIONS:
         found = f"{len(actions)} Actions were found"
         raise errors.over_limit(f"{found}, maximum allowed is {_MAX_ACTIONS}.")
@@ -74,7 +77,7 @@ def _statement(asked: shapes.AddPermission, arn: str) -> dict[str, Any]:
     partition = arn.split(":")[1]
     principals = [f"arn:{partition}:iam::{account}:root" for account in accounts]
     return {
-        "Sid": asked.label,
+        "Sid": params.label,
         "Effect": "Allow",
         "Principal": {"AWS": _one_or_many(principals)},
         "Action": _one_or_many([f"SQS:{action}" for action in actions]),

@@ -14,7 +14,9 @@ from queue_runtime._model.limits import MIB
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.names import sqs_name
-from queue_runtime_broker.frontends.sqs import errors, names, text
+from queue_runtime_broker.frontends.aws import text
+from queue_runtime_broker.frontends.aws.errors import echo
+from queue_runtime_broker.frontends.sqs import errors, names
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 
 MAX_DELAY = 900
@@ -137,7 +139,7 @@ def _parsed(name: str, value: str, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(value, type=shape, strict=False)
     except msgspec.DecodeError as error:
-        raise errors.invalid_value(name, value, f"{errors.echo(error)}.") from None
+        raise errors.invalid_value(name, value, f"{echo(error)}.") from None
 
 
 def accepts_dead_letters(target: Settings, source: str) -> bool:

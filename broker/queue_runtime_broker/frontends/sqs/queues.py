@@ -9,39 +9,40 @@ from queue_runtime_broker.core.commands import Describe, ResetDuplicates
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect, sqs_name
+from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes, tags
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
-from queue_runtime_broker.frontends.sqs.service import Caller, Queue
-from queue_runtime_broker.frontends.sqs.shapes import Reply
+from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 _PAGE = 1_000
 
 
-async def create_queue(caller: Caller, asked: shapes.CreateQueue) -> Reply:
-    name, given = asked.queue_name, asked.attributes or {}
+async def create_queue(request: SqsRequest, params: shapes.CreateQueue) -> Reply:
+    name, given = params.queue_name, params.attributes or {}
     fifo = given.get("FifoQueue", "").lower() == "true"
     names.check_new(name, fifo)
-    caller.key.require(Right.MANAGE, name)
+    request.key.require(Right.MANAGE, name)
     given = attributes.checked(given, fifo)
-    target = await _dead_letter_target(caller, name, fifo, given)
+    target = await _dead_letter_target(request, name, fifo, given)
     settings = attributes.applied(attributes.new_settings(fifo), given, target)
-    settings = tags.added(settings, name, asked.tags or {})
-    directory = caller.engine.directory
+    settings = tags.added(settings, name, params.tags or {})
+    directory = request.engine.directory
     if (existing := await directory.find(name, Dialect.SQS)) is None:
-        _check_not_deleted_recently(caller, name)
+        _check_not_deleted_recently(request, name)
         try:
-            await caller.engine.create_queue(name, settings, caller.actor)
-            return {"QueueUrl": caller.url_of(name)}
+            await request.engine.create_queue(name, settings, request.actor)
+            return {"QueueUrl": request.url_of(name)}
         except QueueExists as error:
             # Somebody else was first, or the name reaches a queue through another protocol.
             if (existing := await directory.find(name, Dialect.SQS)) is None:
                 raise errors.queue_exists(str(error)) from None
-    caller.key.require(Right.MANAGE, existing.name)
+    request.key.require(Right.MANAGE, existing.name)
     _check_same(existing.settings, settings, given)
-    await directory.adopt(name, existing, caller.actor)
-    return {"QueueUrl": caller.url_of(name)}
+    await directory.adopt(name, existing, request.actor)
+    return {"QueueUrl": request.url_of(name)}
 
 
 def _check_same(existing: Settings, wanted: Settings, given: Iterable[str]) -> None:
@@ -55,21 +56,21 @@ def _check_same(existing: Settings, wanted: Settings, given: Iterable[str]) -> N
 
 
 async def _dead_letter_target(
-    caller: Caller, source: str, fifo: bool, given: Mapping[str, str]
+    request: SqsRequest, source: str, fifo: bool, given: Mapping[str, str]
 ) -> str | None:
     """The broker's name for the queue that a new `RedrivePolicy` names, if that may serve."""
     policy = given.get("RedrivePolicy")
     if not policy:
         return None
 
-    def refusal(reason: str) -> errors.SqsError:
+    def refusal(reason: str) -> AwsError:
         return errors.invalid_value("RedrivePolicy", policy, reason)
 
     name = names.in_arn(attributes.redrive_policy(policy).dead_letter_target_arn)
     if name is None:
         raise refusal("Invalid value for deadLetterTargetArn.")
     try:
-        target = await caller.queue_named(name, Right.SEND)
+        target = await request.queue_named(name, Right.SEND)
     except QueueNotFound:
         raise refusal("Dead letter target does not exist.") from None
     if target.settings.sessions != fifo:
@@ -81,21 +82,21 @@ async def _dead_letter_target(
     return target.name
 
 
-async def get_queue_url(caller: Caller, asked: shapes.GetQueueUrl) -> Reply:
-    if not asked.queue_name:
-        raise errors.missing("QueueName")
-    queue = await caller.queue_named(asked.queue_name, None)
+async def get_queue_url(request: SqsRequest, params: shapes.GetQueueUrl) -> Reply:
+    if not params.queue_name:
+        raise missing_parameter("QueueName")
+    queue = await request.queue_named(params.queue_name, None)
     await queue.handle.run(Describe())  # Another server may have just deleted it.
-    return {"QueueUrl": caller.url_of(queue.shown)}
+    return {"QueueUrl": request.url_of(queue.shown)}
 
 
-async def get_queue_attributes(caller: Caller, asked: shapes.GetQueueAttributes) -> Reply:
-    queue = await caller.queue_at(asked.queue_url, None)
-    wanted = asked.attribute_names or []
+async def get_queue_attributes(request: SqsRequest, params: shapes.GetQueueAttributes) -> Reply:
+    queue = await request.queue_at(params.queue_url, None)
+    wanted = params.attribute_names or []
     for name in wanted:
         if name != "All" and name not in attributes.NAMES:
             raise errors.unknown_attribute(name)
-    summary, prefix = await queue.handle.run(Describe()), caller.arn_prefix
+    summary, prefix = await queue.handle.run(Describe()), request.arn_prefix
     known = {
         "QueueArn": prefix + queue.shown,
         **attributes.measured(summary),
@@ -105,15 +106,15 @@ async def get_queue_attributes(caller: Caller, asked: shapes.GetQueueAttributes)
     return {"Attributes": chosen} if chosen else {}
 
 
-async def set_queue_attributes(caller: Caller, asked: shapes.SetQueueAttributes) -> None:
-    queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
-    if not asked.attributes:
-        raise errors.missing("Attribute.Name")
+async def set_queue_attributes(request: SqsRequest, params: shapes.SetQueueAttributes) -> None:
+    queue = await request.queue_at(params.queue_url, Right.MANAGE)
+    if not params.attributes:
+        raise missing_parameter("Attribute.Name")
     fifo = queue.settings.sessions
-    given = attributes.checked(asked.attributes, fifo)
-    target = await _dead_letter_target(caller, queue.shown, fifo, given)
+    given = attributes.checked(params.attributes, fifo)
+    target = await _dead_letter_target(request, queue.shown, fifo, given)
     some_delayed = fifo and (await queue.handle.run(Describe())).scheduled
-    now = caller.engine.log_clock.now()
+    now = request.engine.log_clock.now()
 
     def change(before: Settings) -> Settings:
         after = attributes.applied(before, given, target)
@@ -122,54 +123,54 @@ async def set_queue_attributes(caller: Caller, asked: shapes.SetQueueAttributes)
             return with_data(after, held_until=last_due)
         return after
 
-    await caller.update(queue, change)
+    await request.update(queue, change)
 
 
-async def list_queues(caller: Caller, asked: shapes.ListQueues) -> Reply:
-    prefix = asked.queue_name_prefix or ""
-    visible = _visible(caller, await caller.engine.list_queues())
+async def list_queues(request: SqsRequest, params: shapes.ListQueues) -> Reply:
+    prefix = params.queue_name_prefix or ""
+    visible = _visible(request, await request.engine.list_queues())
     found = [name for name in visible if name.startswith(prefix)]
-    reply = _page(caller, "QueueUrls", found, asked.max_results, asked.next_token)
+    reply = _page(request, "QueueUrls", found, params.max_results, params.next_token)
     return reply if reply["QueueUrls"] else {}
 
 
 async def list_dead_letter_source_queues(
-    caller: Caller, asked: shapes.ListDeadLetterSourceQueues
+    request: SqsRequest, params: shapes.ListDeadLetterSourceQueues
 ) -> Reply:
-    queue = await caller.queue_at(asked.queue_url, None)
-    found = _visible(caller, await dead_letter_sources(caller, queue))
-    return _page(caller, "queueUrls", found, asked.max_results, asked.next_token)
+    queue = await request.queue_at(params.queue_url, None)
+    found = _visible(request, await dead_letter_sources(request, queue))
+    return _page(request, "queueUrls", found, params.max_results, params.next_token)
 
 
-async def dead_letter_sources(caller: Caller, queue: Queue) -> list[QueueInfo]:
-    everything = await caller.engine.list_queues()
+async def dead_letter_sources(request: SqsRequest, queue: Queue) -> list[QueueInfo]:
+    everything = await request.engine.list_queues()
     return [info for info in everything if info.settings.forward_dead_letters_to == queue.name]
 
 
-def _visible(caller: Caller, queues: Iterable[QueueInfo]) -> set[str]:
-    covered = (info for info in queues if caller.key.covers(info.name))
+def _visible(request: SqsRequest, queues: Iterable[QueueInfo]) -> set[str]:
+    covered = (info for info in queues if request.key.covers(info.name))
     return {sqs_name(info.name, info.settings.sessions) for info in covered}
 
 
 def _page(
-    caller: Caller, field: str, found: Iterable[str], size: int | None, token: str | None
+    request: SqsRequest, field: str, found: Iterable[str], size: int | None, token: str | None
 ) -> Reply:
     """A token holds the last name given, so changes between pages neither skip nor repeat."""
     limit = _PAGE if size is None else errors.in_range("MaxResults", size, 1, _PAGE)
     try:
         after = base64.b64decode(token or "", validate=True).decode()
     except ValueError:
-        raise errors.invalid("Invalid NextToken value.") from None
+        raise invalid_parameter("Invalid NextToken value.") from None
     rest = sorted(name for name in found if name > after)
-    reply: Reply = {field: [caller.url_of(name) for name in rest[:limit]]}
+    reply: Reply = {field: [request.url_of(name) for name in rest[:limit]]}
     if size is not None and len(rest) > limit:
         reply["NextToken"] = base64.b64encode(rest[limit - 1].encode()).decode()
     return reply
 
 
-async def purge_queue(caller: Caller, asked: shapes.OnQueue) -> None:
-    queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
-    cooldown, now = caller.service.section.purge_cooldown, caller.engine.log_clock.now()
+async def purge_queue(request: SqsRequest, params: shapes.OnQueue) -> None:
+    queue = await request.queue_at(params.queue_url, Right.MANAGE)
+    cooldown, now = request.service.section.purge_cooldown, request.engine.log_clock.now()
 
     def claim_turn(settings: Settings) -> Settings:
         if now < data_of(settings).purged_at + milliseconds(cooldown):
@@ -178,29 +179,29 @@ async def purge_queue(caller: Caller, asked: shapes.OnQueue) -> None:
         return with_data(settings, purged_at=now)
 
     if cooldown:
-        await caller.update(queue, claim_turn)
+        await request.update(queue, claim_turn)
     await queue.handle.purge()
     if queue.settings.sessions:
         await queue.handle.run(ResetDuplicates())
     if data_of(queue.settings).held_until > now:
-        await caller.update(queue, lambda settings: with_data(settings, held_until=0))
+        await request.update(queue, lambda settings: with_data(settings, held_until=0))
 
 
-async def delete_queue(caller: Caller, asked: shapes.OnQueue) -> None:
-    queue = await caller.queue_at(asked.queue_url, Right.MANAGE)
-    await caller.engine.delete_queue(queue.name, caller.actor)
-    if cooldown := caller.service.section.delete_cooldown:
-        waiting, now = caller.service.deleted_until, caller.engine.log_clock.now()
+async def delete_queue(request: SqsRequest, params: shapes.OnQueue) -> None:
+    queue = await request.queue_at(params.queue_url, Right.MANAGE)
+    await request.engine.delete_queue(queue.name, request.actor)
+    if cooldown := request.service.section.delete_cooldown:
+        waiting, now = request.service.deleted_until, request.engine.log_clock.now()
         for name in list(takewhile(lambda name: waiting[name] <= now, waiting)):
             del waiting[name]
         waiting.pop(queue.shown, None)
         waiting[queue.shown] = now + milliseconds(cooldown)
 
 
-def _check_not_deleted_recently(caller: Caller, name: str) -> None:
-    if caller.engine.log_clock.now() < caller.service.deleted_until.get(name, 0):
+def _check_not_deleted_recently(request: SqsRequest, name: str) -> None:
+    if request.engine.log_clock.now() < request.service.deleted_until.get(name, 0):
         raise errors.legacy(
             "QueueDeletedRecently",
-            f"You must wait {caller.service.section.delete_cooldown:g} seconds after deleting "
+            f"You must wait {request.service.section.delete_cooldown:g} seconds after deleting "
             "a queue before you can create another with the same name.",
         )

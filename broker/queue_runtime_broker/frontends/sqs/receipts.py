@@ -6,7 +6,7 @@ import zlib
 from typing import NamedTuple
 
 from queue_runtime_broker.core.tokens import TOKEN_BYTES
-from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo
 
 _VERSION = 1
 _LAYOUT = struct.Struct(f">BIQ{TOKEN_BYTES}s")
@@ -35,7 +35,7 @@ def read(queue: str, handle: str) -> Receipt:
         version = None
     if version != _VERSION:
         message = f'The input receipt handle "{echo(handle)}" is not a valid receipt handle.'
-        raise SqsError("ReceiptHandleIsInvalid", message)
+        raise AwsError("ReceiptHandleIsInvalid", message)
     if mark != _mark(queue):
-        raise SqsError("ReceiptHandleIsInvalid", "The receipt handle belongs to another queue.")
+        raise AwsError("ReceiptHandleIsInvalid", "The receipt handle belongs to another queue.")
     return Receipt(token, received_at)

@@ -6,6 +6,7 @@ from queue_runtime._providers.protocol import Request
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.engine.names import sqs_name
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.long_text import LongText, off_loop_if_long
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, receipts, shapes
@@ -13,21 +14,20 @@ from queue_runtime_broker.frontends.sqs import message_attributes as attributes
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY, MAX_WAIT
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
 from queue_runtime_broker.frontends.sqs.sending import check_token, sequence_number
-from queue_runtime_broker.frontends.sqs.service import Caller, Queue
-from queue_runtime_broker.frontends.sqs.shapes import Reply
+from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 
-async def receive_message(caller: Caller, asked: shapes.ReceiveMessage) -> Reply:
-    queue = await caller.queue_at(asked.queue_url, Right.LISTEN)
-    command, wait = _command(queue, asked), _wait(queue, asked)
-    stopping = caller.service.context.stopping.is_set()
+async def receive_message(request: SqsRequest, params: shapes.ReceiveMessage) -> Reply:
+    queue = await request.queue_at(params.queue_url, Right.LISTEN)
+    command, wait = _command(queue, params), _wait(queue, params)
+    stopping = request.service.context.stopping.is_set()
     deliveries = await queue.handle.receive(command, 0 if stopping else wait)
     if not deliveries:
         return {}
     bodies = [delivery.content.body for delivery in deliveries]
     shown = await off_loop_if_long(bodies, lambda: list(map(_shown_with_md5, deliveries)))
     pairs = zip(deliveries, shown, strict=True)
-    return {"Messages": [_message(caller, queue, asked, got, *body) for got, body in pairs]}
+    return {"Messages": [_message(request, queue, params, got, *body) for got, body in pairs]}
 
 
 def _shown_with_md5(delivery: Delivery) -> tuple[mapping.Shown, str]:
@@ -38,36 +38,36 @@ def _shown_with_md5(delivery: Delivery) -> tuple[mapping.Shown, str]:
     return shown, digest.hexdigest()
 
 
-def _command(queue: Queue, asked: shapes.ReceiveMessage) -> Receive:
+def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
     command = Receive(grouped=queue.settings.sessions)
-    if (count := asked.max_number_of_messages) is not None:
+    if (count := params.max_number_of_messages) is not None:
         command.max_messages = errors.in_range("MaxNumberOfMessages", count, 1, batches.MAX_ENTRIES)
-    if (seconds := asked.visibility_timeout) is not None:
+    if (seconds := params.visibility_timeout) is not None:
         command.lock_ms = errors.in_range("VisibilityTimeout", seconds, 0, MAX_VISIBILITY) * 1000
-    if (attempt := asked.receive_request_attempt_id) is not None and command.grouped:
+    if (attempt := params.receive_request_attempt_id) is not None and command.grouped:
         check_token("ReceiveRequestAttemptId", attempt)
         command.request = Request(attempt, 0)
     return command
 
 
-def _wait(queue: Queue, asked: shapes.ReceiveMessage) -> int:
-    if asked.wait_time_seconds is None:
+def _wait(queue: Queue, params: shapes.ReceiveMessage) -> int:
+    if params.wait_time_seconds is None:
         return int(data_of(queue.settings).attributes.get("ReceiveMessageWaitTimeSeconds", 0))
-    return errors.in_range("WaitTimeSeconds", asked.wait_time_seconds, 0, MAX_WAIT)
+    return errors.in_range("WaitTimeSeconds", params.wait_time_seconds, 0, MAX_WAIT)
 
 
 def _message(
-    caller: Caller,
+    request: SqsRequest,
     queue: Queue,
-    asked: shapes.ReceiveMessage,
+    params: shapes.ReceiveMessage,
     got: Delivery,
     shown: mapping.Shown,
     md5: str,
 ) -> Reply:
-    received_at = caller.engine.log_clock.now()
-    if asked.receive_request_attempt_id is not None:
+    received_at = request.engine.log_clock.now()
+    if params.receive_request_attempt_id is not None:
         # A repeat must return the same handle, and only a first delivery's time is recorded.
-        first = got.entry.first_received_at + caller.engine.log_clock.skew()
+        first = got.entry.first_received_at + request.engine.log_clock.skew()
         received_at = first if got.entry.deliveries == 1 else 0
     message: Reply = {
         "MessageId": shown.message_id,
@@ -75,30 +75,30 @@ def _message(
         "MD5OfBody": md5,
         "Body": shown.body,
     }
-    if asked.attribute_names or asked.message_system_attribute_names:
-        wanted = {*(asked.attribute_names or ()), *(asked.message_system_attribute_names or ())}
+    if params.attribute_names or params.message_system_attribute_names:
+        wanted = {*(params.attribute_names or ()), *(params.message_system_attribute_names or ())}
         system = {
             name: value
-            for name, value in _system_attributes(caller, queue, got, shown).items()
+            for name, value in _system_attributes(request, queue, got, shown).items()
             if value and (name in wanted or "All" in wanted)
         }
         if system:
             message["Attributes"] = system
-    if chosen := attributes.selected(shown.attributes, asked.message_attribute_names or ()):
+    if chosen := attributes.selected(shown.attributes, params.message_attribute_names or ()):
         message["MD5OfMessageAttributes"] = attributes.digest(chosen)
         message["MessageAttributes"] = chosen
     return message
 
 
 def _system_attributes(
-    caller: Caller, queue: Queue, delivery: Delivery, shown: mapping.Shown
+    request: SqsRequest, queue: Queue, delivery: Delivery, shown: mapping.Shown
 ) -> dict[str, str | None]:
     entry, content, fifo = delivery.entry, delivery.content, queue.settings.sessions
     source = mapping.dead_letter_source(content)
     # A dead letter starts afresh in a FIFO queue, and keeps its age in a standard one.
     afresh = fifo and source is not None
     system = {
-        "SenderId": shown.data.sender or caller.service.section.account_id,
+        "SenderId": shown.data.sender or request.service.section.account_id,
         "SentTimestamp": str((not afresh and content.sent_at) or entry.enqueued_at),
         "ApproximateReceiveCount": str(entry.deliveries),
         "ApproximateFirstReceiveTimestamp": str(entry.first_received_at),
@@ -110,5 +110,5 @@ def _system_attributes(
         system["MessageDeduplicationId"] = given or shown.message_id
         system["SequenceNumber"] = sequence_number(entry.sequence)
     if source is not None:
-        system["DeadLetterQueueSourceArn"] = caller.arn_prefix + sqs_name(source, fifo)
+        system["DeadLetterQueueSourceArn"] = request.arn_prefix + sqs_name(source, fifo)
     return system

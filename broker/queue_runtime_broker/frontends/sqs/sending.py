@@ -7,39 +7,40 @@ from queue_runtime._protocols.sqs.names import FIFO_ID
 from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
 from queue_runtime_broker.engine.content import Content, decode_content, encode_content
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.frontends.aws import text
+from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import ANYONE, Right
-from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes, text
+from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
-from queue_runtime_broker.frontends.sqs.errors import SqsError
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_DELAY, delay, max_message_size
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
-from queue_runtime_broker.frontends.sqs.service import Caller, Queue
-from queue_runtime_broker.frontends.sqs.shapes import Reply
+from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 _DEDUPLICATION_WINDOW_MS = 5 * 60 * 1000
 
 
-async def send_message(caller: Caller, message: shapes.SendMessage) -> Reply:
-    queue = await caller.queue_at(message.queue_url, Right.SEND)
-    new_message, reply = _prepared(caller, queue, message, message.message_body.encode())
+async def send_message(request: SqsRequest, message: shapes.SendMessage) -> Reply:
+    queue = await request.queue_at(message.queue_url, Right.SEND)
+    new_message, reply = _prepared(request, queue, message, message.message_body.encode())
     [accepted] = await queue.handle.run(Send([new_message]))
     if queue.settings.sessions:
-        await _add_fifo_fields(caller, queue, reply, accepted)
+        await _add_fifo_fields(request, queue, reply, accepted)
     return reply
 
 
-async def send_message_batch(caller: Caller, batch: shapes.SendMessageBatch) -> Reply:
-    queue = await caller.queue_at(batch.queue_url, Right.SEND)
+async def send_message_batch(request: SqsRequest, batch: shapes.SendMessageBatch) -> Reply:
+    queue = await request.queue_at(batch.queue_url, Right.SEND)
     entries = batches.checked("SendMessageBatch", batch.entries)
     bodies = [entry.message_body.encode() for entry in entries]
     _check_whole_batch(queue, entries, bodies)
 
-    outcomes: list[Reply | SqsError] = []
+    outcomes: list[Reply | AwsError] = []
     new_messages, replies = [], []
     for entry, body in zip(entries, bodies, strict=True):
         try:
-            new_message, reply = _prepared(caller, queue, entry, body)
-        except SqsError as error:
+            new_message, reply = _prepared(request, queue, entry, body)
+        except AwsError as error:
             outcomes.append(error)
         else:
             new_messages.append(new_message)
@@ -49,11 +50,11 @@ async def send_message_batch(caller: Caller, batch: shapes.SendMessageBatch) -> 
         results = await queue.handle.run(Send(new_messages))
         if queue.settings.sessions:
             for reply, accepted in zip(replies, results, strict=True):
-                await _add_fifo_fields(caller, queue, reply, accepted)
+                await _add_fifo_fields(request, queue, reply, accepted)
     return batches.reply(entries, outcomes)
 
 
-def batch_too_long(sent: object, status: int = 400) -> SqsError:
+def batch_too_long(sent: object, status: int = 400) -> AwsError:
     message = f"Batch requests cannot be longer than {MIB} bytes. You have sent {sent} bytes."
     return errors.legacy("BatchRequestTooLong", message, status)
 
@@ -67,18 +68,18 @@ def _check_whole_batch(
     if queue.settings.sessions:
         for entry in entries:
             if entry.message_group_id is None:
-                raise errors.invalid("The request must contain the parameter MessageGroupId.")
+                raise invalid_parameter("The request must contain the parameter MessageGroupId.")
             _require_deduplication(queue, entry)
 
 
 def _prepared(
-    caller: Caller, queue: Queue, message: shapes.SendMessage, body: bytes
+    request: SqsRequest, queue: Queue, message: shapes.SendMessage, body: bytes
 ) -> tuple[NewMessage, Reply]:
     """Check one message, and make what the engine stores and what the sender is told."""
     size = _checked_size(queue, message, body)
-    message_id = caller.service.ids.next()
+    message_id = request.service.ids.next()
     reply = {"MessageId": message_id, "MD5OfMessageBody": attributes.md5(body)}
-    data = mapping.MessageData(1, None if caller.key is ANYONE else caller.key.name)
+    data = mapping.MessageData(1, None if request.key is ANYONE else request.key.name)
     if message.message_attributes:
         attributes.check(message.message_attributes)
         data.attributes = attributes.without_lists(message.message_attributes)
@@ -95,7 +96,7 @@ def _prepared(
         keys.append((key, _DEDUPLICATION_WINDOW_MS))
     elif message.message_deduplication_id is not None:
         raise errors.wrong_queue_type("MessageDeduplicationId", message.message_deduplication_id)
-    now = caller.engine.now()
+    now = request.engine.now()
     content = Content(body, message_id, now, message.message_group_id)
     new_message = encode_content(
         mapping.stored(content, data, fifo),
@@ -105,19 +106,21 @@ def _prepared(
         detect_duplicates=False,
     )
     if fifo and (held_until := data_of(queue.settings).held_until):
-        new_message.delay_ms = max(new_message.delay_ms, held_until - caller.engine.log_clock.now())
+        new_message.delay_ms = max(
+            new_message.delay_ms, held_until - request.engine.log_clock.now()
+        )
     return new_message, reply
 
 
 def _checked_size(queue: Queue, message: shapes.SendMessage, body: bytes) -> int:
     if not body:
-        raise errors.missing("MessageBody")
+        raise missing_parameter("MessageBody")
     size = len(body) + attributes.size_of(message.message_attributes)
     if size > (limit := max_message_size(queue.settings)):
         raise errors.message_too_long(limit)
     if not text.is_legal_utf8(body):
         problem = f"Invalid characters found. Valid unicode characters are {text.ALLOWED}"
-        raise SqsError("InvalidMessageContents", problem)
+        raise AwsError("InvalidMessageContents", problem)
     return size
 
 
@@ -141,7 +144,7 @@ def check_token(parameter: str, value: str) -> None:
 def _require_deduplication(queue: Queue, message: shapes.SendMessage) -> None:
     by_content = data_of(queue.settings).attributes.get("ContentBasedDeduplication") == "true"
     if message.message_deduplication_id is None and not by_content:
-        raise errors.invalid(
+        raise invalid_parameter(
             "The queue should either have ContentBasedDeduplication enabled "
             "or MessageDeduplicationId provided explicitly"
         )
@@ -150,7 +153,7 @@ def _require_deduplication(queue: Queue, message: shapes.SendMessage) -> None:
 def _deduplication(queue: Queue, message: shapes.SendMessage, body: bytes) -> tuple[str, str]:
     """A FIFO message's deduplication id, and the key under which the queue remembers it."""
     if message.message_group_id is None:
-        raise errors.missing("MessageGroupId")
+        raise missing_parameter("MessageGroupId")
     _require_deduplication(queue, message)
     given = message.message_deduplication_id
     if given is None:
@@ -161,11 +164,13 @@ def _deduplication(queue: Queue, message: shapes.SendMessage, body: bytes) -> tu
     return given, f"sqs {message.message_group_id if by_group else ''} {given}"
 
 
-async def _add_fifo_fields(caller: Caller, queue: Queue, reply: Reply, accepted: SendReply) -> None:
+async def _add_fifo_fields(
+    request: SqsRequest, queue: Queue, reply: Reply, accepted: SendReply
+) -> None:
     reply["SequenceNumber"] = sequence_number(accepted.sequence)
     if accepted.duplicate:
         stream = await queue.handle.stream_id()
-        found = await read_payloads(caller.engine.store, stream, [accepted.sequence])
+        found = await read_payloads(request.engine.store, stream, [accepted.sequence])
         if first := found.get((accepted.sequence, 0)):
             reply["MessageId"] = mapping.message_id_of(decode_content(first))
 

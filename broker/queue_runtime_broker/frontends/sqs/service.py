@@ -1,8 +1,5 @@
 """What the actions share: the front end's long-lived parts, and one request's view of them."""
 
-import itertools
-import os
-import time
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -13,23 +10,13 @@ from queue_runtime_broker.engine.catalog import Change
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect, has_suffix, sqs_name
+from queue_runtime_broker.frontends.aws import signature
+from queue_runtime_broker.frontends.aws.errors import AwsError, missing_parameter
+from queue_runtime_broker.frontends.aws.ids import Ids
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
-from queue_runtime_broker.frontends.sqs import errors, names, signature
+from queue_runtime_broker.frontends.sqs import names
 from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
-
-
-class Ids:
-    """Unique ids in the form of a version 4 UUID. They rise, which keeps the id index compact."""
-
-    def __init__(self) -> None:
-        random = os.urandom(7).hex()
-        start = f"{int(time.time()):08x}-{random[:4]}-4{random[4:7]}-8{random[7:10]}"
-        self._prefix = f"{start}-{random[10:12]}"
-        self._numbers = itertools.count()
-
-    def next(self) -> str:
-        return f"{self._prefix}{next(self._numbers):010x}"
 
 
 @dataclass(slots=True)
@@ -57,24 +44,24 @@ class Queue:
         return sqs_name(self.handle.name, self.settings.sessions)
 
 
-class Caller:
-    """One authenticated request. With no `request`, the configuration file is the caller."""
+class SqsRequest:
+    """One authenticated request. Queues declared in the configuration have no `http_request`."""
 
-    __slots__ = ("actor", "engine", "key", "request", "service")
+    __slots__ = ("actor", "engine", "http_request", "key", "service")
 
     def __init__(self, service: Service, key: Key, request: web.BaseRequest | None) -> None:
         self.service = service
         self.engine: Engine = service.context.engine
         self.key = key
-        self.request = request
+        self.http_request = request
         self.actor = f"sqs:{key.name}"
 
     async def queue_at(self, url: str, right: Right | None) -> Queue:
         """The queue that `QueueUrl` names, or else the one whose URL was called."""
-        if not url and self.request is not None:
-            url = self.request.rel_url.raw_path.strip("/")
+        if not url and self.http_request is not None:
+            url = self.http_request.rel_url.raw_path.strip("/")
         if not url:
-            raise errors.missing("QueueUrl")
+            raise missing_parameter("QueueUrl")
         return await self.queue_named(names.in_url(url), right)
 
     async def queue_named(self, name: str, right: Right | None) -> Queue:
@@ -97,7 +84,11 @@ class Caller:
 
     def url_of(self, shown: str) -> str:
         context = self.service.context
-        base = context.base_url(self.request) if self.request is not None else context.endpoint.url
+        base = (
+            context.base_url(self.http_request)
+            if self.http_request is not None
+            else context.endpoint.url
+        )
         return names.url(base, self.service.section.account_id, shown)
 
     @property
@@ -108,6 +99,10 @@ class Caller:
 
     def _signed_region(self) -> str | None:
         try:
-            return None if self.request is None else signature.read(self.request).signer.region
-        except errors.SqsError:
+            return (
+                None
+                if self.http_request is None
+                else signature.read(self.http_request).signer.region
+            )
+        except AwsError:
             return None

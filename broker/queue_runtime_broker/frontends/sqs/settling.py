@@ -12,23 +12,23 @@ from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import LockLost, QueueError
 from queue_runtime_broker.core.commands import Peek, Renew, Settle
 from queue_runtime_broker.core.tokens import sequence_of
+from queue_runtime_broker.frontends.aws.errors import AwsError, missing_parameter
+from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, receipts, shapes
-from queue_runtime_broker.frontends.sqs.errors import SqsError
 from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY
-from queue_runtime_broker.frontends.sqs.service import Caller, Queue
-from queue_runtime_broker.frontends.sqs.shapes import Reply
+from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 
-async def delete_message(caller: Caller, asked: shapes.DeleteMessage) -> None:
-    await _delete(await caller.queue_at(asked.queue_url, Right.LISTEN), asked)
+async def delete_message(request: SqsRequest, params: shapes.DeleteMessage) -> None:
+    await _delete(await request.queue_at(params.queue_url, Right.LISTEN), params)
 
 
-async def delete_message_batch(caller: Caller, batch: shapes.DeleteMessageBatch) -> Reply:
-    queue = await caller.queue_at(batch.queue_url, Right.LISTEN)
+async def delete_message_batch(request: SqsRequest, batch: shapes.DeleteMessageBatch) -> Reply:
+    queue = await request.queue_at(batch.queue_url, Right.LISTEN)
     entries = batches.checked("DeleteMessageBatch", batch.entries)
     # Nearly always every handle is good, and one command does.
-    with suppress(SqsError, LockLost):
+    with suppress(AwsError, LockLost):
         tokens = [receipts.read(queue.name, entry.receipt_handle).token for entry in entries]
         await queue.handle.run(Settle(tokens, Action.COMPLETE, late=True))
         return batches.reply(entries, [None] * len(entries))
@@ -36,23 +36,25 @@ async def delete_message_batch(caller: Caller, batch: shapes.DeleteMessageBatch)
     return batches.reply(entries, outcomes)
 
 
-async def change_message_visibility(caller: Caller, asked: shapes.ChangeMessageVisibility) -> None:
-    await _change(caller, await caller.queue_at(asked.queue_url, Right.LISTEN), asked)
+async def change_message_visibility(
+    request: SqsRequest, params: shapes.ChangeMessageVisibility
+) -> None:
+    await _change(request, await request.queue_at(params.queue_url, Right.LISTEN), params)
 
 
 async def change_message_visibility_batch(
-    caller: Caller, batch: shapes.ChangeMessageVisibilityBatch
+    request: SqsRequest, batch: shapes.ChangeMessageVisibilityBatch
 ) -> Reply:
-    queue = await caller.queue_at(batch.queue_url, Right.LISTEN)
+    queue = await request.queue_at(batch.queue_url, Right.LISTEN)
     entries = batches.checked("ChangeMessageVisibilityBatch", batch.entries)
-    outcomes = await asyncio.gather(*(_outcome(_change(caller, queue, e)) for e in entries))
+    outcomes = await asyncio.gather(*(_outcome(_change(request, queue, e)) for e in entries))
     return batches.reply(entries, outcomes)
 
 
-async def _outcome(attempt: Awaitable[None]) -> SqsError | None:
+async def _outcome(attempt: Awaitable[None]) -> AwsError | None:
     try:
         await attempt
-    except SqsError as error:
+    except AwsError as error:
         return error
     except QueueError as error:
         return errors.translated(error)
@@ -61,24 +63,26 @@ async def _outcome(attempt: Awaitable[None]) -> SqsError | None:
 
 def _receipt(queue: Queue, handle: str) -> receipts.Receipt:
     if not handle:
-        raise errors.missing("ReceiptHandle")
+        raise missing_parameter("ReceiptHandle")
     return receipts.read(queue.name, handle)
 
 
-async def _delete(queue: Queue, asked: shapes.DeleteMessage) -> None:
-    token = _receipt(queue, asked.receipt_handle).token
+async def _delete(queue: Queue, params: shapes.DeleteMessage) -> None:
+    token = _receipt(queue, params.receipt_handle).token
     try:
         await queue.handle.run(Settle([token], Action.COMPLETE, late=True))
     except LockLost:
         # If the message is gone, this is most likely an SDK's retry of a delete that worked.
         if queue.settings.sessions and await _still_exists(queue, token):
-            raise _expired(asked.receipt_handle) from None
+            raise _expired(params.receipt_handle) from None
 
 
-async def _change(caller: Caller, queue: Queue, asked: shapes.ChangeMessageVisibility) -> None:
-    token, received_at = _receipt(queue, asked.receipt_handle)
-    held_ms = caller.engine.log_clock.now() - received_at if received_at else 0
-    lock_ms = _checked_visibility(asked.visibility_timeout, held_ms)
+async def _change(
+    request: SqsRequest, queue: Queue, params: shapes.ChangeMessageVisibility
+) -> None:
+    token, received_at = _receipt(queue, params.receipt_handle)
+    held_ms = request.engine.log_clock.now() - received_at if received_at else 0
+    lock_ms = _checked_visibility(params.visibility_timeout, held_ms)
     try:
         if lock_ms:
             await queue.handle.run(Renew([token], lock_ms, late=True))
@@ -87,14 +91,14 @@ async def _change(caller: Caller, queue: Queue, asked: shapes.ChangeMessageVisib
     except LockLost:
         if not await _still_exists(queue, token):
             reason = "Message does not exist or is not available for visibility timeout change."
-            raise errors.invalid_value("ReceiptHandle", asked.receipt_handle, reason) from None
+            raise errors.invalid_value("ReceiptHandle", params.receipt_handle, reason) from None
         if queue.settings.sessions:
-            raise _expired(asked.receipt_handle) from None
+            raise _expired(params.receipt_handle) from None
 
 
 def _checked_visibility(seconds: int | None, held_ms: int) -> int:
     if seconds is None:
-        raise errors.missing("VisibilityTimeout")
+        raise missing_parameter("VisibilityTimeout")
     errors.in_range("VisibilityTimeout", seconds, 0, MAX_VISIBILITY)
     if seconds and held_ms // 1000 + seconds > MAX_VISIBILITY:
         limit = f"the limit [{MAX_VISIBILITY} seconds]"
@@ -107,5 +111,5 @@ async def _still_exists(queue: Queue, token: bytes) -> bool:
     return bool(await queue.handle.run(Peek(sequences=[sequence_of(token)])))
 
 
-def _expired(handle: str) -> SqsError:
+def _expired(handle: str) -> AwsError:
     return errors.invalid_value("ReceiptHandle", handle, "The receipt handle has expired.")

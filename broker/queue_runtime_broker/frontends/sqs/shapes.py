@@ -3,15 +3,9 @@
 A required field defaults to empty, so that the action can refuse it in AWS's words.
 """
 
-from typing import Any
+from msgspec import field
 
-from msgspec import Struct, field
-
-Reply = dict[str, Any]
-
-
-class Shape(Struct, rename="pascal", kw_only=True, omit_defaults=True, gc=False):
-    pass
+from queue_runtime_broker.frontends.aws.shapes import Shape
 
 
 class AttributeValue(Shape):

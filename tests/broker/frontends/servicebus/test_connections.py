@@ -99,15 +99,16 @@ def test_a_sender_is_not_read_while_its_commits_wait(server, raw, monkeypatch):
         return await append(appends)
 
     monkeypatch.setattr(store, "append", slow_append)
-    monkeypatch.setattr("queue_runtime_broker.frontends.servicebus.transport.MAX_PENDING_CALLS", 5)
+    connections = list(frontend_of(server).connections)
+    for connection in connections:
+        monkeypatch.setattr(connection.pending_calls, "limit", 5)
     with raw.at_once():
         deliveries = [raw.transfer(sender, message()) for _ in range(50)]
-    peers = frontend_of(server).connections
-    assert eventually(lambda: sum(peer.pending_calls.used for peer in list(peers)) == 5)
+    assert eventually(lambda: sum(one.pending_calls.used for one in connections) == 5)
     raw.socket.settimeout(0.2)
     with pytest.raises(TimeoutError):
         raw.outcome(deliveries[0])  # nothing is confirmed before it is durable
-    assert sum(peer.pending_calls.used for peer in list(peers)) == 5
+    assert sum(one.pending_calls.used for one in connections) == 5
     raw.socket.settimeout(60)
     server.loop.call_soon_threadsafe(gate.set)
     assert [raw.outcome(delivery) for delivery in deliveries] == [p.Accepted()] * 50

@@ -12,11 +12,10 @@ from urllib.parse import quote, unquote_to_bytes
 
 from aiohttp import web
 
-from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo
 
 ALGORITHM = "AWS4-HMAC-SHA256"
 
-_SERVICE = "sqs"
 _TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 _MAX_SIGNED_HEADERS = 64
 _LONGEST_PRESIGNED_SECONDS = 7 * 86400
@@ -53,11 +52,13 @@ def read(request: web.BaseRequest) -> Signature:
         before, found, after = header.rpartition("Signature=")
         if not found:
             raise _incomplete(f"Authorization must be {ALGORITHM}, with a 'Signature' parameter.")
-        value, _, rest = after.partition(",")
-        return Signature(_header_signer(before + rest), value.strip(), _header_timestamp(request))
+        value, _, remainder = after.partition(",")
+        return Signature(
+            _header_signer(before + remainder), value.strip(), _header_timestamp(request)
+        )
     if "X-Amz-Algorithm" not in request.query:
         message = "Request is missing Authentication Token: sign it with Signature Version 4."
-        raise SqsError("MissingAuthenticationToken", message, status=403)
+        raise AwsError("MissingAuthenticationToken", message, status=403)
     fields = {name.removeprefix("X-Amz-"): value for name, value in request.query.items()}
     value, timestamp, expires = (fields.get(name, "") for name in ("Signature", "Date", "Expires"))
     return Signature(_signer(fields["Algorithm"], fields), value, timestamp, expires)
@@ -65,8 +66,8 @@ def read(request: web.BaseRequest) -> Signature:
 
 @functools.lru_cache(maxsize=256)
 def _header_signer(header: str) -> Signer:
-    algorithm, _, rest = header.partition(" ")
-    return _signer(algorithm, {name: value.strip() for name, value in _FIELD.findall(rest)})
+    algorithm, _, remainder = header.partition(" ")
+    return _signer(algorithm, {name: value.strip() for name, value in _FIELD.findall(remainder)})
 
 
 def _signer(algorithm: str, fields: dict[str, str]) -> Signer:
@@ -93,20 +94,22 @@ def _header_timestamp(request: web.BaseRequest) -> str:
         return ""
 
 
-def check_claims(claim: Signature, request: web.BaseRequest, now: float, skew: float) -> None:
-    """Everything that can be judged before the body is read."""
+def check_claims(
+    claim: Signature, request: web.BaseRequest, service: str, now: float, skew: float
+) -> None:
+    """Check everything that does not need the body, which has not been read yet."""
     signed = claim.signer.header_names
     if "host" not in signed:
         raise _mismatch("'Host' must be a 'SignedHeader' in the AWS Authorization.")
     # Otherwise a captured request could be replayed as another action with the same input.
     if "X-Amz-Target" in request.headers and "x-amz-target" not in signed:
         raise _mismatch("'X-Amz-Target' must be a 'SignedHeader' in the AWS Authorization.")
-    if claim.signer.service != _SERVICE:
-        raise _mismatch(f"Credential should be scoped to correct service: '{_SERVICE}'.")
+    if claim.signer.service != service:
+        raise _mismatch(f"Credential should be scoped to correct service: '{service}'.")
     signed_at = _seconds(claim.timestamp)
     if claim.signer.day != claim.timestamp[:8]:
         raise _mismatch("Date in Credential scope does not match the date of the request.")
-    # SDKs recognise these two openings, and correct their clocks by the reply's Date header.
+    # SDKs recognise how these two messages begin, and correct their clocks by the Date header.
     lifetime = skew if claim.expires is None else _lifetime(claim.expires)
     if signed_at < now - lifetime:
         limit = _stamp(now - lifetime)
@@ -151,7 +154,7 @@ def verify(claim: Signature, request: web.BaseRequest, body: bytes, secret: str)
 
 @functools.lru_cache(maxsize=256)
 def _keyed_hash(secret: str, scope: str) -> hmac.HMAC:
-    """To be copied: that is cheaper than `hmac.digest`, which also gives up the GIL."""
+    """Callers copy this. That is cheaper than `hmac.digest`, which also releases the GIL."""
     key = f"AWS4{secret}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
@@ -185,14 +188,14 @@ def _raw(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def unknown_key() -> SqsError:
+def unknown_key() -> AwsError:
     message = "The security token included in the request is invalid."
-    return SqsError("InvalidClientTokenId", message, status=403)
+    return AwsError("InvalidClientTokenId", message, status=403)
 
 
-def _incomplete(message: str) -> SqsError:
-    return SqsError("IncompleteSignature", message)
+def _incomplete(message: str) -> AwsError:
+    return AwsError("IncompleteSignature", message)
 
 
-def _mismatch(message: str) -> SqsError:
-    return SqsError("SignatureDoesNotMatch", message, status=403)
+def _mismatch(message: str) -> AwsError:
+    return AwsError("SignatureDoesNotMatch", message, status=403)

@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from queue_runtime_broker.frontends.aws import text
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo
+from queue_runtime_broker.frontends.aws.shapes import Reply, Shape
 from queue_runtime_broker.frontends.common.http import has_more_values
 from queue_runtime_broker.frontends.common.long_text import json_pieces
-from queue_runtime_broker.frontends.sqs import text
-from queue_runtime_broker.frontends.sqs.errors import SqsError, echo
-from queue_runtime_broker.frontends.sqs.shapes import Reply, Shape
 
 CONTENT_TYPE = "application/x-amz-json-1.0"
-TARGET_PREFIX = "AmazonSQS."
 
 # Far more than any valid request has, so that a large batch still gets AWS's own error.
 _MAX_VALUES = 100_000
@@ -30,7 +29,7 @@ def _decoder(shape: type[Shape]) -> msgspec.json.Decoder[Any]:
 
 def decode(body: bytes, shape: type[S]) -> S:
     if has_more_values(body, _MAX_VALUES):
-        raise SqsError("SerializationException", f"Malformed request: over {_MAX_VALUES} values.")
+        raise AwsError("SerializationException", f"Malformed request: over {_MAX_VALUES} values.")
     try:
         try:
             decoded: S = _decoder(shape).decode(body or b"{}")
@@ -39,12 +38,12 @@ def decode(body: bytes, shape: type[S]) -> S:
         except ValueError:
             decoded = _decoder(shape).decode(_with_valid_unicode(body))
     except (ValueError, RecursionError) as error:
-        raise SqsError("SerializationException", f"Malformed request: {echo(error)}") from None
+        raise AwsError("SerializationException", f"Malformed request: {echo(error)}") from None
     return decoded
 
 
 def _with_valid_unicode(body: bytes) -> str:
-    """Broken Unicode is one field's fault, to be refused by that field's own check."""
+    """Replace broken Unicode, so that the field which holds it is refused with its own error."""
     document = json.loads(body.decode(errors="surrogateescape"))
     return text.without_surrogates(json.dumps(document, ensure_ascii=False))
 
@@ -53,6 +52,6 @@ async def encode(reply: Reply | None) -> list[bytes]:
     return await json_pieces(reply or {})
 
 
-def encode_error(error: SqsError) -> bytes:
+def encode_error(error: AwsError, namespace: str) -> bytes:
     message = text.made_legal(error.message)
-    return _encode({"__type": f"com.amazonaws.sqs#{error.shape}", "message": message})
+    return _encode({"__type": f"{namespace}#{error.shape}", "message": message})

@@ -1,4 +1,4 @@
-"""The characters that SQS carries, which are those of XML 1.0."""
+"""The characters that AWS accepts in text, which are those of XML 1.0."""
 
 import re
 
