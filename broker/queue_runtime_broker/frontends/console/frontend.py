@@ -16,12 +16,12 @@ from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
+from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import pages, rendering  # noqa: F401 (adds the pages)
 from queue_runtime_broker.frontends.console.monitor import Monitor
 from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, Visit
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect
 from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, Tickets
-from queue_runtime_broker.frontends.native.responses import status_of
 
 MAX_VISITS = 32
 MAX_FORM_BYTES = 4 * MIB

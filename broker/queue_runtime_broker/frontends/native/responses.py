@@ -8,7 +8,7 @@ from aiohttp import web
 from queue_runtime import errors
 from queue_runtime._protocols.native.records import ERROR_HEADER
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.frontends.common.access import Forbidden
+from queue_runtime_broker.frontends.common.statuses import status_of
 
 _log = logging.getLogger("queue_runtime.server")
 
@@ -16,26 +16,6 @@ JSON_HEADERS = {
     "Content-Type": "application/json",
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
-}
-
-_STATUSES: dict[type, int] = {
-    errors.InvalidArgument: 400,
-    errors.Unsupported: 400,
-    errors.Unauthorized: 401,
-    Forbidden: 403,
-    errors.QueueNotFound: 404,
-    errors.MessageNotFound: 404,
-    errors.QueueExists: 409,
-    errors.QueueDisabled: 409,
-    errors.SessionLocked: 409,
-    errors.LockLost: 410,
-    errors.MessageTooLarge: 413,
-    errors.Throttled: 429,
-    errors.QueueFull: 429,
-    errors.TransientError: 503,
-    errors.StorageError: 503,
-    errors.DataDamaged: 500,
-    QueueError: 500,
 }
 
 
@@ -55,10 +35,6 @@ def problem(error: Exception) -> Problem:
     public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     text = str(error).encode(errors="backslashreplace").decode()
     return Problem(public.__name__, text, isinstance(error, errors.TransientError))
-
-
-def status_of(error: Exception) -> int:
-    return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
 
 
 def error_response(error: Exception, status: int | None = None) -> web.Response:

@@ -14,10 +14,10 @@ from queue_runtime_broker.core.commands import ListSessions
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
+from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import charts
 from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import PREFIX, attachment, queue_url, redirect
-from queue_runtime_broker.frontends.native.responses import status_of
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.reading import latest_events
 from queue_runtime_broker.quantities import format_duration, format_size

@@ -12,8 +12,8 @@ from queue_runtime._model.properties import Properties
 from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console.page_request import QUEUE, Visit, page
-from queue_runtime_broker.frontends.native.responses import status_of
 from queue_runtime_broker.quantities import parse_duration
 
 _LABELS = ("message_id", "session_id", "correlation_id", "content_type", "subject")
