@@ -89,7 +89,7 @@ def test_the_local_broker_guide_sends_through_both_sdks():
             exec(source, {})
         queues, peeked, log = run_commands(code_blocks(guide, "sh")[-1][1])
     assert "invoices" in queues
-    assert "paid" in peeked
+    assert "welcome" in peeked
     assert "servicebus" in log
 
 
