@@ -37,6 +37,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     protocol_data: dict[str, bytes] = {}
     """What each front end stores about the queue, by protocol. The core never reads it."""
 
+    @property
+    def forwards(self) -> bool:
+        return bool(self.forward_to or self.forward_dead_letters_to)
+
     def with_definition(self, definition: QueueDefinition) -> "Settings":
         lock_ms = milliseconds(definition.lock_duration)
         return replace(

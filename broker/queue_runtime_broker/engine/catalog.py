@@ -14,12 +14,11 @@ from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import Entry
 from queue_runtime_broker.engine.commit.admission import closed
-from queue_runtime_broker.engine.commit.committer import Committer
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.names import check_free, creation_lock, namesakes_of
-from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, NameGuard
@@ -60,7 +59,7 @@ def _checked(name: str, settings: Settings) -> Settings:
     return settings
 
 
-def _guard(name: str) -> NameGuard:
+def _name_guard(name: str) -> NameGuard:
     return NameGuard(
         creation_lock(name), namesakes_of(name), lambda rows: check_free(name, map(info_of, rows))
     )
@@ -82,15 +81,15 @@ def _reconfigure(round: Round, change: Change, actor: str) -> list[CatalogChange
 
 
 class Catalog:
-    def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
         self._runtime = runtime
-        self._disk = disk
-        self._committer = committer
+        self._disk = runtime.disk
+        self._scheduler = scheduler
 
     async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
         def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
             rounds[0].execute(cmd.Configure(settings), Actor(actor))
-            return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]), _guard(name))]
+            return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]), _name_guard(name))]
 
         _checked(name, settings)
         if self._runtime.closing:
@@ -110,15 +109,15 @@ class Catalog:
     async def delete(
         self, name: str, actor: str, only_if: Callable[[QueueState], bool] = lambda state: True
     ) -> int | None:
-        """The deleted queue's stream, which is still to be erased."""
+        """Return the id of the deleted stream, whose rows are still to be erased."""
 
-        def bury(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
+        def tombstone(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
             if not only_if(rounds[0].state):
                 return None, []
             rounds[0].execute(cmd.Delete(), Actor(actor))
             return rounds[0].replica.stream_id, [CatalogChange("delete", _row(rounds[0]))]
 
-        return await self._exclusively([name], bury)
+        return await self._exclusively([name], tombstone)
 
     async def transfer(
         self,
@@ -148,7 +147,7 @@ class Catalog:
     ) -> R:
         if self._runtime.closing:
             raise closed()
-        async with self._committer.owning(names) as streams:
+        async with self._scheduler.owning(names) as streams:
             try:
                 return await self._commit(streams, work)
             finally:
@@ -163,8 +162,8 @@ class Catalog:
     ) -> R:
         results: list[R] = []
 
-        def fill(rounds: list[Round]) -> list[CatalogChange]:
-            # A long backlog of expiries takes commits of its own first.
+        def decide(rounds: list[Round]) -> list[CatalogChange]:
+            # Many lapsed deadlines take commits of their own first.
             if not all(round.expire() for round in rounds):
                 return []
             result, changes = work(rounds)
@@ -174,7 +173,7 @@ class Catalog:
         refusals = 0
         while refusals < _ATTEMPTS:
             results.clear()
-            if not await commit_locked(self._runtime, streams, fill):
+            if not await commit_locked(self._runtime, streams, decide):
                 refusals += 1
             elif results:
                 return results[0]

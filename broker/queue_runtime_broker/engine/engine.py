@@ -12,6 +12,7 @@ from queue_runtime_broker.core.commands import NewMessage, Summary
 from queue_runtime_broker.core.decisions.administration import summarize
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import Entry
+from queue_runtime_broker.engine.background.eviction import Eviction
 from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
@@ -20,15 +21,14 @@ from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.commit.admission import Admission, closed
 from queue_runtime_broker.engine.commit.committer import Committer
-from queue_runtime_broker.engine.commit.failures import Failures
 from queue_runtime_broker.engine.commit.loading import no_such_queue
+from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.directory import Directory
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
-from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import Store
@@ -54,44 +54,38 @@ class Engine:
         self.now = store.now
         """The wall clock, which commands and replies go by. Measure durations by `log_clock`."""
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
-        self._failures = Failures()
         self.log_clock = runtime.log_clock
-        committer = Committer(runtime, self._failures, self._on_committed)
-        self.disk = Disk(store, runtime.spawn)
-        self._admission = Admission(runtime, committer, self.disk)
-        self._catalog = Catalog(runtime, committer, self.disk)
+        self.disk = runtime.disk
+        scheduler = Scheduler(runtime, self._on_committed)
+        runtime.spawn(Committer(runtime, scheduler).run())
+        self._admission = Admission(runtime, scheduler)
+        self._catalog = Catalog(runtime, scheduler)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)
-        self._forwarder = Forwarder(runtime, self._catalog, self.queue)
-        self._follower = Follower(runtime, committer, self.disk, self._retention)
+        self._forwarder = Forwarder(runtime, scheduler, self._catalog, self.queue)
+        self._follower = Follower(runtime, scheduler, self._forwarder.watched)
+        self._eviction = Eviction(runtime, self._retention, self._forwarder.watched)
         self._housekeeping = Housekeeping(
-            runtime,
-            self.disk,
-            self._catalog,
-            self.history_limits,
-            self._retention,
-            self._forwarder,
-            self._follower,
+            runtime, scheduler, self._catalog, self.history_limits, self._retention, self._forwarder
         )
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:
         self._runtime.spawn(self.log_clock.keep_watch())
         self._follower.start()
+        self._eviction.start()
+        self._forwarder.start()
         await self._housekeeping.start()
 
     async def ping(self) -> None:
         """Raise unless the database answers and the engine itself is working."""
         await self.store.ping()
-        self._failures.check()
+        self._runtime.failures.check()
 
     def _on_committed(self, stream: Stream) -> None:
         assert stream.replica is not None
         self._retention.consider(stream.replica)
-        settings = stream.replica.state.settings
-        if forwards := bool(settings.forward_to or settings.forward_dead_letters_to):
-            self._forwarder.consider(stream)
-        self._follower.note_forwarding(stream.name, forwards)
+        self._forwarder.consider(stream)
 
     def queue(self, name: str, actor: str = "") -> QueueHandle:
         """The queue of exactly that name. Does no I/O."""
@@ -222,5 +216,5 @@ class Engine:
                 continue
             if writing := self._retention.under_way(replica.stream_id):
                 await asyncio.wait([writing])
-            if not stream.owned and self._retention.wants_snapshot(replica, resting=True):
+            if not stream.owned and self._retention.wants_snapshot(replica, quiet=True):
                 await asyncio.wait([self._retention.snapshot(replica)])

@@ -16,19 +16,18 @@ class EngineOptions:
     idle_seconds: float = 300
     """A queue unused for this long leaves memory."""
     poll_seconds: float = 1
-    """How often waiting receives look for commits whose notification went astray."""
+    """How often waiting receives look for commits whose notification was lost."""
     contention_seconds: float = 0.2
+    """After losing a race, a queue commits under its lock until no other has written this long."""
     doubt_seconds: float = 15
-    """How long to try to learn the fate of a commit before reporting `OutcomeUnknown`."""
+    """How long to try to learn the outcome of a commit before reporting `OutcomeUnknown`."""
     commit_bytes: int = 8 * MIB
     commit_steps: int = 1_500
     """Commands and message changes in one commit, which bounds a pause of the event loop."""
     snapshot_steps: int = 50_000
-    """The least replay work that a snapshot must save."""
+    """A snapshot is taken only if it saves replaying at least this many message changes."""
     max_pending_calls: int = 100_000
     max_pending_bytes: int = 256 * MIB
-    """Past either, new calls are refused with `Throttled`."""
-    forward_on_start: bool = False
-    """Look at once for forwarding that an earlier process left unfinished, as a server should."""
+    """Beyond either limit, new calls are refused with `Throttled`."""
     server: bool = False
-    """A server does its housekeeping as it runs. Any other process also does some as it closes."""
+    """A server watches every forwarding queue. Other processes do housekeeping as they close."""

@@ -1,22 +1,21 @@
 """What every part of one engine shares."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
 
 from queue_runtime._model.clock import Clock
+from queue_runtime_broker.engine.commit.failures import Failures
 from queue_runtime_broker.engine.commit.round import Budget
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.log_clock import LogClock
 from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.bodies import Bodies
+from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.store.protocol import Store
-
-logger = logging.getLogger("queue_runtime.broker")
 
 _ENTROPY_BYTES = 4096
 
@@ -35,6 +34,8 @@ class Runtime:
         max_reading = options.max_pending_bytes // 4
         self.bodies = Bodies(store, options.body_cache_bytes, max_reading, self.spawn)
         self.reply_checks: dict[str, Callable[[int], None]] = {}
+        self.disk = Disk(store, self.spawn)
+        self.failures = Failures()
         self.observer = Observer()
         self.streams: dict[str, Stream] = {}
         self.by_id: WeakValueDictionary[int, Stream] = WeakValueDictionary()
@@ -44,12 +45,12 @@ class Runtime:
         self._tasks: dict[asyncio.Task[None], None] = {}
 
     def next_deadline(self, replica: Replica) -> int | None:
-        """In log time, which is what timers go by."""
+        """The replica's next deadline on the clock that `now()` reads."""
         deadline = replica.state.next_deadline()
         return deadline and deadline - self.log_clock.lead(replica.stream_id)
 
     def random(self, size: int) -> bytes:
-        """Drawn in bulk, as a system call for each receive and commit would show."""
+        """Random bytes are drawn in bulk, because a system call for each receive is too slow."""
         if len(self._entropy) < size:
             self._entropy = bytearray(self._draw(_ENTROPY_BYTES))
         drawn = bytes(self._entropy[:size])
@@ -57,6 +58,7 @@ class Runtime:
         return drawn
 
     def random_id(self) -> int:
+        """Bit 62 is always set, which leaves the smaller ids for reserved streams."""
         return int.from_bytes(self.random(8)) >> 2 | 1 << 62
 
     def budget(self) -> Budget:
@@ -67,6 +69,10 @@ class Runtime:
         if stream is None:
             stream = self.streams[name] = Stream(name)
         return stream
+
+    def forget_if_unused(self, stream: Stream) -> None:
+        if stream.is_unused() and self.streams.get(stream.name) is stream:
+            del self.streams[stream.name]
 
     def loaded(self, stream_id: int) -> Stream | None:
         stream = self.by_id.get(stream_id)
@@ -83,7 +89,7 @@ class Runtime:
     def _finished(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
-            logger.error("a background task of the engine failed", exc_info=error)
+            self.failures.report("a background task of the engine", error)
 
     async def cancel_tasks(self) -> None:
         while tasks := list(self._tasks):

@@ -85,7 +85,6 @@ async def _start_engine(
         history_seconds=settings.history.max_age,
         history_bytes=settings.history.max_bytes,
         body_cache_bytes=settings.cache.max_bytes,
-        forward_on_start=True,
         server=True,
     )
     engine = Engine(await open_store_when_ready(settings.database_url, clock), options, clock)

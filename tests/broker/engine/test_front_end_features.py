@@ -130,7 +130,7 @@ async def test_forwarding_keeps_messages_until_the_target_exists_and_survives_a_
     assert await held(queue) == ["a", "b"]
     await make(engine, "next")
     await engine.close()
-    engine = await start(forward_on_start=True)
+    engine = await start(server=True)
     assert bodies(await engine.queue("next").receive(cmd.Receive(5), 30)) == ["a", "b"]
 
 

@@ -11,7 +11,7 @@ from queue_runtime_broker.core.tokens import session_hash
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.content import Content, encode_content
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
-from tests.broker.engine.test_mishaps import HookedStore, in_virtual_time, raising
+from tests.broker.engine.hooks import HookedStore, in_virtual_time, raising
 
 
 @pytest.fixture

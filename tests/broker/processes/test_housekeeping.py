@@ -70,7 +70,7 @@ class Database:
 @pytest.fixture
 def database(tmp_path, monkeypatch):
     # On a loaded machine, a second may pass before a closing client has done anything.
-    monkeypatch.setattr(housekeeping, "_PARTING_SECONDS", 10)
+    monkeypatch.setattr(housekeeping, "_CLOSING_SECONDS", 10)
     return Database(tmp_path / "queues.db")
 
 

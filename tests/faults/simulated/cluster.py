@@ -61,7 +61,6 @@ def _options(weather):
         idle_seconds=weather.choice((5, 300)),
         doubt_seconds=weather.choice((0.1, 2)),
         commit_steps=weather.choice((3, 1_500)),
-        forward_on_start=True,
         server=True,
     )
 
@@ -177,7 +176,7 @@ class Cluster:
         if self.servers and (weather.calm or weather.random() >= self._short_lived_share):
             return weather.choice(self.servers)
         if not self._short_lived or weather.random() < 0.3:
-            options = replace(self.options, forward_on_start=False, server=False)
+            options = replace(self.options, server=False)
             self._short_lived.append(node := Node(self, weather.choice(self.clocks), options))
             self.tasks.append(asyncio.create_task(self._live_briefly(node)))
             return node

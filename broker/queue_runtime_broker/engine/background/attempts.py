@@ -14,20 +14,20 @@ _RETRY_SECONDS = 2
 
 
 async def attempt(work: Work) -> bool:
-    """False if it is worth trying again."""
+    """Run the work once and log any failure. Return False if it is worth trying again."""
     try:
         await work()
     except QueueNotFound:
         pass
     except QueueError as error:
-        logger.warning("upkeep is put off: %s", error)
+        logger.warning("background work is put off: %s", error)
         return not isinstance(error, TransientError)
     except Exception:
-        logger.exception("upkeep failed unexpectedly")
+        logger.exception("background work failed unexpectedly")
     return True
 
 
-async def insist_on(work: Work) -> None:
+async def retry_until_done(work: Work) -> None:
     while not await attempt(work):
         await asyncio.sleep(_RETRY_SECONDS)
 

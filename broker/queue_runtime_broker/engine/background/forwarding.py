@@ -8,12 +8,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from queue_runtime.errors import QueueError, QueueFull
+from queue_runtime.errors import PermanentError, QueueError, QueueFull
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, READY
-from queue_runtime_broker.engine.catalog import Catalog
+from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
+from queue_runtime_broker.engine.catalog import Catalog, info_of
+from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.content import Delivery, Origin, encode_amendment, encode_content
 from queue_runtime_broker.engine.handle import QueueHandle
@@ -32,23 +34,59 @@ _LONGEST_WAIT_SECONDS = 1
 
 class Forwarder:
     def __init__(
-        self, runtime: Runtime, catalog: Catalog, queue: Callable[[str], QueueHandle]
+        self,
+        runtime: Runtime,
+        scheduler: Scheduler,
+        catalog: Catalog,
+        queue: Callable[[str], QueueHandle],
     ) -> None:
         self._runtime = runtime
+        self._scheduler = scheduler
         self._catalog = catalog
         self._queue = queue
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._resting: set[str] = set()
+        self._paused: set[str] = set()
+        self.watched: set[str] = set()
+        """A server keeps forwarding queues loaded, as another process may leave a backlog."""
+
+    def start(self) -> None:
+        if (runtime := self._runtime).options.server:
+            runtime.spawn(retry_until_done(self._load_all))
+            runtime.spawn(every(runtime.options.poll_seconds, self._reload_watched))
+
+    async def _load_all(self) -> None:
+        for queue in map(info_of, await self._runtime.store.list_queues()):
+            if queue.settings.forwards:
+                await retry_until_done(partial(self._scheduler.load, queue.name))
+
+    async def _reload_watched(self) -> None:
+        for name in sorted(self.watched):
+            stream = self._runtime.streams.get(name)
+            if stream is None or not (stream.replica or stream.owned):
+                await attempt(partial(self._reload, name))
+
+    async def _reload(self, name: str) -> None:
+        try:
+            await self._scheduler.load(name)
+        except PermanentError:
+            self.watched.discard(name)
+            raise
 
     def consider(self, stream: Stream) -> None:
+        """Start forwarding, if the stream has something to forward."""
         name = stream.name
-        if name in self._running or name in self._resting or self._runtime.closing:
+        if stream.replica is None or not stream.replica.state.settings.forwards:
+            self.watched.discard(name)
+            return
+        if self._runtime.options.server:
+            self.watched.add(name)
+        if name in self._running or name in self._paused or self._runtime.closing:
             return
         if self._backlog(name) is not None:
             self._running[name] = self._runtime.spawn(self._forward_all(name))
 
     def under_way(self, name: str) -> Awaitable[None] | None:
-        """Lets a receive that dead-lettered messages return after they have arrived."""
+        """A receive that dead-lettered messages awaits this, so that they arrive first."""
         task = self._running.get(name)
         return None if task is None else self._wait_for(task)
 
@@ -56,7 +94,7 @@ class Forwarder:
         await asyncio.wait([task], timeout=_LONGEST_WAIT_SECONDS)
 
     def _backlog(self, name: str) -> tuple[str, bool] | None:
-        """The target, and whether it is dead letters that await it."""
+        """The queue to forward to now, if any, and whether it is dead letters that go there."""
         stream = self._runtime.streams.get(name)
         if stream is None or stream.replica is None:
             return None
@@ -77,23 +115,23 @@ class Forwarder:
         try:
             while backlog := self._backlog(name):
                 if not await self._forward_some(name, *backlog):
-                    self._rest(name)
+                    self._pause(name)
                     break
         except QueueError as error:
             logger.warning("queue %r keeps what it cannot forward: %s", name, error)
-            self._rest(name)
+            self._pause(name)
         finally:
             del self._running[name]
 
-    def _rest(self, name: str) -> None:
+    def _pause(self, name: str) -> None:
         def resume() -> None:
-            self._resting.discard(name)
+            self._paused.discard(name)
             if stream := self._runtime.streams.get(name):
                 # A queue with a backlog to forward is not idle, or nothing would bring it back.
                 stream.mark_used(self._runtime.loop.time())
                 self.consider(stream)
 
-        self._resting.add(name)
+        self._paused.add(name)
         self._runtime.loop.call_later(_RETRY_SECONDS, resume)
 
     async def _forward_some(self, name: str, target: str, dead: bool) -> bool:

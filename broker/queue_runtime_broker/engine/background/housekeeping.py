@@ -13,13 +13,12 @@ from msgspec import Struct
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.engine.background.attempts import attempt, every, insist_on
-from queue_runtime_broker.engine.background.follower import Follower
+from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
 from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.retention import BASES_PER_HISTORY, Retention
 from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
-from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.persistence.shared_records import SharedRecord
 from queue_runtime_broker.engine.runtime import Runtime
 
@@ -29,13 +28,13 @@ NO_HISTORY = Limits(0, 0)
 
 _CHECK_SECONDS = 30
 _LONGEST_PRUNING_INTERVAL_MS = 3_600_000
-_PARTING_SECONDS = 1
-"""A client that closes turns to no further queue after this long."""
-_LONGEST_PARTING_SECONDS = 10
-"""Then it also gives up the work that it has begun."""
+_CLOSING_SECONDS = 1
+"""A closing client starts on no further queue after this long."""
+_LONGEST_CLOSING_SECONDS = 10
+"""After this long it also cancels the work that it has begun."""
 _PRESSURE_AGES_MS = (6 * 3_600_000, 3_600_000, 600_000)
 _PRESSURE_PAUSE = 4
-"""Making room takes snapshots, so it then rests this many times as long as it worked."""
+"""Making room takes snapshots, so it then pauses this many times as long as it worked."""
 
 _Visit = Callable[[QueueInfo], Awaitable[None]]
 
@@ -44,32 +43,31 @@ class _Progress(Struct, frozen=True, tag="housekeeping", omit_defaults=True):
     started_at: int = 0
     """When a process last began to go through the queues."""
     stopped_after: str | None = None
-    """The last queue that it turned to, if it left others for the next process."""
+    """The last queue that it started on, if it left others for the next process."""
 
 
 _PRUNING = SharedRecord(11, _Progress)
-_TENDING = SharedRecord(12, _Progress)
+_FORWARDING_AND_EXPIRY = SharedRecord(12, _Progress)
 
 
 class Housekeeping:
     def __init__(
         self,
         runtime: Runtime,
-        disk: Disk,
+        scheduler: Scheduler,
         catalog: Catalog,
         limits: HistoryLimits,
         retention: Retention,
         forwarder: Forwarder,
-        follower: Follower,
     ) -> None:
         self._runtime = runtime
-        self._disk = disk
+        self._disk = runtime.disk
         self._store = runtime.store
         self._catalog = catalog
         self._limits = limits
         self._retention = retention
         self._forwarder = forwarder
-        self._follower = follower
+        self._scheduler = scheduler
         self._started = False
         self._busy = asyncio.Lock()
         self._stop_at = math.inf
@@ -80,12 +78,12 @@ class Housekeeping:
         self._started = True
         await attempt(self._disk.measure)
         if not await attempt(self._limits.read):
-            runtime.spawn(insist_on(self._limits.read))
-        runtime.spawn(self._keep_house())
+            runtime.spawn(retry_until_done(self._limits.read))
+        runtime.spawn(self._run_periodically())
         if self._disk.space is not None:
             runtime.spawn(every(runtime.options.poll_seconds, self._watch_disk))
 
-    async def _keep_house(self) -> None:
+    async def _run_periodically(self) -> None:
         await asyncio.sleep(self._runtime.options.poll_seconds)
         while not self._runtime.closing:
             await attempt(self._do_what_is_due)
@@ -101,22 +99,22 @@ class Housekeeping:
         if runtime.options.server or not self._started:
             return
         self._started = False
-        self._stop_at = runtime.loop.time() + _PARTING_SECONDS
-        work = runtime.spawn(self._part())
-        await asyncio.wait([work], timeout=_LONGEST_PARTING_SECONDS)
+        self._stop_at = runtime.loop.time() + _CLOSING_SECONDS
+        work = runtime.spawn(self._work_before_closing())
+        await asyncio.wait([work], timeout=_LONGEST_CLOSING_SECONDS)
         work.cancel()
         if self._unfinished:
             with suppress(TimeoutError):
-                await asyncio.wait_for(attempt(self._hand_over), _PARTING_SECONDS)
+                await asyncio.wait_for(attempt(self._save_unfinished), _CLOSING_SECONDS)
 
-    async def _part(self) -> None:
+    async def _work_before_closing(self) -> None:
         try:
             # A database that does not answer must not hold up the exit.
-            await asyncio.wait_for(self._store.ping(), _PARTING_SECONDS)
+            await asyncio.wait_for(self._store.ping(), _CLOSING_SECONDS)
         except (QueueError, TimeoutError):
             return
         for name in list(self._runtime.streams):
-            await self._forwarded(name)
+            await self._wait_for_forwarding(name)
         await attempt(self._do_what_is_due)
         await attempt(self._make_room)
 
@@ -128,7 +126,7 @@ class Housekeeping:
             for queue in await self._queues():
                 try:
                     with suppress(QueueNotFound):
-                        await self._tend(queue)
+                        await self._forward_or_expire(queue)
                         await self._prune(queue, limits)
                 except QueueError as error:
                     failures[queue.name] = error
@@ -143,11 +141,15 @@ class Housekeeping:
             await attempt(self._erase_deleted)
             await self._limits.read()
             queues = await self._queues()
-            tended = [queue for queue in queues if _forwards(queue) or _deletes_itself(queue)]
-            await self._go_through(_TENDING, _CHECK_SECONDS * 1000, tended, self._tend)
-            await self._go_through(_PRUNING, self._pruning_interval(), queues, self._prune)
+            unattended = [
+                queue for queue in queues if queue.settings.forwards or _deletes_itself(queue)
+            ]
+            await self._visit_queues(
+                _FORWARDING_AND_EXPIRY, _CHECK_SECONDS * 1000, unattended, self._forward_or_expire
+            )
+            await self._visit_queues(_PRUNING, self._pruning_interval(), queues, self._prune)
 
-    async def _go_through(
+    async def _visit_queues(
         self, record: SharedRecord[_Progress], interval: int, queues: list[QueueInfo], visit: _Visit
     ) -> None:
         if not queues or (after := await self._claim(record, interval)) is None:
@@ -176,11 +178,11 @@ class Housekeeping:
         await record.update(self._store, claim, self._runtime.random)
         return after
 
-    async def _hand_over(self) -> None:
+    async def _save_unfinished(self) -> None:
         for record, name in list(self._unfinished.items()):
-            await self._leave_note(record, _Progress(self._runtime.now(), name))
+            await self._save_progress(record, _Progress(self._runtime.now(), name))
 
-    async def _leave_note(self, record: SharedRecord[_Progress], progress: _Progress) -> None:
+    async def _save_progress(self, record: SharedRecord[_Progress], progress: _Progress) -> None:
         await record.update(self._store, lambda _: progress, self._runtime.random)
 
     def _out_of_time(self) -> bool:
@@ -193,7 +195,7 @@ class Housekeeping:
 
     def erase(self, stream: int) -> None:
         """Begin at once. `qrt_deleted` lists the stream until some process has finished."""
-        self._runtime.spawn(insist_on(partial(self._store.erase, stream)))
+        self._runtime.spawn(retry_until_done(partial(self._store.erase, stream)))
 
     async def _erase_deleted(self) -> None:
         for stream in await self._store.unerased_streams():
@@ -201,14 +203,14 @@ class Housekeeping:
 
     # Queues that nobody may be using
 
-    async def _tend(self, queue: QueueInfo) -> None:
-        if _forwards(queue):
-            await self._follower.load(queue.name)
-            await self._forwarded(queue.name)
+    async def _forward_or_expire(self, queue: QueueInfo) -> None:
+        if queue.settings.forwards:
+            await self._scheduler.load(queue.name)
+            await self._wait_for_forwarding(queue.name)
         if _deletes_itself(queue):
             await self._delete_if_idle(queue)
 
-    async def _forwarded(self, name: str) -> None:
+    async def _wait_for_forwarding(self, name: str) -> None:
         """A server forwards in the background. A client waits, as it may be about to close."""
         while not self._runtime.options.server and (forwarding := self._forwarder.under_way(name)):
             await forwarding
@@ -247,7 +249,7 @@ class Housekeeping:
         )
         snapshots = await store.list_snapshots(queue.stream)
         if last_aged > (snapshots[-1].head.position if snapshots else 1):
-            async with self._follower.loaded(queue.name) as replica:
+            async with self._scheduler.loaded(queue.name) as replica:
                 writing = retention.snapshot(replica)
             await asyncio.wait([writing])
             await retention.prune(queue.stream, limits)
@@ -279,10 +281,6 @@ class Housekeeping:
         await self._prune(queue, limits)
         if (await self._store.read_log(queue.stream, 0, 1))[:1] != before[:1]:
             logger.warning("the disk is nearly full, so queue %r loses history early", queue.name)
-
-
-def _forwards(queue: QueueInfo) -> bool:
-    return bool(queue.settings.forward_to or queue.settings.forward_dead_letters_to)
 
 
 def _deletes_itself(queue: QueueInfo) -> bool:

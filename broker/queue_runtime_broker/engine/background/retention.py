@@ -1,4 +1,4 @@
-"""When to take a snapshot, which to keep, and pruning the history behind them."""
+"""Decides when to take snapshots and which to keep, and prunes the history before them."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from queue_runtime_broker.store.protocol import SnapshotInfo
 logger = logging.getLogger("queue_runtime.broker")
 
 BASES_PER_HISTORY = 8
-"""Snapshots kept across the history limit, which is thus overshot by about an eighth."""
+"""History is pruned only up to a snapshot, so it passes its limit by about an eighth."""
 
 _ITEM_BYTES = 120
 _BODIES_PER_STEP = 2_000
@@ -32,30 +32,30 @@ class Retention:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pause_until = 0.0
 
-    def wants_snapshot(self, replica: Replica, *, resting: bool = False) -> bool:
-        """Whether the log since the last snapshot outweighs the state, or pruning needs a base.
+    def wants_snapshot(self, replica: Replica, *, quiet: bool = False) -> bool:
+        """Whether replaying the log costs more than a snapshot would, or pruning needs one.
 
-        A queue that is `resting` has time to spare, so less of a saving is enough.
+        A queue that is `quiet` has time to spare, so less of a saving is enough.
         """
         steps = replica.steps_since_snapshot
         if not steps:
             return bool(replica.damaged_snapshots)
         least, items = self._runtime.options.snapshot_steps, replica.state.item_count()
-        if steps > max(least, items // 2) // (10 if resting else 1) or replica.damaged_snapshots:
+        if steps > max(least, items // 2) // (10 if quiet else 1) or replica.damaged_snapshots:
             return True
         last = replica.snapshot
         since = last.time if last else replica.state.totals.created_at
         grown = replica.log_bytes - (last.log_bytes if last else 0)
-        return self._spaced(replica.time - since, 0) or (
-            self._spaced(0, grown) and grown > items * _ITEM_BYTES * 4
+        return self._far_apart(replica.time - since, 0) or (
+            self._far_apart(0, grown) and grown > items * _ITEM_BYTES * 4
         )
 
-    def _spaced(self, elapsed: int, grown: int) -> bool:
+    def _far_apart(self, elapsed: int, grown: int) -> bool:
         max_age, max_bytes = self._limits.latest
         return elapsed * BASES_PER_HISTORY > max_age or grown * BASES_PER_HISTORY > max_bytes
 
-    def consider(self, replica: Replica, *, resting: bool = False) -> None:
-        if replica.stream_id in self._running or not self.wants_snapshot(replica, resting=resting):
+    def consider(self, replica: Replica, *, quiet: bool = False) -> None:
+        if replica.stream_id in self._running or not self.wants_snapshot(replica, quiet=quiet):
             return
         if self._runtime.loop.time() >= self._pause_until:
             self.snapshot(replica)
@@ -85,7 +85,7 @@ class Retention:
             damaged, replica.damaged_snapshots = replica.damaged_snapshots, []
             await self._drop_damaged(replica.stream_id, damaged)
             limits = await self._limits.read()
-            await self._thin(replica.stream_id)
+            await self._drop_redundant(replica.stream_id)
             if not (self._runtime.closing and self._runtime.options.server):
                 await self.prune(replica.stream_id, limits)
         except QueueError as error:
@@ -99,18 +99,18 @@ class Retention:
             if not await self._store.delete_snapshot(stream, snapshot):
                 logger.warning("stream %d keeps a damaged snapshot until it is pruned", stream)
 
-    async def _thin(self, stream: int) -> None:
+    async def _drop_redundant(self, stream: int) -> None:
         """Between the oldest and the newest, keep only enough snapshots to prune by."""
         snapshots = await self._store.list_snapshots(stream)
         for info in snapshots[1:-1]:
             kept = snapshots[0]
-            if self._spaced(info.time - kept.time, info.log_bytes - kept.log_bytes):
+            if self._far_apart(info.time - kept.time, info.log_bytes - kept.log_bytes):
                 snapshots[0] = info
             else:
                 await self._store.delete_snapshot(stream, info.id)
 
     async def prune(self, stream: int, limits: Limits) -> None:
-        """Remove what lies before the newest sound snapshot that is past the history limit."""
+        """Remove what lies before the newest intact snapshot that is past the history limit."""
         store = self._store
         snapshots = await store.list_snapshots(stream)
         log_bytes = max((info.log_bytes for info in snapshots), default=0)

@@ -1,4 +1,4 @@
-"""The door through which commands reach a stream, with a bound on how many are inside."""
+"""Admits calls to their streams, and bounds how many calls and bytes are pending."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,9 +15,8 @@ from queue_runtime_broker.core.commands import (
     SetSessionState,
 )
 from queue_runtime_broker.engine.commit.call import Call
-from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.engine.runtime import Runtime
 
 
@@ -26,15 +25,15 @@ def closed() -> ConnectionFailed:
 
 
 class Admission:
-    def __init__(self, runtime: Runtime, committer: Committer, disk: Disk) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
         self._runtime = runtime
-        self._disk = disk
-        self._committer = committer
+        self._disk = runtime.disk
+        self._scheduler = scheduler
         self.count = 0
         self._size = 0
 
     def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
-        """Queue the command behind all submitted before it. Pair with `finish`."""
+        """Queue the command behind all submitted before it. The caller must call `finish`."""
         runtime, options = self._runtime, self._runtime.options
         if runtime.closing:
             raise closed()
@@ -64,23 +63,24 @@ class Admission:
         self._size -= call.size
         self._disk.wrote(call.size)
         if call.size and call.future.cancelled():
-            # It stays in line until its stream next moves, and no longer counts against the bound.
+            # A cancelled call stays pending until its stream's next round. It no longer counts
+            # against the bound, so it must let go of its bodies.
             call.command = Describe()
 
     def submit_detached(self, name: str, command: Command[Any], actor: str) -> None:
-        """For giving back locks, which is never refused. If it fails, they expire."""
+        """Submit a release that nobody awaits. It is never refused. If it fails, locks expire."""
         future = self._runtime.loop.create_future()
         future.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._enqueue(self._runtime.stream(name), Call(command, Actor(actor), future, 0))
 
     def _enqueue(self, stream: Stream, call: Call) -> None:
         stream.submit(call, self._runtime.loop.time())
-        self._committer.schedule(stream)
+        self._scheduler.schedule(stream)
 
     def stop_waiting(self, name: str, call: Call) -> None:
         """Give a long poll one last try, against the latest state."""
         call.may_wait = False
-        if call.lane is not None:
+        if call.wait_list is not None:
             stream = self._runtime.stream(name)
             stream.waiters.unpark(call)
             if not call.future.done():

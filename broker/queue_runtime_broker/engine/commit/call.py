@@ -16,12 +16,12 @@ class Call:
         "command",
         "error",
         "future",
-        "lane",
         "may_wait",
         "on_undelivered",
         "replica",
         "reply",
         "size",
+        "wait_list",
     )
 
     def __init__(
@@ -33,7 +33,7 @@ class Call:
         self.size = size
         self.may_wait = False
         """Whether an empty reply parks the call instead of ending it."""
-        self.lane: bytes | str | None = None
+        self.wait_list: bytes | str | None = None
         """Where the call is parked, if it is."""
         self.reply: Any = None
         self.error: Exception | None = None

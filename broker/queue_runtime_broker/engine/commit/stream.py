@@ -7,15 +7,15 @@ time, and only the owner changes the replica. The phase says who that is:
     ----------  --------------------------  -----------------------------------------------
     IDLE        nobody                      QUEUED by `enqueue`, COMMITTING by `join_commit`,
                                             EXCLUSIVE by `make_exclusive` or `claim`
-    QUEUED      the writer, next commit     COMMITTING by `join_commit`
-    COMMITTING  the writer, this commit     EXCLUSIVE by `make_exclusive`, or `release`
+    QUEUED      the committer, next commit  COMMITTING by `join_commit`
+    COMMITTING  the committer, this commit  EXCLUSIVE by `make_exclusive`, or `release`
     EXCLUSIVE   one other task              `release`
 
 `release` leads to EXCLUSIVE if a claim is waiting, and to IDLE otherwise. The replica has
 uncommitted changes only while the stream is COMMITTING or EXCLUSIVE.
 
 Anybody may record a need, in any phase: `submit`, `mark_stale`, `mark_due`, `mark_contended`, or
-waking the waiters. Whenever a stream is IDLE, the committer asks `next_step` and starts it. There
+waking the waiters. Whenever a stream is IDLE, the scheduler asks `next_step` and starts it. There
 is work if a call is pending, a deadline is due or the waiters are woken. The first row that
 applies decides:
 
@@ -24,7 +24,7 @@ applies decides:
     no replica, and work or waiters  LOAD           a task of its own
     work, and contended              LOCKED_COMMIT  a task of its own
     stale                            CATCH_UP       a task of its own
-    work                             GROUP_COMMIT   the writer
+    work                             GROUP_COMMIT   the committer
 """
 
 import asyncio

@@ -9,11 +9,11 @@ from queue_runtime_broker.core.tokens import session_hash
 from queue_runtime_broker.engine.commit.call import Call
 
 # Dead letters come last, because serving the other two can make some.
-_SHARED_LANES = ("messages", "sessions", "dead")
+_SHARED_LISTS = ("messages", "sessions", "dead")
 
 
-def _lane_of(command: Command[Any]) -> bytes | str:
-    """A session's key, or the name of a lane in which whatever serves one call would serve any."""
+def _wait_list_of(command: Command[Any]) -> bytes | str:
+    """A session's hash, or the name of a list in which whatever serves one call would serve any."""
     if isinstance(command, Receive):
         if command.session is not None:
             return session_hash(command.session.session_id)
@@ -24,48 +24,48 @@ def _lane_of(command: Command[Any]) -> bytes | str:
 
 
 class Waiters:
-    """Parked calls by lane, oldest first, and which lanes are worth another try."""
+    """Parked calls in wait lists, oldest first, and which lists are worth another try."""
 
-    __slots__ = ("_touched_sessions", "lanes", "woken")
+    __slots__ = ("_touched_sessions", "lists", "woken")
 
     def __init__(self) -> None:
-        self.lanes: dict[bytes | str, OrderedDict[Call, None]] = {}
+        self.lists: dict[bytes | str, OrderedDict[Call, None]] = {}
         self.woken = False
         """Whether the state has changed since the parked calls were last tried."""
         self._touched_sessions: set[bytes] = set()
 
     def __bool__(self) -> bool:
-        return bool(self.lanes)
+        return bool(self.lists)
 
     def __iter__(self) -> Iterator[Call]:
-        return iter([call for lane in self.lanes.values() for call in lane])
+        return iter([call for wait_list in self.lists.values() for call in wait_list])
 
     def park(self, call: Call, *, first: bool = False) -> None:
-        call.lane = _lane_of(call.command)
-        lane = self.lanes.setdefault(call.lane, OrderedDict())
-        lane[call] = None
+        call.wait_list = _wait_list_of(call.command)
+        wait_list = self.lists.setdefault(call.wait_list, OrderedDict())
+        wait_list[call] = None
         if first:
-            lane.move_to_end(call, last=False)
+            wait_list.move_to_end(call, last=False)
 
     def unpark(self, call: Call) -> None:
-        if call.lane is None:
+        if call.wait_list is None:
             return
-        lane = self.lanes[call.lane]
-        del lane[call]
-        if not lane:
-            del self.lanes[call.lane]
-            self._touched_sessions.discard(call.lane)
-            self.woken = self.woken and bool(self.lanes)
-        call.lane = None
+        wait_list = self.lists[call.wait_list]
+        del wait_list[call]
+        if not wait_list:
+            del self.lists[call.wait_list]
+            self._touched_sessions.discard(call.wait_list)
+            self.woken = self.woken and bool(self.lists)
+        call.wait_list = None
 
     def wake(self, touched_sessions: Iterable[bytes]) -> None:
         """Note a change of state. Only sessions that have a waiter are remembered."""
-        if self.lanes:
+        if self.lists:
             self.woken = True
-            self._touched_sessions.update(filter(self.lanes.__contains__, touched_sessions))
+            self._touched_sessions.update(filter(self.lists.__contains__, touched_sessions))
 
     def wake_all(self) -> None:
-        self.wake([lane for lane in self.lanes if isinstance(lane, bytes)])
+        self.wake([wait_list for wait_list in self.lists if isinstance(wait_list, bytes)])
 
     def to_retry(self) -> Iterator[Call]:
         """Yield the calls that are worth another try. The consumer unparks those that it serves.
@@ -74,11 +74,11 @@ class Waiters:
         """
         # A call that names a session goes before the calls that any session would serve.
         for session in sorted(self._touched_sessions):
-            yield from list(self.lanes.get(session, ()))
+            yield from list(self.lists.get(session, ()))
             self._touched_sessions.discard(session)
-        for name in _SHARED_LANES:
-            while lane := self.lanes.get(name):
-                yield (oldest := next(iter(lane)))
-                if oldest.lane is not None:
+        for name in _SHARED_LISTS:
+            while wait_list := self.lists.get(name):
+                yield (oldest := next(iter(wait_list)))
+                if oldest.wait_list is not None:
                     break
         self.woken = bool(self._touched_sessions)

@@ -15,19 +15,19 @@ from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.store.protocol import BodyRow, Store
 
-_PLACE = Layout(">QqI")
+_ADDRESS = Layout(">QqI")
 _ENTRY_OVERHEAD = 250
 _READ_AHEAD_MESSAGES = 640
 _READ_AHEAD_BYTES = 2 * 1024 * 1024
 
 Payloads = dict[tuple[int, int], bytes]
 """By number and revision."""
-_Key = tuple[int, int]
-"""A replica's serial, and a sequence number."""
+_CacheKey = tuple[int, int]
+"""A replica's serial number and a message's sequence number."""
 
 
 def _checksum(stream: int, number: int, revision: int, payload: bytes) -> bytes:
-    return crc32(payload, crc32(_PLACE.pack(stream, number, revision))).to_bytes(4)
+    return crc32(payload, crc32(_ADDRESS.pack(stream, number, revision))).to_bytes(4)
 
 
 def row_of(stream: int, write: BodyWrite) -> BodyRow:
@@ -36,7 +36,7 @@ def row_of(stream: int, write: BodyWrite) -> BodyRow:
 
 
 async def read_payloads(store: Store, stream: int, numbers: Sequence[int]) -> Payloads:
-    """What is stored under `numbers`, less whatever fails its checksum."""
+    """Read what is stored under `numbers`, leaving out whatever fails its checksum."""
     payloads = {}
     for row in await store.read_bodies(stream, numbers):
         payload = row.data[4:]
@@ -46,8 +46,10 @@ async def read_payloads(store: Store, stream: int, numbers: Sequence[int]) -> Pa
 
 
 class Bodies:
-    """The cache holds first revisions that are likely to be asked for once: a delivery empties
-    its place, and the oldest go when it is full."""
+    """A cache of bodies from their send, or from a read-ahead, until their first delivery.
+
+    A delivery removes its body from the cache, and the oldest are evicted when it is full.
+    """
 
     def __init__(
         self,
@@ -62,8 +64,8 @@ class Bodies:
         self._size = 0
         self._max_reading = max_reading
         self._size_reading = 0
-        self._cache: OrderedDict[_Key, bytes] = OrderedDict()
-        self._reading: dict[_Key, asyncio.Event] = {}
+        self._cache: OrderedDict[_CacheKey, bytes] = OrderedDict()
+        self._reading: dict[_CacheKey, asyncio.Event] = {}
 
     def remember(self, replica: Replica, payloads: Iterable[tuple[int, bytes]]) -> None:
         cache, serial = self._cache, replica.serial
@@ -80,9 +82,9 @@ class Bodies:
         if payload is None:
             return None
         self._size -= len(payload) + _ENTRY_OVERHEAD
-        if entry.sequence == replica.read_on_at:
-            replica.read_on_at = 0
-            self._spawn(self._read_on(replica, replica.read_on_subqueue))
+        if entry.sequence == replica.read_ahead_trigger:
+            replica.read_ahead_trigger = 0
+            self._spawn(self._continue_read_ahead(replica, replica.read_ahead_subqueue))
         return None if entry.revisions else [payload]
 
     def check_room(self) -> None:
@@ -119,13 +121,15 @@ class Bodies:
                     found[entry.sequence] = [payloads[key] for key in keys]
         return found
 
-    async def _read_on(self, replica: Replica, subqueue: bytes) -> None:
-        # If this fails, the receive that needs the bodies reads them itself, and hears why.
+    async def _continue_read_ahead(self, replica: Replica, subqueue: bytes) -> None:
+        # If this fails, the receive that needs the bodies reads them itself, and gets the error.
         with suppress(QueueError):
-            if ahead := self._next_run(replica, subqueue):
+            if ahead := self._next_to_read(replica, subqueue):
                 await self._read(replica, [], ahead)
 
-    async def _read(self, replica: Replica, wanted: list[Entry], ahead: list[_Key]) -> Payloads:
+    async def _read(
+        self, replica: Replica, wanted: list[Entry], ahead: list[_CacheKey]
+    ) -> Payloads:
         done = asyncio.Event()
         self._reading.update(dict.fromkeys(ahead, done))
         try:
@@ -138,27 +142,27 @@ class Bodies:
                 del self._reading[key]
             done.set()
 
-    def _worth_reading_ahead(self, replica: Replica, after: Entry) -> list[_Key]:
+    def _worth_reading_ahead(self, replica: Replica, after: Entry) -> list[_CacheKey]:
         ahead = []
         for subqueue in {DEAD_SUBQUEUE} if after.dead else sorted({after.session, MAIN_SUBQUEUE}):
-            # If the very next one is at hand, an earlier miss has already seen to this lane.
-            if self._absent(replica, upcoming(replica.state, subqueue, 1, 1)):
-                ahead += self._next_run(replica, subqueue)
+            # If the very next body is cached, an earlier miss has already read ahead here.
+            if self._not_cached(replica, upcoming(replica.state, subqueue, 1, 1)):
+                ahead += self._next_to_read(replica, subqueue)
         return list(dict.fromkeys(ahead))
 
-    def _next_run(self, replica: Replica, subqueue: bytes) -> list[_Key]:
-        """If the lane goes on beyond the run, taking one near its end starts on the next."""
+    def _next_to_read(self, replica: Replica, subqueue: bytes) -> list[_CacheKey]:
+        """The next bodies to read. Delivering one near their end starts the read after that."""
         size = min(_READ_AHEAD_BYTES, self._capacity // 4)
         entries = upcoming(replica.state, subqueue, _READ_AHEAD_MESSAGES, size)
-        absent = self._absent(replica, [entry for entry in entries if entry.size <= size])
+        not_cached = self._not_cached(replica, [entry for entry in entries if entry.size <= size])
         cut_short = len(entries) == _READ_AHEAD_MESSAGES or sum(e.size for e in entries) >= size
-        if absent and cut_short:
-            replica.read_on_at, replica.read_on_subqueue = (
+        if not_cached and cut_short:
+            replica.read_ahead_trigger, replica.read_ahead_subqueue = (
                 entries[len(entries) * 3 // 4].sequence,
                 subqueue,
             )
-        return absent
+        return not_cached
 
-    def _absent(self, replica: Replica, entries: list[Entry]) -> list[_Key]:
+    def _not_cached(self, replica: Replica, entries: list[Entry]) -> list[_CacheKey]:
         keys = [(replica.serial, entry.sequence) for entry in entries]
         return [key for key in keys if key not in self._cache and key not in self._reading]

@@ -26,15 +26,15 @@ class Replica:
     def __init__(self, stream_id: int) -> None:
         self.stream_id = stream_id
         self.serial = next(_serials)
-        """Keys the body cache, so that a reloaded queue never sees its former bodies."""
-        self.read_on_at = 0
-        self.read_on_subqueue = b""
-        """When that message is delivered, the cache reads further ahead in this lane."""
+        """Part of the body cache's key, so that a reloaded queue never sees its former bodies."""
+        self.read_ahead_trigger = 0
+        self.read_ahead_subqueue = b""
+        """When that message is delivered, the cache reads further ahead in this subqueue."""
         self.state = QueueState()
         self.head = EMPTY_HEAD
         self.time = 0
         self.log_bytes = 0
-        """The weight of all history so far, bodies included."""
+        """The size of all the history so far, bodies included."""
         self.snapshot: SnapshotInfo | None = None
         self.steps_since_snapshot = 0
         self.damaged_snapshots: list[int] = []
@@ -62,7 +62,7 @@ class Replica:
     async def catch_up(
         self, reader: LogReader, until: int | None = None, on_event: OnEvent | None = None
     ) -> int:
-        """Apply what the log has beyond this replica, up to position `until`. Count the rows."""
+        """Apply the log's later rows, up to position `until`, and return how many there were."""
         start, steps = self.head.position, 0
         while True:
             rows = await reader.read_log(self.stream_id, self.head.position, READ_BYTES)

@@ -20,7 +20,7 @@ logger = logging.getLogger("queue_runtime.broker")
 _INLINE_BYTES = 32 * 1024
 
 
-async def _computed(function: Callable[[bytes], bytes], data: bytes) -> bytes:
+async def _in_thread_if_large(function: Callable[[bytes], bytes], data: bytes) -> bytes:
     if len(data) <= _INLINE_BYTES:
         return function(data)
     return await asyncio.to_thread(function, data)
@@ -48,7 +48,7 @@ async def _store_slices(
 ) -> SnapshotInfo | None:
     digest = sha256()
     for index, plain in enumerate(slices):
-        data = await _computed(_compressed, plain)
+        data = await _in_thread_if_large(_compressed, plain)
         digest.update(data)
         try:
             await store.write_slice(stream, info.id, index, data)
@@ -74,7 +74,7 @@ async def read_snapshot(
             raise DataDamaged(f"{name} lacks slice {index}")
         digest.update(data)
         try:
-            plain = await _computed(zlib.decompress, data)
+            plain = await _in_thread_if_large(zlib.decompress, data)
         except zlib.error:
             raise DataDamaged(f"{name} has a damaged slice {index}") from None
         restore_slice(replica.state, plain, only)
@@ -86,7 +86,7 @@ async def read_snapshot(
 
 
 async def open_replica(store: Store, stream: int) -> Replica:
-    """The newest sound snapshot plus the log after it, or failing that the whole log.
+    """The newest intact snapshot plus the log after it, or failing that the whole log.
 
     A concurrent pruning can look like damage, so callers try more than once.
     """

@@ -48,7 +48,7 @@ async def test_samples_give_depth_rate_and_age_and_opening_a_page_causes_no_dip(
 
 
 async def test_watching_an_idle_queue_does_not_bring_it_back_into_memory(engine, monkeypatch):
-    monkeypatch.setattr("queue_runtime_broker.engine.background.follower._RESTING_SECONDS", 0)
+    monkeypatch.setattr("queue_runtime_broker.engine.background.eviction._QUIET_SECONDS", 0)
     watcher = Monitor(engine)
     await send(engine, 3)
     await look(watcher, engine)

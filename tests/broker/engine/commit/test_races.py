@@ -9,60 +9,18 @@ import pytest
 from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import ConnectionFailed, DataDamaged, LockLost, OutcomeUnknown, Throttled
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.engine.engine import Engine, EngineOptions
+from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
+from tests.broker.engine.hooks import HookedStore, in_virtual_time, raising
 from tests.faults.simulated.cluster import SkewedClock
-from tests.faults.simulated.loop import VirtualLoop
 
 REQUEST = Request("slot", 1)
-
-
-class HookedStore(MemoryStore):
-    """Awaits `before[name]()` ahead of the method of that name."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.before = {}
-        for name in (
-            "append",
-            "read_log",
-            "read_bodies",
-            "read_slice",
-            "find_queue",
-            "list_queues",
-        ):
-            setattr(self, name, self._hooked(name, getattr(self, name)))
-
-    def _hooked(self, name, method):
-        async def call(*arguments, **options):
-            if hook := self.before.get(name):
-                await hook()
-            return await method(*arguments, **options)
-
-        return call
-
-
-def raising(error):
-    async def hook():
-        raise error
-
-    return hook
 
 
 @pytest.fixture
 def store(clock, database):
     return HookedStore(clock, database)
-
-
-def in_virtual_time(scenario):
-    async def main():
-        store = HookedStore(clock := SkewedClock())
-        engine = Engine(store, EngineOptions(idle_seconds=10, forward_on_start=True), clock)
-        await scenario(engine, store)
-        await engine.close()
-
-    return lambda: VirtualLoop().run(main())
 
 
 async def test_a_cancelled_receive_leaves_the_locks_that_its_retry_was_given(engine, start, store):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import DataDamaged
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.engine.background import follower
+from queue_runtime_broker.engine.background import eviction
 from tests.broker.engine.helpers import (
     bodies,
     faults,
@@ -63,7 +63,7 @@ async def test_a_quiet_queue_is_pruned_by_age_but_keeps_session_state(engine, cl
 async def test_an_idle_queue_leaves_memory_and_still_meets_its_deadline(
     start, clock, database, monkeypatch
 ):
-    monkeypatch.setattr(follower, "_RESTING_SECONDS", 0)
+    monkeypatch.setattr(eviction, "_QUIET_SECONDS", 0)
     engine = await start(idle_seconds=0, poll_seconds=0.001)
     queue = await make(engine, ttl_ms=5000)
     await queue.run(sending("a"))

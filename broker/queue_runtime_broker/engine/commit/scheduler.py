@@ -1,0 +1,173 @@
+"""Decides what each stream does next, and runs the steps that need a task of their own.
+
+`stream.py` has the table of phases and steps. A stream whose next step is a group commit waits in
+the ready queue, from which the committer takes it.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from queue_runtime.errors import (
+    ConnectionFailed,
+    OutcomeUnknown,
+    QueueError,
+    QueueNotFound,
+    TransientError,
+)
+from queue_runtime_broker.engine.commit.loading import catch_up, load
+from queue_runtime_broker.engine.commit.locked import commit_locked
+from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.stream import Step, Stream
+from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.store.protocol import CatalogChange
+
+logger = logging.getLogger("queue_runtime.broker")
+
+_RETRY_MS = 1_000
+_STOPPED_SECONDS = 2
+
+
+class Scheduler:
+    def __init__(self, runtime: Runtime, on_committed: Callable[[Stream], None]) -> None:
+        """`on_committed` is called whenever a loaded stream has no uncommitted changes."""
+        self._runtime = runtime
+        self._on_committed = on_committed
+        self.ready: deque[Stream] = deque()
+        self._has_ready = asyncio.Event()
+
+    def schedule(self, stream: Stream) -> None:
+        """Start the stream's next step. If it has an owner, that happens when it is released."""
+        if stream.owned:
+            return
+        runtime = self._runtime
+        match stream.next_step(runtime.loop.time()):
+            case Step.GROUP_COMMIT:
+                stream.enqueue()
+                self.ready.append(stream)
+                self._has_ready.set()
+            case Step.LOAD:
+                self.run_in_own_task(stream, self._load(stream))
+            case Step.LOCKED_COMMIT:
+                self.run_in_own_task(stream, self._commit_contended(stream))
+            case Step.CATCH_UP:
+                self.run_in_own_task(stream, catch_up(runtime, stream, runtime.store))
+
+    @asynccontextmanager
+    async def owning(self, names: Sequence[str]) -> AsyncIterator[list[Stream]]:
+        """Own these streams exclusively. Everybody claims in name order, so nobody deadlocks."""
+        claims: dict[str, tuple[Stream, asyncio.Future[None]]] = {}
+        try:
+            for name in sorted(names):
+                stream = self._runtime.stream(name)
+                claims[name] = stream, (granted := stream.claim())
+                await granted
+            yield [claims[name][0] for name in names]
+        finally:
+            for stream, granted in claims.values():
+                if not granted.cancelled() and granted.exception() is None:
+                    self.release(stream)
+
+    @asynccontextmanager
+    async def loaded(self, name: str) -> AsyncIterator[Replica]:
+        """Own the queue's replica, loading it if need be. It has no uncommitted changes."""
+        async with self.owning([name]) as (stream,):
+            stream.mark_used(self._runtime.loop.time())
+            yield stream.replica or await load(self._runtime, stream)
+
+    async def load(self, name: str) -> None:
+        async with self.loaded(name):
+            pass
+
+    async def wait_until_ready(self) -> None:
+        self._has_ready.clear()
+        await self._has_ready.wait()
+
+    def release(self, stream: Stream, retry_at: int = 0) -> None:
+        """Give up ownership. With `retry_at`, no next step starts before that time."""
+        try:
+            if stream.replica is not None:
+                self._set_timer(stream, self._runtime.next_deadline(stream.replica), retry_at)
+                self._on_committed(stream)
+        except Exception as error:
+            self._runtime.failures.report(f"the background work of queue {stream.name!r}", error)
+        stream.release()
+        if not retry_at:
+            self.schedule(stream)
+        self._runtime.forget_if_unused(stream)
+
+    # Deadlines
+
+    def _set_timer(self, stream: Stream, deadline: int | None, not_before: int = 0) -> None:
+        # A timer that is set too early stays: firing in vain costs less than moving it each commit.
+        if deadline is not None and not stream.timer.fires_by(deadline):
+            runtime, on_timer = self._runtime, partial(self._on_timer, stream)
+            stream.timer.set(max(deadline, not_before), runtime.now(), runtime.clock, on_timer)
+
+    def _on_timer(self, stream: Stream, deadline: int | None) -> None:
+        if stream.owned or self._runtime.closing:
+            return
+        if stream.replica is not None:
+            deadline = self._runtime.next_deadline(stream.replica)
+        if deadline is not None and deadline <= self._runtime.now():
+            stream.mark_due()
+            self.schedule(stream)
+        else:
+            self._set_timer(stream, deadline)
+
+    # Steps in a task of their own
+
+    def run_in_own_task(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
+        stream.make_exclusive()
+        task = self._runtime.spawn(self._run_and_release(stream, step))
+        # The step never starts if the task is cancelled first.
+        task.add_done_callback(lambda _: step.close())
+
+    async def _run_and_release(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
+        try:
+            await step
+        except Exception as error:
+            self.fail(stream, error)
+        else:
+            self.release(stream)
+
+    async def _load(self, stream: Stream) -> None:
+        if error := stream.why_stopped(self._runtime.loop.time()):
+            stream.fail(type(error)(*error.args))
+        else:
+            await load(self._runtime, stream)
+
+    async def _commit_contended(self, stream: Stream) -> None:
+        def run_calls(rounds: list[Round]) -> Sequence[CatalogChange]:
+            rounds[0].run_calls()
+            return ()
+
+        await commit_locked(self._runtime, [stream], run_calls)
+        if stream.pending:
+            await asyncio.sleep(0)
+
+    def fail(self, stream: Stream, error: Exception) -> None:
+        """Tell the stream's callers, and give up ownership."""
+        runtime = self._runtime
+        if isinstance(error, TransientError):
+            logger.warning("queue %r cannot commit: %s", stream.name, error)
+            if isinstance(error, OutcomeUnknown):
+                error = ConnectionFailed("the database failed before this call's turn came")
+            stream.fail_pending(error)
+            retry_at = runtime.now() + _RETRY_MS
+            if (stream.take_due() or stream.waiters) and stream.replica is None:
+                self._set_timer(stream, retry_at)
+            self.release(stream, retry_at)
+            return
+        if not isinstance(error, QueueError):
+            self._runtime.failures.report(f"queue {stream.name!r}", error)
+        elif not isinstance(error, QueueNotFound):
+            logger.error("queue %r is stopped: %s", stream.name, error)
+            stream.stop(error, runtime.loop.time() + _STOPPED_SECONDS)
+        stream.fail(error)
+        self.release(stream)
