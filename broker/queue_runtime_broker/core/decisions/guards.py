@@ -6,7 +6,7 @@ from typing import Any
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import InvalidArgument, QueueDisabled, QueueFull, SessionLockLost
 from queue_runtime_broker.core.commands import Actor, Command, SessionLock
-from queue_runtime_broker.core.settings import MAX_SESSIONS
+from queue_runtime_broker.core.settings import MAX_SESSIONS, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     LOCKED,
@@ -30,9 +30,29 @@ def check_max_messages(max_messages: int) -> None:
     validation.whole_number("max_messages", max_messages, 1, limits.MAX_BATCH_MESSAGES)
 
 
-def check_receiving(state: QueueState) -> None:
-    if not state.settings.receive_enabled:
+def check_sending(settings: Settings) -> None:
+    if not settings.send_enabled:
+        raise QueueDisabled("sending to this queue is turned off")
+
+
+def check_receiving(settings: Settings) -> None:
+    if not settings.receive_enabled:
         raise QueueDisabled("receiving from this queue is turned off")
+
+
+def check_attaching_receiver(settings: Settings, *, dead: bool, with_session: bool) -> None:
+    """Refuse a long-lived receiver that the queue could never serve.
+
+    A single `Receive` on a forwarding queue is not refused.
+    """
+    check_receiving(settings)
+    if dead:
+        if with_session:
+            raise InvalidArgument("a dead-letter queue is read without sessions")
+    elif settings.forward_to:
+        raise InvalidArgument(f"this queue forwards its messages to {settings.forward_to!r}")
+    elif settings.sessions and not with_session:
+        raise InvalidArgument("this queue requires sessions: use a session receiver")
 
 
 def check_session_room(state: QueueState, session_ids: Sequence[str]) -> None:

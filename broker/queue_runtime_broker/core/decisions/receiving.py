@@ -51,7 +51,7 @@ def receive(
 def receive_with(
     state: QueueState, command: Receive, now: int, make_tokens: Callable[[list[int]], list[bytes]]
 ) -> Decision[list[MessageRef]]:
-    check_receiving(state)
+    check_receiving(state.settings)
     check_max_messages(command.max_messages)
     until = lock_end(state, _CONSUME_LOCK_MS if command.consume else command.lock_ms, now)
     subqueue = DEAD_SUBQUEUE if command.dead else MAIN_SUBQUEUE

@@ -7,7 +7,6 @@ from queue_runtime.errors import (
     InvalidArgument,
     MessageNotFound,
     MessageTooLarge,
-    QueueDisabled,
     QueueFull,
 )
 from queue_runtime_broker.core import events as ev
@@ -23,6 +22,7 @@ from queue_runtime_broker.core.commands import (
 from queue_runtime_broker.core.decisions.guards import (
     LONGEST_MS,
     check_batch,
+    check_sending,
     check_session_room,
     find_all,
 )
@@ -35,8 +35,7 @@ from queue_runtime_broker.core.tokens import name_digest
 
 @decides(Send)
 def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[list[SendReply]]:
-    if not state.settings.send_enabled:
-        raise QueueDisabled("sending to this queue is turned off")
+    check_sending(state.settings)
     check_batch(command.new_messages, "messages", command.max_messages)
     first = sequence = state.totals.next_sequence
     admitted: list[ev.SentMessage] = []

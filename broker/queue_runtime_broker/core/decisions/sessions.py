@@ -41,7 +41,7 @@ _MESSAGES_COUNTED = 1_000
 def accept(
     state: QueueState, command: AcceptSession, now: int, actor: Actor
 ) -> Decision[HeldSession | None]:
-    check_receiving(state)
+    check_receiving(state.settings)
     if not state.settings.sessions:
         raise InvalidArgument("this queue has no sessions: receive from it directly")
     session_id = command.session_id

@@ -13,12 +13,12 @@ from queue_runtime.errors import (
     DataDamaged,
     InvalidArgument,
     LockLost,
-    QueueDisabled,
     QueueError,
     SessionLockLost,
     TransientError,
 )
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.guards import check_attaching_receiver
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.frontends.amqp import performatives as p
@@ -57,17 +57,13 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
 
     async def serve(self) -> None:
         await self.find_queue(Right.LISTEN)
-        settings = await self.queue.settings()
-        if not settings.receive_enabled:
-            raise QueueDisabled("receiving from this queue is turned off")
-        if settings.forward_to and not self.address.dead:
-            raise InvalidArgument(f"this queue forwards its messages to {settings.forward_to!r}")
         source = self.link.request.source
         assert source is not None
-        if _SESSION_FILTER in (source.filter or {}):
+        with_session = _SESSION_FILTER in (source.filter or {})
+        settings = await self.queue.settings()
+        check_attaching_receiver(settings, dead=self.address.dead, with_session=with_session)
+        if with_session:
             await self._serve_session(source)
-        elif settings.sessions and not self.address.dead:
-            raise InvalidArgument("this queue requires sessions: use a session receiver")
         else:
             self.link.accept()
             await self._deliver()
@@ -170,8 +166,6 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
 
     async def _accept_session(self, wanted: Any) -> cmd.HeldSession:
         session_id = wanted.value if isinstance(wanted, Described) else wanted
-        if self.address.dead:
-            raise InvalidArgument("a dead-letter queue is read without sessions")
         if session_id is not None and not isinstance(session_id, str):
             raise InvalidArgument("a session id must be a string")
         wait = self._session_wait() if session_id is None else 0

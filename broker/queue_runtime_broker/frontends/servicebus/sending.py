@@ -4,10 +4,10 @@ from queue_runtime._model.limits import MIB
 from queue_runtime.errors import (
     InvalidArgument,
     MessageTooLarge,
-    QueueDisabled,
     Unsupported,
 )
 from queue_runtime_broker.core.commands import NewMessage, Send
+from queue_runtime_broker.core.decisions.guards import check_sending
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink
 from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS, Section, decode_message
@@ -32,8 +32,7 @@ class ProducerLink(LinkHandler[IncomingLink]):
         if self.address.dead:
             raise InvalidArgument("messages cannot be sent to a dead-letter queue")
         settings = await self.queue.settings()
-        if not settings.send_enabled:
-            raise QueueDisabled("sending to this queue is turned off")
+        check_sending(settings)
         self._max_message_bytes = settings.max_message_bytes
         self.link.accept(
             credit=SENDER_CREDIT,
