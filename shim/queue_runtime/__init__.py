@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from queue_runtime._model.history import HistoryEvent as HistoryEvent
     from queue_runtime._model.history import HistoryPage as HistoryPage
     from queue_runtime._model.history import PastQueue as PastQueue
+    from queue_runtime._model.history import ReplayStep as ReplayStep
     from queue_runtime._model.messages import Message as Message
     from queue_runtime._model.messages import ReceivedMessage as ReceivedMessage
     from queue_runtime._model.messages import SendResult as SendResult
@@ -113,7 +114,7 @@ _NAMES = {
         "Unsupported",
     ],
     "_client.health": ["Health", "QueueHealth", "Resources"],
-    "_model.history": ["HistoryEvent", "HistoryPage", "PastQueue"],
+    "_model.history": ["HistoryEvent", "HistoryPage", "PastQueue", "ReplayStep"],
     "_model.messages": ["Message", "ReceivedMessage", "SendResult"],
     "_client.queue": ["Queue"],
     "_client.receivers": ["DeadLetters", "Receiver", "Session"],

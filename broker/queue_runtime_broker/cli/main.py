@@ -29,9 +29,7 @@ from queue_runtime_broker.cli.commands import (
     serve,
     work,
 )
-from queue_runtime_broker.cli.support import output, streams
-
-INTERRUPTED = 130
+from queue_runtime_broker.cli.support import output, stdio
 
 app = typer.Typer(
     name="qrt",
@@ -90,11 +88,11 @@ app.add_typer(keys.app, name="keys")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     try:
-        streams.prepare(next(iter(sys.argv[1:] if arguments is None else arguments), None))
+        stdio.prepare(next(iter(sys.argv[1:] if arguments is None else arguments), None))
         status = _run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return output.INTERRUPTED
     except BrokenPipeError:
         _discard_output()
         return 1

@@ -1,6 +1,6 @@
 """A handle on one queue."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime
 
@@ -21,6 +21,7 @@ from queue_runtime._model.history import (
     HistoryQuery,
     PastQueue,
     ReplayQuery,
+    ReplayStep,
     pages,
     replay_steps,
 )
@@ -155,12 +156,21 @@ class Queue(Receiver):
         to: str | None = None,
         from_sequence_number: int = 0,
         dry_run: bool = False,
+        on_progress: Callable[[ReplayStep], object] | None = None,
     ) -> int:
-        """Send the messages completed in that time again, in order, and return how many."""
+        """Send the messages completed in that time again, in order, and return how many.
+
+        `on_progress` is called after each batch, also in a dry run.
+        """
         target = None if to is None else self._connection.full_name(to)
         query = ReplayQuery(since, until, session_id, target, dry_run, from_sequence_number)
         steps = replay_steps(await self._connection.unsealed(), self._source.queue, query)
-        return sum([len(step.messages) async for step in steps])
+        count = 0
+        async for step in steps:
+            count += len(step.messages)
+            if on_progress is not None:
+                on_progress(step)
+        return count
 
     def _prepared(self, given: Message | bytes | str) -> Message:
         message = Message._copy_of(given) if isinstance(given, Message) else Message(given)

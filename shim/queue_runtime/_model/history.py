@@ -97,6 +97,8 @@ class Replayed:
 
 @dataclass(frozen=True, slots=True)
 class ReplayStep:
+    """One batch of a replay, and the time at which the whole replay ends."""
+
     messages: list[Replayed]
     until: datetime
     cursor: str | None

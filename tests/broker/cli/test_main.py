@@ -5,7 +5,8 @@ from importlib.metadata import version
 import pytest
 
 from queue_runtime import InvalidArgument
-from queue_runtime_broker.cli.support import connection, output, units
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.support import connection, output, times
 from queue_runtime_broker.frontends.common.access import Key
 from tests.support.cli import qrt, refusal
 from tests.support.postgres import free_port
@@ -84,16 +85,16 @@ def test_what_a_terminal_would_act_on_is_escaped():
 
 @pytest.mark.parametrize("text", ["250ms", "45s", "1h30m", "7d", "1m1s1ms"])
 def test_durations_print_as_they_are_typed(text):
-    assert units.format_duration(units.parse_duration(text)) == text
+    assert quantities.format_duration(quantities.parse_duration(text)) == text
 
 
 @pytest.mark.parametrize("text", ["", "-1", "nan", "1e9", "5 minutes", "1,5s", "m"])
 def test_what_is_no_duration_is_refused(text):
     with pytest.raises(InvalidArgument, match="not a duration"):
-        units.parse_duration(text)
+        quantities.parse_duration(text)
 
 
 def test_a_time_needs_its_zone():
-    assert units.format_time(units.parse_time("2030-01-31T09:00+01:00")) == "2030-01-31T08:00:00Z"
+    assert times.format_time(times.parse_time("2030-01-31T09:00+01:00")) == "2030-01-31T08:00:00Z"
     with pytest.raises(InvalidArgument, match="time zone"):
-        units.parse_time("2030-01-31T09:00")
+        times.parse_time("2030-01-31T09:00")

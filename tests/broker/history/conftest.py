@@ -9,7 +9,7 @@ from queue_runtime._model.clock import ManualClock
 from tests.support.native import unique
 
 
-class Rig:
+class Broker:
     """An embedded broker on a clock that stands still."""
 
     def __init__(self, client, clock):
@@ -17,8 +17,8 @@ class Rig:
         self.provider = connection_of(client).guard.inner
         self.engine = self.provider.engine
 
-    def tick(self, seconds=1):
-        """Move on, and return the new time."""
+    def advance(self, seconds=1):
+        """Advance the clock, and return the new time."""
         self.clock.advance(seconds)
         return datetime.fromtimestamp(self.clock.now(), UTC)
 
@@ -28,25 +28,25 @@ class Rig:
         return self.client.queue(name)
 
     async def prune(self, queue):
-        """Let all that has happened so far pass the history limit."""
-        self.tick(4 * 3600)
+        """Age everything so far beyond the history limit, and prune it."""
+        self.advance(4 * 3600)
         await queue.send(qr.Message("marker", session_id="marker"))
         stream = (await self.engine.find_queue(queue.name)).stream
         await self.engine._retention.snapshot(self.engine._runtime.loaded(stream).replica)
-        self.tick(25 * 3600)
+        self.advance(25 * 3600)
         await self.engine.maintain()
         assert (await self.engine.store.read_log(stream, 0, 1))[0].position > 1
 
 
-async def _rig(url):
+async def _open_broker(url):
     clock = ManualClock()
     client = await open_client(url, clock=clock, retry=False, circuit_breaker=False)
-    return Rig(client, clock)
+    return Broker(client, clock)
 
 
 @pytest.fixture
-async def rig():
-    made = await _rig("memory://")
+async def broker():
+    made = await _open_broker("memory://")
     yield made
     await made.client.close()
 
@@ -59,7 +59,7 @@ def database(request, tmp_path):
 
 
 @pytest.fixture
-async def every_rig(database):
-    made = await _rig(database)
+async def broker_on_each_store(database):
+    made = await _open_broker(database)
     yield made
     await made.client.close()

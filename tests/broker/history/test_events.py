@@ -33,27 +33,27 @@ def test_every_stored_event_is_told_or_left_out_on_purpose():
     assert [name for name in _TYPES.values() if f"`{name}`" not in manual] == []
 
 
-async def test_a_message_that_arrived_deferred_keeps_the_deliveries_it_had_used(rig):
-    queue = await rig.queue()
+async def test_a_message_that_arrived_deferred_keeps_the_deliveries_it_had_used(broker):
+    queue = await broker.queue()
     relay = Relay("key", 60, deliveries_used=2, deferred=True)
-    sent = await rig.provider.send(queue.name, [qr.Message("x", message_id="m")], None, [relay])
+    sent = await broker.provider.send(queue.name, [qr.Message("x", message_id="m")], None, [relay])
     (message,) = await queue.receive_deferred(sent)
     assert (await queue.history("m"))[-1].details["delivery_count"] == message.delivery_count == 3
 
 
-async def test_a_message_tells_its_whole_life_and_no_neighbours(every_rig):
-    rig = every_rig
-    queue = await rig.queue(duplicate_window=600, lock_duration=10, max_delivery_count=3)
-    start = rig.tick()
+async def test_a_message_tells_its_whole_life_and_no_neighbours(broker_on_each_store):
+    broker = broker_on_each_store
+    queue = await broker.queue(duplicate_window=600, lock_duration=10, max_delivery_count=3)
+    start = broker.advance()
     await queue.send_batch([qr.Message(name, message_id=name) for name in ("before", "m")])
     await queue.send(qr.Message("again", message_id="m"))
     before, message = await queue.receive(2)
     await queue.complete(before)
-    rig.tick()
+    broker.advance()
     await queue.renew(message)
-    rig.tick(11)
+    broker.advance(11)
     await queue.abandon((await queue.receive())[0], delay=5)
-    rig.tick(5)
+    broker.advance(5)
     await queue.dead_letter((await queue.receive())[0], "R" * 200, "no such customer")
     await queue.dead_letters.abandon((await queue.dead_letters.receive())[0])
     await queue.dead_letters.redrive()
@@ -75,25 +75,25 @@ async def test_a_message_tells_its_whole_life_and_no_neighbours(every_rig):
     assert await queue.history("unknown") == []
 
 
-async def test_each_way_of_leaving_has_its_own_type(rig):
-    queue = await rig.queue(dead_letter_on_expiry=False)
+async def test_each_way_of_leaving_has_its_own_type(broker):
+    queue = await broker.queue(dead_letter_on_expiry=False)
     await queue.send(qr.Message("", message_id="expired", ttl=1))
     await queue.cancel_scheduled(
         [await queue.send(qr.Message("", message_id="cancelled", delay=9))]
     )
     await queue.send(qr.Message("", message_id="purged"))
-    rig.tick(2)
+    broker.advance(2)
     await queue.purge()
     for name in ("expired", "cancelled", "purged"):
         assert types(await queue.history(name)) == ["sent", name]
 
 
-async def test_a_long_history_of_a_reused_id_comes_in_pages_in_order(rig, monkeypatch):
-    queue = await rig.queue()
+async def test_a_long_history_of_a_reused_id_comes_in_pages_in_order(broker, monkeypatch):
+    queue = await broker.queue()
     for _ in range(3):
         await queue.send_batch([qr.Message("", message_id="m"), *[""] * 300])
     for _ in range(3):
-        rig.tick()
+        broker.advance()
         for message in await queue.receive(1000):
             if message.message_id == "m":
                 await queue.abandon(message)
@@ -103,8 +103,8 @@ async def test_a_long_history_of_a_reused_id_comes_in_pages_in_order(rig, monkey
     assert len(whole) == 21
 
 
-async def busy_sessions(rig):
-    queue = await rig.queue(sessions=True, duplicate_window=60)
+async def busy_sessions(broker):
+    queue = await broker.queue(sessions=True, duplicate_window=60)
     ids = ["a1", "b1", "a2"]
     await queue.send_batch([qr.Message("", message_id=i, session_id=f'é"{i[0]}') for i in ids])
     async with await queue.accept_session('é"a') as a, await queue.accept_session() as b:
@@ -120,8 +120,8 @@ async def busy_sessions(rig):
 
 
 @pytest.mark.parametrize("remembered", [True, False])
-async def test_a_session_tells_its_own_events_whatever_the_pages(rig, monkeypatch, remembered):
-    queue = await busy_sessions(rig)
+async def test_a_session_tells_its_own_events_whatever_the_pages(broker, monkeypatch, remembered):
+    queue = await busy_sessions(broker)
     monkeypatch.setattr(sessions, "PAGE_EVENTS", 1)
     if not remembered:
         monkeypatch.setattr(long_reads.LongReads, "put", lambda *_: None)
@@ -133,36 +133,38 @@ async def test_a_session_tells_its_own_events_whatever_the_pages(rig, monkeypatc
     ]
 
 
-async def test_a_message_in_a_session_shows_the_renewals_that_kept_it_locked(rig):
-    events = await (await busy_sessions(rig)).history("a1")
+async def test_a_message_in_a_session_shows_the_renewals_that_kept_it_locked(broker):
+    events = await (await busy_sessions(broker)).history("a1")
     assert types(events) == ["sent", "delivered", "session_renewed", "completed", "duplicate"]
 
 
-async def test_the_log_pages_and_its_cursor_waits_for_what_comes_next(rig):
-    queue = await rig.queue()
+async def test_the_log_pages_and_its_cursor_waits_for_what_comes_next(broker):
+    queue = await broker.queue()
     for _ in range(3):
         await queue.send_batch([""] * 700)
     events = await whole_log(queue)
     assert [event.sequence_number for event in events] == [None, *range(1, 2101)]
     assert events[0].details["lock_duration"] == 30
-    page = await queue.log(since=rig.tick())
+    page = await queue.log(since=broker.advance())
     assert (page.events, page.more) == ([], False)
     await queue.send(qr.Message("", message_id="new"))
     assert [event.message_id for event in (await queue.log(cursor=page.cursor)).events] == ["new"]
 
-    await rig.client.delete_queue(queue.name)
-    await rig.client.create_queue(qr.QueueDefinition(queue.name))
+    await broker.client.delete_queue(queue.name)
+    await broker.client.create_queue(qr.QueueDefinition(queue.name))
     with pytest.raises(qr.InvalidArgument, match="deleted or restored"):
         await queue.log(cursor=page.cursor)
 
 
-async def test_a_queue_at_a_time_equals_what_was_seen_then(every_rig):
-    rig, seen = every_rig, []
-    queue = await rig.queue(lock_duration=10)
+async def test_a_queue_at_a_time_equals_what_was_seen_then(broker_on_each_store):
+    broker, seen = broker_on_each_store, []
+    queue = await broker.queue(lock_duration=10)
 
     async def note():
-        seen.append((rig.tick(0), await rig.client.get_queue(queue.name), await queue.stats()))
-        rig.tick()
+        seen.append(
+            (broker.advance(0), await broker.client.get_queue(queue.name), await queue.stats())
+        )
+        broker.advance()
 
     await note()
     await queue.send_batch(["a", "b", "c", qr.Message("d", delay=5)])
@@ -170,12 +172,12 @@ async def test_a_queue_at_a_time_equals_what_was_seen_then(every_rig):
     a, b, _ = await queue.receive(3)
     await note()
     await queue.dead_letter(a, "Bad")
-    await rig.engine._retention.snapshot(rig.engine._runtime.streams[queue.name].replica)
+    await broker.engine._retention.snapshot(broker.engine._runtime.streams[queue.name].replica)
     await queue.defer(b)
-    await rig.client.update_queue(qr.QueueDefinition(queue.name, ttl=500))
+    await broker.client.update_queue(qr.QueueDefinition(queue.name, ttl=500))
     await note()
-    lapsed = rig.tick(0) + timedelta(seconds=30)
-    rig.tick(60)
+    lapsed = broker.advance(0) + timedelta(seconds=30)
+    broker.advance(60)
     await note()
     for time, definition, stats in seen:
         assert await queue.at(time) == qr.PastQueue(time, definition, stats)
@@ -184,16 +186,16 @@ async def test_a_queue_at_a_time_equals_what_was_seen_then(every_rig):
     with pytest.raises(qr.InvalidArgument, match="earliest time available"):
         await queue.at(seen[0][0] - timedelta(milliseconds=1))
     with pytest.raises(qr.InvalidArgument, match="yet to come"):
-        await queue.at(rig.tick(0) + timedelta(minutes=1))
+        await queue.at(broker.advance(0) + timedelta(minutes=1))
 
 
-async def test_pruned_history_is_marked_and_refused_with_a_time_that_works(every_rig):
-    rig = every_rig
-    queue = await rig.queue(sessions=True)
-    long_ago = rig.tick()
+async def test_pruned_history_is_marked_and_refused_with_a_time_that_works(broker_on_each_store):
+    broker = broker_on_each_store
+    queue = await broker.queue(sessions=True)
+    long_ago = broker.advance()
     await queue.send(qr.Message("old", message_id="old", session_id="s"))
     stale = (await queue.log()).cursor
-    await rig.prune(queue)
+    await broker.prune(queue)
     async with await queue.accept_session("s") as session:
         await session.complete((await session.receive())[0])
 
@@ -212,12 +214,12 @@ async def test_pruned_history_is_marked_and_refused_with_a_time_that_works(every
     assert await queue.replay(earliest) == 1
 
 
-async def test_a_queue_that_is_deleted_during_a_read_is_not_found(rig, monkeypatch):
-    queue, store = await rig.queue(), rig.engine.store
+async def test_a_queue_that_is_deleted_during_a_read_is_not_found(broker, monkeypatch):
+    queue, store = await broker.queue(), broker.engine.store
 
     async def overtaken(stream, *arguments):
         monkeypatch.undo()
-        await rig.client.delete_queue(queue.name)
+        await broker.client.delete_queue(queue.name)
         await store.erase(stream)
         return await store.read_log(stream, *arguments)
 
@@ -226,10 +228,10 @@ async def test_a_queue_that_is_deleted_during_a_read_is_not_found(rig, monkeypat
         await queue.log()
 
 
-async def test_long_reads_beyond_the_bound_are_throttled(rig):
-    queue = await rig.queue()
+async def test_long_reads_beyond_the_bound_are_throttled(broker):
+    queue = await broker.queue()
     room = long_reads.AT_ONCE + long_reads.MAX_WAITING
-    shared, done = long_reads.long_reads_of(rig.engine), asyncio.Event()
+    shared, done = long_reads.long_reads_of(broker.engine), asyncio.Event()
 
     async def occupy():
         async with shared.slot():
@@ -238,23 +240,26 @@ async def test_long_reads_beyond_the_bound_are_throttled(rig):
     tasks = [asyncio.create_task(occupy()) for _ in range(room)]
     await asyncio.sleep(0)
     with pytest.raises(qr.Throttled):
-        await queue.at(rig.tick())
+        await queue.at(broker.advance())
     done.set()
     await asyncio.gather(*tasks)
-    await queue.at(rig.tick())
+    await queue.at(broker.advance())
 
 
-async def test_bad_arguments_are_named(rig):
-    queue = await rig.queue()
+async def test_bad_arguments_are_named(broker):
+    queue = await broker.queue()
     for call, words in [
         (lambda: queue.history(), "give message_id or session_id"),
         (lambda: queue.history("m", session_id="s"), "not both"),
         (lambda: queue.history(session_id="s"), "has no sessions"),
         (lambda: queue.log(cursor="nonsense"), "cursor"),
         (lambda: queue.at(datetime.fromisoformat("2030-01-01")), "time"),
-        (lambda: queue.replay(rig.tick(), rig.tick(0) - timedelta(1)), "earlier than since"),
+        (
+            lambda: queue.replay(broker.advance(), broker.advance(0) - timedelta(1)),
+            "earlier than since",
+        ),
     ]:
         with pytest.raises(qr.InvalidArgument, match=words):
             await call()
     with pytest.raises(qr.QueueNotFound):
-        await rig.client.queue("absent").history("m")
+        await broker.client.queue("absent").history("m")

@@ -1,5 +1,6 @@
 """`qrt verify` and `qrt db`: the commands that open the database themselves."""
 
+import asyncio
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from queue_runtime._client.options import resolve
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.cli.commands.serve import ConfigFile, DataDir
 from queue_runtime_broker.cli.support import output
-from queue_runtime_broker.cli.support.connection import given_url, run
+from queue_runtime_broker.cli.support.connection import given_url
 from queue_runtime_broker.cli.support.options import Json
 from queue_runtime_broker.store.urls import database_kind, postgres_address, sqlite_path
 
@@ -30,7 +31,7 @@ DatabaseUrl = Annotated[
 def find_database(
     url: str | None, data_dir: str | None, config: Path | None, *, make_folder: bool = False
 ) -> str:
-    """The URL of the database meant, which is also named on standard error."""
+    """Choose the database, name it on standard error, and return its URL."""
     found = given_url(url)
     if url is not None and not _names_database(url):
         raise InvalidArgument(
@@ -63,6 +64,16 @@ def _names_database(url: str) -> bool:
         return False
 
 
+async def require_set_up(database: str) -> None:
+    """Opening a database sets it up, which would hide a mistyped path or a failed restore."""
+    from queue_runtime_broker.store.opening import is_set_up
+
+    if database_kind(database) == "sqlite" and not sqlite_path(database).exists():
+        raise InvalidArgument(f"{sqlite_path(database)} does not exist")
+    if not await is_set_up(database):
+        raise output.Failure("the database has no queue-runtime tables: it is empty, or another's")
+
+
 def verify(
     url: DatabaseUrl = None,
     data_dir: DataDir = None,
@@ -71,29 +82,24 @@ def verify(
 ) -> None:
     """Check checksums, and that each snapshot plus the later log equals a replay."""
     database = find_database(url, data_dir, config)
-    # Opening would create it, and a mistyped path would then pass.
-    if database_kind(database) == "sqlite" and not sqlite_path(database).exists():
-        raise InvalidArgument(f"{sqlite_path(database)} does not exist")
-    sound = run(_verify(database, as_json))
-    checked = output.counted(len(sound), "queue")
-    if not all(sound):
-        raise output.Failure(f"found faults in {sound.count(False)} of {checked}")
+    passed = asyncio.run(_verify(database, as_json))
+    checked = output.counted(len(passed), "queue")
+    if not all(passed):
+        raise output.Failure(f"found faults in {passed.count(False)} of {checked}")
     if not as_json:
         output.line(f"Checked {checked}: no faults.")
 
 
 async def _verify(database: str, as_json: bool) -> list[bool]:
     from queue_runtime_broker.engine.persistence.verify import verify_store
-    from queue_runtime_broker.store.opening import is_set_up, open_store
+    from queue_runtime_broker.store.opening import open_store
 
-    # Opening would set it up, and an empty backup or a failed restore would then pass.
-    if not await is_set_up(database):
-        raise output.Failure("the database has no queue-runtime tables: it is empty, or another's")
-    sound = []
+    await require_set_up(database)
+    passed = []
     store = await open_store(database, writing=False)
     try:
         async for report in verify_store(store):
-            sound.append(not report.faults)
+            passed.append(not report.faults)
             if as_json:
                 output.json_line(asdict(report))
                 continue
@@ -102,7 +108,7 @@ async def _verify(database: str, as_json: bool) -> list[bool]:
                 output.line(f"{report.queue}: {finding}")
     finally:
         await store.close()
-    return sound
+    return passed
 
 
 @app.command()
@@ -116,14 +122,14 @@ def upgrade(
     from queue_runtime_broker.store.opening import upgrade_database
 
     database = find_database(url, data_dir, config, make_folder=True)
-    before, after = run(upgrade_database(database))
+    before, after = asyncio.run(upgrade_database(database))
     if before is None:
-        said = f"Set up the schema, at revision {after}."
+        sentence = f"Set up the schema, at revision {after}."
     elif before == after:
-        said = f"The schema is up to date, at revision {after}."
+        sentence = f"The schema is up to date, at revision {after}."
     else:
-        said = f"Upgraded the schema from revision {before} to {after}."
-    output.outcome(as_json, {"before": before, "after": after}, said)
+        sentence = f"Upgraded the schema from revision {before} to {after}."
+    output.outcome(as_json, {"before": before, "after": after}, sentence)
 
 
 @app.command()
@@ -137,6 +143,6 @@ def backup(
     """Copy a SQLite database as of one instant. Brokers may go on using it."""
     from queue_runtime_broker.store.opening import backup_sqlite
 
-    run(backup_sqlite(find_database(url, data_dir, config), file))
+    asyncio.run(backup_sqlite(find_database(url, data_dir, config), file))
     size = file.stat().st_size
     output.outcome(as_json, {"file": str(file), "bytes": size}, f"Wrote {file} ({size:,} bytes).")

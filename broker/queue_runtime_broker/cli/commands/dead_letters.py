@@ -7,7 +7,7 @@ import typer
 
 from queue_runtime import Client
 from queue_runtime_broker.cli.commands import peek
-from queue_runtime_broker.cli.commands.queues import by_whole_name, stats_at_stake
+from queue_runtime_broker.cli.commands.queues import stats_for_confirmation, with_exact_name
 from queue_runtime_broker.cli.support import messages, output
 from queue_runtime_broker.cli.support.connection import with_client
 from queue_runtime_broker.cli.support.options import Count, Json, QueueName, Url, Yes
@@ -46,7 +46,7 @@ def redrive(
     message_ids: Annotated[
         list[str] | None, typer.Argument(metavar="MESSAGE_ID", help="Default: all.")
     ] = None,
-    # Nothing is destroyed, so nothing is asked; scripts that pass --yes everywhere still work.
+    # A redrive needs no confirmation. The flag is accepted for scripts that always pass it.
     yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
     url: Url = None,
     as_json: Json = False,
@@ -65,8 +65,8 @@ def redrive(
 def purge(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
     """Remove a queue's dead letters."""
     if not yes:
-        held = output.counted(stats_at_stake(queue, url).dead_lettered, "dead letter")
+        held = output.counted(stats_for_confirmation(queue, url).dead_lettered, "dead letter")
         output.confirm(f"Remove {held} from {queue}, for good?", yes)
-    count = by_whole_name(url, queue, lambda client: client.queue(queue).dead_letters.purge())
+    count = with_exact_name(url, queue, lambda client: client.queue(queue).dead_letters.purge())
     removed = "the dead letters" if count is None else output.counted(count, "dead letter")
     output.outcome(as_json, {"purged": count}, f"Removed {removed} from {queue}.")

@@ -39,7 +39,7 @@ def demo(
         await demo_traffic.run(engine)
 
     with tempfile.TemporaryDirectory(prefix="qrt-demo-") as folder:
-        # An empty environment, so that no variable can point sample traffic at a real database.
+        # The environment is ignored, so that no variable can point the demo at a real database.
         history = {"max_age": "30m", "max_bytes": "16MiB"}
         settings = load_config(
             None, {}, port=port, database="memory://", data_dir=folder, history=history

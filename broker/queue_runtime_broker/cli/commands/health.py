@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.cli.support import options, output, units
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.support import options, output
 from queue_runtime_broker.cli.support.connection import with_client
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def _print(report: Health) -> None:
             **({"crypto error": report.crypto_error} if report.crypto_error else {}),
             **({"clock warning": report.clock_warning} if report.clock_warning else {}),
             "circuit": report.circuit.value,
-            "client memory": None if memory is None else units.format_size(memory >> 20 << 20),
+            "client memory": None if memory is None else quantities.format_size(memory >> 20 << 20),
             "client CPU": f"{report.resources.cpu_seconds:.2f} s",
         }
     )

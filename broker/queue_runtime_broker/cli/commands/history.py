@@ -1,25 +1,13 @@
 """`qrt history`, `qrt log` and `qrt replay`."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from queue_runtime import Client
-from queue_runtime._client.client import connection_of
-from queue_runtime._model.history import (
-    HistoryEvent,
-    HistoryPage,
-    HistoryProvider,
-    HistoryQuery,
-    ReplayQuery,
-    ReplayStep,
-    pages,
-    replay_steps,
-)
+from queue_runtime import Client, HistoryEvent, Queue, ReplayStep
 from queue_runtime.errors import ConnectionFailed, InvalidArgument, QueueError, TransientError
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.connection import with_client
@@ -28,6 +16,7 @@ from queue_runtime_broker.history import wording
 from queue_runtime_broker.history.times import precise
 
 _FOLLOW_SECONDS = 0.25
+_HEADINGS = ["time", "event", "sequence", "message_id", "session", "by", "details"]
 
 Since = Annotated[datetime | None, moment("--since", help="Start at this time, or this long ago.")]
 
@@ -45,8 +34,11 @@ def history(
     """Show all that happened to one message, or in one session."""
     if message_id is None and session is None:
         raise InvalidArgument("give a MESSAGE_ID or --session; `qrt log` shows the whole queue")
-    query = HistoryQuery(message_id, session, since)
-    if not with_client(url, lambda client: _print_events(client, queue, query, as_json)):
+    events = with_client(
+        url, lambda client: client.queue(queue).history(message_id, session_id=session, since=since)
+    )
+    _print_events(output.Table(_HEADINGS), events, as_json)
+    if all(event.type == "pruned" for event in events):
         subject = f"message {message_id!r}" if session is None else f"session {session!r}"
         raise output.Failure(f"the kept history of {queue} has nothing on {subject}")
 
@@ -61,42 +53,36 @@ def log(
     as_json: Json = False,
 ) -> None:
     """Show all that happened in a queue, oldest first."""
-    query = HistoryQuery(since=since)
-    with_client(url, lambda client: _print_events(client, queue, query, as_json, follow))
+    with_client(url, lambda client: _print_log(client.queue(queue), since, follow, as_json))
 
 
-async def _print_events(
-    client: Client, queue: str, query: HistoryQuery, as_json: bool, follow: bool = False
-) -> bool:
-    """Whether there were any."""
-    table = output.Table(["time", "event", "sequence", "message_id", "session", "by", "details"])
-    connection, found = connection_of(client), False
-    async for page in (_followed if follow else pages)(
-        await connection.unsealed(), connection.full_name(queue), query
-    ):
-        found = found or any(event.type != "pruned" for event in page.events)
-        if as_json:
-            output.write(b"".join(output.encoded_json(asdict(event)) for event in page.events))
-        elif page.events:
-            table.print(map(_cells, page.events))
-    return found
-
-
-async def _followed(
-    provider: HistoryProvider, queue: str, query: HistoryQuery
-) -> AsyncIterator[HistoryPage]:
-    """Pages without end. The cursor outlasts a restart of the broker, so no event is missed."""
-    waiting = False
+async def _print_log(queue: Queue, since: datetime | None, follow: bool, as_json: bool) -> None:
+    """The cursor stays valid across a restart of the broker, so following misses no event."""
+    table, cursor, warned = output.Table(_HEADINGS), None, False
     while True:
         try:
-            async for page in pages(provider, queue, query):
-                query, waiting = replace(query, cursor=page.cursor), False
-                yield page
+            page = await queue.log(since=since, cursor=cursor)
         except TransientError as error:
-            if not waiting:
+            if not follow:
+                raise
+            if not warned:
                 output.note(f"warning: {output.sentence(error)} Trying again.")
-            waiting = True
+            warned = True
+        else:
+            _print_events(table, page.events, as_json)
+            cursor, warned = page.cursor, False
+            if page.more:
+                continue
+            if not follow:
+                return
         await asyncio.sleep(_FOLLOW_SECONDS)
+
+
+def _print_events(table: output.Table, events: list[HistoryEvent], as_json: bool) -> None:
+    if as_json:
+        output.write(b"".join(output.encoded_json(asdict(event)) for event in events))
+    elif events:
+        table.print(map(_cells, events))
 
 
 def _cells(event: HistoryEvent) -> list[object]:
@@ -124,36 +110,45 @@ def replay(
 ) -> None:
     """Send completed messages again, in the order in which they were first sent."""
 
-    async def send(client: Client) -> int:
-        connection = connection_of(client)
-        target = None if to is None else connection.full_name(to)
-        query = ReplayQuery(since, until, session, target, dry_run, start)
-        table, count = output.Table(["sequence", "message_id", "session"]), 0
+    table, count = output.Table(["sequence", "message_id", "session"]), 0
+    last: ReplayStep | None = None
+
+    def on_progress(step: ReplayStep) -> None:
+        nonlocal count, last
+        count += len(step.messages)
+        if not dry_run:
+            last = step
+        elif as_json:
+            output.write(b"".join(output.encoded_json(asdict(m)) for m in step.messages))
+        else:
+            table.print([m.sequence_number, m.message_id, m.session_id] for m in step.messages)
+
+    async def send(client: Client) -> None:
         try:
-            async for step in replay_steps(
-                await connection.unsealed(), connection.full_name(queue), query
-            ):
-                count += len(step.messages)
-                if dry_run and as_json:
-                    output.write(b"".join(output.encoded_json(asdict(m)) for m in step.messages))
-                elif dry_run:
-                    table.print(
-                        [m.sequence_number, m.message_id, m.session_id] for m in step.messages
-                    )
+            await client.queue(queue).replay(
+                since,
+                until,
+                session_id=session,
+                to=to,
+                from_sequence_number=start,
+                dry_run=dry_run,
+                on_progress=on_progress,
+            )
         except asyncio.CancelledError:
-            if count and not dry_run:
-                output.note(f"Interrupted. {_how_far(count, since, step, in_doubt=True)}")
+            if last is not None:
+                output.note(f"Interrupted. {_how_to_resume(count, since, last, in_doubt=True)}")
             raise
         except QueueError as error:
-            if not count or dry_run:
+            if last is None:
                 raise
-            # The client's own advice is in Python's terms, and has the failure as its cause.
+            # The client adds advice for Python callers. The original error is its cause.
             cause = error.__cause__ if isinstance(error.__cause__, QueueError) else error
-            advice = _how_far(count, since, step, in_doubt=isinstance(error, ConnectionFailed))
+            advice = _how_to_resume(
+                count, since, last, in_doubt=isinstance(error, ConnectionFailed)
+            )
             raise output.Failure(f"{output.sentence(cause)} {advice}") from error
-        return count
 
-    count = with_client(url, send)
+    with_client(url, send)
     what = f"{output.counted(count, 'message')} to {to or queue}"
     if dry_run:
         output.note(f"Would send {what}.")
@@ -161,8 +156,8 @@ def replay(
         output.outcome(as_json, {"replayed": count}, f"Sent {what}.")
 
 
-def _how_far(count: int, since: datetime, last: ReplayStep, *, in_doubt: bool) -> str:
-    """It spells out `--since` too: given again, `1h` would start later and leave messages out."""
+def _how_to_resume(count: int, since: datetime, last: ReplayStep, *, in_doubt: bool) -> str:
+    """`--since` is given as a time, because `1h` again would start later and skip messages."""
     doubt = ", and perhaps one more batch" if in_doubt else ""
     return (
         f"Sent {output.counted(count, 'message')}{doubt}. Go on with --since {precise(since)} "

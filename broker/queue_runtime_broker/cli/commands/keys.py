@@ -1,5 +1,6 @@
 """`qrt keys`: the keys that clients encrypt messages with. No command prints key material."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from queue_runtime._crypto.keys.document_store import KeyStore
 from queue_runtime._crypto.keys.key_set import Key, KeySet
 from queue_runtime._model import validation
 from queue_runtime._support.environment import own_variables
-from queue_runtime_broker.cli.support import connection, options, output
+from queue_runtime_broker.cli.support import options, output
 from queue_runtime_broker.cli.support.options import Json, Yes
 
 app = typer.Typer(no_args_is_help=True, help="Manage the keys that encrypt messages.")
@@ -47,7 +48,7 @@ def generate(
     def add(keys: KeySet | None) -> KeySet:
         return KeySet([key], key.id) if keys is None else keys.adding(key)
 
-    keys = connection.run(_store(location).update(add))
+    keys = asyncio.run(_store(location).update(add))
     _report(keys, key, as_json)
     if keys.current is not key:
         output.note(f"The key seals nothing until: qrt keys rotate --to {key.id}")
@@ -79,7 +80,7 @@ def rotate(
             raise output.Failure(f"key {to!r} has expired, so it cannot seal")
         return keys
 
-    keys = connection.run(store.update(switch))
+    keys = asyncio.run(store.update(switch))
     _report(keys, keys.current, as_json)
 
 
@@ -91,16 +92,16 @@ def retire(
 ) -> None:
     """Remove a key. Messages, dead letters and session state sealed under it become unreadable."""
     store = _store(location)
-    connection.run(store.load()).without(key_id)  # Refuse before asking.
+    asyncio.run(store.load()).without(key_id)  # Refuse before asking.
     output.confirm(f"Whatever is sealed under {key_id} will be unreadable. Retire it?", yes)
-    connection.run(store.update(lambda keys: _existing(keys, store).without(key_id)))
+    asyncio.run(store.update(lambda keys: _existing(keys, store).without(key_id)))
     output.note(f"Retired {key_id}.")
 
 
 @app.command("list")
 def list_keys(location: Location = None, as_json: Json = False) -> None:
     """Show each key's id and dates."""
-    keys = connection.run(_store(location).load())
+    keys = asyncio.run(_store(location).load())
     rows = [_described(keys, key) for key in keys.values()]
     if as_json:
         for row in rows:

@@ -11,17 +11,15 @@ from typing import Annotated
 
 import typer
 
-from queue_runtime import connect
-from queue_runtime._client.connect import Connecting
+from queue_runtime import Client, connect
 from queue_runtime._client.options import resolve, scheme_of
 from queue_runtime._support.environment import own_variables
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.cli.support import migration_output, options, output, streams, units
-from queue_runtime_broker.cli.support.connection import resolve_url, run
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.support import migration_output, options, output, stdio
+from queue_runtime_broker.cli.support.connection import resolve_url
 from queue_runtime_broker.cli.support.options import Json, Url
 from queue_runtime_broker.cli.support.progress import progress
-
-INTERRUPTED = 130
 
 Queues = Annotated[
     list[str] | None,
@@ -50,38 +48,42 @@ def _for_side(side: str, option: str, metavar: str, what: str) -> object:
 
 
 @dataclass(frozen=True)
-class _End:
+class _ConnectOptions:
+    """The options with which to connect to a source or a target."""
+
     url: str = field(repr=False)
     prefix: str | None = None
     state: str | None = field(default=None, repr=False)
     ca_file: str | None = None
 
-    def source(self) -> Connecting:
+    def source(self) -> contextlib.AbstractAsyncContextManager[Client]:
         for url in self._urls():
             if (file := _missing_database(url)) is not None:
                 raise InvalidArgument(f"there is no database {file}")
-        self._require_lasting("a source")
+        self._require_durable("a source")
         return self._connect(self.url, self.state)
 
-    def target(self, dry_run: bool) -> Connecting:
+    def target(self, dry_run: bool) -> contextlib.AbstractAsyncContextManager[Client]:
         if not dry_run:
-            self._require_lasting("a target")
+            self._require_durable("a target")
             return self._connect(self.url, self.state)
         # Opening a SQLite file makes it, which a dry run must not.
         url, *state = ("memory://" if _missing_database(url) else url for url in self._urls())
         return self._connect(url, state[0] if state else None)
 
     def _urls(self) -> list[str]:
-        """Its own, and that of its state broker, from wherever that was given."""
+        """The URL, followed by that of the state broker if this is SQS and it has one."""
         found = resolve(self.url, state=self.state)
         return [self.url, found.state] if found.scheme == "sqs" and found.state else [self.url]
 
-    def _require_lasting(self, role: str) -> None:
+    def _require_durable(self, role: str) -> None:
         if any(scheme_of(url.strip()) == "memory" for url in self._urls()):
             raise InvalidArgument(f"memory:// ends with this command, so it cannot be {role}")
 
-    def _connect(self, url: str, state: str | None) -> Connecting:
-        # Sealed bodies move as they are, so no keys are needed, whatever the environment says.
+    def _connect(
+        self, url: str, state: str | None
+    ) -> contextlib.AbstractAsyncContextManager[Client]:
+        # Encrypted bodies move as they are, so no keys are needed, whatever the environment says.
         return connect(url, prefix=self.prefix, state=state, tls=self.ca_file, crypto=False)
 
 
@@ -120,8 +122,8 @@ def migrate(
     """Move queues to another provider. Safe to interrupt: run it again to go on."""
     from queue_runtime import migration
 
-    old = _End(source, from_prefix, from_state, from_ca_file)
-    new = _End(target, to_prefix, to_state, to_ca_file)
+    old = _ConnectOptions(source, from_prefix, from_state, from_ca_file)
+    new = _ConnectOptions(target, to_prefix, to_state, to_ca_file)
     names, max_age, stop = _names(queues), _max_age(max_message_age), asyncio.Event()
 
     async def work() -> list[migration.QueueReport] | None:
@@ -130,7 +132,10 @@ def migrate(
                 plans = await migration.plan(origin, destination, names, max_message_age=max_age)
                 migration_output.print_plans(plans, as_json)
                 return None
-            with _stopping_gently(stop), migration_output.watching(follow, as_json) as watch:
+            with (
+                _graceful_stop(stop),
+                migration_output.reporting_progress(follow, as_json) as watch,
+            ):
                 return await migration.migrate(
                     origin,
                     destination,
@@ -146,12 +151,12 @@ def migrate(
                 )
 
     with migration_output.explaining_losses(as_json):
-        reports = run(work())
+        reports = asyncio.run(work())
     if reports is not None:
         migration_output.print_reports(reports, as_json)
         if stop.is_set() and not follow and not all(report.complete for report in reports):
             output.note("Stopped. Run the same command to go on.")
-            raise typer.Exit(INTERRUPTED)
+            raise typer.Exit(output.INTERRUPTED)
         migration_output.require_complete(reports, "at the source")
 
 
@@ -173,14 +178,14 @@ def export(
         raise output.Failure("an export is not for a terminal: pass --output FILE, or redirect it")
 
     async def work() -> dict[str, int]:
-        async with _End(resolve_url(url)).source() as client:
+        async with _ConnectOptions(resolve_url(url)).source() as client:
             out = file if file and not to_stdout else sys.stdout.buffer
             with progress("Exporting", None) as advance:
                 return await migration.export_queues(
                     client, out, queues or None, on_progress=advance
                 )
 
-    counts = run(work())
+    counts = asyncio.run(work())
     messages = output.counted(sum(counts.values()), "message")
     output.note(f"Exported {messages} from {output.counted(len(counts), 'queue')}.")
 
@@ -206,9 +211,9 @@ def import_(
 
     names, max_age = _names(queues), _max_age(max_message_age)
     if file == "-":
-        streams.require_input()
+        stdio.require_input()
     stream = sys.stdin.buffer if file == "-" else file
-    target = _End(resolve_url(url))
+    target = _ConnectOptions(resolve_url(url))
 
     async def check() -> list[migration.QueuePlan]:
         async with target.target(dry_run=True) as client:
@@ -218,7 +223,7 @@ def import_(
 
     async def load() -> list[migration.QueueReport]:
         async with target.target(dry_run=False) as client:
-            with migration_output.watching(False, as_json) as watch:
+            with migration_output.reporting_progress(False, as_json) as watch:
                 return await migration.import_queues(
                     client,
                     stream,
@@ -231,12 +236,12 @@ def import_(
                 )
 
     if dry_run:
-        return migration_output.print_plans(run(check()), as_json)
+        return migration_output.print_plans(asyncio.run(check()), as_json)
     is_stream = file == "-" or Path(file).is_fifo() or Path(file).is_char_device()
     if _missing_database(target.url) and not is_stream:
-        run(check())  # A bad file leaves not even an empty database.
+        asyncio.run(check())  # A bad file leaves not even an empty database.
     with migration_output.explaining_losses(as_json):
-        reports = run(load())
+        reports = asyncio.run(load())
     migration_output.print_reports(reports, as_json)
     migration_output.require_complete(reports, "in the file")
 
@@ -261,7 +266,7 @@ def _max_age(text: str | None) -> float | None:
         if unchecked or setting.get("FRESHNESS") == "enqueue":
             return None
         text = setting.get("MAX_MESSAGE_AGE") or "5m"
-    return None if text == "none" else units.parse_duration(text)
+    return None if text == "none" else quantities.parse_duration(text)
 
 
 def _missing_database(url: str) -> Path | None:
@@ -274,22 +279,22 @@ def _missing_database(url: str) -> Path | None:
 
 
 @contextlib.contextmanager
-def _stopping_gently(stop: asyncio.Event) -> Iterator[None]:
+def _graceful_stop(stop: asyncio.Event) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM lets the batches under way finish. The next acts as usual."""
     loop = asyncio.get_running_loop()
     usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
-    def install(*, gentle: bool) -> None:
+    def install(*, graceful: bool) -> None:
         with contextlib.suppress(ValueError):  # Only the main thread gets signals.
             for number, previous in usual.items():
-                signal.signal(number, on_signal if gentle else previous)
+                signal.signal(number, on_signal if graceful else previous)
 
     def on_signal(*_: object) -> None:
-        install(gentle=False)
+        install(graceful=False)
         loop.call_soon_threadsafe(stop.set)
 
-    install(gentle=True)
+    install(graceful=True)
     try:
         yield
     finally:
-        install(gentle=False)
+        install(graceful=False)

@@ -1,16 +1,16 @@
-"""`qrt db prune`: the database's housekeeping, done now, and its limits on history."""
+"""`qrt db prune`: runs housekeeping now, and shows or sets the limits on history."""
 
+import asyncio
 from typing import Annotated, Any
 
 import typer
 
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.cli.commands.database import DatabaseUrl, find_database
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.commands.database import DatabaseUrl, find_database, require_set_up
 from queue_runtime_broker.cli.commands.serve import ConfigFile, DataDir
-from queue_runtime_broker.cli.support import options, output, units
-from queue_runtime_broker.cli.support.connection import run
-from queue_runtime_broker.store.urls import database_kind, sqlite_path
+from queue_runtime_broker.cli.support import options, output
 
 _MAX_BYTES = 2**63 - 1
 
@@ -23,7 +23,7 @@ def prune(
     max_bytes: Annotated[
         int | None,
         options.parsed(
-            units.parse_size,
+            quantities.parse_size,
             "SIZE",
             "--max-bytes",
             help="Store this limit on each queue's history, then prune.",
@@ -44,15 +44,12 @@ def prune(
     if show and (everything or max_age is not None or max_bytes is not None):
         raise InvalidArgument("--show changes nothing: leave out --all, --max-age and --max-bytes")
     if max_age is not None and not 0 < max_age <= MAX_DURATION_SECONDS:
-        longest = units.format_duration(MAX_DURATION_SECONDS)
+        longest = quantities.format_duration(MAX_DURATION_SECONDS)
         raise InvalidArgument(f"--max-age must be above 0 and at most {longest}")
     if max_bytes is not None and not 0 < max_bytes <= _MAX_BYTES:
         raise InvalidArgument("--max-bytes must be above 0 and below 8 EiB")
     database = find_database(url, data_dir, config)
-    # Opening would create it, and a mistyped path would then pass.
-    if database_kind(database) == "sqlite" and not sqlite_path(database).exists():
-        raise InvalidArgument(f"{sqlite_path(database)} does not exist")
-    report = run(_prune(database, max_age, max_bytes, everything=everything, show=show))
+    report = asyncio.run(_prune(database, max_age, max_bytes, everything=everything, show=show))
     if as_json:
         output.json_line(report)
     else:
@@ -66,10 +63,9 @@ async def _prune(
 ) -> dict[str, Any]:
     from queue_runtime_broker.engine.background.housekeeping import NO_HISTORY
     from queue_runtime_broker.engine.engine import Engine
-    from queue_runtime_broker.store.opening import is_set_up, open_store
+    from queue_runtime_broker.store.opening import open_store
 
-    if not await is_set_up(database):
-        raise output.Failure("the database has no queue-runtime tables: it is empty, or another's")
+    await require_set_up(database)
     # The engine is not started, so it does nothing but what is asked here.
     engine = Engine(await open_store(database))
     try:
@@ -92,8 +88,8 @@ async def _prune(
 
 def _print(report: dict[str, Any]) -> None:
     fields = {
-        "max age": units.format_duration(report["max_age"]),
-        "max bytes": units.format_size(report["max_bytes"]),
+        "max age": quantities.format_duration(report["max_age"]),
+        "max bytes": quantities.format_size(report["max_bytes"]),
     }
     if report["free_bytes"] is not None:
         fields["free"] = f"{report['free_bytes'] >> 20:,} MiB"

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from queue_runtime import Client, QueueDefinition, QueueStats
-from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
-from queue_runtime_broker.cli.support import output, units
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.changing import change_settings
 from queue_runtime_broker.cli.support.connection import with_client
 from queue_runtime_broker.cli.support.options import (
@@ -34,11 +34,11 @@ _OFF = object()
 _COUNTS = ("active", "locked", "scheduled", "deferred", "dead_lettered")
 _STATS_AT_ONCE = 8
 _FORMATS: dict[str, Callable[[Any], str]] = {
-    "lock_duration": units.format_duration,
-    "ttl": units.format_duration,
-    "duplicate_window": units.format_duration,
-    "max_message_bytes": units.format_size,
-    "max_bytes": units.format_size,
+    "lock_duration": quantities.format_duration,
+    "ttl": quantities.format_duration,
+    "duplicate_window": quantities.format_duration,
+    "max_message_bytes": quantities.format_size,
+    "max_bytes": quantities.format_size,
 }
 
 
@@ -52,10 +52,10 @@ def _or_none(parse: Callable[[str], float], metavar: str, help: str) -> Any:
 LockDuration = Annotated[float | None, duration(help="How long a receive locks. Default: 30s.")]
 MaxDeliveryCount = Annotated[
     int | None,
-    _or_none(units.parse_count, "N", "Dead-letter after N failed deliveries. Default: 10."),
+    _or_none(quantities.parse_count, "N", "Dead-letter after N failed deliveries. Default: 10."),
 ]
 Ttl = Annotated[
-    float | None, _or_none(units.parse_duration, "DURATION", "How long a message may wait.")
+    float | None, _or_none(quantities.parse_duration, "DURATION", "How long a message may wait.")
 ]
 DeadLetterOnExpiry = Annotated[
     bool | None,
@@ -66,15 +66,17 @@ DeadLetterOnExpiry = Annotated[
 ]
 DuplicateWindow = Annotated[
     float | None,
-    _or_none(units.parse_duration, "DURATION", "Drop a message whose id was sent this recently."),
+    _or_none(
+        quantities.parse_duration, "DURATION", "Drop a message whose id was sent this recently."
+    ),
 ]
 MaxMessageBytes = Annotated[
-    int | None, parsed(units.parse_size, "SIZE", help="The largest message. Default: 1MiB.")
+    int | None, parsed(quantities.parse_size, "SIZE", help="The largest message. Default: 1MiB.")
 ]
 MaxMessages = Annotated[
-    int | None, parsed(units.parse_count, "N", help="The most messages. Default: 5000000.")
+    int | None, parsed(quantities.parse_count, "N", help="The most messages. Default: 5000000.")
 ]
-MaxBytes = Annotated[int | None, _or_none(units.parse_size, "SIZE", "The most bytes in all.")]
+MaxBytes = Annotated[int | None, _or_none(quantities.parse_size, "SIZE", "The most bytes in all.")]
 
 
 def _given_settings(context: typer.Context) -> dict[str, Any]:
@@ -148,10 +150,10 @@ def list_queues(url: Url = None, as_json: Json = False) -> None:
 
 
 async def _queues_with_stats(client: Client) -> list[tuple[QueueDefinition, QueueStats | None]]:
-    turns = asyncio.Semaphore(_STATS_AT_ONCE)
+    slots = asyncio.Semaphore(_STATS_AT_ONCE)
 
     async def with_stats(queue: QueueDefinition) -> tuple[QueueDefinition, QueueStats | None]:
-        async with turns:
+        async with slots:
             try:
                 return queue, await client.queue(queue.name).stats()
             except (QueueNotFound, Unauthorized):
@@ -204,9 +206,9 @@ def _document(definition: QueueDefinition, stats: QueueStats | None) -> dict[str
 def purge(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
     """Remove a queue's messages. Its dead letters stay."""
     if not yes:
-        held = output.counted(_live_messages(stats_at_stake(queue, url)), "message")
+        held = output.counted(_live_messages(stats_for_confirmation(queue, url)), "message")
         output.confirm(f"Remove {held} from {queue}, for good?", yes)
-    count = by_whole_name(url, queue, lambda client: client.queue(queue).purge())
+    count = with_exact_name(url, queue, lambda client: client.queue(queue).purge())
     removed = "the messages" if count is None else output.counted(count, "message")
     output.outcome(as_json, {"purged": count}, f"Removed {removed} from {queue}.")
 
@@ -215,25 +217,28 @@ def purge(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = F
 def delete(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
     """Delete a queue with its messages, dead letters and sessions."""
     if not yes:
-        stats = stats_at_stake(queue, url)
+        stats = stats_for_confirmation(queue, url)
         held = output.counted(_live_messages(stats), "message")
         dead = output.counted(stats.dead_lettered, "dead letter")
         output.confirm(f"Delete {queue}, with {held} and {dead}, for good?", yes)
-    by_whole_name(url, queue, lambda client: client.delete_queue(queue))
+    with_exact_name(url, queue, lambda client: client.delete_queue(queue))
     output.outcome(as_json, {"deleted": queue}, f"Deleted {queue}.")
 
 
-def stats_at_stake(queue: str, url: str | None) -> QueueStats:
-    """On a connection of its own, so that none sits open while a question waits for its answer."""
-    return by_whole_name(url, queue, lambda client: client.queue(queue).stats())
+def stats_for_confirmation(queue: str, url: str | None) -> QueueStats:
+    """Uses its own connection, so that none stays open while the user decides."""
+    return with_exact_name(url, queue, lambda client: client.queue(queue).stats())
 
 
-def by_whole_name(url: str | None, queue: str, work: Callable[[Client], Awaitable[T]]) -> T:
-    """`with_client` for what cannot be undone. It refuses an alias before any question is asked,
-    and also on a server of an earlier release, which would follow it."""
+def with_exact_name(url: str | None, queue: str, work: Callable[[Client], Awaitable[T]]) -> T:
+    """Like `with_client`, but refuses `orders` as an alias of `orders.fifo`.
+
+    Destructive commands check this themselves, so that the refusal comes before the confirmation,
+    and because a server of an earlier release would follow the alias.
+    """
 
     async def checked(client: Client) -> T:
-        if client.capabilities.provider == BROKER_CAPABILITIES.provider:
+        if client.capabilities.provider == "broker":
             names = {definition.name for definition in await client.list_queues()}
             if queue not in names and with_suffix(queue) in names:
                 raise needs_own_name(queue, with_suffix(queue))

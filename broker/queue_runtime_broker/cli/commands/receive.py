@@ -9,9 +9,9 @@ import typer
 from queue_runtime import Client
 from queue_runtime._model.limits import MAX_WAIT_SECONDS
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.cli.support import messages, output, streams
-from queue_runtime_broker.cli.support.connection import visible_definition, with_client
-from queue_runtime_broker.cli.support.draining import Drain
+from queue_runtime_broker.cli.support import messages, output, stdio
+from queue_runtime_broker.cli.support.connection import definition_if_readable, with_client
+from queue_runtime_broker.cli.support.drain import Drain
 from queue_runtime_broker.cli.support.options import (
     Count,
     Json,
@@ -52,13 +52,7 @@ def receive(
     if wait is not None and follow:
         raise InvalidArgument("give --wait or --follow, not both")
     on_terminal = sys.stdout.isatty()
-    if (
-        on_terminal
-        and streams.input_is_terminal()
-        and count is None
-        and session is None
-        and not yes
-    ):
+    if on_terminal and stdio.input_is_terminal() and count is None and session is None and not yes:
         _confirm_if_many(queue, dead_letters, url)
     plain = messages.terminal_lines if on_terminal else messages.exact_lines
 
@@ -81,7 +75,7 @@ def receive(
 
 
 def _confirm_if_many(queue: str, dead_letters: bool, url: str | None) -> None:
-    """What scrolls off a screen is lost, so this is asked of a person who gave no `--count`."""
+    """Ask before removing more messages than a screen holds, since the rest would be lost."""
     stats = with_client(url, lambda client: client.queue(queue).stats())
     if (waiting := stats.dead_lettered if dead_letters else stats.active) > SCREENFUL:
         output.confirm(f"Print {waiting:,} messages here and remove them from {queue}?", yes=False)
@@ -102,10 +96,10 @@ async def _drain(
         await drain.one_session(queue, session_id)
     elif dead_letters:
         await drain.messages(queue.dead_letters)
-    elif definition := await visible_definition(client, name):
+    elif definition := await definition_if_readable(client, name):
         await (drain.sessions(queue) if definition.sessions else drain.messages(queue))
     else:
-        # Without the right to read the settings, a session queue is known by its refusal.
+        # Without the right to read the settings, only this error reveals a session queue.
         try:
             await drain.messages(queue)
         except InvalidArgument:

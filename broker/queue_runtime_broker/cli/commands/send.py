@@ -11,10 +11,10 @@ import typer
 from queue_runtime import Message
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
-from queue_runtime_broker.cli.support import output, streams, units
+from queue_runtime_broker.cli.support import output, stdio, times
+from queue_runtime_broker.cli.support.bulk_send import BulkSend, LineFormat
 from queue_runtime_broker.cli.support.connection import with_client
-from queue_runtime_broker.cli.support.lines import CHUNK_BYTES, checked_encoding, read_some
-from queue_runtime_broker.cli.support.loading import LineFormat, Load
+from queue_runtime_broker.cli.support.line_reader import CHUNK_BYTES, checked_encoding, read_some
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, duration, parsed, text
 
 _ALTERNATIVES = [
@@ -59,7 +59,7 @@ def send(
     ttl: Annotated[float | None, duration("--ttl", help="Expire after waiting this long.")] = None,
     delay: Annotated[float | None, duration("--delay", help="Deliver after this long.")] = None,
     at: Annotated[
-        datetime | None, parsed(units.parse_time, "TIME", "--at", help="Deliver at this time.")
+        datetime | None, parsed(times.parse_time, "TIME", "--at", help="Deliver at this time.")
     ] = None,
     url: Url = None,
     as_json: Json = False,
@@ -122,7 +122,7 @@ def _parsed_properties(pairs: list[str] | None) -> dict[str, str] | None:
 def _opened(path: str) -> BinaryIO:
     # Unbuffered, so that a read returns what a pipe has, and holds no lock while it waits.
     if path == "-":
-        streams.require_input()
+        stdio.require_input()
         return open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
     return open(path, "rb", buffering=0)
 
@@ -132,7 +132,7 @@ def _whole_body(body: str | None, path: str | None) -> bytes:
         return os.fsencode(body)
     asked_for = body is not None or path is not None
     data = bytearray()
-    if asked_for or not streams.input_is_terminal():
+    if asked_for or not stdio.input_is_terminal():
         with _opened("-" if path is None else path) as file:
             while chunk := read_some(file, CHUNK_BYTES):
                 data += chunk
@@ -147,19 +147,21 @@ def _whole_body(body: str | None, path: str | None) -> bytes:
 
 def _send_one(queue: str, message: Message, url: str | None, as_json: bool) -> None:
     result = with_client(url, lambda client: client.queue(queue).send(message))
-    said = f"Sent {result.message_id} to {queue}."
+    sentence = f"Sent {result.message_id} to {queue}."
     if result.duplicate:
-        said = f"Dropped {result.message_id} as a duplicate: {queue} has had that id already."
-    output.outcome(as_json, asdict(result), said)
+        sentence = f"Dropped {result.message_id} as a duplicate: {queue} has had that id already."
+    output.outcome(as_json, asdict(result), sentence)
 
 
-def _send_lines(queue: str, path: str, form: LineFormat, url: str | None, as_json: bool) -> None:
+def _send_lines(
+    queue: str, path: str, line_format: LineFormat, url: str | None, as_json: bool
+) -> None:
     with _opened(path) as file:
-        load = Load(file, form)
-        with_client(url, lambda client: load.run(client, queue))
-    dropped = f"; {output.counted(load.duplicates, 'duplicate')} dropped" if load.duplicates else ""
+        bulk = BulkSend(file, line_format)
+        with_client(url, lambda client: bulk.run(client, queue))
+    dropped = f"; {output.counted(bulk.duplicates, 'duplicate')} dropped" if bulk.duplicates else ""
     output.outcome(
         as_json,
-        {"sent": load.sent, "duplicates": load.duplicates},
-        f"Sent {output.counted(load.sent, 'message')} to {queue}{dropped}.",
+        {"sent": bulk.sent, "duplicates": bulk.duplicates},
+        f"Sent {output.counted(bulk.sent, 'message')} to {queue}{dropped}.",
     )

@@ -16,12 +16,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from queue_runtime._support.paths import absolute_path
+from queue_runtime.errors import TransientError
 from queue_runtime_broker.cli.support import options, output
-from queue_runtime_broker.cli.support.connection import given_url, run, with_client
+from queue_runtime_broker.cli.support.connection import given_url, with_client
 from queue_runtime_broker.cli.support.output import Failure
 
 if TYPE_CHECKING:
     from queue_runtime import Client, Worker
+
+_RECONNECT_SECONDS = 1
+
+_log = logging.getLogger("queue_runtime.worker")
 
 
 class LogFormat(StrEnum):
@@ -71,7 +76,7 @@ def work(
         await _run(Worker(client.queue(queue), function, concurrency=concurrency, backoff=backoff))
 
     if given := given_url(url):
-        run(_once_connected(given, queue, work_with))
+        asyncio.run(_once_connected(given, queue, work_with))
     else:
         with_client(None, work_with)
 
@@ -79,29 +84,57 @@ def work(
 async def _once_connected(
     url: str, queue: str, work_with: Callable[[Client], Awaitable[None]]
 ) -> None:
-    """An outage at the start is waited out like a later one."""
+    """Wait out an outage at the start, as the worker does a later one. SIGTERM ends the wait."""
+    loop, connecting = asyncio.get_running_loop(), asyncio.create_task(_connect(url, queue))
+    stopped = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        loop.call_soon_threadsafe(connecting.cancel)
+
+    # The handler's module may have installed its own signal handler, which then stays.
+    previous = signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, stop if previous == signal.SIG_DFL else previous)
+    try:
+        client = await connecting
+    except asyncio.CancelledError:
+        if stopped:
+            return
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    async with client:
+        if not stopped:
+            await work_with(client)
+
+
+async def _connect(url: str, queue: str) -> Client:
     from queue_runtime import connect
-    from queue_runtime._worker.run import Stopping, persist
-    from queue_runtime._worker.signals import stop_on_sigterm
 
-    stopping, loop = Stopping(), asyncio.get_running_loop()
-
-    def stop() -> None:
-        loop.call_soon_threadsafe(stopping.request)
-
-    with stop_on_sigterm(stop):
-        client = await stopping.cuts_short(persist(queue, lambda: connect(url)))
-    if client is not None:
-        async with client:
-            if not stopping.requested:
-                await work_with(client)
+    failed = False
+    while True:
+        try:
+            client = await connect(url)
+        except TransientError as error:
+            level = logging.DEBUG if failed else logging.WARNING
+            about = {"event": "worker_waiting", "queue": queue}
+            text = "cannot receive from %r, and keeps trying: %s"
+            _log.log(level, text, queue, error, extra=about)
+            failed = True
+            await asyncio.sleep(_RECONNECT_SECONDS)
+        else:
+            if failed:
+                about = {"event": "worker_resumed", "queue": queue}
+                _log.info("receiving from %r again", queue, extra=about)
+            return client
 
 
 async def _run(worker: Worker) -> None:
     def on_interrupt(*_: object) -> None:
         signal.signal(signal.SIGINT, previous)
         worker.stop()
-        logging.getLogger("queue_runtime.worker").warning(
+        _log.warning(
             "finishing the running handlers; press Ctrl-C again to cancel them",
             extra={"event": "worker_stopping"},
         )
@@ -151,7 +184,7 @@ def _set_up_logging(log_format: LogFormat, level: LogLevel) -> None:
     text = _TextFormatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(JsonFormatter() if log_format is LogFormat.JSON else text)
     logging.basicConfig(level=level.upper(), handlers=[handler])
-    # The SDKs describe each request, with its headers, below this level.
+    # Below WARNING, these libraries log each request with its headers.
     for name in ("azure", "botocore", "boto3", "urllib3", "aiosqlite", "alembic"):
         if logging.getLogger(name).level == logging.NOTSET:
             logging.getLogger(name).setLevel(logging.WARNING)

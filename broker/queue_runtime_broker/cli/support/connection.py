@@ -1,4 +1,4 @@
-"""Finding the queues that a command is about, and running it against them."""
+"""Chooses the URL that a command connects to, and runs the command with a client."""
 
 import asyncio
 import threading
@@ -38,11 +38,6 @@ def _local_server_url() -> str:
     return f"http://{quote(name, safe='')}:{quote(secret, safe='')}@{LOCAL_SERVER}"
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
-    """Run a command's coroutine. Ctrl-C cancels it, so its `finally` blocks run."""
-    return asyncio.run(work)
-
-
 def with_client(url: str | None, work: Callable[[Client], Awaitable[T]]) -> T:
     """Connect to `--url` or its default, await `work(client)`, and close."""
 
@@ -51,7 +46,7 @@ def with_client(url: str | None, work: Callable[[Client], Awaitable[T]]) -> T:
             return await work(client)
 
     try:
-        return run(connected())
+        return asyncio.run(connected())
     except ConnectionFailed as error:
         if given_url(url):
             raise
@@ -60,7 +55,7 @@ def with_client(url: str | None, work: Callable[[Client], Awaitable[T]]) -> T:
         ) from error
 
 
-async def visible_definition(client: Client, queue: str) -> QueueDefinition | None:
+async def definition_if_readable(client: Client, queue: str) -> QueueDefinition | None:
     """None if the credentials may use the queue but not read its settings."""
     try:
         return await client.get_queue(queue)
@@ -78,7 +73,7 @@ async def uninterrupted(step: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-async def in_background(function: Callable[..., T], *arguments: object) -> T:
+async def in_daemon_thread(function: Callable[..., T], *arguments: object) -> T:
     """Like `asyncio.to_thread`, but a call stuck on a pipe does not keep the process alive."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

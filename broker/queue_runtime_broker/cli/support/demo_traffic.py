@@ -1,4 +1,4 @@
-"""A small shop's worth of producers and workers, some of them slow and some of them failing."""
+"""Sample producers and consumers for `qrt demo`. Some are slow, and some fail."""
 
 import asyncio
 import itertools
@@ -20,20 +20,20 @@ from queue_runtime_broker.engine.engine import Engine
 
 POISON_ID = "pay-poison"
 
-_MOST = 20_000
+_MAX_MESSAGES = 20_000
 _QUEUES = [
-    QueueDefinition("orders", sessions=True, duplicate_window=60, max_messages=_MOST),
-    QueueDefinition("payments", max_delivery_count=3, lock_duration=5, max_messages=_MOST),
-    QueueDefinition("emails", ttl=300, max_messages=_MOST),
-    QueueDefinition("thumbnails", lock_duration=10, max_messages=_MOST),
-    QueueDefinition("webhooks", max_delivery_count=4, max_messages=_MOST),
-    QueueDefinition("reports", max_messages=_MOST),
+    QueueDefinition("orders", sessions=True, duplicate_window=60, max_messages=_MAX_MESSAGES),
+    QueueDefinition("payments", max_delivery_count=3, lock_duration=5, max_messages=_MAX_MESSAGES),
+    QueueDefinition("emails", ttl=300, max_messages=_MAX_MESSAGES),
+    QueueDefinition("thumbnails", lock_duration=10, max_messages=_MAX_MESSAGES),
+    QueueDefinition("webhooks", max_delivery_count=4, max_messages=_MAX_MESSAGES),
+    QueueDefinition("reports", max_messages=_MAX_MESSAGES),
 ]
 _CUSTOMERS = ["ada", "bao", "chidi", "dagny", "emeka", "farah", "goran", "hana", "iker", "jun"]
 _COMPLETE = Settlement(Action.COMPLETE)
 _numbers = itertools.count(1001)
 
-Verdict = Callable[[ReceivedMessage], Settlement]
+Handler = Callable[[ReceivedMessage], Settlement]
 
 
 def _message(prefix: str, body: dict[str, Any], **fields: Any) -> Message:
@@ -83,7 +83,7 @@ def _call_back(message: ReceivedMessage) -> Settlement:
 
 
 async def set_up(engine: Engine) -> None:
-    """The queues, and one message that has already failed for good."""
+    """Create the queues, and one message that has used up its deliveries."""
     checkout, billing = (EmbeddedProvider(engine, f"demo:{n}") for n in ("checkout", "billing"))
     for definition in _QUEUES:
         await checkout.create_queue(definition)
@@ -95,22 +95,22 @@ async def set_up(engine: Engine) -> None:
 
 
 async def run(engine: Engine) -> None:
-    def as_(name: str) -> EmbeddedProvider:
+    def provider_for(name: str) -> EmbeddedProvider:
         return EmbeddedProvider(engine, f"demo:{name}")
 
     steps: list[Callable[[], Awaitable[None]]] = [
-        partial(_produce, as_("storefront"), "orders", _order, 14, 70),
-        partial(_produce, as_("checkout"), "payments", _payment, 22, 45),
-        partial(_produce, as_("notifier"), "emails", _email, 30, 80),
-        partial(_produce, as_("uploads"), "thumbnails", _thumbnail, 9, 55),
-        partial(_produce, as_("notifier"), "webhooks", _webhook, 5, 30),
-        partial(_produce, as_("scheduler"), "reports", _report, 0.4, 60),
-        *(partial(_fulfil, as_(f"warehouse-{n}")) for n in (1, 2, 3)),
-        partial(_consume, as_("billing"), "payments", 30, _charge),
-        partial(_consume, as_("mailer"), "emails", 38, lambda _: _COMPLETE),
-        partial(_consume, as_("resizer"), "thumbnails", 11, lambda _: _COMPLETE),
-        partial(_consume, as_("dispatcher"), "webhooks", 12, _call_back),
-        partial(_consume, as_("analyst"), "reports", 1, lambda _: _COMPLETE),
+        partial(_produce, provider_for("storefront"), "orders", _order, 14, 70),
+        partial(_produce, provider_for("checkout"), "payments", _payment, 22, 45),
+        partial(_produce, provider_for("notifier"), "emails", _email, 30, 80),
+        partial(_produce, provider_for("uploads"), "thumbnails", _thumbnail, 9, 55),
+        partial(_produce, provider_for("notifier"), "webhooks", _webhook, 5, 30),
+        partial(_produce, provider_for("scheduler"), "reports", _report, 0.4, 60),
+        *(partial(_fulfil, provider_for(f"warehouse-{n}")) for n in (1, 2, 3)),
+        partial(_consume, provider_for("billing"), "payments", 30, _charge),
+        partial(_consume, provider_for("mailer"), "emails", 38, lambda _: _COMPLETE),
+        partial(_consume, provider_for("resizer"), "thumbnails", 11, lambda _: _COMPLETE),
+        partial(_consume, provider_for("dispatcher"), "webhooks", 12, _call_back),
+        partial(_consume, provider_for("analyst"), "reports", 1, lambda _: _COMPLETE),
     ]
     await asyncio.gather(*map(_repeat, steps))
 
@@ -133,11 +133,11 @@ async def _produce(
         await provider.send(queue, [make() for _ in range(count)], None)
 
 
-async def _consume(provider: EmbeddedProvider, queue: str, rate: float, verdict: Verdict) -> None:
+async def _consume(provider: EmbeddedProvider, queue: str, rate: float, handle: Handler) -> None:
     source = Source(queue)
     for message in await provider.receive(source, math.ceil(rate / 3), 5, None):
         await asyncio.sleep(random.uniform(0.5, 1.3) / rate)
-        await provider.settle(source, [message], verdict(message), None)
+        await provider.settle(source, [message], handle(message), None)
 
 
 async def _fulfil(provider: EmbeddedProvider) -> None:

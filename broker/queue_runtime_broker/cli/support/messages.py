@@ -10,15 +10,15 @@ from queue_runtime_broker.cli.support import output
 
 PREVIEW_CHARACTERS = 60
 
-# A receipt is a secret, and spent by the time anyone reads it.
+# A receipt is a secret, and is no longer valid once the message has been printed.
 _HIDDEN = ("body", "receipt", "delay")
 _FIELDS = [field.name for field in fields(ReceivedMessage) if field.name not in _HIDDEN]
-# DEL is escaped too, for the sake of terminals.
+# DEL is escaped too, because terminals act on it.
 _ESCAPED = body_text.JSON_CONTROLS + b"\x7f"
 
 
 def document(message: ReceivedMessage) -> dict[str, Any]:
-    """The API's field names. `body` is text, or `body_base64` stands in its place."""
+    """The message under the API's field names. A body that is not text is in `body_base64`."""
     found = {name: getattr(message, name) for name in _FIELDS}
     found["properties"] = properties.to_json(message.properties)
     text, is_base64 = body_text.text_or_base64(message.body, _ESCAPED)

@@ -43,12 +43,12 @@ def print_plans(plans: Sequence[QueuePlan], as_json: bool) -> None:
         settings = list(asdict(plan.target).items())[1:]
         output.line("  definition: " + " ".join(f"{k}={str(v).lower()}" for k, v in settings))
         for finding in plan.findings:
-            output.line(f"  {_worded(finding)}")
+            output.line(f"  {_describe_finding(finding)}")
             output.line(f"    way out: {finding.way_out}")
         output.line()
 
 
-def _worded(finding: Finding) -> str:
+def _describe_finding(finding: Finding) -> str:
     level = "LOSS" if finding.level == "loss" else finding.level
     return f"{level}, {finding.topic}: {finding.text}"
 
@@ -110,19 +110,19 @@ def require_complete(reports: Sequence[QueueReport], where: str) -> None:
 
 
 @contextlib.contextmanager
-def watching(follow: bool, as_json: bool) -> Iterator[Callable[[QueueReport], None]]:
+def reporting_progress(follow: bool, as_json: bool) -> Iterator[Callable[[QueueReport], None]]:
     """A bar for each queue on a terminal, and otherwise a line now and then."""
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(_Bars()) if sys.stderr.isatty() else _Lines()
-        log, handler = logging.getLogger("queue_runtime.migration"), _Relay(display.say)
+        log, handler = logging.getLogger("queue_runtime.migration"), _DisplayLogHandler(display.say)
         stack.callback(log.setLevel, log.level)
         stack.callback(log.removeHandler, handler)
         log.addHandler(handler)
         log.setLevel(logging.INFO)
-        yield _Watcher(display, follow, as_json).see
+        yield _ProgressReporter(display, follow, as_json).update
 
 
-class _Relay(logging.Handler):
+class _DisplayLogHandler(logging.Handler):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__()
         self._say = say
@@ -131,47 +131,46 @@ class _Relay(logging.Handler):
         self._say(record.getMessage())
 
 
-class _Watcher:
+class _ProgressReporter:
     def __init__(self, display: _Lines | _Bars, follow: bool, as_json: bool) -> None:
         self._display = display
         self._follow = follow
         self._as_json = as_json
-        self._refusals_told: dict[str, int] = {}
-        self._drained_told: dict[str, tuple[int, float]] = {}
+        self._refusals_shown: dict[str, int] = {}
+        self._drained_shown: dict[str, tuple[int, float]] = {}
 
-    def see(self, report: QueueReport) -> None:
-        from queue_runtime.migration.results import total
-
+    def update(self, report: QueueReport) -> None:
         name, say = report.plan.source.name, self._display.say
-        if name not in self._refusals_told:
+        if name not in self._refusals_shown:
             for finding in report.plan.findings:
                 if finding.level == "loss" or finding.topic in ("repeats", "retention", "ids"):
-                    say(f"{name}: {_worded(finding)}")
-        for refusal in report.refusals[self._refusals_told.get(name, 0) :]:
-            say(f"{name}: {_refused(refusal)}")
-        self._refusals_told[name] = len(report.refusals)
+                    say(f"{name}: {_describe_finding(finding)}")
+        for refusal in report.refusals[self._refusals_shown.get(name, 0) :]:
+            say(f"{name}: {_describe_refusal(refusal)}")
+        self._refusals_shown[name] = len(report.refusals)
         done = report.moved + report.repeats
-        self._display.show(name, done, max(done, total(report.plan.counts)))
+        planned = sum(getattr(report.plan.counts, state) or 0 for state in _COUNTS)
+        self._display.show(name, done, max(done, planned))
         if self._follow and report.error is not None:
             say(f"{name}: no longer forwarding: {report.error}")
         elif self._follow and report.drained_at is not None:
-            self._tell_drained(report, done)
+            self._show_drained(report, done)
 
-    def _tell_drained(self, report: QueueReport, done: int) -> None:
-        """Said again now and then, as only a time after a producer's last send is of use."""
+    def _show_drained(self, report: QueueReport, done: int) -> None:
+        """This is repeated, because operators need a time later than the producers' last send."""
         assert report.drained_at is not None
         name, now = report.plan.source.name, time.monotonic()
-        done_then, told_at = self._drained_told.get(name, (None, -float("inf")))
-        if now - told_at < (SECONDS_BETWEEN_DRAINED_LINES if done == done_then else 1):
+        done_then, shown_at = self._drained_shown.get(name, (None, -float("inf")))
+        if now - shown_at < (SECONDS_BETWEEN_DRAINED_LINES if done == done_then else 1):
             return
-        self._drained_told[name] = done, now
+        self._drained_shown[name] = done, now
         at = report.drained_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         self._display.say(f"{name}: the source is drained as of {at}; {report.moved:,} moved")
         if self._as_json:
             output.json_line({"event": "drained", "queue": name, "drained_at": report.drained_at})
 
 
-def _refused(refusal: Refusal) -> str:
+def _describe_refusal(refusal: Refusal) -> str:
     session = "" if refusal.session_id is None else f" of session {refusal.session_id!r}"
     what = "the state" if refusal.message_id is None else f"message {refusal.message_id!r}"
     return f"the target refused {what}{session}: {refusal.reason}"

@@ -6,7 +6,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.cli.support import units
+from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.support import times
 
 T = TypeVar("T")
 
@@ -46,9 +47,9 @@ def parsed(parse: Callable[[str], T], metavar: str, *names: str, help: str) -> A
 
 def duration(*names: str, help: str) -> Any:
     """For `Annotated[float, duration("--wait", help=…)]`. The value is in seconds."""
-    return parsed(units.parse_duration, "DURATION", *names, help=help)
+    return parsed(quantities.parse_duration, "DURATION", *names, help=help)
 
 
 def moment(*names: str, help: str) -> Any:
     """For `Annotated[datetime, moment("--since", help=…)]`."""
-    return parsed(units.parse_moment, "TIME", *names, help=help)
+    return parsed(times.parse_moment, "TIME", *names, help=help)

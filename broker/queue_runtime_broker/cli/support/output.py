@@ -1,6 +1,6 @@
 """What commands print. Data goes to standard output, and everything else to standard error.
 
-Ids, bodies and reasons are other people's text, so nothing here lets them steer a terminal.
+Ids, bodies and reasons are other people's text, so control characters in them are escaped.
 """
 
 import json
@@ -12,7 +12,10 @@ from datetime import UTC, datetime
 
 import typer
 
-from queue_runtime_broker.cli.support.units import format_time
+from queue_runtime_broker.cli.support.times import format_time
+
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
 
 # Control characters, line separators, text direction overrides and lone surrogates.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -66,7 +69,7 @@ def _json_form(value: object) -> str:
 
 
 def outcome(as_json: bool, document: object, sentence: str) -> None:
-    """What a command did, for a program or for a person."""
+    """Print a command's result, as JSON or as a sentence."""
     write(encoded_json(document) if as_json else encoded_line(sentence))
 
 

@@ -12,7 +12,7 @@ SECONDS_BETWEEN_LINES = 2
 
 @contextmanager
 def progress(verb: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each further count of messages done."""
+    """Yields a function to call with the size of each finished batch."""
     if not sys.stderr.isatty():
         yield _Lines(verb, total).advance
         return

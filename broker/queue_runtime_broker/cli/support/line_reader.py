@@ -1,4 +1,4 @@
-"""Reading a text file line by line, however it was saved, in bounded memory."""
+"""Reads a text file line by line in bounded memory, with any encoding and line ending."""
 
 import codecs
 import select
@@ -13,7 +13,7 @@ CHUNK_BYTES = 1024 * 1024
 Line = tuple[int, bytes]
 """A line's number, counting from 1, and its text as UTF-8."""
 
-# Undecodable bytes become a lone surrogate, so that the error can wait for its line's number.
+# Undecodable bytes become a lone surrogate, so that the error can name the line that holds them.
 _MARK_UNDECODABLE = "qrt-mark-undecodable"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udfff", error.end))
 
@@ -32,18 +32,18 @@ def checked_encoding(name: str) -> str:
 
 
 def read_some(file: BinaryIO, size: int) -> bytes:
-    """Empty only at the end, even on a pipe that its other users have made non-blocking."""
+    """Returns no bytes only at the end of the file, even if it is a non-blocking pipe."""
     while (data := file.read(size)) is None:
         select.select([file], [], [])
     return data
 
 
 def read_lines(
-    read: Callable[[int], bytes], encoding: str | None, longest: int
+    read: Callable[[int], bytes], encoding: str | None, max_bytes: int
 ) -> Iterator[Line | None]:
-    """The lines that are not blank, and None wherever the next may have to be waited for.
+    """Yields each line that is not blank, and None before each read that may block.
 
-    `read` may return less than asked, as a pipe does. No line may pass `longest` bytes.
+    `read` may return less than asked, as a pipe does. No line may exceed `max_bytes` bytes.
     """
     number, unfinished, ending = 0, "", None
     for text in _decoded(read, encoding):
@@ -52,16 +52,16 @@ def read_lines(
         *finished, unfinished = unfinished.split(ending or "\n")
         for line in finished:
             number += 1
-            yield from _cleaned(number, line, encoding, longest)
-        if len(unfinished) > longest + len("\ufeff\r"):
-            raise _too_long(number + 1, longest)
+            yield from _cleaned(number, line, encoding, max_bytes)
+        if len(unfinished) > max_bytes + len("\ufeff\r"):
+            raise _too_long(number + 1, max_bytes)
         yield None
-    yield from _cleaned(number + 1, unfinished, encoding, longest)
+    yield from _cleaned(number + 1, unfinished, encoding, max_bytes)
 
 
 def _decoded(read: Callable[[int], bytes], encoding: str | None) -> Iterator[str]:
     chunk = read(CHUNK_BYTES)
-    # Four bytes tell the Unicode encodings apart, unless a short line is all there is for now.
+    # `encoding_of` needs four bytes, but a shorter line from a pipe must not be kept waiting.
     while 0 < len(chunk) < 4 and not chunk.endswith(b"\n") and (more := read(CHUNK_BYTES)):
         chunk += more
     decoder = codecs.getincrementaldecoder(encoding or encoding_of(chunk))(_MARK_UNDECODABLE)
@@ -81,7 +81,7 @@ def _line_ending(start: str) -> str | None:
     return "\r" if "\r" in start.rstrip("\r") else None
 
 
-def _cleaned(number: int, line: str, encoding: str | None, longest: int) -> Iterator[Line]:
+def _cleaned(number: int, line: str, encoding: str | None, max_bytes: int) -> Iterator[Line]:
     # Files that were joined with `cat` have byte order marks in the middle.
     line = line.lstrip("\ufeff\n").rstrip("\r")
     if not line or line.isspace():
@@ -94,10 +94,12 @@ def _cleaned(number: int, line: str, encoding: str | None, longest: int) -> Iter
             f"character {error.start + 1} is not valid {encoding or 'Unicode'}; "
             "save the file as UTF-8, or name its encoding, as in --encoding cp1252",
         ) from None
-    if len(body) > longest:
-        raise _too_long(number, longest)
+    if len(body) > max_bytes:
+        raise _too_long(number, max_bytes)
     yield number, body
 
 
-def _too_long(number: int, longest: int) -> BadLine:
-    return BadLine(number, f"it is over the {longest:,} bytes that max_message_bytes leaves a body")
+def _too_long(number: int, max_bytes: int) -> BadLine:
+    return BadLine(
+        number, f"it is over the {max_bytes:,} bytes that max_message_bytes leaves a body"
+    )

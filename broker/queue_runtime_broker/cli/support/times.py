@@ -1,14 +1,9 @@
-"""Durations, sizes and times, as people type and read them."""
+"""Points in time, as people type and read them."""
 
 from datetime import UTC, datetime, timedelta
 
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.quantities import SECONDS
-from queue_runtime_broker.quantities import format_duration as format_duration
-from queue_runtime_broker.quantities import format_size as format_size
-from queue_runtime_broker.quantities import parse_count as parse_count
-from queue_runtime_broker.quantities import parse_duration as parse_duration
-from queue_runtime_broker.quantities import parse_size as parse_size
+from queue_runtime_broker.quantities import SECONDS, parse_duration
 
 
 def parse_time(text: str) -> datetime:

@@ -1,4 +1,4 @@
-"""Standard streams as supervisors and old consoles leave them."""
+"""Copes with standard streams that are closed, or that cannot encode every character."""
 
 import io
 import os
@@ -10,7 +10,7 @@ _COMMANDS_WITHOUT_RESULT = ("serve", "demo", "work")
 
 
 def prepare(command: str | None) -> None:
-    # The next file or socket would take the number of a closed stream, and get what is printed.
+    # Fill closed descriptors 0 to 2, or the next file opened would take one and receive output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Sending a file's lines as messages: checking them, batching them, and saying how far it got."""
+"""Sends each line of a file as a message, for `qrt send --lines`."""
 
 import asyncio
 import difflib
@@ -22,11 +22,11 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.connection import (
-    in_background,
+    definition_if_readable,
+    in_daemon_thread,
     uninterrupted,
-    visible_definition,
 )
-from queue_runtime_broker.cli.support.lines import BadLine, read_lines, read_some
+from queue_runtime_broker.cli.support.line_reader import BadLine, read_lines, read_some
 from queue_runtime_broker.cli.support.progress import progress
 
 BATCH_BYTES = 4 * MIB
@@ -95,14 +95,14 @@ class Batch:
     size: int = 0
 
 
-def batches(file: BinaryIO, form: LineFormat, most_bytes: int) -> Iterator[Batch]:
-    """What has arrived is never held back for what has not, nor for a bad line after it."""
-    extra = properties.size_of(form.shared.get("properties") or {})
+def batches(file: BinaryIO, line_format: LineFormat, max_bytes: int) -> Iterator[Batch]:
+    """A partial batch is yielded before waiting for input, and before raising for a bad line."""
+    extra = properties.size_of(line_format.shared.get("properties") or {})
     batch = Batch()
     try:
-        for line in read_lines(partial(read_some, file), form.encoding, most_bytes - extra):
-            if line and line[0] >= form.first_line:
-                batch.messages.append(form.message(*line))
+        for line in read_lines(partial(read_some, file), line_format.encoding, max_bytes - extra):
+            if line and line[0] >= line_format.first_line:
+                batch.messages.append(line_format.message(*line))
                 batch.line_numbers.append(line[0])
                 batch.size += len(line[1]) + extra
             full = len(batch.messages) == MAX_BATCH_MESSAGES or batch.size >= BATCH_BYTES
@@ -117,49 +117,49 @@ def batches(file: BinaryIO, form: LineFormat, most_bytes: int) -> Iterator[Batch
         yield batch
 
 
-class Load:
-    """One file on its way into one queue."""
+class BulkSend:
+    """Sends one file to one queue. If it fails, the error names the line to resume from."""
 
-    def __init__(self, file: BinaryIO, form: LineFormat) -> None:
+    def __init__(self, file: BinaryIO, line_format: LineFormat) -> None:
         self.sent = 0
         self.duplicates = 0
         self._file = file
-        self._form = form
-        self._last_line = form.first_line - 1
-        self._doubt = ""
+        self._format = line_format
+        self._last_line = line_format.first_line - 1
+        self._last_batch_note = ""
 
     async def run(self, client: Client, name: str) -> None:
-        most_bytes = await self._checked_size_limit(client, name)
+        max_bytes = await self._checked_size_limit(client, name)
         try:
-            total = await in_background(self._count_checking, most_bytes)
-            await self._send_all(client.queue(name), most_bytes, total)
+            total = await in_daemon_thread(self._validate_and_count, max_bytes)
+            await self._send_all(client.queue(name), max_bytes, total)
         except (QueueError, OSError) as error:
-            raise output.Failure(f"{output.sentence(error)} {self._how_far()}") from error
+            raise output.Failure(f"{output.sentence(error)} {self._progress_report()}") from error
         except asyncio.CancelledError:
-            output.note(f"Interrupted. {self._how_far()}")
+            output.note(f"Interrupted. {self._progress_report()}")
             raise
 
     async def _checked_size_limit(self, client: Client, name: str) -> int:
-        most_bytes = int(client.capabilities.limits["max_message_bytes"])
-        if (definition := await visible_definition(client, name)) is None:
-            return most_bytes
-        if definition.sessions and "session_id" not in self._form.shared | self._form.picked:
+        max_bytes = int(client.capabilities.limits["max_message_bytes"])
+        if (definition := await definition_if_readable(client, name)) is None:
+            return max_bytes
+        if definition.sessions and "session_id" not in self._format.shared | self._format.picked:
             raise InvalidArgument(f"{name} is a session queue: give --session-field or --session")
-        return min(most_bytes, definition.max_message_bytes)
+        return min(max_bytes, definition.max_message_bytes)
 
-    def _count_checking(self, most_bytes: int) -> int | None:
+    def _validate_and_count(self, max_bytes: int) -> int | None:
         """Read a file through once, so that a bad line stops it before anything is sent."""
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             return None
         start = self._file.tell()
-        total = sum(len(batch.messages) for batch in batches(self._file, self._form, most_bytes))
+        total = sum(len(batch.messages) for batch in batches(self._file, self._format, max_bytes))
         self._file.seek(start)
         return total
 
-    async def _send_all(self, queue: Queue, most_bytes: int, total: int | None) -> None:
-        pending = batches(self._file, self._form, most_bytes)
+    async def _send_all(self, queue: Queue, max_bytes: int, total: int | None) -> None:
+        pending = batches(self._file, self._format, max_bytes)
         with progress("Sending", total) as advance:
-            while batch := await in_background(lambda: next(pending, None)):
+            while batch := await in_daemon_thread(lambda: next(pending, None)):
                 await uninterrupted(self._send(queue, batch))
                 advance(len(batch.messages))
 
@@ -170,28 +170,32 @@ class Load:
         except MessageTooLarge:
             if len(numbers) == 1:
                 raise
-            # Nothing was written, and Service Bus's limit on a batch counts its own headers too.
+            # Service Bus counts its own headers in a batch's size. Nothing was sent, so split it.
             for half in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
                 await self._send(queue, Batch(batch.messages[half], numbers[half]))
             return
         except ConnectionFailed:
-            self._doubt = f"Lines {numbers[0]} to {numbers[-1]} may or may not have arrived. "
+            self._last_batch_note = (
+                f"Lines {numbers[0]} to {numbers[-1]} may or may not have arrived. "
+            )
             raise
         except BatchFailed as error:
             outcomes = zip(numbers, error.outcomes, strict=False)
             if arrived := [n for n, outcome in outcomes if isinstance(outcome, SendResult)]:
-                self._doubt = f"Of the batch that failed, lines {_ranges(arrived)} arrived. "
+                self._last_batch_note = (
+                    f"Of the batch that failed, lines {_ranges(arrived)} arrived. "
+                )
             raise
         self.sent += len(results)
         self.duplicates += sum(result.duplicate is True for result in results)
         self._last_line = numbers[-1]
 
-    def _how_far(self) -> str:
+    def _progress_report(self) -> str:
         if not self.sent:
-            return self._doubt.rstrip() or "Nothing was sent."
+            return self._last_batch_note.rstrip() or "Nothing was sent."
         return (
             f"Sent {output.counted(self.sent, 'message')}, up to line {self._last_line}. "
-            f"{self._doubt}Go on with --from-line {self._last_line + 1}."
+            f"{self._last_batch_note}Go on with --from-line {self._last_line + 1}."
         )
 
 

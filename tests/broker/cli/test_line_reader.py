@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from queue_runtime_broker.cli.support.lines import BadLine, read_lines, read_some
+from queue_runtime_broker.cli.support.line_reader import BadLine, read_lines, read_some
 
 TEXT = 'first\n{"city": "東京 🎉"}\n  kept \u2028 whole\x0c \n'
 BODIES = [line.encode() for line in TEXT.split("\n")[:-1]]
