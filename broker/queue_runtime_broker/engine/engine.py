@@ -31,9 +31,10 @@ from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.store.protocol import Store
+from queue_runtime_broker.engine.stored_messages import StoredMessages
+from queue_runtime_broker.store.protocol import Head, Store
 
-__all__ = ["Engine", "EngineOptions", "QueueInfo"]
+__all__ = ["Engine", "EngineOptions", "Head", "QueueInfo"]
 
 _CLOSE_SECONDS = 10
 
@@ -121,6 +122,17 @@ class Engine:
 
     async def list_queues(self) -> list[QueueInfo]:
         return [info_of(row) for row in await self.store.list_queues()]
+
+    async def stream_ids(self) -> dict[str, int]:
+        """Every queue's stream id, by name. Unlike `list_queues`, this decodes no settings."""
+        return {row.name: row.stream for row in await self.store.list_queues()}
+
+    async def heads(self, stream_ids: Sequence[int]) -> dict[int, Head]:
+        """The last log row of each stream, which shows whether a queue has changed."""
+        return await self.store.heads(stream_ids)
+
+    def stored_messages(self, stream_id: int) -> StoredMessages:
+        return StoredMessages(self.store, stream_id)
 
     def loaded_names(self) -> Iterator[str]:
         return (name for name, stream in self._runtime.streams.items() if stream.replica)

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import Describe, Summary
-from queue_runtime_broker.engine.engine import Engine
-from queue_runtime_broker.store.protocol import Head
+from queue_runtime_broker.engine.engine import Engine, Head
 
 SAMPLE_SECONDS = 2
 SAMPLES = 305
@@ -104,7 +103,7 @@ class Monitor:
 
     async def look(self, streams: Mapping[str, int], patience: float) -> dict[str, Track]:
         """Current counts by name. A queue that takes longer than `patience` goes on loading."""
-        heads = await self._engine.store.heads(list(streams.values()))
+        heads = await self._engine.heads(list(streams.values()))
         tracks = {name: self._watch(name) for name in streams}
         for name, track in tracks.items():
             head = heads.get(streams[name])

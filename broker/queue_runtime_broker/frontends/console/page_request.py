@@ -12,6 +12,7 @@ from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.console import formats, rendering
@@ -67,6 +68,10 @@ class Visit:
     @property
     def handle(self) -> QueueHandle:
         return self.engine.queue(self.queue.name, self.actor)
+
+    @property
+    def stored_messages(self) -> StoredMessages:
+        return self.engine.stored_messages(self.queue.stream)
 
     @property
     def summary(self) -> Summary | None:

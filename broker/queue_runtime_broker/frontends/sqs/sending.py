@@ -5,8 +5,7 @@ import hashlib
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.sqs.names import FIFO_ID
 from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
-from queue_runtime_broker.engine.content import Content, decode_content, encode_content
-from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.engine.content import Content, encode_content
 from queue_runtime_broker.frontends.aws import text
 from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
@@ -169,10 +168,9 @@ async def _add_fifo_fields(
 ) -> None:
     reply["SequenceNumber"] = sequence_number(accepted.sequence)
     if accepted.duplicate:
-        stream = await queue.handle.stream_id()
-        found = await read_payloads(request.engine.store, stream, [accepted.sequence])
-        if first := found.get((accepted.sequence, 0)):
-            reply["MessageId"] = mapping.message_id_of(decode_content(first))
+        stored = request.engine.stored_messages(await queue.handle.stream_id())
+        if (first := await stored.content(accepted.sequence)) is not None:
+            reply["MessageId"] = mapping.message_id_of(first)
 
 
 def sequence_number(sequence: int) -> str:

@@ -5,8 +5,7 @@ from aiohttp import web
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import DataDamaged, MessageNotFound
 from queue_runtime_broker.core.commands import Peek
-from queue_runtime_broker.engine.content import Content, Delivery, decode_content
-from queue_runtime_broker.engine.persistence.bodies import read_payloads
+from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
 from queue_runtime_broker.frontends.console.rendering import attachment
@@ -32,7 +31,7 @@ async def messages(visit: Visit) -> web.Response:
 
 async def _sends_of(visit: Visit, message_id: str) -> list[int]:
     validation.text("a message id", message_id, limits.MAX_ID_LENGTH)
-    return await visit.engine.store.find_messages(visit.queue.stream, message_id, MAX_SENDS)
+    return await visit.stored_messages.find(message_id, MAX_SENDS)
 
 
 @page("GET", f"{QUEUE}/find", Right.LISTEN)
@@ -55,15 +54,14 @@ async def _look_up(visit: Visit, sequence: int) -> tuple[Delivery | None, Conten
             return None, None
     if not visit.may("manage"):
         return None, None
-    payloads = await read_payloads(visit.engine.store, visit.queue.stream, [sequence])
-    return None, decode_content(payloads[sequence, 0]) if (sequence, 0) in payloads else None
+    return None, await visit.stored_messages.content(sequence)
 
 
 @page("GET", f"{QUEUE}/message", Right.LISTEN)
 async def message(visit: Visit) -> web.Response:
     sequence = visit.number("sequence")
-    labels = await visit.engine.store.read_labels(visit.queue.stream, [sequence])
-    if not labels:
+    message_id = await visit.stored_messages.message_id(sequence)
+    if message_id is None:
         raise MessageNotFound(f"message {sequence} is not in the queue or its kept history")
     delivery, content = await _look_up(visit, sequence)
     log = await QueueLog.of(visit.engine, visit.queue.name)
@@ -73,13 +71,13 @@ async def message(visit: Visit) -> web.Response:
     return visit.render(
         "message",
         sequence=sequence,
-        message_id=labels[0].message_id,
+        message_id=message_id,
         delivery=delivery,
         content=content,
         events=[*events[:half], None, *events[-half:]] if skipped else events,
         skipped=skipped,
         more=history.more,
-        others=[n for n in await _sends_of(visit, labels[0].message_id) if n != sequence],
+        others=[n for n in await _sends_of(visit, message_id) if n != sequence],
     )
 
 

@@ -43,15 +43,15 @@ _SWITCHES = ("sessions", "dead_letter_on_expiry")
 @page("GET", "/")
 async def overview(visit: Visit) -> web.Response:
     search, start = visit.query.get("q", "").strip().lower(), visit.number("start")
-    rows = await visit.engine.store.list_queues()
-    rows = [row for row in rows if search in row.name.lower() and visit.caller.covers(row.name)]
-    shown = {row.name: row.stream for row in rows[start : start + QUEUES_A_PAGE]}
+    streams = await visit.engine.stream_ids()
+    names = [name for name in streams if search in name.lower() and visit.caller.covers(name)]
+    shown = {name: streams[name] for name in names[start : start + QUEUES_A_PAGE]}
     tracks = await visit.monitor.look(shown, _PATIENCE_SECONDS)
     return visit.render(
         "overview",
         tracks=tracks,
         charts=charts.charts_of(charts.combined(track.samples for track in tracks.values())),
-        total=len(rows),
+        total=len(names),
         start=start,
         step=QUEUES_A_PAGE,
         search=search,
