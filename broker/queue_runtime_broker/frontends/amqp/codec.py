@@ -15,7 +15,7 @@ from queue_runtime_broker.frontends.amqp.errors import DecodeError
 
 MAX_DEPTH = 32
 MAX_VALUES = 250_000
-"""Inside one value. Decoding them holds up every other connection."""
+"""The most values nested in one value. Decoding them blocks every other connection."""
 MAX_EMPTY_ELEMENTS = 16
 """Elements such as null take no bytes in an array, so its size does not bound their count."""
 
@@ -143,7 +143,7 @@ def _read(data: bytes, at: int, code: int, depth: int, budget: list[int]) -> tup
         value, at = _read(data, at + 1, data[at], depth + 1, budget)
         return t.Described(descriptor, value), at
     if code == _EMPTY_LIST:
-        # It counts like its long form, or what was accepted could be too deep when sent on.
+        # This counts like its long form, or an accepted value could be too deep to send on.
         if depth >= MAX_DEPTH:
             raise _too_deep()
         return [], at
@@ -206,7 +206,7 @@ def _read_array(
     data: bytes, at: int, end: int, count: int, depth: int, budget: list[int]
 ) -> t.Array:
     if at == end and not count:
-        return t.Array(NoneType, [])  # some encoders leave out an empty array's constructor
+        return t.Array(NoneType, [])  # Some encoders omit an empty array's constructor.
     descriptor = None
     if data[at] == 0:
         descriptor, at = _read(data, at + 2, data[at + 1], depth, budget)

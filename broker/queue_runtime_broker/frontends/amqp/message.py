@@ -1,4 +1,4 @@
-"""An AMQP message as its sections. The body is kept as bytes and never looked into."""
+"""An AMQP message as its sections. The body is kept as bytes and never decoded."""
 
 import enum
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from queue_runtime_broker.frontends.amqp.errors import AmqpError, DecodeError
 from queue_runtime_broker.frontends.amqp.types import Described
 
 MAX_METADATA_BYTES = 1024 * 1024
-"""Of all the sections but the body: these are decoded, which costs more than their size."""
+"""The limit on all sections but the body. They are decoded, which multiplies their size."""
 MAX_SECTIONS = 20_000
 
 

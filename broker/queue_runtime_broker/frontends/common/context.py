@@ -1,4 +1,4 @@
-"""How a front end plugs into the server, and what it is handed."""
+"""How a front end plugs into the server, and what it is given."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 from queue_runtime._model.clock import Clock
 from queue_runtime_broker.frontends.common.access import Access, Key
 
+# Reading the configuration imports this module, and should not have to load these.
 if TYPE_CHECKING:
     from aiohttp import web
 

@@ -32,7 +32,7 @@ async def read_body(
 
     Raises `MessageTooLarge` as soon as it is known to pass `limit` bytes, and `InvalidArgument`
     if it is malformed or stalls. Answers `Expect: 100-continue`. `reserve(size)` and
-    `check(piece)` hear of each piece as it comes, and may raise to refuse it.
+    `check(piece)` are called for each piece, and may raise to refuse it.
     """
     # Compressing can make a body slightly larger.
     most_sent = limit if declared_size(request) is not None else limit + limit // 8 + 1024
@@ -69,7 +69,7 @@ async def _next_piece(request: web.BaseRequest, stall_seconds: float) -> bytes:
 
 
 async def refuse_upload(request: web.BaseRequest, refusal: web.StreamResponse) -> None:
-    """Answer a request whose body is still on its way, discard the rest, and hang up.
+    """Answer a request whose body is still on its way, discard the body, and disconnect.
 
     Many clients read only once they have written everything. Hanging up before that would show
     them a broken connection, which they would retry, in place of the refusal.
@@ -92,9 +92,9 @@ def _too_large(limit: int) -> MessageTooLarge:
 def has_more_values(document: bytes, most: int) -> bool:
     """Whether UTF-8 JSON holds over `most` values, found without building any.
 
-    Ask before decoding: the three bytes `{},` become some seventy.
+    Call this before decoding, which turns the three bytes `{},` into about seventy.
     """
-    # One of these comes before each value but the outermost.
+    # A comma or an opening bracket comes before each value but the outermost.
     if len(document) < most or sum(map(document.count, b",[{")) < most:
         return False
     up_to_value = rb'(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]'

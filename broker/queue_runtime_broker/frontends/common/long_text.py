@@ -23,7 +23,7 @@ PLACEHOLDER = "\0"
 
 
 class LongText:
-    """Stands for a string: `data` in base64, or else `data` itself, which must be UTF-8."""
+    """A large string in a reply: `data` in base64, or `data` itself if it is UTF-8."""
 
     def __init__(self, data: bytes, *, as_base64: bool) -> None:
         self._data = data
@@ -46,9 +46,9 @@ async def spliced(
     """The pieces of `outline`, with `texts` in the places of its placeholders."""
 
     def splice() -> list[bytes]:
-        first, *rest = outline.split(PLACEHOLDER.encode())
+        first, *others = outline.split(PLACEHOLDER.encode())
         pieces = [first]
-        for text, following in zip(texts, rest, strict=True):
+        for text, following in zip(texts, others, strict=True):
             pieces += [*map(escape, text.slices()), following]
         return pieces
 
@@ -83,6 +83,6 @@ async def write_reply(
         await response.prepare(request)
         for piece in pieces:
             await response.write(piece)
-            await asyncio.sleep(0)  # a write that the socket takes at once does not yield
+            await asyncio.sleep(0)  # A write that the socket takes at once does not yield.
     await response.write_eof()
     return response

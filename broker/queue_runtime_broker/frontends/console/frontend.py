@@ -1,4 +1,4 @@
-"""Who is visiting, whether the request is their own doing, and which page they want."""
+"""The console's front end: signing in, refusing cross-site requests, and routing to pages."""
 
 import asyncio
 import hashlib
@@ -19,9 +19,9 @@ from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import pages, rendering  # noqa: F401 (adds the pages)
 from queue_runtime_broker.frontends.console.monitor import Monitor
-from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, Visit
+from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, PageRequest
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect
-from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, Tickets
+from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, SessionCookies
 
 MAX_VISITS = 32
 MAX_FORM_BYTES = 4 * MIB
@@ -31,7 +31,7 @@ _SIGN_OUT = f"{PREFIX}/sign-out"
 _SIGN_IN_BYTES = 16 * 1024
 _MAX_FIELDS = 1_000
 _OWN_ADDRESS = re.compile(r"/(console/[!-~]*|\?[!-~]*)?")
-_QUEUE_PATIENCE_SECONDS = 5
+_COUNTS_TIMEOUT_SECONDS = 5
 
 _log = logging.getLogger("queue_runtime.server")
 
@@ -40,7 +40,7 @@ class ConsoleFrontend(Frontend):
     def __init__(self, context: Context) -> None:
         self.monitor = Monitor(context.engine)
         self._context = context
-        self._tickets = Tickets(context.access)
+        self._cookies = SessionCookies(context.access)
         self._compiling: asyncio.Task[object] | None = None
         self._visits = 0
 
@@ -66,34 +66,34 @@ class ConsoleFrontend(Frontend):
             return web.Response(
                 body=asset.content, content_type=asset.content_type, headers=headers
             )
-        visit = Visit(self._context, self.monitor, request)
+        page = PageRequest(self._context, self.monitor, request)
         try:
-            return await self._admit(visit)
+            return await self._authenticate_and_show(page)
         except ConnectionError:
             raise
         except QueueError as error:
-            return _error_page(visit, status_of(error), str(error))
+            return _error_page(page, status_of(error), str(error))
         except Exception:
             _log.exception("A console page failed unexpectedly")
-            return _error_page(visit, 500, "the broker failed unexpectedly; its log has more")
+            return _error_page(page, 500, "the broker failed unexpectedly; its log has more")
 
-    async def _admit(self, visit: Visit) -> web.Response:
-        request = visit.request
+    async def _authenticate_and_show(self, page: PageRequest) -> web.Response:
+        request = page.http
         path, posting = request.rel_url.raw_path, request.method == "POST"
-        ticket = request.cookies.get(self._cookie_name(request), "")
-        visit.key = self._tickets.holder(ticket)
+        cookie = request.cookies.get(self._cookie_name(request), "")
+        page.key = self._cookies.key_of(cookie)
         if posting:
             _refuse_other_sites(request)
-        visit.query = _fields(request.rel_url.raw_query_string)
+        page.query = _fields(request.rel_url.raw_query_string)
         if posting and path == _SIGN_IN:
-            return await self._sign_in(visit)
-        if visit.key is None:
-            return visit.render(
+            return await self._sign_in(page)
+        if page.key is None:
+            return page.render(
                 "sign_in", 401, name="", next=request.raw_path if not posting else "/"
             )
         if posting and path == _SIGN_OUT:
             if not self._context.access.open:
-                self._tickets.revoke(ticket)
+                self._cookies.revoke(cookie)
             response = redirect("/")
             response.del_cookie(self._cookie_name(request))
             return response
@@ -103,7 +103,7 @@ class ConsoleFrontend(Frontend):
             raise Throttled("the console is serving too many pages at once")
         self._visits += 1
         try:
-            return await self._show(visit, path)
+            return await self._show(page, path)
         finally:
             self._visits -= 1
 
@@ -112,52 +112,52 @@ class ConsoleFrontend(Frontend):
         address = self._context.base_url(request).encode(errors="backslashreplace")
         return f"qrt_{hashlib.sha256(address).hexdigest()[:8]}"
 
-    async def _sign_in(self, visit: Visit) -> web.Response:
-        request = visit.request
+    async def _sign_in(self, page: PageRequest) -> web.Response:
+        request = page.http
         form = _fields(await read_body(request, _SIGN_IN_BYTES))
         name, wanted = form.get("name", "").strip(), form.get("next", "/")
         wanted = wanted if _OWN_ADDRESS.fullmatch(wanted) else "/"
         try:
             key = self._context.access.authenticate(name, form.get("secret", "").strip())
         except Unauthorized as error:
-            visit.key = None
-            return visit.render("sign_in", 401, name=name, next=wanted, error=str(error))
+            page.key = None
+            return page.render("sign_in", 401, name=name, next=wanted, error=str(error))
         response = redirect(wanted)
         response.set_cookie(
             self._cookie_name(request),
-            self._tickets.issue(key),
+            self._cookies.issue(key),
             max_age=LIFETIME_SECONDS,
             httponly=True,
             samesite="Lax",
-            # The browser's own scheme, which a proxy that ends TLS hides from us.
+            # Origin has the browser's scheme even behind a proxy that terminates TLS.
             secure=request.headers["Origin"].startswith("https:"),
         )
         return response
 
-    async def _show(self, visit: Visit, raw_path: str) -> web.Response:
-        request = visit.request
+    async def _show(self, page: PageRequest, raw_path: str) -> web.Response:
+        request = page.http
         path, name = _split(raw_path)
         methods = PAGES.get(path, {})
         found = methods.get("GET" if request.method == "HEAD" else request.method)
         if found is None and methods:
-            response = _error_page(visit, 405, f"this address takes only {' and '.join(methods)}")
+            response = _error_page(page, 405, f"this address takes only {' and '.join(methods)}")
             response.headers["Allow"] = ", ".join(methods)
             return response
         if found is None:
-            return _error_page(visit, 404, "the console has no such page")
+            return _error_page(page, 404, "the console has no such page")
         show, right = found
         if name is not None:
-            await self._open_queue(visit, name, right)
+            await self._open_queue(page, name, right)
         if request.method == "POST":
-            visit.form = _fields(await read_body(request, MAX_FORM_BYTES))
-        return await show(visit)
+            page.form = _fields(await read_body(request, MAX_FORM_BYTES))
+        return await show(page)
 
-    async def _open_queue(self, visit: Visit, name: str, right: Right | None) -> None:
-        visit.caller.require(right, name)
-        if (queue := await visit.engine.find_queue(name)) is None:
+    async def _open_queue(self, page: PageRequest, name: str, right: Right | None) -> None:
+        page.signed_in_key.require(right, name)
+        if (queue := await page.engine.find_queue(name)) is None:
             raise no_such_queue(name[:300])
-        tracks = await self.monitor.look({name: queue.stream}, _QUEUE_PATIENCE_SECONDS)
-        visit.found, visit.track = queue, tracks[name]
+        tracks = await self.monitor.look({name: queue.stream}, _COUNTS_TIMEOUT_SECONDS)
+        page.found, page.track = queue, tracks[name]
 
 
 def _refuse_other_sites(request: web.BaseRequest) -> None:
@@ -185,5 +185,5 @@ def _fields(encoded: str | bytes) -> MultiDict[str]:
         raise InvalidArgument("the request is not UTF-8, or has too many fields") from None
 
 
-def _error_page(visit: Visit, status: int, text: str) -> web.Response:
-    return visit.render("error", status, heading=HTTPStatus(status).phrase, text=text)
+def _error_page(page: PageRequest, status: int, text: str) -> web.Response:
+    return page.render("error", status, heading=HTTPStatus(status).phrase, text=text)

@@ -50,7 +50,7 @@ def age_of(summary: Summary, now: int) -> float:
 
 
 @dataclass(slots=True)
-class Track:
+class TrackedQueue:
     summary: Summary | None = None
     """None until the queue has been read."""
     failure: str | None = None
@@ -87,13 +87,13 @@ class Track:
 class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._tracks: dict[str, Track] = {}
+        self._tracks: dict[str, TrackedQueue] = {}
         self._loading = asyncio.Semaphore(_LOADED_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
         self._now = asyncio.get_running_loop().time
 
     def start(self) -> None:
-        self._tasks.add(asyncio.create_task(self._sample_for_ever()))
+        self._tasks.add(asyncio.create_task(self._sample_forever()))
 
     async def close(self) -> None:
         for task in list(self._tasks):
@@ -101,8 +101,10 @@ class Monitor:
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def look(self, streams: Mapping[str, int], patience: float) -> dict[str, Track]:
-        """Current counts by name. A queue that takes longer than `patience` goes on loading."""
+    async def look(
+        self, streams: Mapping[str, int], wait_seconds: float
+    ) -> dict[str, TrackedQueue]:
+        """Current counts by name. A queue that is not read in time loads in the background."""
         heads = await self._engine.heads(list(streams.values()))
         tracks = {name: self._watch(name) for name in streams}
         for name, track in tracks.items():
@@ -112,20 +114,20 @@ class Monitor:
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
         if readings := [track.reading for track in tracks.values() if track.reading]:
-            await asyncio.wait(readings, timeout=patience)
+            await asyncio.wait(readings, timeout=wait_seconds)
         return tracks
 
-    def _watch(self, name: str) -> Track:
+    def _watch(self, name: str) -> TrackedQueue:
         if name not in self._tracks and len(self._tracks) >= MAX_TRACKS:
             del self._tracks[min(self._tracks, key=lambda other: self._tracks[other].watched_at)]
-        track, now = self._tracks.setdefault(name, Track()), self._now()
+        track, now = self._tracks.setdefault(name, TrackedQueue()), self._now()
         if now - track.watched_at > _WATCHED_SECONDS:
-            # It may be about to catch up on what other servers did, which is no burst of traffic.
+            # Catching up on what other servers did must not show as a burst of traffic.
             track.totals.clear()
         track.watched_at = track.wanted_at = now
         return track
 
-    async def _read(self, name: str, track: Track, head: Head | None) -> None:
+    async def _read(self, name: str, track: TrackedQueue, head: Head | None) -> None:
         queue = self._engine.queue(name)
         try:
             if self._engine.is_loaded(name):
@@ -139,7 +141,7 @@ class Monitor:
         finally:
             track.reading = None
 
-    async def _sample_for_ever(self) -> None:
+    async def _sample_forever(self) -> None:
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
             try:
@@ -150,7 +152,9 @@ class Monitor:
     async def sample(self) -> None:
         tracks, now = self._tracks, self._engine.log_clock.now()
         untracked = (name for name in self._engine.loaded_names() if name not in tracks)
-        tracks.update({name: Track() for name in islice(untracked, MAX_TRACKS - len(tracks))})
+        tracks.update(
+            {name: TrackedQueue() for name in islice(untracked, MAX_TRACKS - len(tracks))}
+        )
         names = list(tracks)
         for start in range(0, len(names), _SAMPLED_AT_ONCE):
             some = [name for name in names[start : start + _SAMPLED_AT_ONCE] if name in tracks]

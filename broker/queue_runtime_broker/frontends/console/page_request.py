@@ -1,4 +1,4 @@
-"""The table of pages, and what each is handed."""
+"""The table of pages, and the request that each page is given."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -16,12 +16,12 @@ from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.console import formats, rendering
-from queue_runtime_broker.frontends.console.monitor import Monitor, Track
+from queue_runtime_broker.frontends.console.monitor import Monitor, TrackedQueue
 
 QUEUE = "/console/queues/{queue}"
 PAGE_ROWS = 25
 
-# An address can name only one of these, so no link can put words in the console's mouth.
+# A URL can only choose among these, so a crafted link cannot show text of its own.
 _NOTICES = {
     "created": "The queue is ready.",
     "saved": "The settings are saved.",
@@ -33,28 +33,28 @@ _NOTICES = {
 
 
 @dataclass(slots=True)
-class Visit:
+class PageRequest:
     context: Context
     monitor: Monitor
-    request: web.BaseRequest
+    http: web.BaseRequest
     key: Key | None = None
     query: MultiDict[str] = field(default_factory=MultiDict)
     form: MultiDict[str] = field(default_factory=MultiDict)
     found: QueueInfo | None = None
-    track: Track = field(default_factory=Track)
+    track: TrackedQueue = field(default_factory=TrackedQueue)
 
     @property
     def engine(self) -> Engine:
         return self.context.engine
 
     @property
-    def caller(self) -> Key:
+    def signed_in_key(self) -> Key:
         assert self.key is not None
         return self.key
 
     @property
     def actor(self) -> str:
-        return f"console:{self.caller.name}"
+        return f"console:{self.signed_in_key.name}"
 
     @property
     def provider(self) -> EmbeddedProvider:
@@ -78,17 +78,17 @@ class Visit:
         return self.track.summary
 
     def may(self, right: str) -> bool:
-        """On this page's queue, or with none on some queue."""
+        """Whether the key has the right on this page's queue, or on any if the page has none."""
         if self.found is None:
-            return Right(right) in self.caller.rights
-        return self.caller.allows(Right(right), self.found.name)
+            return Right(right) in self.signed_in_key.rights
+        return self.signed_in_key.allows(Right(right), self.found.name)
 
     def number(self, name: str, default: int = 0) -> int:
         return whole_number(name, self.query[name]) if name in self.query else default
 
     def render(self, template: str, status: int = 200, **values: Any) -> web.Response:
         shared = {
-            "visit": self,
+            "request": self,
             "queue": self.found,
             "now": self.engine.now(),
             "notice": self._notice(),
@@ -96,7 +96,7 @@ class Visit:
         }
         return rendering.html(template, shared | values, status)
 
-    def go_to(self, page: str = "", **query: object) -> web.Response:
+    def redirect_to(self, page: str = "", **query: object) -> web.Response:
         return rendering.redirect(rendering.queue_url(self.queue.name, page, **query))
 
     def _notice(self) -> str:
@@ -112,14 +112,16 @@ def whole_number(name: str, text: str) -> int:
     return int(text)
 
 
-Show = Callable[[Visit], Awaitable[web.Response]]
+PageHandler = Callable[[PageRequest], Awaitable[web.Response]]
 
-PAGES: dict[str, dict[str, tuple[Show, Right | None]]] = {}
+PAGES: dict[str, dict[str, tuple[PageHandler, Right | None]]] = {}
 """By path, and then by method. The right is needed on the path's queue."""
 
 
-def page(method: str, path: str, right: Right | None = None) -> Callable[[Show], Show]:
-    def register(show: Show) -> Show:
+def page(
+    method: str, path: str, right: Right | None = None
+) -> Callable[[PageHandler], PageHandler]:
+    def register(show: PageHandler) -> PageHandler:
         PAGES.setdefault(path, {})[method] = show, right
         return show
 

@@ -1,6 +1,7 @@
-"""Being signed in: a cookie that names a key and is signed with that key's secret.
+"""The sign-in cookie, which names an access key and is signed with that key's secret.
 
-So every server with the key accepts it, a restart signs nobody out, and a new secret signs out all.
+Every server that has the key accepts the cookie, also after a restart. Changing the secret signs
+out everybody who used the key.
 """
 
 import hmac
@@ -14,7 +15,7 @@ LIFETIME_SECONDS = 12 * 3600
 _MAX_REVOKED = 10_000
 
 
-class Tickets:
+class SessionCookies:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._revoked: dict[str, None] = {}
@@ -23,20 +24,20 @@ class Tickets:
         claim = f"{key.name}~{int(time.time()) + LIFETIME_SECONDS}~{secrets.token_hex(16)}"
         return f"{claim}~{_signature(key, claim)}"
 
-    def holder(self, ticket: str) -> Key | None:
+    def key_of(self, cookie: str) -> Key | None:
         if self._access.open:
             return ANYONE
-        claim, _, signature = ticket.rpartition("~")
+        claim, _, signature = cookie.rpartition("~")
         key = self._access.find(claim.partition("~")[0])
-        if not same_secret(signature, _signature(key or ANYONE, claim)) or ticket in self._revoked:
+        if not same_secret(signature, _signature(key or ANYONE, claim)) or cookie in self._revoked:
             return None
         expiry = claim.partition("~")[2].partition("~")[0]
         is_number = expiry.isascii() and expiry.isdigit() and len(expiry) < 20
         return key if is_number and int(expiry) > time.time() else None
 
-    def revoke(self, ticket: str) -> None:
-        """On this server, until it restarts."""
-        self._revoked[ticket] = None
+    def revoke(self, cookie: str) -> None:
+        """Refuse the cookie from now on. Only this server knows, and only until it restarts."""
+        self._revoked[cookie] = None
         if len(self._revoked) > _MAX_REVOKED:
             del self._revoked[next(iter(self._revoked))]
 

@@ -40,7 +40,7 @@ class Administration:
         self._started_at = context.engine.now()
 
     async def declare_queues(self) -> None:
-        """Create the configured queues, or bring them into line. All exist before any forwards."""
+        """Create or update the configured queues. Forwarding is set once all of them exist."""
         declared = self._section.queues
         # In name order, since `orders` can be created before `orders.fifo` but not after it.
         for name in sorted(declared, key=folded):
@@ -62,7 +62,7 @@ class Administration:
         except QueueExists as error:
             if await self._find(name) is None:
                 raise InvalidArgument(f"Service Bus queue {name!r}: {error}") from None
-            await self._declare(name, wanted)  # another server was starting too
+            await self._declare(name, wanted)  # Another server created it first.
         except (InvalidArgument, QueueNotFound) as error:
             raise InvalidArgument(f"Service Bus queue {name!r}: {error}") from None
 
@@ -138,7 +138,7 @@ class Administration:
     async def _authorize_forwarding(
         self, request: web.BaseRequest, claim: tokens.Claim, wanted: QueueDescription
     ) -> None:
-        """The caller must be able to manage the targets too, by its token or by a second one."""
+        """Require the manage right on each target, from the request's token or a second one."""
         for field, header in _FORWARDING.items():
             if path := path_of(getattr(wanted, field)):
                 proof = claim

@@ -14,7 +14,7 @@ from queue_runtime_broker.frontends.servicebus.description import QueueDescripti
 
 def _as_iso(value: object) -> str:
     seconds = documents.seconds_or_none(value)
-    return durations.spell(None if seconds is None else round(seconds * 1000))
+    return durations.format_iso(None if seconds is None else round(seconds * 1000))
 
 
 _Duration = Annotated[str, documents.read_by(_as_iso)]

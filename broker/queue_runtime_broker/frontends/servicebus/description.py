@@ -39,7 +39,7 @@ _NUMBER_RANGES = {
 
 
 class QueueDescription(Section, frozen=True, kw_only=True):
-    """With Azure's defaults, in the order of its XML, which .NET depends on."""
+    """The defaults are Azure's. The fields are in its XML's order, which .NET depends on."""
 
     least_window_ms: ClassVar[int] = 20 * _SECOND
 
@@ -63,8 +63,8 @@ class QueueDescription(Section, frozen=True, kw_only=True):
     """None leaves it as it is, or at the server's default."""
 
 
-class _Remembered(msgspec.Struct, omit_defaults=True):
-    """What only this protocol reads back. It is stored, so fields may be added but not changed."""
+class _AzureSettings(msgspec.Struct, omit_defaults=True):
+    """Settings that only this protocol reads. They are stored, so only add fields."""
 
     version: int
     duplicate_window_ms: int = 10 * _MINUTE
@@ -80,23 +80,23 @@ def azure_name(field: str) -> str:
 
 def describe(settings: Settings) -> QueueDescription:
     stored = settings.protocol_data.get(PROTOCOL)
-    kept = msgspec.json.decode(stored, type=_Remembered) if stored else _Remembered(1)
+    kept = msgspec.json.decode(stored, type=_AzureSettings) if stored else _AzureSettings(1)
     window_ms = settings.duplicate_window_ms or kept.duplicate_window_ms
     megabytes = -(-settings.max_bytes // limits.MIB) if settings.max_bytes else _UNLIMITED
     return QueueDescription(
-        lock_duration=durations.spell(settings.lock_ms),
+        lock_duration=durations.format_iso(settings.lock_ms),
         max_size_in_megabytes=min(megabytes, _UNLIMITED),
         requires_duplicate_detection=settings.duplicate_window_ms is not None,
         requires_session=settings.sessions,
-        default_message_time_to_live=durations.spell(settings.ttl_ms),
+        default_message_time_to_live=durations.format_iso(settings.ttl_ms),
         dead_lettering_on_message_expiration=settings.dead_letter_on_expiry,
-        duplicate_detection_history_time_window=durations.spell(window_ms),
+        duplicate_detection_history_time_window=durations.format_iso(window_ms),
         max_delivery_count=settings.max_delivery_count or _UNLIMITED,
         enable_batched_operations=kept.batched,
         status=_STATUSES[settings.send_enabled, settings.receive_enabled],
         forward_to=settings.forward_to or "",
         user_metadata=kept.metadata,
-        auto_delete_on_idle=durations.spell(settings.auto_delete_ms),
+        auto_delete_on_idle=durations.format_iso(settings.auto_delete_ms),
         enable_partitioning=kept.partitioned,
         forward_dead_lettered_messages_to=settings.forward_dead_letters_to or "",
         enable_express=kept.express,
@@ -118,7 +118,7 @@ def updated_settings(settings: Settings, wanted: QueueDescription) -> Settings:
 
 
 def _applied(settings: Settings, wanted: QueueDescription) -> Settings:
-    """SDKs send back every field that they read, so one that is as shown changes nothing.
+    """SDKs send back every field that they read, so an unchanged field is not applied.
 
     That keeps what another protocol set and Azure cannot express, such as a lock of an hour.
     """
@@ -148,15 +148,15 @@ def _applied(settings: Settings, wanted: QueueDescription) -> Settings:
         receive_enabled=wanted.status in ("Active", "SendDisabled"),
         forward_to=path_of(wanted.forward_to) or None,
         forward_dead_letters_to=path_of(wanted.forward_dead_lettered_messages_to) or None,
-        protocol_data={**settings.protocol_data, PROTOCOL: _remembered(wanted, window_ms or 0)},
+        protocol_data={**settings.protocol_data, PROTOCOL: _azure_settings(wanted, window_ms or 0)},
     )
 
 
-def _remembered(wanted: QueueDescription, window_ms: int) -> bytes:
+def _azure_settings(wanted: QueueDescription, window_ms: int) -> bytes:
     if len(wanted.user_metadata) > MAX_METADATA_LENGTH:
         raise InvalidArgument(f"UserMetadata may have {MAX_METADATA_LENGTH:,} characters")
     flags = wanted.enable_batched_operations, wanted.enable_partitioning, wanted.enable_express
-    return msgspec.json.encode(_Remembered(1, window_ms, *flags, wanted.user_metadata))
+    return msgspec.json.encode(_AzureSettings(1, window_ms, *flags, wanted.user_metadata))
 
 
 def _duration(field: str, wanted: QueueDescription, shown: QueueDescription) -> int | None:
@@ -167,9 +167,9 @@ def _duration(field: str, wanted: QueueDescription, shown: QueueDescription) -> 
     window = {"duplicate_detection_history_time_window": (wanted.least_window_ms, 7 * _DAY)}
     least, most = (_DURATION_RANGES | window)[field]
     if value is not None and value < least:
-        raise InvalidArgument(f"{name} must be at least {durations.spell(least)}")
+        raise InvalidArgument(f"{name} must be at least {durations.format_iso(least)}")
     if most is not None and (value is None or value > most):
-        raise InvalidArgument(f"{name} must be at most {durations.spell(most)}")
+        raise InvalidArgument(f"{name} must be at most {durations.format_iso(most)}")
     return value
 
 

@@ -15,7 +15,7 @@ def parse(name: str, text: str) -> int | None:
     return None if seconds > MAX_DURATION_SECONDS else round(seconds * 1000)
 
 
-def spell(milliseconds: int | None) -> str:
+def format_iso(milliseconds: int | None) -> str:
     if milliseconds is None:
         return NEVER
     days, rest = divmod(milliseconds, 86_400_000)

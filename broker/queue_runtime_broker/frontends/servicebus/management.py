@@ -126,7 +126,7 @@ class Management:
             max_bytes=_PEEK_BYTES,
         )
         found = [] if self._address.transfer else await self._queue.peek(command)
-        shown = [{"message": messages.encoded(one, peeked=True)} for one in found]
+        shown = [{"message": messages.encode_delivery(one, peeked=True)} for one in found]
         return {"messages": shown} if shown else None
 
     async def receive_deferred(self, given: Arguments) -> Result:
@@ -149,7 +149,7 @@ class Management:
             raise closed()  # The connection may close before the reply is sent.
         received = []
         for delivery in await self._queue.receive(command):
-            entry: dict[str, Any] = {"message": messages.encoded(delivery)}
+            entry: dict[str, Any] = {"message": messages.encode_delivery(delivery)}
             if delivery.token:
                 entry["lock-token"] = messages.lock_token(delivery.token)
             received.append(entry)

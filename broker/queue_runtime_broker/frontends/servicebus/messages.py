@@ -1,6 +1,6 @@
 """AMQP messages as the broker's content, and back.
 
-What every protocol understands goes in the content's own fields. Only the remainder is kept as
+What every protocol understands goes in the content's own fields. Only what is left is kept as
 protocol data, so that a plain message costs nothing extra and any message comes back unchanged.
 """
 
@@ -58,7 +58,7 @@ _SHARED_FIELDS = (
 )
 
 
-class _Remainder(NamedTuple):
+class _AmqpData(NamedTuple):
     """Stored as an AMQP list: add fields at the end, with defaults."""
 
     originals: dict[str, Any] | None = None
@@ -72,10 +72,10 @@ class _Remainder(NamedTuple):
     """None for data; "string" or "binary" for a value whose content is the body; else the name of
     the section, and the body is AMQP-encoded."""
     body_lengths: list[int] | None = None
-    """Of each section, unless there is just one."""
+    """The size of each body section, unless there is just one."""
 
 
-_NOTHING = _Remainder()
+_NOTHING = _AmqpData()
 
 
 def lock_token(token: bytes) -> UUID:
@@ -103,38 +103,38 @@ def new_message_from(encoded: bytes, now: int) -> NewMessage:
         ttl_ms=_ttl_ms(header, fields),
         scheduled_for=_scheduled_for(message),
     )
-    remainder = _Remainder(
+    amqp_data = _AmqpData(
         originals or None,
         _other_fields(fields),
-        _senders_own(message.annotations),
-        _senders_own(message.delivery_annotations),
+        _set_by_sender(message.annotations),
+        _set_by_sender(message.delivery_annotations),
         message.footer,
         header.durable,
         None if header.priority is None else int(header.priority),
         body_form,
         body_lengths,
     )
-    if remainder != _NOTHING:
-        content.protocol_data = {PROTOCOL: _packed(remainder)}
+    if amqp_data != _NOTHING:
+        content.protocol_data = {PROTOCOL: _packed(amqp_data)}
     return encode_content(content, size=len(encoded))
 
 
-def _packed(remainder: _Remainder) -> bytes:
-    fields = list(remainder)
+def _packed(amqp_data: _AmqpData) -> bytes:
+    fields = list(amqp_data)
     while fields[-1] is None:
         fields.pop()
     packed = encode(fields)
-    decode(packed)  # values nest deeper here, and none may be stored that cannot be read again
+    decode(packed)  # Values nest deeper here, so check that they can be read back.
     return _REMAINDER_VERSION + packed
 
 
-def _unpacked(content: Content) -> _Remainder:
+def _unpacked(content: Content) -> _AmqpData:
     stored = content.protocol_data.get(PROTOCOL)
     if stored is None:
         return _NOTHING
     if not stored.startswith(_REMAINDER_VERSION):
         raise StorageError("a message's AMQP data is in a format newer than this release")
-    return _Remainder(*decode(stored, 1)[0][: len(_NOTHING)])
+    return _AmqpData(*decode(stored, 1)[0][: len(_NOTHING)])
 
 
 def _flattened_body(message: AmqpMessage) -> tuple[bytes, str | None, list[int] | None]:
@@ -149,12 +149,14 @@ def _flattened_body(message: AmqpMessage) -> tuple[bytes, str | None, list[int] 
     return b"".join(sections), named, [len(section) for section in sections]
 
 
-def _restore_body(message: AmqpMessage, body: bytes, remainder: _Remainder) -> None:
-    form, lengths = remainder.body_form, remainder.body_lengths
+def _restore_body(message: AmqpMessage, body: bytes, amqp_data: _AmqpData) -> None:
+    form, lengths = amqp_data.body_form, amqp_data.body_lengths
     if form in ("string", "binary"):
         value = encode(body)
         if form == "string":
-            value = bytes((value[0] + 1,)) + value[1:]  # as sent, even if it was not UTF-8
+            value = (
+                bytes((value[0] + 1,)) + value[1:]
+            )  # Return the bytes as sent, even if they are not UTF-8.
         message.body_kind, message.body = Section.VALUE, [value]
         return
     message.body_kind = Section.DATA if form is None else Section[form]
@@ -179,36 +181,36 @@ def _scheduled_for(message: AmqpMessage) -> int:
 
 
 def _other_fields(fields: Properties) -> Properties | None:
-    """`fields`, less what the content's own fields give back."""
+    """`fields`, without the values that can be restored from the content's own fields."""
     for name, usual_type in _SHARED_FIELDS:
         if type(getattr(fields, name)) is usual_type:
             setattr(fields, name, None)
     return None if fields == _NO_PROPERTIES else fields
 
 
-def _senders_own(annotations: dict[Any, Any] | None) -> dict[Any, Any] | None:
+def _set_by_sender(annotations: dict[Any, Any] | None) -> dict[Any, Any] | None:
     if not annotations:
         return None
     return {key: value for key, value in annotations.items() if key not in _BROKERS_OWN} or None
 
 
-def encoded(delivery: Delivery, *, peeked: bool = False) -> bytes:
+def encode_delivery(delivery: Delivery, *, peeked: bool = False) -> bytes:
     content, entry = delivery.content, delivery.entry
-    remainder = _unpacked(content)
+    amqp_data = _unpacked(content)
     ttl = min(entry.ttl, _LONGEST_HEADER_TTL) or None
     count = _failed_deliveries(delivery, peeked)
     message = AmqpMessage(
-        Header(remainder.durable, remainder.priority, ttl, None, count),
-        remainder.delivery_annotations,
-        _annotations(delivery, remainder),
-        _fields(delivery, remainder),
-        _application_properties(delivery, remainder),
-        footer=remainder.footer,
+        Header(amqp_data.durable, amqp_data.priority, ttl, None, count),
+        amqp_data.delivery_annotations,
+        _annotations(delivery, amqp_data),
+        _fields(delivery, amqp_data),
+        _application_properties(delivery, amqp_data),
+        footer=amqp_data.footer,
     )
     if delivery.token:
         token = {_LOCK_TOKEN: lock_token(delivery.token)}
         message.delivery_annotations = (message.delivery_annotations or {}) | token
-    _restore_body(message, content.body, remainder)
+    _restore_body(message, content.body, amqp_data)
     return encode_message(message)
 
 
@@ -223,9 +225,9 @@ def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
     return min(max(0, entry.deliveries - includes_last), 2**31 - 1)
 
 
-def _annotations(delivery: Delivery, remainder: _Remainder) -> dict[Any, Any]:
+def _annotations(delivery: Delivery, amqp_data: _AmqpData) -> dict[Any, Any]:
     content, entry = delivery.content, delivery.entry
-    annotations = remainder.annotations or {}
+    annotations = amqp_data.annotations or {}
     annotations[_SEQUENCE] = entry.sequence
     annotations[_ENQUEUED_AT] = Timestamp(entry.enqueued_at)
     if entry.status in (SCHEDULED, DELAYED):
@@ -243,9 +245,9 @@ def _annotations(delivery: Delivery, remainder: _Remainder) -> dict[Any, Any]:
     return annotations
 
 
-def _fields(delivery: Delivery, remainder: _Remainder) -> Properties:
+def _fields(delivery: Delivery, amqp_data: _AmqpData) -> Properties:
     content, entry = delivery.content, delivery.entry
-    fields: Properties = typed(remainder.properties) or Properties()
+    fields: Properties = typed(amqp_data.properties) or Properties()
     content_type = None if content.content_type is None else Symbol(content.content_type)
     shared = content.message_id, content.correlation_id, content.subject, content.reply_to
     for (name, _), value in zip(
@@ -260,9 +262,9 @@ def _fields(delivery: Delivery, remainder: _Remainder) -> Properties:
     return fields
 
 
-def _application_properties(delivery: Delivery, remainder: _Remainder) -> dict[str, Any] | None:
+def _application_properties(delivery: Delivery, amqp_data: _AmqpData) -> dict[str, Any] | None:
     content = delivery.content
-    properties = values.joined_properties(content.properties, remainder.originals or {})
+    properties = values.joined_properties(content.properties, amqp_data.originals or {})
     reason, description = delivery.dead_letter_reason, delivery.dead_letter_description
     if content.origin and not delivery.entry.dead:
         reason, description = content.origin.reason, content.origin.description

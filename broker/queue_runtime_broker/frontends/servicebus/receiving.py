@@ -227,7 +227,7 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         if self._overtaken or self._pause():
             room = 0
         for delivery in deliveries[:room]:
-            link.send(delivery.token or os.urandom(16), messages.encoded(delivery))
+            link.send(delivery.token or os.urandom(16), messages.encode_delivery(delivery))
             if self._pacing is not None:
                 self._pacing.on_sent(delivery.token, self.transport.loop.time())
         self.transport.flush()

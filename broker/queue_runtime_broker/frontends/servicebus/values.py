@@ -40,7 +40,7 @@ def neutral(value: Any) -> PropertyValue:
 
 
 def split_properties(given: Mapping[Any, Any]) -> tuple[Properties, dict[str, Any]]:
-    """Neutral properties, and the originals of those whose AMQP type that loses."""
+    """The properties as every protocol reads them, and the originals of any that lost a type."""
     if len(given) > limits.MAX_PROPERTIES:
         raise InvalidArgument(f"{len(given):,} properties; the limit is {limits.MAX_PROPERTIES:,}")
     properties: Properties = {}

@@ -1,4 +1,4 @@
-"""Creates the queues that `[sqs.queues]` declares, or brings them into line with it."""
+"""Creates the queues that `[sqs.queues]` declares, or updates them to match it."""
 
 import json
 from collections.abc import Iterator
@@ -22,13 +22,13 @@ async def declare_queues(service: Service) -> None:
     # All exist before any is configured, so a dead-letter queue may come later in the file.
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for name, queue in sorted(declared.items()):
-        with _blaming(name):
+        with _errors_naming_queue(name):
             fifo = has_suffix(name)
             attributes.checked(_attributes(request, queue), fifo)
             kind = {"FifoQueue": "true"} if fifo else None
             await queues.create_queue(request, shapes.CreateQueue(queue_name=name, attributes=kind))
     for name, queue in declared.items():
-        with _blaming(name):
+        with _errors_naming_queue(name):
             if given := _attributes(request, queue):
                 change = shapes.SetQueueAttributes(queue_url=name, attributes=given)
                 await queues.set_queue_attributes(request, change)
@@ -37,7 +37,7 @@ async def declare_queues(service: Service) -> None:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _errors_naming_queue(name: str) -> Iterator[None]:
     try:
         yield
     except AwsError as error:

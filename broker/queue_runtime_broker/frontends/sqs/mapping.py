@@ -37,7 +37,7 @@ class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):
     """SQS's group, where it is not the session id."""
 
 
-class Shown(NamedTuple):
+class SqsMessage(NamedTuple):
     message_id: str
     body: str | LongText
     attributes: MessageAttributes
@@ -52,8 +52,8 @@ _FROM_ELSEWHERE = MessageData(1)
 _STAND_INS = {False: b"text", True: b"\0"}
 
 
-def stored(content: Content, data: MessageData, fifo: bool) -> Content:
-    """Complete the content of an SQS send: attributes become properties, an envelope opens."""
+def to_content(content: Content, data: MessageData, fifo: bool) -> Content:
+    """Complete the content of an SQS send: convert its attributes and unpack any envelope."""
     if data.attributes:
         _unpack(content, data, fifo)
     content.protocol_data = {PROTOCOL: _encode(data)}
@@ -120,12 +120,12 @@ def renamed(content: Content, message_id: str) -> Content:
     return replace(content, protocol_data=content.protocol_data | {PROTOCOL: _encode(data)})
 
 
-def shown(delivery: Delivery) -> Shown:
+def to_sqs(delivery: Delivery) -> SqsMessage:
     content = delivery.content
     data = _data_of(content)
     if data is None or delivery.changed_properties:
         return _packed(content, data or _FROM_ELSEWHERE)
-    return Shown(
+    return SqsMessage(
         data.message_id or content.message_id,
         _body_text(content.body, data.body_form),
         data.attributes or {},
@@ -134,7 +134,7 @@ def shown(delivery: Delivery) -> Shown:
     )
 
 
-def _packed(content: Content, data: MessageData) -> Shown:
+def _packed(content: Content, data: MessageData) -> SqsMessage:
     """A message from another protocol. What SQS cannot express goes into the envelope."""
     # Consumers often use a MessageId as the id of a batch entry, so it has to be fit for that.
     message_id = data.message_id or content.message_id
@@ -159,7 +159,7 @@ def _packed(content: Content, data: MessageData) -> Shown:
         )
         for name, value in plain.items()
     }
-    return Shown(message_id, long or body, attributes, group_id, data)
+    return SqsMessage(message_id, long or body, attributes, group_id, data)
 
 
 def _long_text(body: bytes) -> LongText | None:

@@ -51,7 +51,7 @@ async def start(mover: Mover, request: SqsRequest, params: shapes.StartMessageMo
         return with_data(settings, tasks=(task, *data_of(settings).tasks)[:_REMEMBERED])
 
     mover.ensure_running(source.name, await request.update(source, begin))
-    return {"TaskHandle": _handle_of(task, request.arn_prefix + source.shown)}
+    return {"TaskHandle": _handle_of(task, request.arn_prefix + source.sqs_name)}
 
 
 async def _destination(request: SqsRequest, source: Queue, arn: str | None) -> str | None:
@@ -100,9 +100,11 @@ async def list_tasks(request: SqsRequest, params: shapes.ListMessageMoveTasks) -
 def _described(request: SqsRequest, source: Queue, task: MoveTask) -> Reply:
     prefix, fifo = request.arn_prefix, source.settings.sessions
     fields = {
-        "TaskHandle": _handle_of(task, prefix + source.shown) if task.status == "RUNNING" else None,
+        "TaskHandle": _handle_of(task, prefix + source.sqs_name)
+        if task.status == "RUNNING"
+        else None,
         "Status": task.status,
-        "SourceArn": prefix + source.shown,
+        "SourceArn": prefix + source.sqs_name,
         "DestinationArn": task.destination and prefix + sqs_name(task.destination, fifo),
         "MaxNumberOfMessagesPerSecond": task.rate,
         "ApproximateNumberOfMessagesMoved": task.moved,

@@ -30,7 +30,7 @@ _SHAREABLE = frozenset(
 
 async def add_permission(request: SqsRequest, params: shapes.AddPermission) -> None:
     queue = await request.queue_at(params.queue_url, Right.MANAGE)
-    arn = request.arn_prefix + queue.shown
+    arn = request.arn_prefix + queue.sqs_name
     statement = _statement(params, arn)
 
     def add(settings: Settings) -> Settings:

@@ -216,7 +216,7 @@ def max_message_size(settings: Settings) -> int:
     return min(settings.max_message_bytes, MIB)
 
 
-def measured(summary: Summary) -> dict[str, str]:
+def statistics(summary: Summary) -> dict[str, str]:
     values = (
         summary.active,
         summary.locked + summary.deferred,

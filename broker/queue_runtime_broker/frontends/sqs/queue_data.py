@@ -26,14 +26,14 @@ class MoveTask(Struct, frozen=True, kw_only=True, omit_defaults=True):
     destination: str | None = None
     rate: int | None = None
     next_at: int = 0
-    """When it may move more. Stored, so that the rate holds however many servers run the task."""
+    """When it may move more. Storing this keeps the rate however many servers run the task."""
     failure: str | None = None
 
 
 class QueueData(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: Literal[1]
     attributes: dict[str, str] = field(default_factory=dict)
-    """Those that were set and have no equivalent among the broker's own settings."""
+    """Attributes that were set and have no equivalent among the broker's own settings."""
     tags: dict[str, str] = field(default_factory=dict)
     purged_at: int = 0
     held_until: int = 0

@@ -36,7 +36,7 @@ async def create_queue(request: SqsRequest, params: shapes.CreateQueue) -> Reply
             await request.engine.create_queue(name, settings, request.actor)
             return {"QueueUrl": request.url_of(name)}
         except QueueExists as error:
-            # Somebody else was first, or the name reaches a queue through another protocol.
+            # Another request was first, or the name reaches a queue through another protocol.
             if (existing := await directory.find(name, Dialect.SQS)) is None:
                 raise errors.queue_exists(str(error)) from None
     request.key.require(Right.MANAGE, existing.name)
@@ -58,7 +58,7 @@ def _check_same(existing: Settings, wanted: Settings, given: Iterable[str]) -> N
 async def _dead_letter_target(
     request: SqsRequest, source: str, fifo: bool, given: Mapping[str, str]
 ) -> str | None:
-    """The broker's name for the queue that a new `RedrivePolicy` names, if that may serve."""
+    """The broker's name for the queue that a new `RedrivePolicy` names, if it is allowed."""
     policy = given.get("RedrivePolicy")
     if not policy:
         return None
@@ -75,7 +75,7 @@ async def _dead_letter_target(
         raise refusal("Dead letter target does not exist.") from None
     if target.settings.sessions != fifo:
         raise refusal("Dead-letter queue must be same type of queue as the source.")
-    if target.shown == source:
+    if target.sqs_name == source:
         raise refusal("A queue cannot be its own dead-letter queue.")
     if not attributes.accepts_dead_letters(target.settings, source):
         raise refusal("The dead-letter queue's RedriveAllowPolicy does not allow this source.")
@@ -87,7 +87,7 @@ async def get_queue_url(request: SqsRequest, params: shapes.GetQueueUrl) -> Repl
         raise missing_parameter("QueueName")
     queue = await request.queue_named(params.queue_name, None)
     await queue.handle.run(Describe())  # Another server may have just deleted it.
-    return {"QueueUrl": request.url_of(queue.shown)}
+    return {"QueueUrl": request.url_of(queue.sqs_name)}
 
 
 async def get_queue_attributes(request: SqsRequest, params: shapes.GetQueueAttributes) -> Reply:
@@ -98,8 +98,8 @@ async def get_queue_attributes(request: SqsRequest, params: shapes.GetQueueAttri
             raise errors.unknown_attribute(name)
     summary, prefix = await queue.handle.run(Describe()), request.arn_prefix
     known = {
-        "QueueArn": prefix + queue.shown,
-        **attributes.measured(summary),
+        "QueueArn": prefix + queue.sqs_name,
+        **attributes.statistics(summary),
         **attributes.configured(summary.settings, prefix),
     }
     chosen = {name: value for name, value in known.items() if name in wanted or "All" in wanted}
@@ -112,7 +112,7 @@ async def set_queue_attributes(request: SqsRequest, params: shapes.SetQueueAttri
         raise missing_parameter("Attribute.Name")
     fifo = queue.settings.sessions
     given = attributes.checked(params.attributes, fifo)
-    target = await _dead_letter_target(request, queue.shown, fifo, given)
+    target = await _dead_letter_target(request, queue.sqs_name, fifo, given)
     some_delayed = fifo and (await queue.handle.run(Describe())).scheduled
     now = request.engine.log_clock.now()
 
@@ -172,14 +172,14 @@ async def purge_queue(request: SqsRequest, params: shapes.OnQueue) -> None:
     queue = await request.queue_at(params.queue_url, Right.MANAGE)
     cooldown, now = request.service.section.purge_cooldown, request.engine.log_clock.now()
 
-    def claim_turn(settings: Settings) -> Settings:
+    def record_purge(settings: Settings) -> Settings:
         if now < data_of(settings).purged_at + milliseconds(cooldown):
-            rule = f"Only one PurgeQueue operation on {queue.shown} is allowed"
+            rule = f"Only one PurgeQueue operation on {queue.sqs_name} is allowed"
             raise errors.legacy("PurgeQueueInProgress", f"{rule} every {cooldown:g} seconds.", 403)
         return with_data(settings, purged_at=now)
 
     if cooldown:
-        await request.update(queue, claim_turn)
+        await request.update(queue, record_purge)
     await queue.handle.purge()
     if queue.settings.sessions:
         await queue.handle.run(ResetDuplicates())
@@ -194,8 +194,8 @@ async def delete_queue(request: SqsRequest, params: shapes.OnQueue) -> None:
         waiting, now = request.service.deleted_until, request.engine.log_clock.now()
         for name in list(takewhile(lambda name: waiting[name] <= now, waiting)):
             del waiting[name]
-        waiting.pop(queue.shown, None)
-        waiting[queue.shown] = now + milliseconds(cooldown)
+        waiting.pop(queue.sqs_name, None)
+        waiting[queue.sqs_name] = now + milliseconds(cooldown)
 
 
 def _check_not_deleted_recently(request: SqsRequest, name: str) -> None:

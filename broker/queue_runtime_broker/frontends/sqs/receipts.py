@@ -19,13 +19,13 @@ class Receipt(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1_024)
-def _mark(queue: str) -> int:
-    # Only to name the mistake of using another queue's handle; the token is what is secret.
+def _queue_checksum(queue: str) -> int:
+    # This only detects a handle that is used on the wrong queue. The token is the secret.
     return zlib.crc32(queue.encode())
 
 
 def handle_of(queue: str, token: bytes, received_at: int) -> str:
-    return _LAYOUT.pack(_VERSION, _mark(queue), received_at, token).hex()
+    return _LAYOUT.pack(_VERSION, _queue_checksum(queue), received_at, token).hex()
 
 
 def read(queue: str, handle: str) -> Receipt:
@@ -36,6 +36,6 @@ def read(queue: str, handle: str) -> Receipt:
     if version != _VERSION:
         message = f'The input receipt handle "{echo(handle)}" is not a valid receipt handle.'
         raise AwsError("ReceiptHandleIsInvalid", message)
-    if mark != _mark(queue):
+    if mark != _queue_checksum(queue):
         raise AwsError("ReceiptHandleIsInvalid", "The receipt handle belongs to another queue.")
     return Receipt(token, received_at)

@@ -25,17 +25,19 @@ async def receive_message(request: SqsRequest, params: shapes.ReceiveMessage) ->
     if not deliveries:
         return {}
     bodies = [delivery.content.body for delivery in deliveries]
-    shown = await off_loop_if_long(bodies, lambda: list(map(_shown_with_md5, deliveries)))
-    pairs = zip(deliveries, shown, strict=True)
-    return {"Messages": [_message(request, queue, params, got, *body) for got, body in pairs]}
+    view = await off_loop_if_long(bodies, lambda: list(map(_to_sqs_with_md5, deliveries)))
+    pairs = zip(deliveries, view, strict=True)
+    return {
+        "Messages": [_message(request, queue, params, delivery, *body) for delivery, body in pairs]
+    }
 
 
-def _shown_with_md5(delivery: Delivery) -> tuple[mapping.Shown, str]:
-    shown = mapping.shown(delivery)
+def _to_sqs_with_md5(delivery: Delivery) -> tuple[mapping.SqsMessage, str]:
+    view = mapping.to_sqs(delivery)
     digest = hashlib.md5(usedforsecurity=False)
-    for part in shown.body.slices() if isinstance(shown.body, LongText) else [shown.body]:
+    for part in view.body.slices() if isinstance(view.body, LongText) else [view.body]:
         digest.update(part.encode())
-    return shown, digest.hexdigest()
+    return view, digest.hexdigest()
 
 
 def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
@@ -60,54 +62,54 @@ def _message(
     request: SqsRequest,
     queue: Queue,
     params: shapes.ReceiveMessage,
-    got: Delivery,
-    shown: mapping.Shown,
+    delivery: Delivery,
+    view: mapping.SqsMessage,
     md5: str,
 ) -> Reply:
     received_at = request.engine.log_clock.now()
     if params.receive_request_attempt_id is not None:
         # A repeat must return the same handle, and only a first delivery's time is recorded.
-        first = got.entry.first_received_at + request.engine.log_clock.skew()
-        received_at = first if got.entry.deliveries == 1 else 0
+        first = delivery.entry.first_received_at + request.engine.log_clock.skew()
+        received_at = first if delivery.entry.deliveries == 1 else 0
     message: Reply = {
-        "MessageId": shown.message_id,
-        "ReceiptHandle": receipts.handle_of(queue.name, got.token, received_at),
+        "MessageId": view.message_id,
+        "ReceiptHandle": receipts.handle_of(queue.name, delivery.token, received_at),
         "MD5OfBody": md5,
-        "Body": shown.body,
+        "Body": view.body,
     }
     if params.attribute_names or params.message_system_attribute_names:
         wanted = {*(params.attribute_names or ()), *(params.message_system_attribute_names or ())}
         system = {
             name: value
-            for name, value in _system_attributes(request, queue, got, shown).items()
+            for name, value in _system_attributes(request, queue, delivery, view).items()
             if value and (name in wanted or "All" in wanted)
         }
         if system:
             message["Attributes"] = system
-    if chosen := attributes.selected(shown.attributes, params.message_attribute_names or ()):
+    if chosen := attributes.selected(view.attributes, params.message_attribute_names or ()):
         message["MD5OfMessageAttributes"] = attributes.digest(chosen)
         message["MessageAttributes"] = chosen
     return message
 
 
 def _system_attributes(
-    request: SqsRequest, queue: Queue, delivery: Delivery, shown: mapping.Shown
+    request: SqsRequest, queue: Queue, delivery: Delivery, view: mapping.SqsMessage
 ) -> dict[str, str | None]:
     entry, content, fifo = delivery.entry, delivery.content, queue.settings.sessions
     source = mapping.dead_letter_source(content)
     # A dead letter starts afresh in a FIFO queue, and keeps its age in a standard one.
     afresh = fifo and source is not None
     system = {
-        "SenderId": shown.data.sender or request.service.section.account_id,
+        "SenderId": view.data.sender or request.service.section.account_id,
         "SentTimestamp": str((not afresh and content.sent_at) or entry.enqueued_at),
         "ApproximateReceiveCount": str(entry.deliveries),
         "ApproximateFirstReceiveTimestamp": str(entry.first_received_at),
-        "MessageGroupId": shown.group_id,
-        attributes.TRACE_HEADER: shown.data.trace_header,
+        "MessageGroupId": view.group_id,
+        attributes.TRACE_HEADER: view.data.trace_header,
     }
     if fifo:
-        given = None if afresh else shown.data.deduplication_id
-        system["MessageDeduplicationId"] = given or shown.message_id
+        given = None if afresh else view.data.deduplication_id
+        system["MessageDeduplicationId"] = given or view.message_id
         system["SequenceNumber"] = sequence_number(entry.sequence)
     if source is not None:
         system["DeadLetterQueueSourceArn"] = request.arn_prefix + sqs_name(source, fifo)

@@ -98,7 +98,7 @@ def _prepared(
     now = request.engine.now()
     content = Content(body, message_id, now, message.message_group_id)
     new_message = encode_content(
-        mapping.stored(content, data, fifo),
+        mapping.to_content(content, data, fifo),
         size=size,
         delay_ms=_delay(queue, message.delay_seconds) * 1000,
         keys=keys,

@@ -1,4 +1,4 @@
-"""What the actions share: the front end's long-lived parts, and one request's view of them."""
+"""What every action is given: the request, and the state that outlives requests."""
 
 from dataclasses import dataclass, field
 
@@ -39,7 +39,7 @@ class Queue:
         return self.handle.name
 
     @property
-    def shown(self) -> str:
+    def sqs_name(self) -> str:
         """The name that SQS clients see."""
         return sqs_name(self.handle.name, self.settings.sessions)
 
@@ -82,14 +82,14 @@ class SqsRequest:
     async def update(self, queue: Queue, change: Change) -> Settings:
         return (await self.engine.update_queue(queue.name, change, self.actor)).settings
 
-    def url_of(self, shown: str) -> str:
+    def url_of(self, name: str) -> str:
         context = self.service.context
         base = (
             context.base_url(self.http_request)
             if self.http_request is not None
             else context.endpoint.url
         )
-        return names.url(base, self.service.section.account_id, shown)
+        return names.url(base, self.service.section.account_id, name)
 
     @property
     def arn_prefix(self) -> str:

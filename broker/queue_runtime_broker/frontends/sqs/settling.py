@@ -27,7 +27,7 @@ async def delete_message(request: SqsRequest, params: shapes.DeleteMessage) -> N
 async def delete_message_batch(request: SqsRequest, batch: shapes.DeleteMessageBatch) -> Reply:
     queue = await request.queue_at(batch.queue_url, Right.LISTEN)
     entries = batches.checked("DeleteMessageBatch", batch.entries)
-    # Nearly always every handle is good, and one command does.
+    # Usually every handle is valid, so try them all in one command.
     with suppress(AwsError, LockLost):
         tokens = [receipts.read(queue.name, entry.receipt_handle).token for entry in entries]
         await queue.handle.run(Settle(tokens, Action.COMPLETE, late=True))

@@ -21,7 +21,7 @@ async def tag_queue(request: SqsRequest, params: shapes.TagQueue) -> None:
     queue = await request.queue_at(params.queue_url, Right.MANAGE)
     if not (tags := params.tags):
         raise missing_parameter("Tags")
-    await request.update(queue, lambda settings: added(settings, queue.shown, tags))
+    await request.update(queue, lambda settings: added(settings, queue.sqs_name, tags))
 
 
 async def untag_queue(request: SqsRequest, params: shapes.UntagQueue) -> None:

@@ -153,15 +153,15 @@ def test_signing_in_and_out(server):
     assert visitor.get("/").status == 401
 
 
-def test_a_ticket_holds_only_unaltered_in_time_and_under_the_same_secret(monkeypatch):
-    ticket = session_cookie.Tickets(Access(KEYS)).issue(SENDER)
-    elsewhere = session_cookie.Tickets(Access(KEYS))
-    assert elsewhere.holder(ticket) is SENDER
-    assert elsewhere.holder(ticket.replace("sender", "admin")) is None
-    assert session_cookie.Tickets(Access([Key("sender", "changed")])).holder(ticket) is None
+def test_a_cookie_holds_only_unaltered_in_time_and_under_the_same_secret(monkeypatch):
+    cookie = session_cookie.SessionCookies(Access(KEYS)).issue(SENDER)
+    elsewhere = session_cookie.SessionCookies(Access(KEYS))
+    assert elsewhere.key_of(cookie) is SENDER
+    assert elsewhere.key_of(cookie.replace("sender", "admin")) is None
+    assert session_cookie.SessionCookies(Access([Key("sender", "changed")])).key_of(cookie) is None
     later = time.time() + session_cookie.LIFETIME_SECONDS + 1
     monkeypatch.setattr(session_cookie.time, "time", lambda: later)
-    assert elsewhere.holder(ticket) is None
+    assert elsewhere.key_of(cookie) is None
 
 
 def test_without_keys_it_is_open_unless_it_is_turned_off():

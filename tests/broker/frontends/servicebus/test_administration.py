@@ -229,7 +229,7 @@ def test_a_bad_url_gets_well_formed_xml(server, path):
     "text", ["PT0S", "PT0.001S", "PT59.999S", "P1D", "P400DT1H2M3.5S", durations.NEVER]
 )
 def test_durations_survive_a_round_trip(text):
-    assert durations.spell(durations.parse("it", text)) == text
+    assert durations.format_iso(durations.parse("it", text)) == text
 
 
 def emulator_config(tmp_path, queues):
@@ -247,7 +247,7 @@ def test_the_emulators_config_declares_queues(tmp_path, caplog):
     declared = {name: msgspec.to_builtins(queue) for name, queue in section.queues.items()}
     database = f"sqlite:///{tmp_path / 'queues.db'}"
     for lock_ms in (20_000, 40_000):
-        declared["queue.1"]["lock_duration"] = durations.spell(lock_ms)
+        declared["queue.1"]["lock_duration"] = durations.format_iso(lock_ms)
         with ServerThread(database=database, config={"servicebus": {"queues": declared}}) as server:
             settings = summary(server, "queue.1").settings
         assert (settings.lock_ms, settings.forward_dead_letters_to) == (lock_ms, "last")

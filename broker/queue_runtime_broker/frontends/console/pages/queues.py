@@ -16,15 +16,15 @@ from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import charts
-from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, Visit, page
+from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, PageRequest, page
 from queue_runtime_broker.frontends.console.rendering import PREFIX, attachment, queue_url, redirect
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.reading import latest_events
 from queue_runtime_broker.quantities import format_duration, format_size
 
-QUEUES_A_PAGE = 50
+QUEUES_PER_PAGE = 50
 
-_PATIENCE_SECONDS = 1
+_COUNTS_TIMEOUT_SECONDS = 1
 _RECENT_EVENTS = 10
 _SHOWN_STATE_BYTES = 4096
 _TYPED: dict[str, Callable[[Any], str]] = {
@@ -41,59 +41,63 @@ _SWITCHES = ("sessions", "dead_letter_on_expiry")
 
 
 @page("GET", "/")
-async def overview(visit: Visit) -> web.Response:
-    search, start = visit.query.get("q", "").strip().lower(), visit.number("start")
-    streams = await visit.engine.stream_ids()
-    names = [name for name in streams if search in name.lower() and visit.caller.covers(name)]
-    shown = {name: streams[name] for name in names[start : start + QUEUES_A_PAGE]}
-    tracks = await visit.monitor.look(shown, _PATIENCE_SECONDS)
-    return visit.render(
+async def overview(request: PageRequest) -> web.Response:
+    search, start = request.query.get("q", "").strip().lower(), request.number("start")
+    streams = await request.engine.stream_ids()
+    names = [
+        name for name in streams if search in name.lower() and request.signed_in_key.covers(name)
+    ]
+    shown = {name: streams[name] for name in names[start : start + QUEUES_PER_PAGE]}
+    tracks = await request.monitor.look(shown, _COUNTS_TIMEOUT_SECONDS)
+    return request.render(
         "overview",
         tracks=tracks,
         charts=charts.charts_of(charts.combined(track.samples for track in tracks.values())),
         total=len(names),
         start=start,
-        step=QUEUES_A_PAGE,
+        step=QUEUES_PER_PAGE,
         search=search,
     )
 
 
 @page("GET", QUEUE)
-async def queue(visit: Visit) -> web.Response:
+async def queue(request: PageRequest) -> web.Response:
     events = None
-    if visit.may("listen"):
-        log = await QueueLog.of(visit.engine, visit.queue.name)
+    if request.may("listen"):
+        log = await QueueLog.of(request.engine, request.queue.name)
         events = await latest_events(log, _RECENT_EVENTS)
-    return visit.render("queue", charts=charts.charts_of(list(visit.track.samples)), events=events)
+    return request.render(
+        "queue", charts=charts.charts_of(list(request.track.samples)), events=events
+    )
 
 
 @page("GET", f"{QUEUE}/sessions", Right.LISTEN)
-async def sessions(visit: Visit) -> web.Response:
-    found = await visit.handle.run(ListSessions(PAGE_ROWS + 1, visit.query.get("after")))
+async def sessions(request: PageRequest) -> web.Response:
+    found = await request.handle.run(ListSessions(PAGE_ROWS + 1, request.query.get("after")))
     small = [
         s.session_id for s in found[:PAGE_ROWS] if 0 < (s.state_size or 0) <= _SHOWN_STATE_BYTES
     ]
-    read = await asyncio.gather(*map(visit.handle.session_state, small))
+    read = await asyncio.gather(*map(request.handle.session_state, small))
     states = dict(zip(small, read, strict=True))
     after = found[PAGE_ROWS - 1].session_id if len(found) > PAGE_ROWS else None
-    return visit.render("sessions", sessions=found[:PAGE_ROWS], states=states, after=after)
+    return request.render("sessions", sessions=found[:PAGE_ROWS], states=states, after=after)
 
 
 @page("GET", f"{QUEUE}/state", Right.LISTEN)
-async def session_state(visit: Visit) -> web.Response:
-    if (state := await visit.handle.session_state(visit.query.get("session", ""))) is None:
+async def session_state(request: PageRequest) -> web.Response:
+    if (state := await request.handle.session_state(request.query.get("session", ""))) is None:
         raise MessageNotFound("that session has no state")
     return attachment("session-state.bin", state)
 
 
 @page("GET", f"{PREFIX}/connect")
-async def connect(visit: Visit) -> web.Response:
-    context = visit.context
-    address = urlsplit(context.base_url(visit.request))
+async def connect(request: PageRequest) -> web.Response:
+    context = request.context
+    address = urlsplit(context.base_url(request.http))
     tls = address.scheme == "https" or context.endpoint.tls
-    name = checked_queue_name(visit.query.get("queue", "orders"))
-    found = await visit.engine.find_queue(name) if visit.caller.covers(name) else None
-    return visit.render(
+    name = checked_queue_name(request.query.get("queue", "orders"))
+    found = await request.engine.find_queue(name) if request.signed_in_key.covers(name) else None
+    return request.render(
         "connect",
         scheme="https" if tls else "http",
         authority=address.netloc,
@@ -110,8 +114,8 @@ def _as_typed(definition: QueueDefinition) -> dict[str, str]:
     return typed | {name: "on" if values[name] else "" for name in _SWITCHES}
 
 
-def _submitted(visit: Visit) -> dict[str, str]:
-    return {name: visit.form.get(name, "").strip() for name in (*_TYPED, *_SWITCHES)}
+def _submitted(request: PageRequest) -> dict[str, str]:
+    return {name: request.form.get(name, "").strip() for name in (*_TYPED, *_SWITCHES)}
 
 
 def _settings_from(typed: dict[str, str]) -> documents.QueueSettings:
@@ -124,44 +128,48 @@ def _settings_from(typed: dict[str, str]) -> documents.QueueSettings:
 
 
 @page("GET", f"{PREFIX}/new")
-async def new_queue(visit: Visit) -> web.Response:
-    if not visit.may("manage"):
-        raise Forbidden(f"key {visit.caller.name!r} lacks the manage right")
-    return visit.render("settings", name="", values=_as_typed(QueueDefinition("new")), was={})
+async def new_queue(request: PageRequest) -> web.Response:
+    if not request.may("manage"):
+        raise Forbidden(f"key {request.signed_in_key.name!r} lacks the manage right")
+    return request.render("settings", name="", values=_as_typed(QueueDefinition("new")), was={})
 
 
 @page("POST", f"{PREFIX}/new")
-async def create_queue(visit: Visit) -> web.Response:
-    name, values = visit.form.get("name", "").strip(), _submitted(visit)
+async def create_queue(request: PageRequest) -> web.Response:
+    name, values = request.form.get("name", "").strip(), _submitted(request)
     try:
-        visit.caller.require(Right.MANAGE, name)
+        request.signed_in_key.require(Right.MANAGE, name)
         definition = _settings_from(values).applied_to(QueueDefinition(name))
-        await visit.engine.create_queue(name, Settings().with_definition(definition), visit.actor)
+        await request.engine.create_queue(
+            name, Settings().with_definition(definition), request.actor
+        )
     except (InvalidArgument, QueueExists, Forbidden) as error:
         status = status_of(error)
-        return visit.render("settings", status, name=name, values=values, was={}, error=str(error))
+        return request.render(
+            "settings", status, name=name, values=values, was={}, error=str(error)
+        )
     return redirect(queue_url(name, done="created"))
 
 
 @page("GET", f"{QUEUE}/settings")
-async def settings(visit: Visit) -> web.Response:
-    values = _as_typed(visit.queue.settings.definition(visit.queue.name))
-    return visit.render("settings", values=values, was=values)
+async def settings(request: PageRequest) -> web.Response:
+    values = _as_typed(request.queue.settings.definition(request.queue.name))
+    return request.render("settings", values=values, was=values)
 
 
 @page("POST", f"{QUEUE}/settings", Right.MANAGE)
-async def update_queue(visit: Visit) -> web.Response:
+async def update_queue(request: PageRequest) -> web.Response:
     """Only what was edited is written, so a form left open undoes nobody else's change."""
-    name, values = visit.queue.name, _submitted(visit)
-    was = {setting: visit.form.get(f"was_{setting}", "") for setting in values}
+    name, values = request.queue.name, _submitted(request)
+    was = {setting: request.form.get(f"was_{setting}", "") for setting in values}
     values["sessions"] = was["sessions"]
     try:
         edits = _settings_from({s: text for s, text in values.items() if text != was[s]})
-        await visit.engine.update_queue(
+        await request.engine.update_queue(
             name,
             lambda old: old.with_definition(edits.applied_to(old.definition(name))),
-            visit.actor,
+            request.actor,
         )
     except InvalidArgument as error:
-        return visit.render("settings", 400, values=values, was=was, error=str(error))
-    return visit.go_to("settings", done="saved")
+        return request.render("settings", 400, values=values, was=was, error=str(error))
+    return request.redirect_to("settings", done="saved")

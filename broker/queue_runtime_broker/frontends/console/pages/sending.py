@@ -13,7 +13,7 @@ from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.statuses import status_of
-from queue_runtime_broker.frontends.console.page_request import QUEUE, Visit, page
+from queue_runtime_broker.frontends.console.page_request import QUEUE, PageRequest, page
 from queue_runtime_broker.quantities import parse_duration
 
 _LABELS = ("message_id", "session_id", "correlation_id", "content_type", "subject")
@@ -21,27 +21,27 @@ _FIELDS = ("body", *_LABELS, "properties", "delay", "ttl")
 
 
 @page("GET", f"{QUEUE}/send", Right.SEND)
-async def form(visit: Visit) -> web.Response:
-    return visit.render("send", values=dict.fromkeys(_FIELDS, ""), once=secrets.token_hex(16))
+async def form(request: PageRequest) -> web.Response:
+    return request.render("send", values=dict.fromkeys(_FIELDS, ""), once=secrets.token_hex(16))
 
 
 @page("POST", f"{QUEUE}/send", Right.SEND)
-async def send(visit: Visit) -> web.Response:
-    values = {name: visit.form.get(name, "") for name in _FIELDS}
-    once = visit.form.get("once") or secrets.token_hex(16)
+async def send(request: PageRequest) -> web.Response:
+    values = {name: request.form.get(name, "") for name in _FIELDS}
+    once = request.form.get("once") or secrets.token_hex(16)
     try:
-        request = _request(once, values)
-        message = _message(values, request.slot)
-        (result,) = await visit.provider.send(visit.queue.name, [message], request)
+        request_id = _request_id(once, values)
+        message = _message(values, request_id.slot)
+        (result,) = await request.provider.send(request.queue.name, [message], request_id)
     except QueueError as error:
-        return visit.render("send", status_of(error), values=values, once=once, error=str(error))
+        return request.render("send", status_of(error), values=values, once=once, error=str(error))
     done = "duplicate" if result.duplicate else "sent"
-    if not visit.may("listen"):
-        return visit.go_to("send", done=done)
-    return visit.go_to("message", sequence=result.sequence_number, done=done)
+    if not request.may("listen"):
+        return request.redirect_to("send", done=done)
+    return request.redirect_to("message", sequence=result.sequence_number, done=done)
 
 
-def _request(once: str, values: dict[str, str]) -> Request:
+def _request_id(once: str, values: dict[str, str]) -> Request:
     """A double click sends one message. Going back and editing the form sends another."""
     return Request(hashlib.sha256(json.dumps([once, values]).encode()).hexdigest()[:32], 0)
 
