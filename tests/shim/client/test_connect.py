@@ -130,4 +130,8 @@ def test_the_pytest_plugin_imports_none_of_the_client():
     program = "import sys, queue_runtime._testing.pytest_plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     ours = {name for name in loaded if name.startswith("queue_runtime")}
-    assert ours == {"queue_runtime", "queue_runtime._testing.pytest_plugin"}
+    assert ours == {
+        "queue_runtime",
+        "queue_runtime._testing",
+        "queue_runtime._testing.pytest_plugin",
+    }
