@@ -1,4 +1,4 @@
-"""`connect`, the way in."""
+"""`connect`, which opens a client."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ async def open_client(
     crypto: CryptoConfig | Literal[False] | None = None,
     **options: Any,
 ) -> Client:
-    """`connect`, and a clock for tests to inject."""
+    """Like `connect`, but tests can also pass a clock."""
     from queue_runtime.telemetry import prometheus
 
     prometheus.register()

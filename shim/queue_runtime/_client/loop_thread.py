@@ -16,7 +16,7 @@ T = TypeVar("T")
 _inherited: list[object] = []
 
 
-class _Background:
+class _LoopThread:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
@@ -45,14 +45,14 @@ class _Background:
                     greenlets.keep_loops_to_their_greenlets()
                 loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
-                    target=_run_for_ever, args=[loop], name="queue-runtime", daemon=True
+                    target=_run_forever, args=[loop], name="queue-runtime", daemon=True
                 )
                 self._thread.start()
                 self._loop = loop
             return self._loop
 
 
-def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
     process = os.getpid()
     while os.getpid() == process:
         try:
@@ -63,11 +63,11 @@ def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
     threading.Event().wait()
 
 
-_background = _Background()
-submit = _background.submit
+_loop_thread = _LoopThread()
+submit = _loop_thread.submit
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_background.forget_inherited_loop)
+    os.register_at_fork(after_in_child=_loop_thread.forget_inherited_loop)
 
 
 def wait_for(call: Coroutine[Any, Any, T]) -> T:

@@ -104,12 +104,14 @@ def resolve(
     }
     found = _from_environment() | in_query | {k: v for k, v in given.items() if v is not None}
     operation_timeout = _timeout("timeout", found.get("timeout", 30))
-    opening = _timeout("connect_timeout", found.get("connect_timeout", min(10, operation_timeout)))
+    connect_seconds = _timeout(
+        "connect_timeout", found.get("connect_timeout", min(10, operation_timeout))
+    )
     if scheme in _POSTGRES_SCHEMES:
         if tls is not None or in_query.keys() & {"ca_file", "verify_tls"}:
             raise InvalidArgument("for PostgreSQL, set TLS by sslmode and sslrootcert in the URL")
         if found.keys() & {"timeout", "connect_timeout"}:
-            url += f"{'&' if '?' in url else '?'}connect_timeout={math.ceil(opening)}"
+            url += f"{'&' if '?' in url else '?'}connect_timeout={math.ceil(connect_seconds)}"
     return Options(
         url=url,
         deadline=operation_timeout if scheme in _DATABASE_SCHEMES and "timeout" in found else None,
@@ -119,7 +121,7 @@ def resolve(
         retry=_retry(retry, found),
         circuit_breaker=_breaker(circuit_breaker, found),
         provider=ProviderOptions(
-            connect_timeout=opening,
+            connect_timeout=connect_seconds,
             operation_timeout=operation_timeout,
             credential=credential,
             clock=clock,
@@ -150,7 +152,7 @@ def _url_or_default(url: object) -> str:
 
 
 def _take_query(url: str) -> tuple[str, dict[str, Any]]:
-    """Split off the client's parameters, and leave the others spelled as they were."""
+    """Split off the client's parameters, and leave the others exactly as written."""
     base, _, query = url.partition("?")
     taken, kept = {}, []
     for parameter in query.split("&"):

@@ -1,4 +1,4 @@
-"""What the broker's log can tell, and the calls by which a provider with `history` tells it."""
+"""History queries and their results, and the methods of a provider that supports `history`."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
@@ -65,7 +65,11 @@ class HistoryQuery:
 
 @dataclass(frozen=True, slots=True)
 class ReplayQuery:
-    """Without a cursor it only fixes which messages are meant, so every step can be retried."""
+    """One step of a replay.
+
+    The first step has no cursor and sends nothing: it only fixes the range of messages, so that
+    every step can be retried.
+    """
 
     since: datetime
     until: datetime | None = None

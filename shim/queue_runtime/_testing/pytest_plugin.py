@@ -1,4 +1,7 @@
-"""Fixtures for testing programs that use queues. pytest loads this in every run, so it is light."""
+"""Fixtures for testing programs that use queues.
+
+pytest loads this module in every run, so each fixture imports what it needs only when it is used.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ try:
 except ImportError:  # AnyIO's plugin runs ordinary async fixtures.
     async_fixture = pytest.fixture  # type: ignore[assignment]
 
-# Settings that a developer's shell holds for a real broker must not reach a test's.
+# Settings that a developer's shell holds for a real broker must not apply in a test.
 _ISOLATED: dict[str, Any] = {"prefix": "", "crypto": False}
 
 

@@ -17,7 +17,7 @@ _ADDRESS = re.compile(r"listening on \S+:(\d+)\s")
 
 @dataclass(frozen=True, slots=True)
 class ScratchServer:
-    """It has no keys, so it accepts the placeholder credentials given here."""
+    """A broker without access keys, so it accepts the placeholder credentials given here."""
 
     port: int
 
