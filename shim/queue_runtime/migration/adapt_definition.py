@@ -1,17 +1,14 @@
 """The nearest queue that a target can hold, and how it differs from the source's."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from math import inf
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
-from queue_runtime._providers.sqs import layout, limits
+from queue_runtime._providers.migration import USE_STATE
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.results import Finding
-
-USE_STATE = "give the target a state broker (--to-state)"
 
 _TOPICS = {
     "max_message_bytes": "size limit",
@@ -20,19 +17,6 @@ _TOPICS = {
 }
 # Less of these protects a message less. A queue that holds less refuses, and so loses nothing.
 _PROTECTIONS = (*_TOPICS, "lock_duration", "max_delivery_count", "dead_letter_on_expiry")
-
-
-def fitted_name(name: str, sessions: bool, target: Side) -> str:
-    if target.is_broker:
-        return name
-    if target.is_service_bus:
-        return name.strip("_-./") or name
-    suffix = layout.FIFO if sessions else ""
-    room = limits.QUEUE_NAME_LENGTH - len(
-        layout.dead_letter_name(target.connection.prefix + suffix)
-    )
-    stem = re.sub(r"[./]", "-", name.removesuffix(suffix))[:room]
-    return stem + (suffix if name.endswith(suffix) else "")
 
 
 def fitted(source: QueueDefinition, name: str, target: Side) -> QueueDefinition:
@@ -78,7 +62,7 @@ def changed_settings(
 def _way_out(setting: str, could_match: bool, target: Side) -> str:
     if could_match:
         return "the target queue exists, and is used as it is: change it with `qrt queue update`"
-    if setting == "duplicate_window" and target.is_plain_sqs:
+    if setting == "duplicate_window" and not target.capabilities.supports("duplicate_window"):
         return USE_STATE
     if setting == "max_message_bytes":
         return "keep larger bodies elsewhere and send a reference, or move to the broker"

@@ -7,10 +7,8 @@ from dataclasses import replace
 from queue_runtime._crypto import envelope as sealed
 from queue_runtime._crypto.errors import VerificationFailed
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
-from queue_runtime._providers.protocol import Request
-from queue_runtime._providers.sqs import layout, limits
+from queue_runtime._providers.migration import USE_STATE, NoSurvey
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
-from queue_runtime.migration.adapt_definition import USE_STATE
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.items import Kind, Parcel
 from queue_runtime.migration.results import Finding
@@ -56,8 +54,10 @@ class Survey:
             text = f"with a field that the target refuses, and so left behind: {which}"
             yield Finding("loss", "fields", text, "handle them at the source")
         if which := self._which("long"):
+            minutes = self._target.traits.longest_delay_seconds / 60
             text = (
-                f"due in over 15 minutes, and early for any but this library's receivers: {which}"
+                f"due in over {minutes:g} minutes, and early for any but this library's "
+                f"receivers: {which}"
             )
             yield Finding("loss", "long schedules", text, USE_STATE)
         if which := self._which("stale"):
@@ -84,8 +84,10 @@ class Survey:
             return
         now = self._target.now()
         ahead = parcel.available_at.timestamp() - now
-        is_long = parcel.kind is Kind.SCHEDULED and ahead > limits.LONGEST_DELAY_SECONDS
-        if is_long and self._target.is_plain_sqs and not self._source.sessions:
+        is_long = (
+            parcel.kind is Kind.SCHEDULED and ahead > self._target.traits.longest_delay_seconds
+        )
+        if is_long and not self._source.sessions:
             yield "long"
         if (ttl := parcel.ttl(self._source)) and ahead + ttl <= 0:
             yield "expired"
@@ -94,20 +96,11 @@ class Survey:
 
     def _check(self, parcel: Parcel) -> None:
         message, relay = parcel.outgoing(
-            self._source, can_defer=False, to_broker=self._target.is_broker
+            self._source, can_defer=False, any_fields=self._target.traits.accepts_any_fields
         )
         if parcel.size > self._chosen.max_message_bytes:
             raise MessageTooLarge
-        if self._target.is_service_bus:
-            from queue_runtime._providers.servicebus.sending import check
-
-            check([message], self._chosen)
-        # Encoding at most sextuples a message, so a small one need not be tried.
-        if self._target.is_plain_sqs and parcel.size > limits.MESSAGE_BYTES // 8:
-            from queue_runtime._providers.sqs.sending import prepare
-
-            message.scheduled_for = None
-            prepare(layout.Queue(self._chosen, "", ""), message, (Request("", 0), 0), relay, 0)
+        self._target.traits.check_message(message, relay, self._chosen)
 
 
 def _sealed_age(body: bytes, now: float) -> float:
@@ -117,9 +110,9 @@ def _sealed_age(body: bytes, now: float) -> float:
         return 0
 
 
-def unseen(max_age: float | None) -> Iterator[Finding]:
-    """In place of a survey, on SQS."""
-    why = "unknown, as SQS cannot show a message without receiving it"
+def unknowns(no_survey: NoSurvey, max_age: float | None) -> Iterator[Finding]:
+    """What a survey would have found out, for a source that allows none."""
+    why = f"unknown, as {no_survey.reason}"
     yield Finding(
         "unknown",
         "size limit",
@@ -130,7 +123,7 @@ def unseen(max_age: float | None) -> Iterator[Finding]:
         "unknown",
         "long schedules",
         f"when delayed messages are due is {why}",
-        "SQS hides each for up to 15 minutes at a time: use --follow, or --wait 15m",
+        no_survey.way_out_for_delays,
     )
     if max_age is not None:
         text = f"whether any encrypted message would arrive stale is {why}"
@@ -161,25 +154,3 @@ def missing_features(
     if source.duplicate_window:
         text = "the ids that the source remembers do not move, so a resend to the target is new"
         yield Finding("note", "duplicate window", text, "let producers finish retrying first")
-
-
-def repeats(chosen: QueueDefinition, target: Side) -> Iterator[Finding]:
-    """Where a crash can leave a second copy. A broker drops it."""
-    idempotent = "let consumers ignore a message_id that they have handled"
-    if target.is_plain_sqs and chosen.sessions:
-        text = "SQS drops a repeat only if an interrupted run is resumed within 5 minutes"
-        yield Finding("note", "repeats", text, f"{idempotent}, or {USE_STATE}")
-    elif target.is_plain_sqs:
-        text = "a standard SQS queue drops no repeats, so a crash can leave second copies"
-        yield Finding("note", "repeats", text, f"{idempotent}, or {USE_STATE}")
-    elif target.is_service_bus and (window := chosen.duplicate_window):
-        text = f"Service Bus drops a repeat only if a run is resumed within {window:g} seconds"
-        yield Finding("note", "repeats", text, idempotent)
-        text = (
-            "so that duplicate detection drops no real message, moved ones get new ids on the "
-            "wire; this library shows their own, and other SDKs find them in a property"
-        )
-        yield Finding("note", "ids", text, "create the target first, without a duplicate window")
-    elif target.is_service_bus:
-        text = "without a duplicate window Service Bus drops no repeats, so a crash can leave some"
-        yield Finding("note", "repeats", text, f"{idempotent}, or create the target with a window")

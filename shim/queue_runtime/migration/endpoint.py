@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self, TypeVar
 
 from queue_runtime._client.client import Client, connection_of
-from queue_runtime._client.connection import BROKER_SCHEMES
 from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.protocol import Request, Source
@@ -37,7 +36,8 @@ class Side:
         self.connection = connection_of(client)
         self.provider = provider
         self.capabilities = provider.capabilities
-        self.name = "the broker" if self.is_broker else provider.capabilities.provider
+        self.traits = provider.migration_traits
+        self.name = self.traits.label
         self.stop = stop
         self.outage_seconds: float = OUTAGE_SECONDS
         self._warned_at = -float("inf")
@@ -47,22 +47,6 @@ class Side:
         if not isinstance(client, Client):
             raise InvalidArgument(f"expected a Client from connect(), not {type(client).__name__}")
         return cls(client, await connection_of(client).unsealed(), stop or asyncio.Event())
-
-    @property
-    def is_broker(self) -> bool:
-        return self.connection.options.scheme in BROKER_SCHEMES
-
-    @property
-    def is_sqs(self) -> bool:
-        return self.connection.options.scheme == "sqs"
-
-    @property
-    def is_service_bus(self) -> bool:
-        return self.connection.options.scheme == "servicebus"
-
-    @property
-    def is_plain_sqs(self) -> bool:
-        return self.is_sqs and self.connection.options.state is None
 
     def now(self) -> float:
         return self.connection.clock.now()

@@ -2,14 +2,12 @@
 
 import contextlib
 import os
-import re
 import secrets
 from collections.abc import Iterator, Sequence
-from urllib.parse import parse_qs, urlsplit
 
-from queue_runtime._client.options import scheme_of
+from queue_runtime._client.addresses import address_of, database_file
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._support.paths import path_in_url
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
 from queue_runtime.migration import adapt_definition
 from queue_runtime.migration.endpoint import Side, log
@@ -17,9 +15,6 @@ from queue_runtime.migration.planning import Draft
 from queue_runtime.migration.results import QueuePlan
 
 PROBE = "qrt-probe-"
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "postgres": 5432}
 
 
 def require_other_addresses(drafts: Sequence[Draft], source: Side, target: Side) -> None:
@@ -34,7 +29,7 @@ def require_other_file(path: str | os.PathLike[str], source: Side) -> None:
     """An export replaces its file, which so must not be the source's database."""
     options, real = source.connection.options, os.path.realpath(path)
     for url in filter(None, (options.url, options.state)):
-        if scheme_of(url) == "sqlite" and _address(url, None) in (real, real.removesuffix("-wal")):
+        if database_file(url) in (real, real.removesuffix("-wal")):
             raise InvalidArgument(f"{os.fspath(path)} holds the queues: export to another file")
 
 
@@ -76,31 +71,15 @@ def _same_queue(name: str) -> InvalidArgument:
 
 
 def _stem(side: Side, name: str) -> str:
-    return side.connection.full_name(name).removesuffix(".fifo")
+    return side.connection.full_name(name).removesuffix(FIFO_SUFFIX)
 
 
 def _places(side: Side, name: str) -> Iterator[tuple[object, str]]:
-    options, stem = side.connection.options, _stem(side, name)
-    private = id(side.connection)
-    address = _address(options.url, private)
-    yield (address, id(options.provider.credential)) if side.is_sqs else address, stem
-    if side.is_sqs and options.state is not None:
-        yield _address(options.state, private), f"sqs/{stem}"
-
-
-def _address(url: str, private: object) -> object:
-    """Equal only for URLs that are sure to lead to the same place."""
-    scheme = scheme_of(url)
-    if scheme == "memory":
-        return private
-    if scheme == "sqlite":
-        return str(path_in_url(url.partition("://")[2].partition("?")[0][1:]))
-    if endpoint := re.search(r"(?i)Endpoint\s*=\s*(sb://[^;\s]+)", url):
-        url = endpoint[1]
-    try:
-        parts = urlsplit(url)
-        host = "localhost" if parts.hostname in _LOOPBACK else parts.hostname
-        query = sorted(parse_qs(parts.query).items())
-        return host, parts.port or _PORTS.get(scheme), parts.path.strip("/"), repr(query)
-    except ValueError:
-        return url
+    """The address and name of each queue that stores this one's messages."""
+    options, owner = side.connection.options, id(side.connection)
+    address = address_of(options.url, owner)
+    if side.traits.credential_selects_account:
+        address = address, id(options.provider.credential)
+    yield address, _stem(side, name)
+    if options.state and (in_state := side.traits.state_queue(side.connection.full_name(name))):
+        yield address_of(options.state, owner), in_state

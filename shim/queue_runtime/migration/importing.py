@@ -139,7 +139,7 @@ async def _plan(
         if isinstance(item, QueueDefinition):
             drafts[queue] = await planning.draft(item, (names or {}).get(queue), target)
             surveys[queue] = compatibility.Survey(item, drafts[queue].chosen, target, max_age)
-            if target.is_broker and not drafts[queue].exists:
+            if target.traits.accepts_any_limits and not drafts[queue].exists:
                 surveys[queue].raise_size_limit(MAX_MESSAGE_BYTES)
         elif isinstance(item, Parcel):
             surveys[queue].add(item)
@@ -150,7 +150,7 @@ async def _plan(
     planning.require_distinct_targets(drafts.values(), target)
     plans = []
     for queue, draft in drafts.items():
-        if target.is_broker and not draft.exists:
+        if target.traits.accepts_any_limits and not draft.exists:
             draft.make_room(surveys[queue])
         waiting, scheduled, deferred, dead = (surveys[queue].kinds[kind] for kind in Kind)
         counts = QueueStats(waiting, 0, scheduled, deferred, dead, None)

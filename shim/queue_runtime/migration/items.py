@@ -42,13 +42,13 @@ class Parcel:
         return min(filter(None, (self.message.ttl, source.ttl)), default=None)
 
     def outgoing(
-        self, source: QueueDefinition, *, can_defer: bool, to_broker: bool
+        self, source: QueueDefinition, *, can_defer: bool, any_fields: bool
     ) -> tuple[Message, Relay]:
-        """Raises `InvalidArgument` for what another client could send and only a broker takes."""
+        """Without `any_fields`, a field that `Message` refuses raises `InvalidArgument`."""
         stored = self.message
         stored.message_id = stored.message_id or self.key  # Service Bus allows none at all.
         sendable = {field.name: getattr(stored, field.name) for field in fields(Message)}
-        message = carried_message(**sendable) if to_broker else Message(**sendable)
+        message = carried_message(**sendable) if any_fields else Message(**sendable)
         message.ttl = self.ttl(source)
         enqueued_at = stored.enqueued_at
         if self.kind is not Kind.SCHEDULED:

@@ -16,8 +16,8 @@ from queue_runtime.migration.items import Kind
 from queue_runtime.migration.moving import QueueMove, Settings
 from queue_runtime.migration.origins import Origin, ProviderOrigin
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Draft, Queues
+from queue_runtime.migration.reader_source import ReaderSource
 from queue_runtime.migration.results import Finding, QueuePlan, QueueReport
-from queue_runtime.migration.sqs_origin import SqsOrigin
 
 QUEUES_AT_ONCE = 4
 DEFAULT_PARALLEL = 16
@@ -90,14 +90,14 @@ async def open_origins(source: Side, queues: Queues) -> list[tuple[Origin, str |
     if names is None:
         listed = await source.client.list_queues()
         names = {each.name: None for each in listed if identity.PROBE not in each.name}
-    origins: list[tuple[Origin, str | None]] = []
-    for name, wanted in names.items():
-        if source.is_plain_sqs:
-            origins.append((await SqsOrigin.open(source, name), wanted))
-        else:
-            definition = replace(await source.client.get_queue(name), name=name)
-            origins.append((ProviderOrigin(source, definition), wanted))
-    return origins
+    return [(await _open_origin(source, name), wanted) for name, wanted in names.items()]
+
+
+async def _open_origin(source: Side, name: str) -> Origin:
+    queue = source.connection.full_name(name)
+    if reader := await source.ask(lambda _: source.traits.open_reader(queue)):
+        return ReaderSource(source, name, reader)
+    return ProviderOrigin(source, replace(await source.client.get_queue(name), name=name))
 
 
 async def _plan(
@@ -121,9 +121,8 @@ async def _plan_queue(
     source = origin.side
     counts = await source.provider.stats(origin.queue)
     found: list[Finding] = []
-    if source.is_sqs:
-        # Even with `state` a peek takes messages out of SQS.
-        found += compatibility.unseen(max_age)
+    if no_survey := source.traits.no_survey:
+        found += compatibility.unknowns(no_survey, max_age)
     elif survey:
         seen = compatibility.Survey(draft.source, draft.chosen, target, max_age)
         for dead in (False, True):
@@ -136,9 +135,8 @@ async def _plan_queue(
             counts = replace(counts, active=max(0, counts.active - deferred), deferred=deferred)
     found += _out_of_reach(origin, counts)
     has_state = source.capabilities.supports("session_state")
-    found += compatibility.missing_features(
-        draft.source, counts, has_state, not source.is_sqs, target
-    )
+    keeps_long = "retention_seconds" not in source.capabilities.limits
+    found += compatibility.missing_features(draft.source, counts, has_state, keeps_long, target)
     return draft.plan(counts, found, target)
 
 

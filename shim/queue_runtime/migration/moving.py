@@ -24,6 +24,7 @@ from queue_runtime.migration import tasks
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.items import Kind, Parcel
 from queue_runtime.migration.origins import Hold, Origin, ProviderHold, ProviderOrigin
+from queue_runtime.migration.reader_source import ReaderSource
 from queue_runtime.migration.results import QueueReport, total
 from queue_runtime.migration.target_writer import Courier, Watch
 
@@ -118,7 +119,7 @@ class QueueMove:
                 text = f"waiting {patience - idle:.0f} s more for what is locked or delayed"
                 self._source.warn(f"{self._origin.definition.name}: {text}")
             if self._removed == removed:
-                await self._source.pause(0.25 if self._source.is_broker else 0.5)
+                await self._source.pause(self._source.traits.idle_pause_seconds)
 
     async def _pass(self, counts: QueueStats) -> None:
         """Dead letters and deferred messages go first: Service Bus places them by receiving them,
@@ -133,9 +134,9 @@ class QueueMove:
         if isinstance(origin, ProviderOrigin) and origin.definition.sessions:
             await tasks.until_idle(lambda found: self._session_turn(origin, found), parallel)
         else:
-            # Brokers keep even a plain queue in order, and one lane keeps it so.
-            unordered = self._source.is_plain_sqs or self._target.is_plain_sqs
-            await tasks.until_idle(self._batch_turn, parallel if unordered else 1)
+            # Where both ends keep a queue without sessions in order, a single task preserves it.
+            ordered = self._source.traits.keeps_order and self._target.traits.keeps_order
+            await tasks.until_idle(self._batch_turn, 1 if ordered else parallel)
         if scanned and self._courier.carries_state:
             await self._move_idle_states(scanned)
         if scanned and counts.scheduled:
@@ -168,7 +169,7 @@ class QueueMove:
         return (
             live > len(kept) - dead
             or (counts.dead_lettered > dead and not self._origin.shares_dead_letters_with)
-            or (counts.scheduled > 0 and (self._due_soon or self._source.is_plain_sqs))
+            or (counts.scheduled > 0 and (self._due_soon or isinstance(self._origin, ReaderSource)))
             or self._scan_wanted
         )
 

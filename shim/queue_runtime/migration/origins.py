@@ -28,10 +28,6 @@ LIFT = 1_000_000_000
 """Added to the limit, which so carries its own value through a crash."""
 _LIFTABLE = 1_000_000
 
-CLOUD_WAIT_SECONDS = 1
-"""A shorter look at a cloud queue can miss messages."""
-_SERVICE_BUS_SESSION_WAIT_SECONDS = 0.2
-
 
 class Hold(ABC):
     """Locks at the source, renewed until they are given back."""
@@ -101,7 +97,7 @@ class ProviderHold(Hold):
 
     async def receive(self, most: int) -> list[Parcel]:
         """More of the session."""
-        wait = _SERVICE_BUS_SESSION_WAIT_SECONDS if self._side.is_service_bus else 0
+        wait = self._side.traits.session_wait_seconds
         receive = self._side.provider.receive
         messages = await self._side.ask(lambda request: receive(self.source, most, wait, request))
         return self.add(messages, Kind.WAITING)
@@ -147,10 +143,10 @@ class ProviderHold(Hold):
 class Origin(ABC):
     """A source queue. `definition` has the delivery limit as its owner set it."""
 
-    def __init__(self, side: Side, definition: QueueDefinition, found: QueueDefinition) -> None:
+    def __init__(self, side: Side, definition: QueueDefinition, was_left_lifted: bool) -> None:
         self.side = side
         self.definition = definition
-        self.was_left_lifted = found.max_delivery_count != definition.max_delivery_count
+        self.was_left_lifted = was_left_lifted
         self.queue = side.connection.full_name(definition.name)
         self.lock_seconds = definition.lock_duration
         self.shares_dead_letters_with: Sequence[str] = ()
@@ -168,8 +164,9 @@ class Origin(ABC):
 
 class ProviderOrigin(Origin):
     def __init__(self, side: Side, definition: QueueDefinition) -> None:
-        super().__init__(side, _unlifted(definition), definition)
-        self._wait = 0 if side.is_broker else CLOUD_WAIT_SECONDS
+        original = _unlifted(definition)
+        super().__init__(side, original, was_left_lifted=original != definition)
+        self._wait = side.traits.receive_wait_seconds
 
     def hold(self, source: Source | None = None) -> ProviderHold:
         return ProviderHold(self.side, source or Source(self.queue), self.lock_seconds)
@@ -201,8 +198,8 @@ class ProviderOrigin(Origin):
         current = await self.side.provider.get_queue(self.queue)
         if (limit := current.max_delivery_count) is None or limit > _LIFTABLE:
             return
-        if self.side.is_sqs:
-            raise Unsupported("with `state`, that would take away the queue's redrive policy")
+        if reason := self.side.traits.why_limit_is_fixed:
+            raise Unsupported(reason)
         await self.side.provider.update_queue(replace(current, max_delivery_count=LIFT + limit))
 
     async def restore_limit(self) -> None:

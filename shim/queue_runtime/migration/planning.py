@@ -9,7 +9,6 @@ from queue_runtime._model.definitions import QueueDefinition, QueueStats, checke
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.migration import adapt_definition
-from queue_runtime.migration import compatibility as findings
 from queue_runtime.migration.compatibility import Survey
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
@@ -67,13 +66,16 @@ class Draft:
                 self.findings.append(Finding("note", "settings", text, way_out))
 
     def plan(self, counts: QueueStats, more: Iterable[Finding], target: Side) -> QueuePlan:
-        found = [*self.findings, *more, *findings.repeats(self.chosen, target)]
+        notes = (Finding("note", *caveat) for caveat in target.traits.caveats(self.chosen))
+        found = [*self.findings, *more, *notes]
         found.sort(key=lambda finding: ("loss", "unknown", "note").index(finding.level))
         return QueuePlan(self.source, self.chosen, self.exists, counts, found)
 
 
 async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) -> Draft:
-    name = wanted_name or adapt_definition.fitted_name(source.name, source.sessions, target)
+    name = wanted_name or target.traits.allowed_name(
+        source.name, source.sessions, target.connection.prefix
+    )
     found = []
     if name != (wanted_name or source.name):
         text = f"{target.name} does not allow the name {source.name!r}, so it becomes {name!r}"
@@ -92,12 +94,7 @@ async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) 
 def require_distinct_targets(drafts: Iterable[Draft], target: Side) -> None:
     taken: dict[str, str] = {}
     for each in drafts:
-        name = each.chosen.name
-        # Only a broker keeps a queue without sessions apart from its `.fifo` namesake.
-        if each.chosen.sessions or not target.is_broker:
-            name = name.removesuffix(".fifo") + ".fifo"
-        if target.is_service_bus or (target.is_broker and not each.exists):
-            name = name.lower()
+        name = target.traits.canonical_name(each.chosen.name, each.chosen.sessions, each.exists)
         if (other := taken.setdefault(name, each.source.name)) != each.source.name:
             raise InvalidArgument(
                 f"{other!r} and {each.source.name!r} would both become {each.chosen.name!r}: "

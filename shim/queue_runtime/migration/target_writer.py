@@ -119,7 +119,9 @@ class Courier:
     async def _send(self, parcels: Sequence[Parcel], arrived: list[Parcel]) -> None:
         can_defer = self._target.capabilities.supports("defer")
         pairs = [
-            parcel.outgoing(self._source, can_defer=can_defer, to_broker=self._target.is_broker)
+            parcel.outgoing(
+                self._source, can_defer=can_defer, any_fields=self._target.traits.accepts_any_fields
+            )
             for parcel in parcels
         ]
         messages, relays = zip(*pairs, strict=True)

@@ -9,7 +9,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime import migration
 from queue_runtime._client.client import connection_of
-from queue_runtime._providers.sqs.export import Outlet
+from queue_runtime._providers.sqs.export import SqsQueueReader
 from queue_runtime.migration.endpoint import Side
 from queue_runtime.migration.migrating import open_origins
 from tests.support import migration as m
@@ -220,7 +220,7 @@ async def test_a_run_that_stops_early_leaves_the_limit_as_a_crash_left_it(connec
 async def test_lost_locks_neither_end_a_run_nor_leave_the_limit_lifted(connect, kind, partly):
     source, target = await connect(kind), await connect("memory")
     await m.fill(source, "q", m.numbered(1, 2), sessions=True, max_delivery_count=1)
-    owner, name = (Outlet, "delete") if kind == "sqs" else (await inner(source), "settle")
+    owner, name = (SqsQueueReader, "complete") if kind == "sqs" else (await inner(source), "settle")
     lost = qr.LockLost("too slow")
     errors, complete = [qr.BatchFailed("", [None, lost]) if partly else lost], getattr(owner, name)
 

@@ -13,6 +13,10 @@ FIFO_ID = re.compile(r"[!-~]{1,128}")
 """A group id, a deduplication id or a receive attempt id."""
 
 
+def fifo_name(name: str) -> str:
+    return name.removesuffix(FIFO_SUFFIX) + FIFO_SUFFIX
+
+
 def digest(*parts: object) -> str:
     """A stable id that SQS accepts, whatever the parts hold."""
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()

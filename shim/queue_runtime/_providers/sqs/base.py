@@ -7,7 +7,6 @@ from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
-from queue_runtime._providers.sqs.export import Outlet
 from queue_runtime._providers.sqs.failures import AccessDenied, PurgedRecently
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime._providers.sqs.polling import Poller
@@ -32,10 +31,6 @@ class SqsBase:
 
     async def list_queues(self) -> list[QueueDefinition]:
         return await self._catalog.definitions()
-
-    async def outlet(self, queue: str) -> Outlet:
-        found = await self._catalog.get(queue)
-        return Outlet(self._api, self._catalog, self._poller, self._ticks, found)
 
     async def ping(self) -> None:
         with contextlib.suppress(AccessDenied):

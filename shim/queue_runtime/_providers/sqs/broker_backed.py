@@ -29,7 +29,8 @@ from queue_runtime._providers.sqs import limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
 from queue_runtime._providers.sqs.capabilities import WITH_STATE
-from queue_runtime._providers.sqs.layout import Queue
+from queue_runtime._providers.sqs.layout import Queue, state_name
+from queue_runtime._providers.sqs.migration import BrokerBackedTraits
 from queue_runtime._providers.sqs.mover import Mover, Parts
 from queue_runtime.errors import MessageTooLarge, QueueError, QueueExists, QueueNotFound
 
@@ -47,10 +48,6 @@ class _NextSession(SessionLock):
     __slots__ = ()
 
 
-def state_name(queue: str) -> str:
-    return "sqs/" + queue.removesuffix(FIFO_SUFFIX)
-
-
 def _in_state(source: Source) -> Source:
     return Source(state_name(source.queue), source.dead_letters, source.session)
 
@@ -66,6 +63,7 @@ def _state_definition(queue: Queue) -> QueueDefinition:
 
 class SqsWithState(SqsBase):
     capabilities = WITH_STATE
+    migration_traits = BrokerBackedTraits()
 
     def __init__(self, api: Api, state: Provider) -> None:
         super().__init__(api, has_state=True)

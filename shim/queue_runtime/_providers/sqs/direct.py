@@ -25,6 +25,7 @@ from queue_runtime._providers.sqs.capabilities import ALONE
 from queue_runtime._providers.sqs.catalog import require_possible_alone
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime._providers.sqs.locks import Lock, Locks
+from queue_runtime._providers.sqs.migration import DirectTraits
 from queue_runtime._providers.sqs.redrive import Redrive
 from queue_runtime._providers.sqs.settling import Settler
 from queue_runtime.errors import InvalidArgument, LockLost, QueueError, SessionLockLost
@@ -39,6 +40,7 @@ class SqsAlone(SqsBase):
 
     def __init__(self, api: Api) -> None:
         super().__init__(api, has_state=False)
+        self.migration_traits = DirectTraits(api, self._catalog, self._poller)
         self._locks = Locks(self._ticks)
         self._settler = Settler(api, self._ticks)
 

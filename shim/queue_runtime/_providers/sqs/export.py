@@ -1,15 +1,15 @@
-"""Reading a queue in order to move its messages elsewhere.
+"""Reading a queue in order to migrate its messages.
 
-A receiver is shown one message of a session at a time, and none that is not due, has expired or
-is out of deliveries. A move takes all of them, ten at a time.
+An ordinary receiver gets one message of a session at a time, and none that is not due, has
+expired or has used up its deliveries. This reader gets all of them, ten at a time.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
-from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._providers.migration import LockedMessage
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.sqs import layout, limits
 from queue_runtime._providers.sqs.api import Api
@@ -20,41 +20,39 @@ from queue_runtime._providers.sqs.polling import Poller
 from queue_runtime.errors import QueueError
 
 LIMIT_TAG = "queue-runtime-max-receive-count"
-"""Holds the redrive policy's own count while a move has lifted it."""
-
-SHORTEST_HIDE_SECONDS = 2
-LONGEST_HIDE_SECONDS = 30
+"""Holds the redrive policy's own count while a migration has lifted it."""
 
 
-class Outlet:
-    def __init__(
-        self, api: Api, catalog: Catalog, poller: Poller, ticks: Callable[[], float], queue: Queue
-    ) -> None:
+class SqsQueueReader:
+    """A `QueueReader`. The receipt of each message is its queue's URL and its `Arrival`."""
+
+    def __init__(self, api: Api, catalog: Catalog, poller: Poller, queue: Queue) -> None:
         self._api = api
         self._catalog = catalog
         self._poller = poller
-        self._ticks = ticks
-        self.queue = queue
-        lock = queue.definition.lock_duration
-        self.hide_seconds = min(max(lock, SHORTEST_HIDE_SECONDS), LONGEST_HIDE_SECONDS)
+        self._queue = queue
+        self.definition = queue.definition
+        self.limit_was_lifted = False
+        self.lock_seconds = limits.transfer_lock_seconds(queue.definition.lock_duration)
+        self.shares_dead_letters_with: Sequence[str] = ()
+        self.lacks_its_state = False
 
-    async def definition(self) -> QueueDefinition:
-        """As it is when no move has lifted its limit."""
-        definition = self.queue.definition
-        own = await self._own_limit(await self._policy())
-        if own is None or definition.max_delivery_count != limits.MAX_RECEIVE_COUNT:
-            return definition
-        return replace(definition, max_delivery_count=own)
-
-    async def was_made_with_state(self) -> bool:
-        """Only then does the tag hold a lower limit than the redrive policy."""
-        count = int((await self._policy()).get("maxReceiveCount", 0))
-        return count == limits.MAX_RECEIVE_COUNT != self.queue.definition.max_delivery_count
-
-    async def others_sharing_dead_letters(self) -> list[str]:
-        if self.queue.dead_letter_url is None:
-            return []
-        return await self._catalog.others_sharing_dead_letters(self.queue)
+    @classmethod
+    async def open(cls, api: Api, catalog: Catalog, poller: Poller, name: str) -> Self:
+        queue = await catalog.get(name)
+        reader = cls(api, catalog, poller, queue)
+        policy = await reader._policy()
+        own_limit = await reader._own_limit(policy)
+        at_maximum = queue.definition.max_delivery_count == limits.MAX_RECEIVE_COUNT
+        if own_limit is not None and at_maximum:
+            reader.definition = replace(queue.definition, max_delivery_count=own_limit)
+            reader.limit_was_lifted = True
+        # Only a queue made with `state` has a lower limit in its tag than in its redrive policy.
+        count = int(policy.get("maxReceiveCount", 0))
+        reader.lacks_its_state = count == limits.MAX_RECEIVE_COUNT and not at_maximum
+        if queue.dead_letter_url is not None:
+            reader.shares_dead_letters_with = await catalog.others_sharing_dead_letters(queue)
+        return reader
 
     async def lift_limit(self) -> None:
         policy = await self._policy()
@@ -68,21 +66,39 @@ class Outlet:
             await self._set_limit(policy, own)
             await self._call("untag_queue", TagKeys=[LIMIT_TAG])
 
-    async def take(self, url: str, most: int, wait: float) -> list[Arrival]:
-        return await self._poller.poll(url, most, wait, self.hide_seconds)
+    async def receive(self, most: int, wait: float, dead_letters: bool) -> list[LockedMessage]:
+        url = self._queue.dead_letter_url if dead_letters else self._queue.url
+        if url is None:
+            return []
+        arrivals = await self._poller.poll(url, most, wait, self.lock_seconds)
+        return [self._locked(url, arrival, dead_letters) for arrival in arrivals]
 
-    async def delete(self, url: str, arrivals: Sequence[Arrival]) -> None:
+    async def complete(self, batch: Sequence[LockedMessage]) -> None:
+        url, arrivals = _receipts(batch)
         await self._each("delete_message", url, [a.handle for a in arrivals], "deleted")
 
-    async def keep_hidden(self, url: str, arrivals: Sequence[Arrival]) -> None:
-        started = self._ticks()
-        entries = [arrival.hide_for(self.hide_seconds) for arrival in arrivals]
+    async def renew(self, batch: Sequence[LockedMessage]) -> None:
+        url, arrivals = _receipts(batch)
+        started = self._api.clock.uptime()
+        entries = [arrival.hide_for(self.lock_seconds) for arrival in arrivals]
         await self._each("change_message_visibility", url, entries, "renewed")
         for arrival in arrivals:
-            arrival.deadline = started + self.hide_seconds
+            arrival.deadline = started + self.lock_seconds
 
-    async def give_back(self, url: str, arrivals: Sequence[Arrival]) -> None:
-        await self._poller.give_back(url, arrivals)
+    async def release(self, batch: Sequence[LockedMessage]) -> None:
+        await self._poller.give_back(*_receipts(batch))
+
+    def _locked(self, url: str, arrival: Arrival, dead: bool) -> LockedMessage:
+        dead = dead or not arrival.readable
+        if not dead:
+            arrival.start_afresh_if_redriven()
+        return LockedMessage(
+            arrival.received(self.definition, dead=dead),
+            stored_id=arrival.fields.relay or arrival.sqs_id,
+            dead_letter=dead,
+            due=0 if self._queue.fifo else arrival.fields.due or 0,
+            receipt=(url, arrival),
+        )
 
     async def _each(self, action: str, url: str, entries: list[dict[str, Any]], verb: str) -> None:
         replies = await self._api.each(action, url, entries)
@@ -101,7 +117,12 @@ class Outlet:
     async def _set_limit(self, policy: dict[str, Any], count: int) -> None:
         text = json.dumps(policy | {"maxReceiveCount": count})
         await self._call("set_queue_attributes", Attributes={"RedrivePolicy": text})
-        await self._catalog.get(self.queue.definition.name)
+        await self._catalog.get(self._queue.definition.name)
 
     async def _call(self, action: str, **parameters: Any) -> dict[str, Any]:
-        return await self._api.call(action, QueueUrl=self.queue.url, **parameters)
+        return await self._api.call(action, QueueUrl=self._queue.url, **parameters)
+
+
+def _receipts(batch: Sequence[LockedMessage]) -> tuple[str, list[Arrival]]:
+    urls, arrivals = zip(*(locked.receipt for locked in batch), strict=True)
+    return urls[0], list(arrivals)

@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, QUEUE_NAME
+from queue_runtime._protocols.sqs.names import (
+    FIFO_SUFFIX,
+    MAX_QUEUE_NAME_LENGTH,
+    QUEUE_NAME,
+    fifo_name,
+)
 from queue_runtime._providers.sqs import limits
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 TAG = "queue-runtime"
 DEAD_LETTERS_TAG = "v=1 role=dead-letters"
-FIFO = FIFO_SUFFIX
 WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
 """On `orders.fifo` if it was created by that name, or has had a standard namesake `orders`."""
 
@@ -70,12 +74,17 @@ def new_name(definition: QueueDefinition) -> str:
         raise InvalidArgument(
             f"on SQS, only a session queue's name may end in {FIFO_SUFFIX}: {name!r}"
         )
-    return name.removesuffix(FIFO_SUFFIX) + FIFO_SUFFIX if definition.sessions else name
+    return fifo_name(name) if definition.sessions else name
 
 
 def dead_letter_name(sqs_name: str) -> str:
     suffix = FIFO_SUFFIX if sqs_name.endswith(FIFO_SUFFIX) else ""
     return sqs_name.removesuffix(FIFO_SUFFIX) + _DEAD_LETTERS + suffix
+
+
+def state_name(queue: str) -> str:
+    """The queue's name in the `state` broker."""
+    return "sqs/" + queue.removesuffix(FIFO_SUFFIX)
 
 
 def name_in(url: str) -> str:

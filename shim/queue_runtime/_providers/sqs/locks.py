@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
+from queue_runtime._protocols.sqs.names import fifo_name
 from queue_runtime._providers.protocol import Request, Source
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime._providers.sqs.layout import Queue
@@ -90,8 +90,5 @@ class Locks:
 
 
 def _belongs(lock: Lock, source: Source) -> bool:
-    name = lock.queue.definition.name
-    same = name == source.queue or name.removesuffix(FIFO_SUFFIX) == source.queue.removesuffix(
-        FIFO_SUFFIX
-    )
-    return same and lock.dead == source.dead_letters
+    same_queue = fifo_name(lock.queue.definition.name) == fifo_name(source.queue)
+    return same_queue and lock.dead == source.dead_letters

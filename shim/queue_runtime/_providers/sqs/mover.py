@@ -24,8 +24,6 @@ REMEMBER_SECONDS = 3600
 """How long the broker knows an SQS id. A mover that dies between its commit and its delete
 causes a repeat only if no other runs in this time."""
 
-SHORTEST_HIDE_SECONDS = 2
-LONGEST_HIDE_SECONDS = 30
 PAUSE_AFTER_FAILURE_SECONDS = 1
 
 
@@ -56,7 +54,10 @@ class Mover:
     async def move(self, wait: float = 0) -> list[Arrival] | None:
         """Move one batch and return it. None means that nothing was on its way."""
         arrivals = self._take_stranded() or await self._parts.poller.poll(
-            self.url, limits.BATCH_ENTRIES, wait, self._hide_seconds
+            self.url,
+            limits.BATCH_ENTRIES,
+            wait,
+            limits.transfer_lock_seconds(self.target.lock_duration),
         )
         if arrivals:
             landing = asyncio.create_task(self._land(arrivals))
@@ -107,10 +108,6 @@ class Mover:
             await asyncio.wait(self._landing)
         for arrivals in self._stranded:
             self._parts.poller.put_back(self.url, arrivals)
-
-    @property
-    def _hide_seconds(self) -> float:
-        return min(max(self.target.lock_duration, SHORTEST_HIDE_SECONDS), LONGEST_HIDE_SECONDS)
 
     def _stop_following(self) -> None:
         if self._follower is not None:

@@ -1,0 +1,149 @@
+"""What a migration needs to know of a provider, beyond its public `Capabilities`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple, Protocol
+
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import Message, ReceivedMessage
+from queue_runtime._protocols.sqs.names import fifo_name
+from queue_runtime._providers.protocol import Relay
+
+USE_STATE = "give the target a state broker (--to-state)"
+IGNORE_REPEATS = "let consumers ignore a message_id that they have handled"
+
+
+class Caveat(NamedTuple):
+    """A note for the plan, in the provider's own words."""
+
+    topic: str
+    text: str
+    way_out: str
+
+
+class NoSurvey(NamedTuple):
+    """Why a plan cannot look at the messages, and what to do about delayed ones."""
+
+    reason: str
+    way_out_for_delays: str
+
+
+@dataclass(frozen=True, slots=True)
+class LockedMessage:
+    """A message that a `QueueReader` has received."""
+
+    message: ReceivedMessage
+    stored_id: str
+    """Identifies the stored message, and is the same each time it is received."""
+    dead_letter: bool
+    due: float
+    """When it becomes available, in seconds since the Unix epoch. 0 if it has no delay."""
+    receipt: Any
+    """Only the reader that issued it can interpret it."""
+
+
+class QueueReader(Protocol):
+    """Receives every message of one queue, including those that a consumer would not be given.
+
+    It keeps each session in order: while messages are locked, it gives no more of their sessions.
+    """
+
+    definition: QueueDefinition
+    """With the delivery limit that the queue's owner set."""
+    limit_was_lifted: bool
+    """Whether an earlier migration left the delivery limit lifted."""
+    lock_seconds: float
+    shares_dead_letters_with: Sequence[str]
+    lacks_its_state: bool
+    """Whether the queue was made with a state broker that this connection does not have."""
+
+    async def receive(self, most: int, wait: float, dead_letters: bool) -> list[LockedMessage]: ...
+
+    async def complete(self, batch: Sequence[LockedMessage]) -> None:
+        """Here and below, a batch is not empty and comes from one `receive`."""
+
+    async def renew(self, batch: Sequence[LockedMessage]) -> None: ...
+
+    async def release(self, batch: Sequence[LockedMessage]) -> None: ...
+
+    async def lift_limit(self) -> None: ...
+
+    async def restore_limit(self) -> None: ...
+
+
+class MigrationTraits:
+    """The defaults describe the broker. Another provider overrides those in which it differs."""
+
+    label = "the broker"
+    """What plans and errors call the provider."""
+
+    keeps_order = True
+    """Whether a queue without sessions delivers in the order of sending."""
+
+    credential_selects_account = False
+    """Whether one URL can lead to different queues, depending on the credential."""
+
+    # As a source.
+
+    receive_wait_seconds: float = 0
+    """The shortest wait after which an empty receive shows that a queue is empty."""
+
+    session_wait_seconds: float = 0
+    """The same, for a receive within a session."""
+
+    idle_pause_seconds = 0.25
+    """The pause after a pass over the queue that moved nothing."""
+
+    no_survey: NoSurvey | None = None
+    """Set if looking at the messages would change the queue."""
+
+    why_limit_is_fixed: str | None = None
+    """Set if `update_queue` must not be used to lift the delivery limit."""
+
+    # As a target.
+
+    accepts_any_fields = True
+    """Whether it stores fields that `Message` refuses, which other protocols can send."""
+
+    accepts_any_limits = True
+    """Whether a new queue's limits can be raised until an import fits."""
+
+    longest_delay_seconds = inf
+    """Past this delay, only this library's receivers keep a message back until it is due."""
+
+    async def open_reader(self, queue: str) -> QueueReader | None:
+        """None if the provider's ordinary operations reach every message."""
+        return None
+
+    def state_queue(self, queue: str) -> str | None:
+        """The queue's name in the `state` broker, if the provider uses one."""
+        return None
+
+    def allowed_name(self, name: str, sessions: bool, prefix: str) -> str:
+        """The nearest name that a new queue can have after the client's `prefix`."""
+        return name
+
+    def canonical_name(self, name: str, sessions: bool, exists: bool) -> str:
+        """Two target queues collide if this is the same for both."""
+        name = fifo_name(name) if sessions else name
+        return name if exists else name.lower()
+
+    def check_message(self, message: Message, relay: Relay, definition: QueueDefinition) -> None:
+        """Raise `MessageTooLarge` or `InvalidArgument` if the provider's encoding refuses it."""
+
+    def caveats(self, definition: QueueDefinition) -> Iterable[Caveat]:
+        """What follows from moving into this queue, such as second copies after a crash."""
+        return ()
+
+
+class CloudTraits(MigrationTraits):
+    """What the cloud services have in common."""
+
+    receive_wait_seconds = 1
+    idle_pause_seconds = 0.5
+    accepts_any_fields = False
+    accepts_any_limits = False
+
+
+BROKER_TRAITS = MigrationTraits()

@@ -1,0 +1,39 @@
+"""Service Bus as the source or the target of a migration."""
+
+from collections.abc import Iterator
+
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import Message
+from queue_runtime._protocols.sqs.names import fifo_name
+from queue_runtime._providers.migration import IGNORE_REPEATS, Caveat, CloudTraits
+from queue_runtime._providers.protocol import Relay
+from queue_runtime._providers.servicebus import sending
+
+
+class ServiceBusTraits(CloudTraits):
+    label = "Service Bus"
+    session_wait_seconds = 0.2
+
+    def allowed_name(self, name: str, sessions: bool, prefix: str) -> str:
+        return name.strip("_-./") or name
+
+    def canonical_name(self, name: str, sessions: bool, exists: bool) -> str:
+        return fifo_name(name).lower()
+
+    def check_message(self, message: Message, relay: Relay, definition: QueueDefinition) -> None:
+        sending.check([message], definition)
+
+    def caveats(self, definition: QueueDefinition) -> Iterator[Caveat]:
+        if window := definition.duplicate_window:
+            text = f"Service Bus drops a repeat only if a run is resumed within {window:g} seconds"
+            yield Caveat("repeats", text, IGNORE_REPEATS)
+            text = (
+                "so that duplicate detection drops no real message, moved ones get new ids on the "
+                "wire; this library shows their own, and other SDKs find them in a property"
+            )
+            yield Caveat("ids", text, "create the target first, without a duplicate window")
+        else:
+            text = (
+                "without a duplicate window Service Bus drops no repeats, so a crash can leave some"
+            )
+            yield Caveat("repeats", text, f"{IGNORE_REPEATS}, or create the target with a window")
