@@ -6,13 +6,13 @@ from pathlib import Path
 from queue_runtime._model.capabilities import FEATURES
 from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._providers.servicebus.capabilities import STANDARD
-from queue_runtime._providers.sqs.capabilities import ALONE, WITH_STATE
+from queue_runtime._providers.sqs.capabilities import BROKER_BACKED, DIRECT
 
 PAGE = Path(__file__).parents[2] / "docs" / "providers.md"
 COLUMNS = {
     "Broker": BROKER_CAPABILITIES,
-    "SQS": ALONE,
-    "SQS with `state`": WITH_STATE,
+    "SQS": DIRECT,
+    "SQS with `state`": BROKER_BACKED,
     "Service Bus": STANDARD,
 }
 

@@ -7,7 +7,7 @@ from math import inf
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
 from queue_runtime._providers.migration import USE_STATE
-from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.results import Finding
 
 _TOPICS = {
@@ -15,11 +15,13 @@ _TOPICS = {
     "duplicate_window": "duplicate window",
     "ttl": "retention",
 }
-# Less of these protects a message less. A queue that holds less refuses, and so loses nothing.
+# Lowering one of these is a loss. A lower limit on the queue's size only refuses sends.
 _PROTECTIONS = (*_TOPICS, "lock_duration", "max_delivery_count", "dead_letter_on_expiry")
 
 
-def fitted(source: QueueDefinition, name: str, target: Side) -> QueueDefinition:
+def nearest_definition(
+    source: QueueDefinition, name: str, target: MigrationEndpoint
+) -> QueueDefinition:
     capabilities = target.capabilities
 
     def within(value: float, limit: str) -> float:
@@ -42,7 +44,7 @@ def fitted(source: QueueDefinition, name: str, target: Side) -> QueueDefinition:
 
 
 def changed_settings(
-    source: QueueDefinition, chosen: QueueDefinition, target: Side
+    source: QueueDefinition, chosen: QueueDefinition, target: MigrationEndpoint
 ) -> Iterator[Finding]:
     for name in [field.name for field in fields(source)[1:]]:
         before, after = getattr(source, name), getattr(chosen, name)
@@ -50,7 +52,7 @@ def changed_settings(
             continue
         unset = 0 if name == "duplicate_window" else inf
         less = (unset if after is None else after) < (unset if before is None else before)
-        could_match = getattr(fitted(source, chosen.name, target), name) != after
+        could_match = getattr(nearest_definition(source, chosen.name, target), name) != after
         yield Finding(
             "loss" if less and name in _PROTECTIONS else "note",
             _TOPICS.get(name, "settings"),
@@ -59,7 +61,7 @@ def changed_settings(
         )
 
 
-def _way_out(setting: str, could_match: bool, target: Side) -> str:
+def _way_out(setting: str, could_match: bool, target: MigrationEndpoint) -> str:
     if could_match:
         return "the target queue exists, and is used as it is: change it with `qrt queue update`"
     if setting == "duplicate_window" and not target.capabilities.supports("duplicate_window"):

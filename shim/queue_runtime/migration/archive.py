@@ -18,13 +18,12 @@ from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import ReceivedMessage, carried_message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
-from queue_runtime.migration import items
-from queue_runtime.migration.items import Kind, Parcel
+from queue_runtime.migration.items import Item, Kind, key_of, stored_key
 
 FORMAT = "queue-runtime-export"
 VERSION = 1
 MAX_LINE_CHARACTERS = 7 * limits.MAX_MESSAGE_BYTES
-"""JSON spells a byte in at most six characters."""
+"""JSON needs at most six characters for a byte."""
 
 _Time = Annotated[datetime, Meta(tz=True)]
 _Count = Annotated[int, Meta(ge=0, le=limits.MAX_DELIVERY_COUNT)]
@@ -81,8 +80,8 @@ class SessionState:
     state: bytes
 
 
-Record = tuple[str, QueueDefinition | SessionState | Parcel]
-"""A queue's name, and something of that queue's."""
+Record = tuple[str, QueueDefinition | SessionState | Item]
+"""A queue's name, and its definition, a session's state or a message."""
 
 _LABELS = ("session_id", "correlation_id", "content_type", "subject", "reply_to", "ttl")
 
@@ -93,19 +92,19 @@ def encoded(line: _Line | QueueDefinition) -> bytes:
 
 
 def session_line(queue: str, session_id: str, state: bytes) -> SessionLine:
-    return SessionLine(queue, session_id, *_spelled(state))
+    return SessionLine(queue, session_id, *_text_or_base64(state))
 
 
-def message_line(queue: str, parcel: Parcel) -> MessageLine:
-    message, dead = parcel.message, parcel.kind is Kind.DEAD_LETTER
-    body, body_base64 = _spelled(message.body)
+def message_line(queue: str, item: Item) -> MessageLine:
+    message, dead = item.message, item.kind is Kind.DEAD_LETTER
+    body, body_base64 = _text_or_base64(message.body)
     return MessageLine(
         queue,
-        parcel.kind,
+        item.kind,
         message.message_id or None,
         sequence_number=message.sequence_number,
         enqueued_at=message.enqueued_at,
-        delivery_count=parcel.deliveries_used,
+        delivery_count=item.deliveries_used,
         scheduled_for=message.scheduled_for,
         dead_letter_reason=message.dead_letter_reason if dead else None,
         dead_letter_description=message.dead_letter_description if dead else None,
@@ -116,7 +115,7 @@ def message_line(queue: str, parcel: Parcel) -> MessageLine:
     )
 
 
-def _spelled(data: bytes) -> tuple[str | None, str | None]:
+def _text_or_base64(data: bytes) -> tuple[str | None, str | None]:
     """As text, or else in base64."""
     text, is_base64 = body_text.text_or_base64(data)
     return (None, text) if is_base64 else (text, None)
@@ -125,7 +124,7 @@ def _spelled(data: bytes) -> tuple[str | None, str | None]:
 class Reader:
     """Reads a file from its start, as often as asked. A fault is raised with its line number.
 
-    With a `salt`, messages count as sent `now`, and share no key with an earlier import.
+    With a `salt`, messages count as sent `now`, and share no relay key with an earlier import.
     """
 
     def __init__(self, file: IO[bytes], now: float, salt: str | None) -> None:
@@ -191,7 +190,7 @@ class Reader:
                 return session.queue, SessionState(session.session_id, state)
             case "message":
                 message = msgspec.convert(line, MessageLine)
-                return message.queue, self._parcel(message, place)
+                return message.queue, self._item(message, place)
         raise InvalidArgument('"type" must be "queue", "session", "message" or "end"')
 
     def _queue(self, name: str) -> QueueDefinition:
@@ -199,7 +198,7 @@ class Reader:
             raise InvalidArgument(f"no earlier line defines the queue {name[:300]!r}")
         return self._queues[name]
 
-    def _parcel(self, line: MessageLine, place: int) -> Parcel:
+    def _item(self, line: MessageLine, place: int) -> Item:
         _check_status(line, self._queue(line.queue))
         ahead = ((line.scheduled_for or self._now) - self._now).total_seconds()
         if ahead > limits.MAX_DURATION_SECONDS:
@@ -225,16 +224,16 @@ class Reader:
             **{name: getattr(line, name) for name in _LABELS},
         )
         if self._salt is None and line.enqueued_at and line.sequence_number is not None:
-            key = items.stored_key(line.queue, message)
+            key = stored_key(line.queue, message)
         else:
-            key = items.key_of(message, self._salt, place, encoded(line))
+            key = key_of(message, self._salt, place, encoded(line))
         message.message_id = message.message_id or key
         kind = line.status
         if self._salt is not None:
             message.enqueued_at = self._now
         if kind in (Kind.WAITING, Kind.SCHEDULED) and line.scheduled_for:
             kind = Kind.SCHEDULED if line.scheduled_for > self._now else Kind.WAITING
-        return Parcel(message, kind, line.delivery_count, key)
+        return Item(message, kind, line.delivery_count, key)
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What will not carry over as it is: by what each side can do, and by a look at the messages."""
+"""What a migration would lose or change, judging by capabilities and a survey of the messages."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from queue_runtime._crypto.errors import VerificationFailed
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.migration import USE_STATE, NoSurvey
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
-from queue_runtime.migration.endpoint import Side
-from queue_runtime.migration.items import Kind, Parcel
+from queue_runtime.migration.endpoint import MigrationEndpoint
+from queue_runtime.migration.items import Item, Kind
 from queue_runtime.migration.results import Finding
 
 _TOO_LARGE = "handle them at the source, or choose a target with a higher limit"
@@ -24,7 +24,11 @@ class Survey:
     """Counts the messages that the target would treat differently, keeping none of them."""
 
     def __init__(
-        self, source: QueueDefinition, chosen: QueueDefinition, target: Side, max_age: float | None
+        self,
+        source: QueueDefinition,
+        chosen: QueueDefinition,
+        target: MigrationEndpoint,
+        max_age: float | None,
     ) -> None:
         self.kinds: Counter[Kind] = Counter()
         self.largest = self.size = 0
@@ -38,13 +42,13 @@ class Survey:
     def raise_size_limit(self, max_message_bytes: int) -> None:
         self._chosen = replace(self._chosen, max_message_bytes=max_message_bytes)
 
-    def add(self, parcel: Parcel) -> None:
-        self.kinds[parcel.kind] += 1
-        size = parcel.size
+    def add(self, item: Item) -> None:
+        self.kinds[item.kind] += 1
+        size = item.size
         self.largest, self.size = max(self.largest, size), self.size + size
-        for trouble in self._troubles(parcel):
-            self._found[trouble] += 1
-            self._examples.setdefault(trouble, parcel.message.message_id)
+        for problem in self._problems(item):
+            self._found[problem] += 1
+            self._examples.setdefault(problem, item.message.message_id)
 
     def findings(self) -> Iterator[Finding]:
         if which := self._which("large"):
@@ -67,38 +71,36 @@ class Survey:
             text = f"past their time to live, and so expired on arrival: {which}"
             yield Finding("note", "retention", text, "for a file, --fresh starts it again")
 
-    def _which(self, trouble: str) -> str:
-        if not (count := self._found[trouble]):
+    def _which(self, problem: str) -> str:
+        if not (count := self._found[problem]):
             return ""
-        first = repr(self._examples[trouble])
+        first = repr(self._examples[problem])
         return f"message {first}" if count == 1 else f"{count:,} messages, such as {first}"
 
-    def _troubles(self, parcel: Parcel) -> Iterator[str]:
+    def _problems(self, item: Item) -> Iterator[str]:
         try:
-            self._check(parcel)
+            self._check(item)
         except MessageTooLarge:
             yield "large"
         except InvalidArgument:
             yield "invalid"
-        if parcel.kind is Kind.DEAD_LETTER:
+        if item.kind is Kind.DEAD_LETTER:
             return
         now = self._target.now()
-        ahead = parcel.available_at.timestamp() - now
-        is_long = (
-            parcel.kind is Kind.SCHEDULED and ahead > self._target.traits.longest_delay_seconds
-        )
+        ahead = item.available_at.timestamp() - now
+        is_long = item.kind is Kind.SCHEDULED and ahead > self._target.traits.longest_delay_seconds
         if is_long and not self._source.sessions:
             yield "long"
-        if (ttl := parcel.ttl(self._source)) and ahead + ttl <= 0:
+        if (ttl := item.ttl(self._source)) and ahead + ttl <= 0:
             yield "expired"
-        if self._max_age is not None and _sealed_age(parcel.message.body, now) > self._max_age:
+        if self._max_age is not None and _sealed_age(item.message.body, now) > self._max_age:
             yield "stale"
 
-    def _check(self, parcel: Parcel) -> None:
-        message, relay = parcel.outgoing(
+    def _check(self, item: Item) -> None:
+        message, relay = item.outgoing(
             self._source, can_defer=False, any_fields=self._target.traits.accepts_any_fields
         )
-        if parcel.size > self._chosen.max_message_bytes:
+        if item.size > self._chosen.max_message_bytes:
             raise MessageTooLarge
         self._target.traits.check_message(message, relay, self._chosen)
 
@@ -131,7 +133,11 @@ def unknowns(no_survey: NoSurvey, max_age: float | None) -> Iterator[Finding]:
 
 
 def missing_features(
-    source: QueueDefinition, counts: QueueStats, has_state: bool, keeps_long: bool, target: Side
+    source: QueueDefinition,
+    counts: QueueStats,
+    has_state: bool,
+    keeps_long: bool,
+    target: MigrationEndpoint,
 ) -> Iterator[Finding]:
     """`has_state`: the source may hold session state. `keeps_long`: it has no retention limit."""
     can = target.capabilities.supports

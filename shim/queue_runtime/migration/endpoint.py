@@ -1,4 +1,4 @@
-"""One end of a move: a client's provider beneath its encryption, and patience with its outages."""
+"""The source or the target of a migration: a client's provider, beneath its encryption."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,7 @@ from queue_runtime.errors import (
     SessionLocked,
     Throttled,
 )
-from queue_runtime.migration import items
-from queue_runtime.migration.items import Parcel
+from queue_runtime.migration.items import Item, peeked_item
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ PAGE = 250
 log = logging.getLogger("queue_runtime.migration")
 
 
-class Side:
+class MigrationEndpoint:
     def __init__(self, client: Client, provider: RetryingProvider, stop: asyncio.Event) -> None:
         self.client = client
         self.connection = connection_of(client)
@@ -51,7 +50,7 @@ class Side:
     def now(self) -> float:
         return self.connection.clock.now()
 
-    async def ask(self, call: Callable[[Request], Awaitable[T]]) -> T:
+    async def call_with_retries(self, call: Callable[[Request], Awaitable[T]]) -> T:
         """Repeat one request through an outage, for longer than the client's own retries last."""
         started = time.monotonic()
         with self.connection.requests.borrow() as request:
@@ -65,7 +64,7 @@ class Side:
                     await self.pause(1)
 
     def warn(self, text: str) -> None:
-        """Every task meets the same trouble, so most of these are dropped."""
+        """Log at most one warning in ten seconds, since every task meets the same error."""
         if time.monotonic() - self._warned_at > 10:
             self._warned_at = time.monotonic()
             log.warning("%s", text)
@@ -81,13 +80,15 @@ class Side:
             return None
 
     async def stats(self, name: str) -> QueueStats:
-        return await self.ask(lambda _: self.provider.stats(self.connection.full_name(name)))
+        return await self.call_with_retries(
+            lambda _: self.provider.stats(self.connection.full_name(name))
+        )
 
-    async def peek(self, source: Source, most: int, start: int) -> list[Parcel]:
-        page = await self.ask(lambda _: self.provider.peek(source, most, start))
-        return [items.peeked(source.queue, m, dead=source.dead_letters) for m in page]
+    async def peek(self, source: Source, most: int, start: int) -> list[Item]:
+        page = await self.call_with_retries(lambda _: self.provider.peek(source, most, start))
+        return [peeked_item(source.queue, m, dead=source.dead_letters) for m in page]
 
-    async def pages(self, source: Source) -> AsyncIterator[list[Parcel]]:
+    async def pages(self, source: Source) -> AsyncIterator[list[Item]]:
         start = 0
         while not self.stop.is_set() and (page := await self.peek(source, PAGE, start)):
             start = (page[-1].message.sequence_number or 0) + 1
@@ -96,18 +97,20 @@ class Side:
     async def session_ids(self, queue: str) -> AsyncIterator[list[str]]:
         page = await self._sessions_after(queue, None)
         while page and not self.stop.is_set():
-            # Read ahead, because the caller may empty the session that marks the place.
+            # Read ahead, because the caller may empty the session that is the cursor.
             following = await self._sessions_after(queue, page[-1])
             yield page
             page = following
 
     async def _sessions_after(self, queue: str, after: str | None) -> list[str]:
-        return await self.ask(lambda _: self.provider.list_sessions(queue, after, PAGE))
+        return await self.call_with_retries(
+            lambda _: self.provider.list_sessions(queue, after, PAGE)
+        )
 
     async def accept(self, queue: str, session_id: str | None, wait: float) -> Source | None:
         """None if the session is held by someone else, or none is free."""
         try:
-            lock = await self.ask(
+            lock = await self.call_with_retries(
                 lambda request: self.provider.accept_session(queue, session_id, wait, request)
             )
         except SessionLocked:
@@ -115,10 +118,14 @@ class Side:
         return None if lock is None else Source(queue, session=lock)
 
     async def close_session(self, session: Source) -> None:
-        await self.ask(lambda request: self.provider.close_session(session, False, request))
+        await self.call_with_retries(
+            lambda request: self.provider.close_session(session, False, request)
+        )
 
     async def state_of(self, session: Source) -> bytes | None:
-        return await self.ask(lambda _: self.provider.get_session_state(session))
+        return await self.call_with_retries(lambda _: self.provider.get_session_state(session))
 
     async def set_state(self, session: Source, state: bytes | None) -> None:
-        await self.ask(lambda request: self.provider.set_session_state(session, state, request))
+        await self.call_with_retries(
+            lambda request: self.provider.set_session_state(session, state, request)
+        )

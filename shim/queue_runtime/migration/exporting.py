@@ -15,10 +15,10 @@ from queue_runtime._client.client import Client
 from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import SessionLocked, Unsupported
 from queue_runtime.migration import archive, identity, tasks
-from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
-from queue_runtime.migration.migrating import DEFAULT_PARALLEL, open_origins
-from queue_runtime.migration.origins import Origin
+from queue_runtime.migration.migrating import DEFAULT_PARALLEL, open_source_queues
+from queue_runtime.migration.source_queue import SourceQueue
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -38,26 +38,26 @@ async def export_queues(
     A path is replaced only once the whole export is on disk. `on_progress` gets each further
     count of messages written.
     """
-    side = await Side.of(source)
-    if not side.capabilities.supports("peek"):
+    endpoint = await MigrationEndpoint.of(source)
+    if not endpoint.capabilities.supports("peek"):
         raise Unsupported(
-            f"an export must not consume, and {side.name} cannot show a message without receiving "
-            "it: migrate to a file such as sqlite:///queues.db, and carry or export that"
+            f"an export must not consume, and {endpoint.name} cannot show a message without "
+            "receiving it: migrate to a file such as sqlite:///queues.db, and carry or export that"
         )
     if isinstance(file, str | os.PathLike):
-        identity.require_other_file(file, side)
-    origins = [origin for origin, _ in await open_origins(side, queues)]
-    counts = dict.fromkeys((origin.definition.name for origin in origins), 0)
+        identity.require_other_file(file, endpoint)
+    source_queues = [source_queue for source_queue, _ in await open_source_queues(endpoint, queues)]
+    counts = dict.fromkeys((source_queue.definition.name for source_queue in source_queues), 0)
     with _writing(file) as out:
-        now = datetime.fromtimestamp(side.now(), UTC)
+        now = datetime.fromtimestamp(endpoint.now(), UTC)
         out.write(archive.encoded(archive.Header(archive.FORMAT, archive.VERSION, now)))
         states = 0
-        for origin in origins:
-            name = origin.definition.name
-            out.write(archive.encoded(origin.definition))
-            if origin.definition.sessions:
-                states += await _write_states(origin, out)
-            async for line in _message_lines(origin):
+        for source_queue in source_queues:
+            name = source_queue.definition.name
+            out.write(archive.encoded(source_queue.definition))
+            if source_queue.definition.sessions:
+                states += await _write_states(source_queue, out)
+            async for line in _message_lines(source_queue):
                 out.write(line)
                 counts[name] += 1
                 if on_progress is not None:
@@ -66,23 +66,23 @@ async def export_queues(
     return counts
 
 
-async def _write_states(origin: Origin, out: IO[bytes]) -> int:
-    side, name, written = origin.side, origin.definition.name, 0
+async def _write_states(source_queue: SourceQueue, out: IO[bytes]) -> int:
+    endpoint, name, written = source_queue.endpoint, source_queue.definition.name, 0
     states: dict[str, bytes | None] = {}
 
     async def read(session_id: str) -> None:
-        session = await side.accept(origin.queue, session_id, SESSION_WAIT_SECONDS)
+        session = await endpoint.accept(source_queue.queue, session_id, SESSION_WAIT_SECONDS)
         if session is None:
             raise SessionLocked(
                 f"a consumer holds session {session_id!r} of {name!r}, so its state cannot be "
                 "read: stop the consumers, and export again"
             )
         try:
-            states[session_id] = await side.state_of(session)
+            states[session_id] = await endpoint.state_of(session)
         finally:
-            await side.close_session(session)
+            await endpoint.close_session(session)
 
-    async for page in side.session_ids(origin.queue):
+    async for page in endpoint.session_ids(source_queue.queue):
         await tasks.for_each(page, DEFAULT_PARALLEL, read)
         for session_id in page:
             if (state := states.pop(session_id)) is not None:
@@ -91,14 +91,16 @@ async def _write_states(origin: Origin, out: IO[bytes]) -> int:
     return written
 
 
-async def _message_lines(origin: Origin) -> AsyncIterator[bytes]:
-    """In the order of delivery. A peek goes by sequence number, but a scheduled message takes its
-    place in line when it is due, so its line waits on disk until then.
+async def _message_lines(source_queue: SourceQueue) -> AsyncIterator[bytes]:
+    """Yield lines in the order of delivery.
+
+    A peek goes by sequence number, but a scheduled message is delivered by its due time. Its line
+    is kept in a temporary file until the export reaches that time.
     """
-    side, definition = origin.side, origin.definition
-    async for page in side.pages(Source(origin.queue, dead_letters=True)):
-        for parcel in page:
-            yield archive.encoded(archive.message_line(definition.name, parcel))
+    endpoint, definition = source_queue.endpoint, source_queue.definition
+    async for page in endpoint.pages(Source(source_queue.queue, dead_letters=True)):
+        for item in page:
+            yield archive.encoded(archive.message_line(definition.name, item))
     held: dict[str | None, list[tuple[float, int]]] = defaultdict(list)
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY_BYTES) as spool:
 
@@ -107,19 +109,19 @@ async def _message_lines(origin: Origin) -> AsyncIterator[bytes]:
                 spool.seek(heapq.heappop(heap)[1])
                 yield spool.readline()
 
-        async for page in side.pages(Source(origin.queue)):
-            for parcel in page:
-                message, time = parcel.message, parcel.available_at.timestamp()
-                line = archive.encoded(archive.message_line(definition.name, parcel))
-                lane = message.session_id if definition.sessions else None
-                if parcel.kind is Kind.DEFERRED:
+        async for page in endpoint.pages(Source(source_queue.queue)):
+            for item in page:
+                message, time = item.message, item.available_at.timestamp()
+                line = archive.encoded(archive.message_line(definition.name, item))
+                session_id = message.session_id if definition.sessions else None
+                if item.kind is Kind.DEFERRED:
                     yield line
-                # Not so one that was overdue when it was sent, or has been redriven since.
-                elif parcel.kind is Kind.SCHEDULED or message.scheduled_for == parcel.available_at:
-                    heapq.heappush(held[lane], (time, spool.seek(0, os.SEEK_END)))
+                # A message that was overdue when sent, or was redriven, goes by sequence number.
+                elif item.kind is Kind.SCHEDULED or message.scheduled_for == item.available_at:
+                    heapq.heappush(held[session_id], (time, spool.seek(0, os.SEEK_END)))
                     spool.write(line)
                 else:
-                    for earlier in due_by(time, held.get(lane, [])):
+                    for earlier in due_by(time, held.get(session_id, [])):
                         yield earlier
                     yield line
         for heap in held.values():

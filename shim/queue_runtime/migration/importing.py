@@ -16,13 +16,13 @@ from queue_runtime._model.validation import Duration
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime.migration import compatibility, planning, tasks
 from queue_runtime.migration.archive import Reader, SessionState
-from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.exporting import File
-from queue_runtime.migration.items import Kind, Parcel
+from queue_runtime.migration.items import Item, Kind
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Queues
 from queue_runtime.migration.results import QueuePlan, QueueReport, total
-from queue_runtime.migration.target_writer import BATCH_BYTES, Courier
+from queue_runtime.migration.target_writer import BATCH_BYTES, TargetWriter
 
 
 async def plan_import(
@@ -34,9 +34,9 @@ async def plan_import(
     fresh: bool = False,
 ) -> list[QueuePlan]:
     """Check a file, and say what `import_queues` would do with it. This changes nothing."""
-    side = await Side.of(target)
-    with _reading(file, side, fresh) as reader:
-        return await _plan(reader, side, queues, planning.checked_age(max_message_age))
+    endpoint = await MigrationEndpoint.of(target)
+    with _reading(file, endpoint, fresh) as reader:
+        return await _plan(reader, endpoint, queues, planning.checked_age(max_message_age))
 
 
 async def import_queues(
@@ -55,47 +55,51 @@ async def import_queues(
     With `fresh` the messages count as newly sent: their time to live starts again, an earlier
     import does not make them repeats, and session state is overwritten.
     """
-    side, pace = await Side.of(target), tasks.Pace(planning.checked_rate(rate))
-    watch = on_progress or (lambda report: None)
-    with _reading(file, side, fresh) as reader:
-        plans = await _plan(reader, side, queues, planning.checked_age(max_message_age))
+    endpoint, limiter = (
+        await MigrationEndpoint.of(target),
+        tasks.RateLimiter(planning.checked_rate(rate)),
+    )
+    on_progress = on_progress or (lambda report: None)
+    with _reading(file, endpoint, fresh) as reader:
+        plans = await _plan(reader, endpoint, queues, planning.checked_age(max_message_age))
         if not accept_losses:
             planning.require_no_losses(plans)
-        await planning.create_targets(plans, side)
-        loads = {}
+        await planning.create_targets(plans, endpoint)
+        imports = {}
         for plan in plans:
             report = QueueReport(plan)
-            courier = Courier(side, report, pace, watch, waits_for_room=False)
-            loads[plan.source.name] = _Load(report, courier, fresh)
-            watch(report)
-        # In the order of a migration, and for its reasons.
+            writer = TargetWriter(endpoint, report, limiter, on_progress, waits_for_room=False)
+            imports[plan.source.name] = _QueueImport(report, writer, fresh)
+            on_progress(report)
+        # Service Bus places dead letters and deferred messages by receiving them, so they go
+        # first, while there is no backlog.
         for kinds in ((None, Kind.DEAD_LETTER, Kind.DEFERRED), (Kind.WAITING, Kind.SCHEDULED)):
-            await _send(reader, loads, kinds)
-    for load in loads.values():
-        await load.reconcile(target)
-        watch(load.report)
-    return [load.report for load in loads.values()]
+            await _send(reader, imports, kinds)
+    for queue_import in imports.values():
+        await queue_import.reconcile(target)
+        on_progress(queue_import.report)
+    return [queue_import.report for queue_import in imports.values()]
 
 
 @dataclass(slots=True)
-class _Load:
+class _QueueImport:
     report: QueueReport
-    courier: Courier
+    writer: TargetWriter
     replaces_state: bool
 
-    async def send(self, batch: list[Parcel | SessionState]) -> None:
+    async def send(self, batch: list[Item | SessionState]) -> None:
         if self.report.error is not None:
             return
         states = {each.session_id: each for each in batch if isinstance(each, SessionState)}
         try:
-            if self.courier.carries_state:
+            if self.writer.moves_state:
                 await tasks.for_each(states.values(), DEFAULT_PARALLEL, self._send_state)
-            await self.courier.deliver([each for each in batch if isinstance(each, Parcel)], [])
+            await self.writer.deliver([each for each in batch if isinstance(each, Item)], [])
         except QueueError as error:
             self.report.error = str(error)
 
     async def _send_state(self, each: SessionState) -> None:
-        await self.courier.deliver_state(each.session_id, each.state, replace=self.replaces_state)
+        await self.writer.deliver_state(each.session_id, each.state, replace=self.replaces_state)
 
     async def reconcile(self, target: Client) -> None:
         report = self.report
@@ -105,44 +109,48 @@ class _Load:
             report.at_target = total(await target.queue(report.plan.target.name).stats())
 
 
-async def _send(reader: Reader, loads: dict[str, _Load], kinds: Collection[Kind | None]) -> None:
+async def _send(
+    reader: Reader, imports: dict[str, _QueueImport], kinds: Collection[Kind | None]
+) -> None:
     """Send the records of these kinds, in the file's order. None stands for session state."""
-    batch: list[Parcel | SessionState] = []
+    batch: list[Item | SessionState] = []
     current, size = None, 0
-    for queue, item in reader.records():
-        if isinstance(item, QueueDefinition) or (load := loads.get(queue)) is None:
+    for queue, record in reader.records():
+        if isinstance(record, QueueDefinition) or (queue_import := imports.get(queue)) is None:
             continue
-        if (item.kind if isinstance(item, Parcel) else None) not in kinds:
+        if (record.kind if isinstance(record, Item) else None) not in kinds:
             continue
         if current and (
-            load is not current or len(batch) >= load.courier.batch or size > BATCH_BYTES
+            queue_import is not current
+            or len(batch) >= queue_import.writer.batch
+            or size > BATCH_BYTES
         ):
             await current.send(batch)
             batch, size = [], 0
-        current = load
-        batch.append(item)
-        size += item.size if isinstance(item, Parcel) else len(item.state)
+        current = queue_import
+        batch.append(record)
+        size += record.size if isinstance(record, Item) else len(record.state)
     if current:
         await current.send(batch)
 
 
 async def _plan(
-    reader: Reader, target: Side, queues: Queues, max_age: float | None
+    reader: Reader, target: MigrationEndpoint, queues: Queues, max_age: float | None
 ) -> list[QueuePlan]:
     names = planning.chosen_names(queues)
-    drafts: dict[str, planning.Draft] = {}
+    drafts: dict[str, planning.PlanDraft] = {}
     surveys: dict[str, compatibility.Survey] = {}
     states: Counter[str] = Counter()
-    for queue, item in reader.records():
+    for queue, record in reader.records():
         if names is not None and queue not in names:
             continue
-        if isinstance(item, QueueDefinition):
-            drafts[queue] = await planning.draft(item, (names or {}).get(queue), target)
-            surveys[queue] = compatibility.Survey(item, drafts[queue].chosen, target, max_age)
+        if isinstance(record, QueueDefinition):
+            drafts[queue] = await planning.draft(record, (names or {}).get(queue), target)
+            surveys[queue] = compatibility.Survey(record, drafts[queue].chosen, target, max_age)
             if target.traits.accepts_any_limits and not drafts[queue].exists:
                 surveys[queue].raise_size_limit(MAX_MESSAGE_BYTES)
-        elif isinstance(item, Parcel):
-            surveys[queue].add(item)
+        elif isinstance(record, Item):
+            surveys[queue].add(record)
         else:
             states[queue] += 1
     if missing := [name for name in names or () if name not in drafts]:
@@ -162,7 +170,7 @@ async def _plan(
 
 
 @contextlib.contextmanager
-def _reading(file: File, target: Side, fresh: bool) -> Iterator[Reader]:
+def _reading(file: File, target: MigrationEndpoint, fresh: bool) -> Iterator[Reader]:
     """The file is read more than once, so a stream is copied to disk first."""
     with contextlib.ExitStack() as stack:
         is_path = isinstance(file, str | os.PathLike)

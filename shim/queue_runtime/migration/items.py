@@ -1,4 +1,4 @@
-"""A message on its way: what it was at the source, and what the target is asked to make of it."""
+"""A message being migrated: its state at the source, and how to send it to the target."""
 
 import hashlib
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ from queue_runtime._model.messages import Message, ReceivedMessage, carried_mess
 from queue_runtime._providers.protocol import Relay
 
 REMEMBER_SECONDS = 86400
-"""How long a broker knows a moved message, and so drops a repeat of it."""
+"""How long a broker remembers a moved message, in order to drop a second copy."""
 
 
 class Kind(StrEnum):
@@ -21,12 +21,12 @@ class Kind(StrEnum):
 
 
 @dataclass(slots=True, eq=False)
-class Parcel:
+class Item:
     message: ReceivedMessage
     kind: Kind
     deliveries_used: int
     key: str
-    """The same each time this stored message is read, and different for every other."""
+    """The relay key. It identifies the stored message, however often that is read."""
 
     @property
     def size(self) -> int:
@@ -34,7 +34,7 @@ class Parcel:
 
     @property
     def available_at(self) -> datetime:
-        """Where its time to live starts."""
+        """When its time to live starts."""
         message = self.message
         return max(message.enqueued_at, message.scheduled_for or message.enqueued_at)
 
@@ -68,7 +68,7 @@ class Parcel:
 
 
 def key_of(message: ReceivedMessage, *place: object) -> str:
-    """Ids can repeat and sequence numbers start again in a new queue, so neither will do alone."""
+    """A relay key. Ids can repeat and sequence numbers restart, so it also covers the body."""
     digest = hashlib.sha256(repr((*place, message.message_id)).encode())
     digest.update(message.body)
     return digest.hexdigest()[:32]
@@ -79,13 +79,13 @@ def stored_key(queue: str, message: ReceivedMessage) -> str:
     return key_of(message, queue, message.sequence_number, milliseconds)
 
 
-def received(queue: str, message: ReceivedMessage, kind: Kind) -> Parcel:
-    """The receive that locked a live message is no delivery to record."""
+def received_item(queue: str, message: ReceivedMessage, kind: Kind) -> Item:
+    """The migration's own receive does not count as a delivery."""
     used = message.delivery_count - (kind is not Kind.DEAD_LETTER)
-    return Parcel(message, kind, max(0, used), stored_key(queue, message))
+    return Item(message, kind, max(0, used), stored_key(queue, message))
 
 
-def peeked(queue: str, message: ReceivedMessage, *, dead: bool) -> Parcel:
+def peeked_item(queue: str, message: ReceivedMessage, *, dead: bool) -> Item:
     kind = Kind.WAITING
     if dead:
         kind = Kind.DEAD_LETTER
@@ -94,6 +94,6 @@ def peeked(queue: str, message: ReceivedMessage, *, dead: bool) -> Parcel:
     elif message.state == "scheduled" and not message.delivery_count:
         kind = Kind.SCHEDULED
     elif message.state == "scheduled":
-        # Abandoned with a delay: it keeps its place in line, and cannot be cancelled.
+        # It was abandoned with a delay, so it keeps its position and cannot be cancelled.
         message.scheduled_for = None
-    return Parcel(message, kind, message.delivery_count, stored_key(queue, message))
+    return Item(message, kind, message.delivery_count, stored_key(queue, message))

@@ -21,54 +21,65 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime.migration import tasks
-from queue_runtime.migration.endpoint import Side
-from queue_runtime.migration.items import Kind, Parcel
-from queue_runtime.migration.origins import Hold, Origin, ProviderHold, ProviderOrigin
-from queue_runtime.migration.reader_source import ReaderSource
+from queue_runtime.migration.endpoint import MigrationEndpoint
+from queue_runtime.migration.items import Item, Kind
+from queue_runtime.migration.reader_queue import ReaderQueue
 from queue_runtime.migration.results import QueueReport, total
-from queue_runtime.migration.target_writer import Courier, Watch
+from queue_runtime.migration.source_queue import (
+    HeldLocks,
+    ProviderLocks,
+    ProviderQueue,
+    SourceQueue,
+)
+from queue_runtime.migration.target_writer import OnProgress, TargetWriter
 
 DUE_SOON_SECONDS = 5
 """A message due this soon could come due between its copy and its cancellation, so it waits."""
 
-_BATCHES_PER_TURN = 20
+_BATCHES_PER_SESSION_LOCK = 20
 _RESCAN_SECONDS = 30
 _MOST_LOCKS_LOST = 100
 _MOST_BYTES_KEPT = 256 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class MoveOptions:
     parallel: int
     follow: bool
     wait: float | None
     accept_losses: bool
-    pace: tasks.Pace
-    watch: Watch
+    limiter: tasks.RateLimiter
+    on_progress: OnProgress
 
 
 class QueueMove:
-    def __init__(self, origin: Origin, target: Side, report: QueueReport, settings: Settings):
-        self._origin = origin
-        self._source = origin.side
+    def __init__(
+        self,
+        source_queue: SourceQueue,
+        target: MigrationEndpoint,
+        report: QueueReport,
+        options: MoveOptions,
+    ):
+        self._source_queue = source_queue
+        self._source = source_queue.endpoint
         self._target = target
         self._report = report
-        self._settings = settings
-        self._courier = Courier(
-            target, report, settings.pace, settings.watch, waits_for_room=settings.follow
+        self._options = options
+        self._writer = TargetWriter(
+            target, report, options.limiter, options.on_progress, waits_for_room=options.follow
         )
-        self._kept: list[Hold] = []
+        self._kept: list[HeldLocks] = []
         """Locks on what was refused, so that the source does not offer it again."""
         self._removed = 0
         self._locks_lost = 0
         self._states_out_of_reach = 0
         self._due_soon = False
         self._lifted = False
-        self._worn_out = origin.was_left_lifted
+        self._deliveries_exhausted = source_queue.was_left_lifted
         """Whether a message at the source may have used up the deliveries that its owner allows."""
         self._last_scan: tuple[object, float] = (None, 0)
-        self._scan_wanted = isinstance(origin, ProviderOrigin)
-        self._states_unchecked = self._scan_wanted and self._courier.carries_state
+        self._scan_wanted = isinstance(source_queue, ProviderQueue)
+        self._states_unchecked = self._scan_wanted and self._writer.moves_state
 
     async def run(self) -> None:
         try:
@@ -77,10 +88,10 @@ class QueueMove:
         except QueueError as error:
             self._report.error = str(error)
         finally:
-            for hold in self._kept:
-                await self._end(hold)
+            for locks in self._kept:
+                await self._end(locks)
             await self._reconcile()
-            self._settings.watch(self._report)
+            self._options.on_progress(self._report)
 
     @property
     def _stopping(self) -> bool:
@@ -88,72 +99,76 @@ class QueueMove:
 
     async def _lift_limit(self) -> None:
         try:
-            await self._source.ask(lambda _: self._origin.lift_limit())
-            self._lifted = self._origin.definition.max_delivery_count is not None
+            await self._source.call_with_retries(lambda _: self._source_queue.lift_limit())
+            self._lifted = self._source_queue.definition.max_delivery_count is not None
         except (Unauthorized, Unsupported, InvalidArgument) as error:
             text = f"the source's max_delivery_count could not be lifted ({error})"
-            if not (self._settings.accept_losses or self._source.capabilities.supports("release")):
+            if not (self._options.accept_losses or self._source.capabilities.supports("release")):
                 raise Unsupported(f"{text}; grant that right, or accept losses") from error
             self._report.notes.append(f"{text}, so a crash can use up a message's last delivery")
 
     async def _move_all(self) -> None:
-        settings, counts = self._settings, self._report.plan.counts
-        patience = self._origin.lock_seconds + 5 if settings.wait is None else settings.wait
+        options, counts = self._options, self._report.plan.counts
+        max_idle = self._source_queue.lock_seconds + 5 if options.wait is None else options.wait
         progress_at = time.monotonic()
         while not self._stopping:
-            # A cloud's counts lag, so only what came before the pass is known to have gone.
+            # A cloud's counts lag, so they prove only that messages sent before the pass are gone.
             removed, started_at = self._removed, datetime.now(UTC)
             idle = time.monotonic() - progress_at
-            await self._pass(counts)
+            await self._run_pass(counts)
             if self._stopping:
                 return
-            counts = await self._source.stats(self._origin.definition.name)
+            counts = await self._source.stats(self._source_queue.definition.name)
             self._report.left = self._left(counts)
             self._report.drained_at = started_at if self._report.left == 0 else None
-            settings.watch(self._report)
+            options.on_progress(self._report)
             if self._removed > removed:
                 progress_at, idle = time.monotonic(), 0
-            if not settings.follow and (not self._more_may_come(counts) or idle > patience):
+            if not options.follow and (not self._more_may_come(counts) or idle > max_idle):
                 return
-            if not settings.follow and idle > 2:
-                text = f"waiting {patience - idle:.0f} s more for what is locked or delayed"
-                self._source.warn(f"{self._origin.definition.name}: {text}")
+            if not options.follow and idle > 2:
+                text = f"waiting {max_idle - idle:.0f} s more for what is locked or delayed"
+                self._source.warn(f"{self._source_queue.definition.name}: {text}")
             if self._removed == removed:
                 await self._source.pause(self._source.traits.idle_pause_seconds)
 
-    async def _pass(self, counts: QueueStats) -> None:
+    async def _run_pass(self, counts: QueueStats) -> None:
         """Dead letters and deferred messages go first: Service Bus places them by receiving them,
         which a backlog would hinder. Scheduled ones go last, so that none overtakes its session.
         """
-        origin, parallel = self._origin, self._settings.parallel
-        scanned = origin if isinstance(origin, ProviderOrigin) and self._scan_due(counts) else None
+        source_queue, parallel = self._source_queue, self._options.parallel
+        scanned = (
+            source_queue
+            if isinstance(source_queue, ProviderQueue) and self._scan_due(counts)
+            else None
+        )
         if counts.dead_lettered:
-            await tasks.until_idle(lambda found: self._batch_turn(found, dead=True), 1)
+            await tasks.until_idle(lambda found: self._move_batch(found, dead=True), 1)
         if scanned and (counts.active if counts.deferred is None else counts.deferred):
             await self._move_deferred(scanned)
-        if isinstance(origin, ProviderOrigin) and origin.definition.sessions:
-            await tasks.until_idle(lambda found: self._session_turn(origin, found), parallel)
+        if isinstance(source_queue, ProviderQueue) and source_queue.definition.sessions:
+            await tasks.until_idle(lambda found: self._move_session(source_queue, found), parallel)
         else:
             # Where both ends keep a queue without sessions in order, a single task preserves it.
             ordered = self._source.traits.keeps_order and self._target.traits.keeps_order
-            await tasks.until_idle(self._batch_turn, 1 if ordered else parallel)
-        if scanned and self._courier.carries_state:
+            await tasks.until_idle(self._move_batch, 1 if ordered else parallel)
+        if scanned and self._writer.moves_state:
             await self._move_idle_states(scanned)
         if scanned and counts.scheduled:
             await self._move_scheduled(scanned)
 
     def _scan_due(self, counts: QueueStats) -> bool:
-        """What a scan could not move would be found again, so wait for the counts to change."""
+        """A scan would find the same unmovable messages, so repeat it once the counts change."""
         hidden = counts.active if counts.deferred is None else counts.deferred
-        sign, now = (counts.scheduled, hidden, counts.sessions), time.monotonic()
-        unchanged = sign == self._last_scan[0] and now - self._last_scan[1] < _RESCAN_SECONDS
+        snapshot, now = (counts.scheduled, hidden, counts.sessions), time.monotonic()
+        unchanged = snapshot == self._last_scan[0] and now - self._last_scan[1] < _RESCAN_SECONDS
         if unchanged and not self._scan_wanted:
             return False
-        self._last_scan, self._scan_wanted = (sign, now), False
+        self._last_scan, self._scan_wanted = (snapshot, now), False
         return True
 
     def _scan_again(self) -> None:
-        self._scan_wanted = isinstance(self._origin, ProviderOrigin)
+        self._scan_wanted = isinstance(self._source_queue, ProviderQueue)
 
     def _left(self, counts: QueueStats) -> int | None:
         refused = sum(refusal.message_id is None for refusal in self._report.refusals)
@@ -161,79 +176,86 @@ class QueueMove:
         return None if self._states_unchecked and not left else left
 
     def _more_may_come(self, counts: QueueStats) -> bool:
-        """Whether anything that is left could yet be moved, such as a dead run's locks."""
-        kept = [parcel.kind for hold in self._kept for parcel in hold.parcels]
+        """Whether waiting could help, as when a crashed run has left messages locked."""
+        kept = [item.kind for locks in self._kept for item in locks.items]
         dead = kept.count(Kind.DEAD_LETTER)
-        # Nobody counts the messages that wait behind a refused one.
-        live = (counts.locked or 0) + (0 if self._courier.blocked else counts.active)
+        # The number of messages behind a refused one is unknown, so ignore the active count.
+        live = (counts.locked or 0) + (0 if self._writer.blocked else counts.active)
         return (
             live > len(kept) - dead
-            or (counts.dead_lettered > dead and not self._origin.shares_dead_letters_with)
-            or (counts.scheduled > 0 and (self._due_soon or isinstance(self._origin, ReaderSource)))
+            or (counts.dead_lettered > dead and not self._source_queue.shares_dead_letters_with)
+            or (
+                counts.scheduled > 0
+                and (self._due_soon or isinstance(self._source_queue, ReaderQueue))
+            )
             or self._scan_wanted
         )
 
-    async def _batch_turn(self, found: Callable[[], None], *, dead: bool = False) -> bool:
-        if self._stopping or not (hold := await self._origin.take(self._courier.batch, dead=dead)):
+    async def _move_batch(self, found: Callable[[], None], *, dead: bool = False) -> bool:
+        if self._stopping or not (
+            locks := await self._source_queue.take(self._writer.batch, dead=dead)
+        ):
             return False
-        async with self._holding(hold):
+        async with self._holding(locks):
             found()
-            await self._forward(hold, hold.parcels)
+            await self._move_items(locks, locks.items)
         return True
 
-    async def _session_turn(self, origin: ProviderOrigin, found: Callable[[], None]) -> bool:
-        if self._stopping or not (hold := await origin.accept(None)):
+    async def _move_session(self, source_queue: ProviderQueue, found: Callable[[], None]) -> bool:
+        if self._stopping or not (locks := await source_queue.accept(None)):
             return False
         batches = 0
-        async with self._holding(hold):
+        async with self._holding(locks):
             found()
-            if not await self._move_state(hold):
-                return self._is_blocked(hold)
-            while batches < _BATCHES_PER_TURN and not (self._stopping or hold.parcels):
-                if not (taken := await hold.receive(self._courier.batch)):
+            if not await self._move_state(locks):
+                return self._is_blocked(locks)
+            while batches < _BATCHES_PER_SESSION_LOCK and not (self._stopping or locks.items):
+                if not (taken := await locks.receive(self._writer.batch)):
                     break
-                await self._forward(hold, taken)
+                await self._move_items(locks, taken)
                 batches += 1
                 found()
         return batches > 0
 
-    async def _move_state(self, hold: ProviderHold) -> bool:
-        """Whether the session's messages may go. A consumer must find the state there first."""
-        assert hold.source.session is not None
-        if self._is_blocked(hold):
+    async def _move_state(self, locks: ProviderLocks) -> bool:
+        """Move the session's state, and return whether its messages may now follow."""
+        assert locks.source.session is not None
+        if self._is_blocked(locks):
             return False
-        if not self._courier.carries_state:
+        if not self._writer.moves_state:
             return True
-        if (state := await self._source.state_of(hold.source)) is None:
+        if (state := await self._source.state_of(locks.source)) is None:
             return True
         try:
-            if not await self._courier.deliver_state(hold.source.session.session_id, state):
+            if not await self._writer.deliver_state(locks.source.session.session_id, state):
                 return False
         except SessionLocked as error:
-            self._target.warn(f"{self._origin.definition.name}: {error}, so its state must wait")
+            self._target.warn(
+                f"{self._source_queue.definition.name}: {error}, so its state must wait"
+            )
             await self._source.pause(1)
             return False
-        # Left here, it would later be taken for news and clash with the target's.
-        await self._source.set_state(hold.source, None)
+        # If it stayed, a later pass would send it again and conflict with the target's newer state.
+        await self._source.set_state(locks.source, None)
         self._removed += 1
         return True
 
-    async def _move_idle_states(self, origin: ProviderOrigin) -> None:
-        """The state of sessions that had no waiting message."""
+    async def _move_idle_states(self, source_queue: ProviderQueue) -> None:
+        """Move the state of sessions that had no waiting message."""
         out_of_reach: set[str] = set()
 
         async def visit(session_id: str) -> None:
-            if session_id in self._courier.blocked:
+            if session_id in self._writer.blocked:
                 return
             out_of_reach.add(session_id)
-            if not self._stopping and (hold := await origin.accept(session_id)):
-                async with self._holding(hold):
-                    if await self._move_state(hold) or self._is_blocked(hold):
+            if not self._stopping and (locks := await source_queue.accept(session_id)):
+                async with self._holding(locks):
+                    if await self._move_state(locks) or self._is_blocked(locks):
                         out_of_reach.remove(session_id)
 
         missed, removed = 0, self._removed
-        async for page in self._source.session_ids(origin.queue):
-            await tasks.for_each(page, self._settings.parallel, visit)
+        async for page in self._source.session_ids(source_queue.queue):
+            await tasks.for_each(page, self._options.parallel, visit)
             missed += len(out_of_reach)
             out_of_reach.clear()
         if self._stopping:
@@ -243,118 +265,131 @@ class QueueMove:
         if missed or self._removed > removed:
             self._scan_again()
 
-    async def _move_deferred(self, origin: ProviderOrigin) -> None:
-        async def fetch(group: tuple[str | None, list[Parcel]]) -> None:
+    async def _move_deferred(self, source_queue: ProviderQueue) -> None:
+        async def fetch(group: tuple[str | None, list[Item]]) -> None:
             session_id, deferred = group
-            hold = origin.hold() if session_id is None else await origin.accept(session_id)
-            if hold is None:
+            locks = (
+                source_queue.locks()
+                if session_id is None
+                else await source_queue.accept(session_id)
+            )
+            if locks is None:
                 return self._scan_again()
-            async with self._holding(hold, keep=False):
-                if session_id is None or await self._move_state(hold):
+            async with self._holding(locks, keep=False):
+                if session_id is None or await self._move_state(locks):
                     for batch in self._batches(deferred):
-                        await self._forward(hold, await hold.receive_deferred(_numbers(batch)))
+                        await self._move_items(locks, await locks.receive_deferred(_numbers(batch)))
 
-        async for page in self._source.pages(Source(origin.queue)):
-            groups: dict[str | None, list[Parcel]] = defaultdict(list)
-            for parcel in page:
-                if parcel.kind is Kind.DEFERRED and self._courier.may_send(parcel):
-                    session_id = parcel.message.session_id if origin.definition.sessions else None
-                    groups[session_id].append(parcel)
-            await tasks.for_each(groups.items(), self._settings.parallel, fetch)
+        async for page in self._source.pages(Source(source_queue.queue)):
+            groups: dict[str | None, list[Item]] = defaultdict(list)
+            for item in page:
+                if item.kind is Kind.DEFERRED and self._writer.may_send(item):
+                    session_id = (
+                        item.message.session_id if source_queue.definition.sessions else None
+                    )
+                    groups[session_id].append(item)
+            await tasks.for_each(groups.items(), self._options.parallel, fetch)
 
-    async def _move_scheduled(self, origin: ProviderOrigin) -> None:
-        sessions = origin.definition.sessions
+    async def _move_scheduled(self, source_queue: ProviderQueue) -> None:
+        sessions = source_queue.definition.sessions
         can_schedule = not sessions or self._target.capabilities.supports("session_scheduling")
         self._due_soon = False
-        stuck = await self._sessions_still_waiting(origin) if sessions and can_schedule else set()
+        stuck = (
+            await self._sessions_still_waiting(source_queue) if sessions and can_schedule else set()
+        )
 
-        def may_go(parcel: Parcel) -> bool:
-            if parcel.available_at.timestamp() <= self._source.now() + DUE_SOON_SECONDS:
+        def may_go(item: Item) -> bool:
+            if item.available_at.timestamp() <= self._source.now() + DUE_SOON_SECONDS:
                 self._due_soon = True
                 return False
-            if parcel.message.session_id in stuck:
+            if item.message.session_id in stuck:
                 self._scan_again()
                 return False
             return can_schedule
 
-        async for page in self._source.pages(Source(origin.queue)):
-            scheduled = [parcel for parcel in page if parcel.message.state == "scheduled"]
+        async for page in self._source.pages(Source(source_queue.queue)):
+            scheduled = [item for item in page if item.message.state == "scheduled"]
             for batch in self._batches(scheduled):
-                arrived: list[Parcel] = []
+                arrived: list[Item] = []
                 try:
-                    await self._courier.deliver(list(filter(may_go, batch)), arrived)
+                    await self._writer.deliver(list(filter(may_go, batch)), arrived)
                 finally:
                     if arrived:
-                        await origin.cancel_scheduled(_numbers(arrived))
+                        await source_queue.cancel_scheduled(_numbers(arrived))
                         self._removed += len(arrived)
 
-    async def _sessions_still_waiting(self, origin: ProviderOrigin) -> set[str | None]:
-        """Their scheduled messages stay, or they could come due at the target ahead of the rest."""
+    async def _sessions_still_waiting(self, source_queue: ProviderQueue) -> set[str | None]:
+        """Their scheduled messages must stay, or they could overtake the waiting ones."""
         return {
-            parcel.message.session_id
-            async for page in self._source.pages(Source(origin.queue))
-            for parcel in page
-            if parcel.kind is Kind.WAITING and self._courier.may_send(parcel)
+            item.message.session_id
+            async for page in self._source.pages(Source(source_queue.queue))
+            for item in page
+            if item.kind is Kind.WAITING and self._writer.may_send(item)
         }
 
-    def _batches(self, parcels: list[Parcel]) -> Iterator[list[Parcel]]:
-        while parcels and not self._stopping:
-            size = self._courier.batch
-            yield parcels[:size]
-            parcels = parcels[size:]
+    def _batches(self, items: list[Item]) -> Iterator[list[Item]]:
+        while items and not self._stopping:
+            size = self._writer.batch
+            yield items[:size]
+            items = items[size:]
 
-    async def _forward(self, hold: Hold, parcels: Sequence[Parcel]) -> None:
-        arrived: list[Parcel] = []
+    async def _move_items(self, locks: HeldLocks, items: Sequence[Item]) -> None:
+        arrived: list[Item] = []
         try:
-            await self._courier.deliver(parcels, arrived)
+            await self._writer.deliver(items, arrived)
         finally:
             if arrived:
-                await hold.complete(arrived)
+                await locks.complete(arrived)
                 self._removed += len(arrived)
                 self._locks_lost = 0
 
     @contextlib.asynccontextmanager
-    async def _holding(self, hold: Hold, *, keep: bool = True) -> AsyncIterator[None]:
-        """A lost lock is no failure: its messages come round again, in their order."""
+    async def _holding(self, locks: HeldLocks, *, keep: bool = True) -> AsyncIterator[None]:
+        """Release the locks afterwards. If one is lost, its messages are received again."""
         kept = False
         try:
             yield
-            if kept := keep and (bool(hold.parcels) or self._is_blocked(hold)):
-                self._keep(hold)
+            if kept := keep and (bool(locks.items) or self._is_blocked(locks)):
+                self._keep(locks)
         except LockLost as error:
             self._scan_again()
-            self._worn_out = True
+            self._deliveries_exhausted = True
             self._locks_lost += 1
             if self._locks_lost >= _MOST_LOCKS_LOST:
                 raise LockLost(f"{error}, again and again: raise lock_duration") from error
         finally:
             if not kept:
-                await self._end(hold)
+                await self._end(locks)
 
-    def _keep(self, hold: Hold) -> None:
-        self._kept = [*(earlier for earlier in self._kept if not earlier.lost), hold]
-        if sum(parcel.size for kept in self._kept for parcel in kept.parcels) > _MOST_BYTES_KEPT:
+    def _keep(self, locks: HeldLocks) -> None:
+        self._kept = [*(earlier for earlier in self._kept if not earlier.lost), locks]
+        if sum(item.size for kept in self._kept for item in kept.items) > _MOST_BYTES_KEPT:
             raise Unsupported("stopped after 256 MiB of messages that the target refuses")
 
-    def _is_blocked(self, hold: Hold) -> bool:
-        session = hold.source.session if isinstance(hold, ProviderHold) else None
-        return session is not None and session.session_id in self._courier.blocked
+    def _is_blocked(self, locks: HeldLocks) -> bool:
+        session = locks.source.session if isinstance(locks, ProviderLocks) else None
+        return session is not None and session.session_id in self._writer.blocked
 
-    async def _end(self, hold: Hold) -> None:
-        limit = self._origin.definition.max_delivery_count
+    async def _end(self, locks: HeldLocks) -> None:
+        limit = self._source_queue.definition.max_delivery_count
         cost = not self._source.capabilities.supports("release")
-        live = (parcel for parcel in hold.parcels if parcel.kind is not Kind.DEAD_LETTER)
-        self._worn_out |= any(limit and parcel.deliveries_used + cost >= limit for parcel in live)
-        await hold.end()
+        live = (item for item in locks.items if item.kind is not Kind.DEAD_LETTER)
+        self._deliveries_exhausted |= any(
+            limit and item.deliveries_used + cost >= limit for item in live
+        )
+        await locks.end()
 
     async def _reconcile(self) -> None:
-        report, definition = self._report, self._origin.definition
+        report, definition = self._report, self._source_queue.definition
         report.left, restored = None, False
         with contextlib.suppress(QueueError):
-            counts = await self._source.provider.stats(self._origin.queue)
+            counts = await self._source.provider.stats(self._source_queue.queue)
             report.left = self._left(counts)
-            if not (counts.locked or (self._worn_out and total(counts) > counts.dead_lettered)):
-                await self._origin.restore_limit()
+            if not (
+                counts.locked
+                or (self._deliveries_exhausted and total(counts) > counts.dead_lettered)
+            ):
+                await self._source_queue.restore_limit()
                 restored = True
         if not restored and self._lifted:
             report.notes.append(
@@ -368,5 +403,5 @@ class QueueMove:
             )
 
 
-def _numbers(parcels: Sequence[Parcel]) -> list[int]:
-    return [parcel.message.sequence_number or 0 for parcel in parcels]
+def _numbers(items: Sequence[Item]) -> list[int]:
+    return [item.message.sequence_number or 0 for item in items]

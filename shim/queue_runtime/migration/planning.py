@@ -10,7 +10,7 @@ from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.migration import adapt_definition
 from queue_runtime.migration.compatibility import Survey
-from queue_runtime.migration.endpoint import Side
+from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
 
 Queues = Iterable[str] | Mapping[str, str | None] | None
@@ -43,7 +43,7 @@ def checked_rate(rate: float | None) -> float | None:
 
 
 @dataclass(slots=True)
-class Draft:
+class PlanDraft:
     source: QueueDefinition
     chosen: QueueDefinition
     exists: bool
@@ -65,14 +65,18 @@ class Draft:
                 way_out = "lower it afterwards with `qrt queue update`"
                 self.findings.append(Finding("note", "settings", text, way_out))
 
-    def plan(self, counts: QueueStats, more: Iterable[Finding], target: Side) -> QueuePlan:
+    def plan(
+        self, counts: QueueStats, more: Iterable[Finding], target: MigrationEndpoint
+    ) -> QueuePlan:
         notes = (Finding("note", *caveat) for caveat in target.traits.caveats(self.chosen))
         found = [*self.findings, *more, *notes]
         found.sort(key=lambda finding: ("loss", "unknown", "note").index(finding.level))
         return QueuePlan(self.source, self.chosen, self.exists, counts, found)
 
 
-async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) -> Draft:
+async def draft(
+    source: QueueDefinition, wanted_name: str | None, target: MigrationEndpoint
+) -> PlanDraft:
     name = wanted_name or target.traits.allowed_name(
         source.name, source.sessions, target.connection.prefix
     )
@@ -86,12 +90,12 @@ async def draft(source: QueueDefinition, wanted_name: str | None, target: Side) 
             f"the target has a queue {name!r} {'with' if existing.sessions else 'without'} "
             f"sessions, unlike the source: choose another name, as {source.name}=NAME"
         )
-    chosen = existing or adapt_definition.fitted(source, name, target)
+    chosen = existing or adapt_definition.nearest_definition(source, name, target)
     found += adapt_definition.changed_settings(source, chosen, target)
-    return Draft(source, chosen, existing is not None, found)
+    return PlanDraft(source, chosen, existing is not None, found)
 
 
-def require_distinct_targets(drafts: Iterable[Draft], target: Side) -> None:
+def require_distinct_targets(drafts: Iterable[PlanDraft], target: MigrationEndpoint) -> None:
     taken: dict[str, str] = {}
     for each in drafts:
         name = target.traits.canonical_name(each.chosen.name, each.chosen.sessions, each.exists)
@@ -107,7 +111,7 @@ def require_no_losses(plans: Sequence[QueuePlan]) -> None:
         raise LossesNotAccepted(plans)
 
 
-async def create_targets(plans: Iterable[QueuePlan], target: Side) -> None:
+async def create_targets(plans: Iterable[QueuePlan], target: MigrationEndpoint) -> None:
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for plan in sorted(plans, key=lambda plan: plan.target.name.lower()):
         if not plan.target_exists:

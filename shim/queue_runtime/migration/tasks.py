@@ -1,4 +1,4 @@
-"""Running a move's steps side by side, at a bounded width and rate."""
+"""Running a move's steps concurrently, with bounds on tasks and rate."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-Turn = Callable[[Callable[[], None]], Awaitable[bool]]
+Step = Callable[[Callable[[], None]], Awaitable[bool]]
 """Does one piece of work, or returns False. It calls its argument whenever it finds some."""
 
 
@@ -22,7 +22,9 @@ async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors.exceptions[0] from None
 
 
-async def for_each(items: Iterable[T], width: int, step: Callable[[T], Awaitable[None]]) -> None:
+async def for_each(
+    items: Iterable[T], max_tasks: int, step: Callable[[T], Awaitable[None]]
+) -> None:
     remaining = list(items)[::-1]
 
     async def work() -> None:
@@ -30,23 +32,23 @@ async def for_each(items: Iterable[T], width: int, step: Callable[[T], Awaitable
             await step(remaining.pop())
 
     async with _task_group() as group:
-        for _ in range(min(width, len(remaining))):
+        for _ in range(min(max_tasks, len(remaining))):
             group.create_task(work())
 
 
-async def until_idle(turn: Turn, width: int) -> None:
-    """Repeat `turn` until it finds nothing. Tasks join as work is found, so idling costs one."""
+async def until_idle(step: Step, max_tasks: int) -> None:
+    """Repeat `step` until it finds nothing. Start with one task, and add more as work appears."""
     working = 0
 
-    def recruit() -> None:
+    def add_tasks() -> None:
         nonlocal working
-        for _ in range(min(2, width - working)):
+        for _ in range(min(2, max_tasks - working)):
             working += 1
             group.create_task(work())
 
     async def work() -> None:
         nonlocal working
-        while await turn(recruit):
+        while await step(add_tasks):
             pass
         working -= 1
 
@@ -55,7 +57,7 @@ async def until_idle(turn: Turn, width: int) -> None:
         group.create_task(work())
 
 
-class Pace:
+class RateLimiter:
     """Spaces batches so that no more than `rate` messages go in a second."""
 
     def __init__(self, rate: float | None) -> None:
@@ -66,7 +68,7 @@ class Pace:
         return most if self._rate is None else max(1, min(most, int(self._rate / 10)))
 
     def delay(self, count: int) -> float:
-        """Book `count` messages, and say how long to wait before they go."""
+        """Reserve time for `count` messages, and say how long to wait before they go."""
         if self._rate is None:
             return 0
         now = time.monotonic()

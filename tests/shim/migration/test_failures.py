@@ -9,9 +9,9 @@ import pytest
 import queue_runtime as qr
 from queue_runtime import migration
 from queue_runtime._client.client import connection_of
-from queue_runtime._providers.sqs.export import SqsQueueReader
-from queue_runtime.migration.endpoint import Side
-from queue_runtime.migration.migrating import open_origins
+from queue_runtime._providers.sqs.queue_reader import SqsQueueReader
+from queue_runtime.migration.endpoint import MigrationEndpoint
+from queue_runtime.migration.migrating import open_source_queues
 from tests.support import migration as m
 
 LARGE = "0" * 2000
@@ -184,14 +184,16 @@ async def test_the_rate_is_kept_and_a_stop_leaves_nothing_locked(connect):
     await m.fill(source, "q", m.numbered(4, 500), sessions=True)
     stop, started = asyncio.Event(), time.monotonic()
 
-    def watch(report):
+    def on_progress(report):
         if report.moved >= 50 and not stop.is_set():
-            watch.took = time.monotonic() - started
+            on_progress.took = time.monotonic() - started
             stop.set()
 
-    (report,) = await migration.migrate(source, target, rate=100, stop=stop, on_progress=watch)
+    (report,) = await migration.migrate(
+        source, target, rate=100, stop=stop, on_progress=on_progress
+    )
 
-    assert watch.took >= 0.4
+    assert on_progress.took >= 0.4
     stats = await source.queue("q").stats()
     assert (stats.locked, stats.active, report.left) == (0, 2000 - report.moved, stats.active)
     assert (await source.get_queue("q")).max_delivery_count == 10
@@ -202,8 +204,8 @@ async def test_a_run_that_stops_early_leaves_the_limit_as_a_crash_left_it(connec
     source, target = await connect(kind), await connect("memory")
     await m.fill(source, "q", [qr.Message("x")], max_delivery_count=1)
     # What a crash leaves, once its lock has run out.
-    ((origin, _),) = await open_origins(await Side.of(source), ["q"])
-    await origin.lift_limit()
+    ((source_queue, _),) = await open_source_queues(await MigrationEndpoint.of(source), ["q"])
+    await source_queue.lift_limit()
     await source.queue("q").abandon((await source.queue("q").receive(wait=10))[0])
     (stop := asyncio.Event()).set()
 

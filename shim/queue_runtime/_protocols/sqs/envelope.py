@@ -1,4 +1,4 @@
-"""A message in SQS's terms: a text body, plain attributes, and one envelope for the rest.
+"""A message in SQS's terms: a text body, plain attributes, and one envelope for all else.
 
 Whatever SQS can hold stays where a plain consumer expects it. The envelope is a JSON object in
 the attribute `queue-runtime`. Readers ignore fields they do not know; a change that an old
@@ -88,13 +88,13 @@ class _Versioned(msgspec.Struct):
     v: int
 
 
-_NOTHING_TO_SAY = Envelope(VERSION)
+_EMPTY_ENVELOPE = Envelope(VERSION)
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_version = msgspec.json.Decoder(_Versioned).decode
 
 
 def pack(message: Message, *, with_ids: bool = True, **fields: Any) -> Packed:
-    """`message` as SQS can carry it. An envelope with nothing to say is left out.
+    """`message` as SQS can carry it. An empty envelope is left out.
 
     `fields` set the envelope's own, from `due` on. Without `with_ids`, the caller has another
     way to show the message id and the session id.
@@ -114,7 +114,7 @@ def pack(message: Message, *, with_ids: bool = True, **fields: Any) -> Packed:
     attributes: Attributes = {}
     if message.properties:
         attributes, envelope.properties = _split(message.properties)
-    if envelope != _NOTHING_TO_SAY:
+    if envelope != _EMPTY_ENVELOPE:
         attributes[ATTRIBUTE] = _as_attribute(envelope)
     return Packed(body, attributes)
 
@@ -195,7 +195,7 @@ def _body_from_text(text: str, form: str) -> bytes:
 def _split(properties: Properties) -> tuple[Attributes, dict[str, Any]]:
     """The properties that can be plain attributes, and those that need the envelope."""
     plain: Attributes = {}
-    rest: Properties = {}
+    in_envelope: Properties = {}
     for name, value in properties.items():
         has_room = len(plain) < PLAIN_ATTRIBUTES and _is_attribute_name(name)
         attribute = _plain_attribute(value) if has_room else None
@@ -203,8 +203,8 @@ def _split(properties: Properties) -> tuple[Attributes, dict[str, Any]]:
             plain[name] = attribute
         # SQS normalises numbers, so a float's plain form is only for plain consumers.
         if attribute is None or isinstance(value, float):
-            rest[name] = value
-    return plain, typed.to_json(rest)
+            in_envelope[name] = value
+    return plain, typed.to_json(in_envelope)
 
 
 def _is_attribute_name(name: str) -> bool:

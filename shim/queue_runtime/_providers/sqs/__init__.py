@@ -11,10 +11,10 @@ async def open_provider(url: str, options: ProviderOptions) -> Provider:
         raise Unsupported(
             f"sqs:// needs the module {error.name}: pip install 'queue-runtime[aws]'"
         ) from error
-    from queue_runtime._providers.sqs.broker_backed import SqsWithState
-    from queue_runtime._providers.sqs.direct import SqsAlone
+    from queue_runtime._providers.sqs.broker_backed import BrokerBackedSqsProvider
+    from queue_runtime._providers.sqs.direct import DirectSqsProvider
 
     api = await Api.open(url, options)
     if options.state is None:
-        return SqsAlone(api)
-    return SqsWithState(api, options.state)
+        return DirectSqsProvider(api)
+    return BrokerBackedSqsProvider(api, options.state)

@@ -119,7 +119,7 @@ class Api:
         return reply
 
     def _replace_client(self) -> None:
-        """boto3 reads a credentials file only for a new session. Calls under way keep the old."""
+        """boto3 reads a credentials file only for a new session. Running calls keep the old one."""
         if time.monotonic() >= self._replace_after:
             self._replace_after = time.monotonic() + _SECONDS_BETWEEN_CLIENTS
             with contextlib.suppress(QueueError):  # The file may be half written.

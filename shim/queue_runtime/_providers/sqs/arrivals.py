@@ -1,4 +1,4 @@
-"""A message as SQS handed it over, and what it means."""
+"""A message received from SQS, with its envelope decoded."""
 
 import copy
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger("queue_runtime.sqs")
 
 
 class Arrival:
-    """`taken_at` and `deadline` are monotonic, and never later than SQS's own.
+    """One delivery. `taken_at` and `deadline` are monotonic, and never later than SQS's own.
 
     Messages that came in one reply have the same `batch`.
     """
@@ -56,13 +56,13 @@ class Arrival:
         self._read(envelope.unpack_plain(*self.packed), fields, readable=False)
 
     def as_unreadable(self, cause: Exception) -> "Arrival":
-        """The same delivery, with nothing in its envelope believed."""
+        """The same delivery, with its envelope treated as an ordinary attribute."""
         plain = copy.copy(self)
         plain._read_plain(cause)
         return plain
 
-    def start_afresh_if_redriven(self) -> None:
-        """For a live message. A redrive by SQS itself leaves the dead letter's envelope on it."""
+    def reset_if_redriven(self) -> None:
+        """Reset a live message's age and count, which SQS's own redrive leaves in the envelope."""
         if self.fields.reason is not None:
             self.enqueued_at, self.delivery_count = self.sent_at, self.receive_count
 
@@ -83,7 +83,7 @@ class Arrival:
         return min(wanted, math.floor(self.taken_at + limits.LONGEST_LOCK_SECONDS - now) - 5)
 
     def received(self, definition: QueueDefinition, *, dead: bool) -> ReceivedMessage:
-        """The message, as yet without a lock."""
+        """The message, without its receipt and lock time."""
         message, fields = self._message, self.fields
         session_id = message.session_id
         if definition.sessions and session_id is None:

@@ -21,10 +21,10 @@ class SqsBase:
     def __init__(self, api: Api, *, has_state: bool) -> None:
         self._api = api
         self._now = api.clock.now
-        self._ticks = api.clock.uptime
+        self._uptime = api.clock.uptime
         self._catalog = Catalog(api, has_state=has_state)
         self._sender = Sender(api)
-        self._poller = Poller(api, self._ticks)
+        self._poller = Poller(api, self._uptime)
 
     async def get_queue(self, queue: str) -> QueueDefinition:
         return (await self._catalog.get(queue)).definition

@@ -28,22 +28,25 @@ from queue_runtime._providers.protocol import (
 from queue_runtime._providers.sqs import limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
-from queue_runtime._providers.sqs.capabilities import WITH_STATE
+from queue_runtime._providers.sqs.capabilities import BROKER_BACKED
 from queue_runtime._providers.sqs.layout import Queue, state_name
 from queue_runtime._providers.sqs.migration import BrokerBackedTraits
-from queue_runtime._providers.sqs.mover import Mover, Parts
+from queue_runtime._providers.sqs.transfer import StateTransfer, TransferContext
 from queue_runtime.errors import MessageTooLarge, QueueError, QueueExists, QueueNotFound
 
 T = TypeVar("T")
 
-SURE_POLL_SECONDS = 1
+FULL_POLL_SECONDS = 1
 """A short poll asks only some of SQS's servers, so it cannot show that a queue is empty."""
 
 FAILURE_CHECK_SECONDS = 2
 
 
 class _NextSession(SessionLock):
-    """Nobody asked for this session by name, so SQS is not searched for more of it."""
+    """A session accepted without an id. A receive in it fetches only one more batch from SQS.
+
+    If the session has more messages, it is offered again later.
+    """
 
     __slots__ = ()
 
@@ -61,16 +64,18 @@ def _state_definition(queue: Queue) -> QueueDefinition:
     )
 
 
-class SqsWithState(SqsBase):
-    capabilities = WITH_STATE
+class BrokerBackedSqsProvider(SqsBase):
+    capabilities = BROKER_BACKED
     migration_traits = BrokerBackedTraits()
 
     def __init__(self, api: Api, state: Provider) -> None:
         super().__init__(api, has_state=True)
         self._state = state
         self._in_sessions = SessionReceives(state.receive, state.settle)
-        self._parts = Parts(api, self._poller, state, RequestPool(), self._now, self._ticks)
-        self._movers: dict[tuple[str, bool], Mover] = {}
+        self._context = TransferContext(
+            api, self._poller, state, RequestPool(), self._now, self._uptime
+        )
+        self._transfers: dict[tuple[str, bool], StateTransfer] = {}
         self._mirrored: dict[str, Queue] = {}
 
     async def create_queue(self, definition: QueueDefinition) -> None:
@@ -83,12 +88,12 @@ class SqsWithState(SqsBase):
 
     async def delete_queue(self, queue: str) -> None:
         found = await self._catalog.find_to_change(queue)
-        for key in [key for key in self._movers if key[0] in (found.url, found.dead_letter_url)]:
-            await self._movers.pop(key).forget()
+        for key in [key for key in self._transfers if key[0] in (found.url, found.dead_letter_url)]:
+            await self._transfers.pop(key).forget()
         with contextlib.suppress(QueueNotFound):
-            twin = await self._state.get_queue(state_name(queue))
-            if twin.sessions == found.fifo:  # If not, it holds a namesake's messages.
-                await self._state.delete_queue(twin.name)
+            in_state = await self._state.get_queue(state_name(queue))
+            if in_state.sessions == found.fifo:  # Otherwise it belongs to the other spelling.
+                await self._state.delete_queue(in_state.name)
         self._mirrored.pop(queue, None)
         await self._catalog.delete(found)
 
@@ -112,8 +117,9 @@ class SqsWithState(SqsBase):
         request: Request,
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
-        """Relays and scheduled messages go straight to the broker: only it can place the first
-        as they ask, and give the second a number to cancel them by.
+        """Relayed and scheduled messages go straight to the broker.
+
+        SQS cannot restore a relayed message's state, or give a number to cancel a scheduled one by.
         """
         found = await self._catalog.find(queue)
         now = self._now()
@@ -135,7 +141,7 @@ class SqsWithState(SqsBase):
             scheduled = await self._schedule(queue, list(later.values()), request, after=sent)
             outcomes.update(zip(later, scheduled, strict=True))
         ordered = [outcomes[n] for n in range(len(messages))]
-        return self._sender.conclude(ordered, request)
+        return self._sender.finish_request(ordered, request)
 
     async def cancel_scheduled(
         self, queue: str, sequence_numbers: Sequence[int], request: Request
@@ -173,7 +179,7 @@ class SqsWithState(SqsBase):
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
-        mover = await self._mover_for(source)
+        transfer = await self._transfer_for(source)
         clock = asyncio.get_running_loop().time
         end = clock() + SEARCH_SECONDS
         while True:
@@ -181,8 +187,8 @@ class SqsWithState(SqsBase):
             if len(page) == max_messages or (page and clock() > end):
                 return page
             wanted = max_messages - len(page)
-            if not await _fetch(mover, wanted) and (
-                page or not await _fetch(mover, wanted, SURE_POLL_SECONDS)
+            if not await _fetch(transfer, wanted) and (
+                page or not await _fetch(transfer, wanted, FULL_POLL_SECONDS)
             ):
                 return page
 
@@ -220,22 +226,22 @@ class SqsWithState(SqsBase):
         await self._state.set_session_state(_in_state(source), state, request)
 
     async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
-        mover = await self._mover_for(Source(queue))
-        if mover is not None and after is None:
-            await mover.catch_up(SURE_POLL_SECONDS)
+        transfer = await self._transfer_for(Source(queue))
+        if transfer is not None and after is None:
+            await transfer.catch_up(FULL_POLL_SECONDS)
         return await self._state.list_sessions(state_name(queue), after, limit)
 
     async def purge(self, source: Source) -> None:
         await self._catalog.find_to_change(source.queue)
-        if mover := await self._mover_for(source):
-            await self._purge(mover.url)
-            await mover.forget()
+        if transfer := await self._transfer_for(source):
+            await self._purge(transfer.url)
+            await transfer.forget()
         await self._state.purge(_in_state(source))
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
         await self._catalog.find_to_change(queue)
-        if mover := await self._mover_for(Source(queue, dead_letters=True)):
-            await mover.catch_up(SURE_POLL_SECONDS)
+        if transfer := await self._transfer_for(Source(queue, dead_letters=True)):
+            await transfer.catch_up(FULL_POLL_SECONDS)
         return await self._state.redrive(state_name(queue), message_ids)
 
     async def ping(self) -> None:
@@ -246,8 +252,8 @@ class SqsWithState(SqsBase):
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(self._state.close)
             closing.push_async_callback(super().close)
-            for mover in self._movers.values():
-                closing.push_async_callback(mover.close)
+            for transfer in self._transfers.values():
+                closing.push_async_callback(transfer.close)
 
     async def _schedule(
         self, queue: str, messages: list[Message], request: Request, after: list[Outcome]
@@ -258,7 +264,7 @@ class SqsWithState(SqsBase):
                 # Once due, a message must not overtake what its session sent before it.
                 if error := next((o for o in after if isinstance(o, QueueError)), None):
                     raise error
-                await self._mover(found, found.url).catch_up(SURE_POLL_SECONDS)
+                await self._transfer(found, found.url).catch_up(FULL_POLL_SECONDS)
             return await self._state.send(state_name(queue), messages, request)
         except QueueError as error:
             return [error] * len(messages)
@@ -268,32 +274,32 @@ class SqsWithState(SqsBase):
     ) -> T:
         """Ask the broker, and fetch from SQS only while it has nothing to give.
 
-        The broker remembers no empty answer, so one request can be asked many times.
+        The broker does not record an empty result, so the same request id can be used again.
         """
         clock = asyncio.get_running_loop().time
         end = clock() + wait
         await self._find(source.queue)
         if answer := await ask(0):
             return answer
-        mover = await self._mover_for(source)
-        if mover is None:
+        transfer = await self._transfer_for(source)
+        if transfer is None:
             return await ask(wait)
-        while clock() < end + SEARCH_SECONDS and await _fetch(mover, wanted):
+        while clock() < end + SEARCH_SECONDS and await _fetch(transfer, wanted):
             if answer := await ask(0):
                 return answer
             if isinstance(source.session, _NextSession):
                 break
         if clock() < end:
-            with mover.following():
+            with transfer.following():
                 while (remaining := end - clock()) > 0:
                     if answer := await ask(min(remaining, FAILURE_CHECK_SECONDS)):
                         return answer
-                    mover.raise_if_failing()
-        # Another task's fetch may have landed while this one's found nothing.
+                    transfer.raise_if_failing()
+        # Another task's fetch may have committed messages while this one found nothing.
         return await ask(0)
 
     async def _find(self, name: str) -> Queue:
-        """The SQS queue. Its twin in the broker is made, or brought up to date, to match."""
+        """Find the SQS queue, and create or update the matching queue in the broker."""
         queue = await self._catalog.find(name)
         if self._mirrored.get(name) is not queue:
             await self._mirror(queue)
@@ -318,29 +324,29 @@ class SqsWithState(SqsBase):
         if found != wanted and queue.described:
             await self._state.update_queue(wanted)
 
-    async def _mover_for(self, source: Source) -> Mover | None:
+    async def _transfer_for(self, source: Source) -> StateTransfer | None:
         """None if SQS has no dead-letter queue for the source, or shares it with other queues."""
         queue = await self._find(source.queue)
         if not source.dead_letters:
-            return self._mover(queue, queue.url)
+            return self._transfer(queue, queue.url)
         if queue.dead_letter_url and not await self._catalog.others_sharing_dead_letters(queue):
-            return self._mover(queue, queue.dead_letter_url)
+            return self._transfer(queue, queue.dead_letter_url)
         return None
 
-    def _mover(self, queue: Queue, url: str) -> Mover:
+    def _transfer(self, queue: Queue, url: str) -> StateTransfer:
         dead = url != queue.url
         target = _state_definition(queue)
-        if (url, dead) not in self._movers:
-            self._movers[url, dead] = Mover(self._parts, url, target, dead=dead)
-        mover = self._movers[url, dead]
-        mover.target = target
-        return mover
+        if (url, dead) not in self._transfers:
+            self._transfers[url, dead] = StateTransfer(self._context, url, target, dead=dead)
+        transfer = self._transfers[url, dead]
+        transfer.target = target
+        return transfer
 
 
-async def _fetch(mover: Mover | None, wanted: int, wait: float = 0) -> bool:
+async def _fetch(transfer: StateTransfer | None, wanted: int, wait: float = 0) -> bool:
     """Move about `wanted` messages, and say whether the broker may have more than before."""
     count = 0
-    while mover and count < wanted and (moved := await mover.move(wait)) is not None:
+    while transfer and count < wanted and (moved := await transfer.move(wait)) is not None:
         count += len(moved) or wanted
         wait = 0
     return count > 0

@@ -1,4 +1,4 @@
-"""What SQS can do alone, and with a broker as its `state`."""
+"""What SQS can do by itself, and with a broker as its `state`."""
 
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._providers.sqs import limits
@@ -27,7 +27,7 @@ _NEED_STATE = (
     "sequence_numbers",
     "release",
 )
-_EMULATED_ALONE = {
+_EMULATED_DIRECTLY = {
     "lock_fencing": "the client that received a message keeps its lock's deadline",
     "dead_letter_reasons": "a copy with the reason is sent, then the original is deleted",
     "redrive": "each message is copied back, then deleted from the dead letters",
@@ -36,10 +36,10 @@ _EMULATED_ALONE = {
     "sessions": "an accepted session yields one message; accept again for the next",
 }
 
-ALONE = Capabilities(
+DIRECT = Capabilities(
     "SQS",
     limits=_LIMITS | {"duplicate_window_seconds": limits.DUPLICATE_WINDOW_SECONDS},
-    emulated=_EMULATED_ALONE,
+    emulated=_EMULATED_DIRECTLY,
     unsupported=_NEVER
     | dict.fromkeys(_NEED_STATE, _USE_STATE)
     | {
@@ -49,11 +49,11 @@ ALONE = Capabilities(
     },
 )
 
-WITH_STATE = Capabilities(
+BROKER_BACKED = Capabilities(
     "SQS with state",
     limits=_LIMITS,
     emulated=dict.fromkeys(
-        (*_NEED_STATE, *_EMULATED_ALONE, "lock_renewal", "abandon_delay", "duplicate_detection"),
+        (*_NEED_STATE, *_EMULATED_DIRECTLY, "lock_renewal", "abandon_delay", "duplicate_detection"),
         _IN_STATE,
     ),
     unsupported=_NEVER | {"history": "SQS keeps none; ask the `state` broker, by its own URL"},

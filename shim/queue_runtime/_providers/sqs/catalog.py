@@ -29,12 +29,12 @@ _COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "NotVisible", "
 log = logging.getLogger("queue_runtime.sqs")
 
 
-def require_possible_alone(definition: QueueDefinition) -> None:
+def require_possible_without_state(definition: QueueDefinition) -> None:
     window = definition.duplicate_window
     if window is not None and not (
         definition.sessions and window == limits.DUPLICATE_WINDOW_SECONDS
     ):
-        capabilities.ALONE.require("duplicate_window")
+        capabilities.DIRECT.require("duplicate_window")
 
 
 class Catalog:
@@ -62,7 +62,7 @@ class Catalog:
         return queue
 
     def require_meant(self, queue: Queue) -> Queue:
-        """To a destructive call, `orders` is `orders.fifo` only if that goes by the name."""
+        """Let a destructive call reach `orders.fifo` as `orders` only if it is known as that."""
         name, sqs_name = queue.definition.name, layout.name_in(queue.url)
         made_so = queue.tag not in (None, layout.DEAD_LETTERS_TAG) and not queue.whole_name
         if name == sqs_name or made_so or queue.url in self._adopted:
@@ -141,7 +141,7 @@ class Catalog:
             self._forget(queue.url)
 
     async def delete(self, queue: Queue) -> None:
-        """A dead-letter queue goes too, unless someone else made it or another queue uses it."""
+        """Also delete its dead-letter queue, unless someone else made it or it is shared."""
         await self._protect_namesake(queue)
         dead_letters = queue.dead_letter_url
         # The queue goes last, so that a retry still finds it.
@@ -156,9 +156,9 @@ class Catalog:
         self._adopted.discard(queue.url)
 
     async def _protect_namesake(self, queue: Queue) -> None:
-        """Once `orders` is gone that name reaches `orders.fifo`, which a repeat must spare."""
-        for sqs_name in layout.spellings(layout.name_in(queue.url))[1:]:
-            # Credentials that may not see or tag the namesake can still delete their own queue.
+        """Tag `orders.fifo`, so that a repeated delete of `orders` does not delete it too."""
+        for sqs_name in layout.possible_names(layout.name_in(queue.url))[1:]:
+            # Credentials that may not see or tag the FIFO queue can still delete their own queue.
             with contextlib.suppress(AccessDenied, QueueNotFound):
                 if url := await self._url(sqs_name):
                     self._adopted.discard(url)
@@ -171,7 +171,7 @@ class Catalog:
         return QueueStats(active, locked, scheduled, 0, dead, None if queue.fifo else 0)
 
     async def counts(self, url: str) -> list[int]:
-        """Visible, in flight and delayed."""
+        """The numbers of visible, in-flight and delayed messages."""
         attributes = await self._attributes(url, _COUNTS)
         return [int(attributes.get(name, 0)) for name in _COUNTS]
 
@@ -184,14 +184,14 @@ class Catalog:
 
     def _require_possible(self, definition: QueueDefinition) -> None:
         if definition.max_bytes is not None or definition.max_messages != DEFAULT_QUEUE_MESSAGES:
-            capabilities.ALONE.require("queue_limits")
+            capabilities.DIRECT.require("queue_limits")
         if definition.max_message_bytes > limits.MESSAGE_BYTES:
             raise Unsupported(
                 f"max_message_bytes is at most {limits.MESSAGE_BYTES:,} on SQS: "
                 "keep larger bodies elsewhere and send a reference, or use the broker"
             )
         if not self._has_state:
-            require_possible_alone(definition)
+            require_possible_without_state(definition)
 
     async def _make(self, definition: QueueDefinition, sqs_name: str) -> None:
         attributes, tags = await self._settings(definition, await self._make_dead_letters(sqs_name))
@@ -227,7 +227,7 @@ class Catalog:
     async def _settings(
         self, definition: QueueDefinition, dead_letter_url: str
     ) -> tuple[dict[str, str], dict[str, str]]:
-        """The attributes and tags that spell `definition`."""
+        """The attributes and tags that store `definition`."""
         count = definition.max_delivery_count
         if count is not None and count > limits.MAX_RECEIVE_COUNT:
             count = None
@@ -248,7 +248,7 @@ class Catalog:
                 del self._cache[name]
 
     async def _load(self, name: str) -> Queue:
-        for sqs_name in layout.spellings(name):
+        for sqs_name in layout.possible_names(name):
             if url := await self._url(sqs_name):
                 queue = await self._describe(name, url)
                 self._cache[name] = time.monotonic() + CACHE_SECONDS, queue

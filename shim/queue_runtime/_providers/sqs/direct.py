@@ -21,12 +21,12 @@ from queue_runtime._providers.sqs import sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import EXPIRED, MAX_DELIVERIES, UNREADABLE, Arrival
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
-from queue_runtime._providers.sqs.capabilities import ALONE
-from queue_runtime._providers.sqs.catalog import require_possible_alone
+from queue_runtime._providers.sqs.capabilities import DIRECT
+from queue_runtime._providers.sqs.catalog import require_possible_without_state
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime._providers.sqs.locks import Lock, Locks
 from queue_runtime._providers.sqs.migration import DirectTraits
-from queue_runtime._providers.sqs.redrive import Redrive
+from queue_runtime._providers.sqs.redrive import SqsRedrive
 from queue_runtime._providers.sqs.settling import Settler
 from queue_runtime.errors import InvalidArgument, LockLost, QueueError, SessionLockLost
 
@@ -35,14 +35,14 @@ log = logging.getLogger("queue_runtime.sqs")
 _NOT_DUE = "not due"
 
 
-class SqsAlone(SqsBase):
-    capabilities = ALONE
+class DirectSqsProvider(SqsBase):
+    capabilities = DIRECT
 
     def __init__(self, api: Api) -> None:
         super().__init__(api, has_state=False)
         self.migration_traits = DirectTraits(api, self._catalog, self._poller)
-        self._locks = Locks(self._ticks)
-        self._settler = Settler(api, self._ticks)
+        self._locks = Locks(self._uptime)
+        self._settler = Settler(api, self._uptime)
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         await self._catalog.create(definition)
@@ -69,7 +69,7 @@ class SqsAlone(SqsBase):
             sending.prepare(found, message, (request, n), relays[n] if relays else None, now)
             for n, message in enumerate(messages)
         ]
-        return self._sender.conclude(await self._sender.send(batch, request), request)
+        return self._sender.finish_request(await self._sender.send(batch, request), request)
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request
@@ -108,7 +108,7 @@ class SqsAlone(SqsBase):
     async def accept_session(
         self, queue: str, session_id: str | None, wait: float, request: Request
     ) -> SessionLock | None:
-        """Take one message, which keeps its group from everyone else.
+        """Receive one message, which locks its group against other consumers.
 
         Taking more would raise the counts of messages that wait behind a failing one.
         """
@@ -150,7 +150,7 @@ class SqsAlone(SqsBase):
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
         found = await self._catalog.find_to_change(queue)
         await self._own_dead_letters(found)
-        redrive = Redrive(found, message_ids, self._poller, self._settler, self._now())
+        redrive = SqsRedrive(found, message_ids, self._poller, self._settler, self._now())
         return await redrive.run(self._catalog)
 
     async def cancel_scheduled(
@@ -188,18 +188,18 @@ class SqsAlone(SqsBase):
         return [message]
 
     async def _take(self, queue: Queue, most: int, wait: float) -> list[Arrival]:
-        """Messages fit to deliver. The others are moved to where they belong."""
-        require_possible_alone(queue.definition)
+        """Receive messages that can be delivered. Delay, dead-letter or discard the others."""
+        require_possible_without_state(queue.definition)
         loop = asyncio.get_running_loop()
         end = loop.time() + wait
         lock_duration = queue.definition.lock_duration
         while arrivals := await self._poller.poll(queue.url, most, wait, lock_duration):
-            objections = {arrival: self._objection(queue, arrival) for arrival in arrivals}
-            fit = [arrival for arrival in arrivals if objections[arrival] is None]
+            reasons = {arrival: self._reason_to_withhold(queue, arrival) for arrival in arrivals}
+            fit = [arrival for arrival in arrivals if reasons[arrival] is None]
             try:
-                for arrival, objection in objections.items():
-                    if objection is not None:
-                        await self._set_aside(Lock("", queue, queue.url, arrival), objection)
+                for arrival, reason in reasons.items():
+                    if reason is not None:
+                        await self._withhold(Lock("", queue, queue.url, arrival), reason)
             except asyncio.CancelledError:
                 self._poller.put_back(queue.url, fit)
                 raise
@@ -208,33 +208,33 @@ class SqsAlone(SqsBase):
             wait = max(0, end - loop.time())
         return []
 
-    def _objection(self, queue: Queue, arrival: Arrival) -> str | None:
+    def _reason_to_withhold(self, queue: Queue, arrival: Arrival) -> str | None:
         now = self._now()
         if not arrival.readable:
             return UNREADABLE
-        arrival.start_afresh_if_redriven()
+        arrival.reset_if_redriven()
         if (arrival.fields.due or 0) > now + 0.001 and not queue.fifo:
             return _NOT_DUE
         if arrival.has_expired(queue.definition, now):
             return EXPIRED
-        # Whatever a relayed message went through elsewhere, it gets one delivery here.
+        # A relayed message gets one delivery here even if it has used them all elsewhere.
         most = queue.definition.max_delivery_count
         used_up = most is not None and arrival.delivery_count > most
         return MAX_DELIVERIES if used_up and arrival.receive_count > 1 else None
 
-    async def _set_aside(self, lock: Lock, objection: str) -> None:
-        """Where this fails, the message comes up again at the end of its lock."""
+    async def _withhold(self, lock: Lock, reason: str) -> None:
+        """If this fails, the message is received again when its lock expires."""
         arrival = lock.arrival
         try:
-            if objection == _NOT_DUE:
+            if reason == _NOT_DUE:
                 delay = max(0, sending.delay_seconds(arrival.fields.due or 0, self._now()))
                 await self._settler.move(lock, lock.url, arrival.copy() | {"DelaySeconds": delay})
-            elif objection == EXPIRED and not lock.queue.definition.dead_letter_on_expiry:
+            elif reason == EXPIRED and not lock.queue.definition.dead_letter_on_expiry:
                 await self._settler.discard(lock)
             else:
-                await self._settler.dead_letter(lock, objection, delivered=False)
+                await self._settler.dead_letter(lock, reason, delivered=False)
         except QueueError as error:
-            log.warning("could not move message %r (%s): %s", arrival.message_id, objection, error)
+            log.warning("could not move message %r (%s): %s", arrival.message_id, reason, error)
 
     def _message(self, lock: Lock) -> ReceivedMessage:
         message = lock.arrival.received(lock.queue.definition, dead=lock.dead)
@@ -243,10 +243,10 @@ class SqsAlone(SqsBase):
         return message
 
     def _locked_until(self, lock: Lock) -> datetime:
-        left = lock.arrival.deadline - self._ticks()
+        left = lock.arrival.deadline - self._uptime()
         return datetime.fromtimestamp(self._api.clock.local.now() + left, UTC)
 
 
 def _refuse(feature: str) -> NoReturn:
-    ALONE.require(feature)
+    DIRECT.require(feature)
     raise AssertionError(f"{feature} is supported")

@@ -1,4 +1,4 @@
-"""How a queue's name and definition are spelled on SQS.
+"""How a queue's name and definition are stored on SQS.
 
 A setting that SQS has lives in its attribute. The others live in one tag, as `v=1 name=value …`.
 """
@@ -22,7 +22,7 @@ from queue_runtime.errors import InvalidArgument, Unsupported
 TAG = "queue-runtime"
 DEAD_LETTERS_TAG = "v=1 role=dead-letters"
 WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
-"""On `orders.fifo` if it was created by that name, or has had a standard namesake `orders`."""
+"""On `orders.fifo` if it was created by that name, or a standard queue `orders` was deleted."""
 
 _DEAD_LETTERS = "-dlq"
 _TAGGED = ("ttl", "dead_letter_on_expiry", "duplicate_window", "max_message_bytes")
@@ -56,7 +56,7 @@ class Queue:
         return self.dead_letter_url
 
 
-def spellings(name: str) -> list[str]:
+def possible_names(name: str) -> list[str]:
     """The SQS names that `name` may stand for, the exact one first."""
     if not QUEUE_NAME.fullmatch(name.removesuffix(FIFO_SUFFIX)):
         raise InvalidArgument(
@@ -69,7 +69,7 @@ def spellings(name: str) -> list[str]:
 
 
 def new_name(definition: QueueDefinition) -> str:
-    name = spellings(definition.name)[0]
+    name = possible_names(definition.name)[0]
     if name.endswith(FIFO_SUFFIX) and not definition.sessions:
         raise InvalidArgument(
             f"on SQS, only a session queue's name may end in {FIFO_SUFFIX}: {name!r}"

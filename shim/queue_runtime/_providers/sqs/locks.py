@@ -34,7 +34,7 @@ class Lock:
     copied: bool = False
     maybe_deleted: bool = False
     hiding: asyncio.Lock | None = None
-    """Changes of visibility take turns, so that no renewal lands after an abandon."""
+    """Serialises changes of visibility, so that no renewal takes effect after an abandon."""
 
     @property
     def dead(self) -> bool:
@@ -42,14 +42,14 @@ class Lock:
 
 
 class Locks:
-    def __init__(self, ticks: Callable[[], float]) -> None:
-        self._ticks = ticks
+    def __init__(self, uptime: Callable[[], float]) -> None:
+        self._uptime = uptime
         self._held: dict[str, Lock] = {}
         self._sweep_at = _FEWEST_TO_SWEEP
 
     def add(self, queue: Queue, url: str, arrival: Arrival) -> Lock:
         if len(self._held) >= self._sweep_at:
-            now = self._ticks()
+            now = self._uptime()
             self._held = {k: lock for k, lock in self._held.items() if now < lock.arrival.deadline}
             self._sweep_at = max(_FEWEST_TO_SWEEP, 2 * len(self._held))
         lock = Lock(os.urandom(16).hex(), queue, url, arrival)
@@ -65,7 +65,7 @@ class Locks:
     def of_session(self, source: Source) -> Lock:
         assert source.session is not None
         lock = self._held.get(source.session.token)
-        if lock is None or self._ticks() >= lock.arrival.deadline:
+        if lock is None or self._uptime() >= lock.arrival.deadline:
             raise SessionLockLost(
                 f"the lock on session {source.session.session_id!r} has expired or was closed"
             )
@@ -79,7 +79,7 @@ class Locks:
         if source.session is not None and lock is not self.of_session(source):
             lock = None
         if lock is not None and _belongs(lock, source):
-            if lock.settled_by is None and self._ticks() < lock.arrival.deadline:
+            if lock.settled_by is None and self._uptime() < lock.arrival.deadline:
                 return lock
             if request is not None and lock.settled_by == request:
                 return lock

@@ -18,8 +18,8 @@ from queue_runtime._providers.protocol import Relay, Request
 from queue_runtime._providers.sqs import capabilities, layout, limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
-from queue_runtime._providers.sqs.export import SqsQueueReader
 from queue_runtime._providers.sqs.polling import Poller
+from queue_runtime._providers.sqs.queue_reader import SqsQueueReader
 
 
 class _SqsTraits(CloudTraits):
@@ -41,7 +41,7 @@ class _SqsTraits(CloudTraits):
 
 
 class DirectTraits(_SqsTraits):
-    label = capabilities.ALONE.provider
+    label = capabilities.DIRECT.provider
     keeps_order = False
     longest_delay_seconds = limits.LONGEST_DELAY_SECONDS
 
@@ -70,7 +70,7 @@ class DirectTraits(_SqsTraits):
 
 
 class BrokerBackedTraits(_SqsTraits):
-    label = capabilities.WITH_STATE.provider
+    label = capabilities.BROKER_BACKED.provider
     why_limit_is_fixed = "with `state`, that would take away the queue's redrive policy"
 
     def state_queue(self, queue: str) -> str:

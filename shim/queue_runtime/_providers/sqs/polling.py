@@ -1,7 +1,7 @@
 """Taking messages from SQS.
 
 A call to SQS cannot be cancelled, and whatever it takes has used up a delivery. So a poll whose
-caller has left goes to the next caller, and messages are given back only when nobody comes.
+caller has left goes to the next caller, and messages are given back only if there is none.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ class _Poll:
 
 
 @dataclass(slots=True)
-class _Line:
+class _PollState:
     """What the callers that poll one queue share."""
 
     busy_at: float
@@ -44,56 +44,56 @@ class _Line:
 
 
 class Poller:
-    def __init__(self, api: Api, ticks: Callable[[], float]) -> None:
+    def __init__(self, api: Api, uptime: Callable[[], float]) -> None:
         self._api = api
-        self._ticks = ticks
+        self._uptime = uptime
         self._loop = asyncio.get_running_loop()
-        self._lines: dict[str, _Line] = {}
+        self._states: dict[str, _PollState] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
     async def poll(self, url: str, most: int, wait: float, lock: float) -> list[Arrival]:
         """Up to `most` messages, hidden for `lock` seconds, as soon as there are any."""
-        line = self._line(url)
+        state = self._state_of(url)
         end = self._loop.time() + wait
-        arrivals = self._claim(line, most)
+        arrivals = self._claim(state, most)
         while not arrivals:
             if self._closed:
                 raise ConnectionFailed("the connection to SQS is closed")
             started = self._loop.time()
-            await self._poll_once(url, line, most, end - started, math.ceil(lock))
-            if arrivals := self._claim(line, most):
+            await self._poll_once(url, state, most, end - started, math.ceil(lock))
+            if arrivals := self._claim(state, most):
                 break
             now = self._loop.time()
             if now >= end:
                 return []
             await asyncio.sleep(min(end, started + SHORT_POLL_GAP_SECONDS) - now)
-            arrivals = self._claim(line, most)
-        line.busy_at = self._loop.time()
+            arrivals = self._claim(state, most)
+        state.busy_at = self._loop.time()
         return arrivals
 
     def put_back(self, url: str, arrivals: Sequence[Arrival]) -> None:
         """Keep messages for the next caller, or soon give them back to SQS."""
         if not arrivals:
             return
-        line = self._line(url)
-        line.unclaimed += arrivals
-        line.wakeup.set_result(None)
-        line.wakeup = self._loop.create_future()
-        self._spawn(self._give_back_unclaimed(url, line, arrivals))
+        state = self._state_of(url)
+        state.unclaimed += arrivals
+        state.wakeup.set_result(None)
+        state.wakeup = self._loop.create_future()
+        self._spawn(self._give_back_unclaimed(url, state, arrivals))
 
     async def give_back(self, url: str, arrivals: Sequence[Arrival]) -> None:
-        """Last to first, so that a group opens only when all of it is back.
+        """Make messages visible, last first, so that a group unlocks only when all of it is back.
 
-        Where this fails, the message comes back at the end of its lock.
+        If this fails, a message comes back when its lock expires.
         """
-        entries = [a.hide_for(0) for a in reversed(arrivals) if self._ticks() < a.deadline]
+        entries = [a.hide_for(0) for a in reversed(arrivals) if self._uptime() < a.deadline]
         for start in range(0, len(entries), limits.BATCH_ENTRIES):
             batch = entries[start : start + limits.BATCH_ENTRIES]
             await self._api.each("change_message_visibility", url, batch)
 
     def forget(self, url: str) -> None:
-        self._line(url).unclaimed.clear()
+        self._state_of(url).unclaimed.clear()
 
     async def close(self) -> None:
         self._closed = True
@@ -105,66 +105,70 @@ class Poller:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _line(self, url: str) -> _Line:
-        if url not in self._lines:
-            self._lines[url] = _Line(self._loop.time(), self._loop.create_future())
-        return self._lines[url]
+    def _state_of(self, url: str) -> _PollState:
+        if url not in self._states:
+            self._states[url] = _PollState(self._loop.time(), self._loop.create_future())
+        return self._states[url]
 
-    def _claim(self, line: _Line, most: int) -> list[Arrival]:
-        """From one reply only. Topping up from the next could split a group between two
-        movers, and then its later messages could be committed first.
+    def _claim(self, state: _PollState, most: int) -> list[Arrival]:
+        """Take unclaimed messages that came in one reply.
+
+        Adding some from the next reply could split a group between two callers, and its later
+        messages could then be committed first.
         """
-        if not (unclaimed := line.unclaimed):
+        if not (unclaimed := state.unclaimed):
             return []
         taken = [unclaimed.popleft()]
         while unclaimed and len(taken) < most and unclaimed[0].batch is taken[0].batch:
             taken.append(unclaimed.popleft())
-        now = self._ticks()
+        now = self._uptime()
         return [arrival for arrival in taken if now < arrival.deadline]
 
-    async def _poll_once(self, url: str, line: _Line, most: int, wait: float, lock: int) -> None:
+    async def _poll_once(
+        self, url: str, state: _PollState, most: int, wait: float, lock: int
+    ) -> None:
         now = self._loop.time()
-        poll = next((poll for poll in line.orphans if now < poll.overdue_at), None)
+        poll = next((poll for poll in state.orphans if now < poll.overdue_at), None)
         if poll is None:
             patience = None
-            # Polls lengthen as the queue stays idle: cheap then, and quick to close before.
-            longest = min(limits.LONGEST_POLL_SECONDS, 1 + (now - line.busy_at) / 4)
+            # Long polls cost less but delay closing, so they lengthen as the queue stays idle.
+            longest = min(limits.LONGEST_POLL_SECONDS, 1 + (now - state.busy_at) / 4)
             seconds = max(0, int(min(wait + 0.1, longest)))
-            task = self._spawn(self._receive(url, line, most, seconds, lock))
+            task = self._spawn(self._receive(url, state, most, seconds, lock))
             poll = _Poll(task, overdue_at=now + seconds + 1)
-            task.add_done_callback(lambda _: self._collect_orphan(url, line, poll))
+            task.add_done_callback(lambda _: self._collect_orphan(url, state, poll))
         else:
             patience = min(max(wait, SHORT_POLL_GAP_SECONDS), poll.overdue_at - now)
-            line.orphans.remove(poll)
+            state.orphans.remove(poll)
         try:
-            waited: list[asyncio.Future[Any]] = [poll.task, line.wakeup]
+            waited: list[asyncio.Future[Any]] = [poll.task, state.wakeup]
             await asyncio.wait(waited, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            line.orphans.append(poll)
-            self._collect_orphan(url, line, poll)
+            state.orphans.append(poll)
+            self._collect_orphan(url, state, poll)
             raise
         if not poll.task.done():
-            line.orphans.append(poll)
+            state.orphans.append(poll)
         elif not poll.task.cancelled():
             arrivals = poll.task.result()
             self.put_back(url, arrivals[most:])
-            line.unclaimed.extendleft(reversed(arrivals[:most]))
+            state.unclaimed.extendleft(reversed(arrivals[:most]))
 
-    def _collect_orphan(self, url: str, line: _Line, poll: _Poll) -> None:
-        if poll.task.done() and poll in line.orphans:
-            line.orphans.remove(poll)
+    def _collect_orphan(self, url: str, state: _PollState, poll: _Poll) -> None:
+        if poll.task.done() and poll in state.orphans:
+            state.orphans.remove(poll)
             if not poll.task.cancelled() and poll.task.exception() is None:
                 self.put_back(url, poll.task.result())
 
     async def _receive(
-        self, url: str, line: _Line, most: int, seconds: int, lock: int
+        self, url: str, state: _PollState, most: int, seconds: int, lock: int
     ) -> list[Arrival]:
         attempt = {}
         if url.endswith(FIFO_SUFFIX):
             # Repeating an attempt id fetches the same messages, at no cost in deliveries.
-            name, most = line.unanswered.pop() if line.unanswered else (secrets.token_hex(), most)
+            name, most = state.unanswered.pop() if state.unanswered else (secrets.token_hex(), most)
             attempt = {"ReceiveRequestAttemptId": name}
-        started = self._ticks()
+        started = self._uptime()
         call = self._api.start(
             "receive_message",
             QueueUrl=url,
@@ -181,17 +185,17 @@ class Poller:
             call.add_done_callback(lambda _: self._give_back_blocking(url, call))
             raise
         except QueueError:
-            line.unanswered += [(name, most) for name in attempt.values()]
+            state.unanswered += [(name, most) for name in attempt.values()]
             raise
         batch = object()
         arrivals = [Arrival(m, started, started + lock, batch) for m in reply.get("Messages", ())]
-        if arrivals and self._ticks() - started > lock / 10:
+        if arrivals and self._uptime() - started > lock / 10:
             await self._restart_locks(url, arrivals, lock)
         return arrivals
 
     async def _restart_locks(self, url: str, arrivals: list[Arrival], lock: float) -> None:
-        """Nobody knows when in a long poll the lock began, so begin it again."""
-        started = self._ticks()
+        """The lock began at an unknown time during the long poll, so start it again."""
+        started = self._uptime()
         entries = [arrival.hide_for(arrival.longest_hide(lock, started)) for arrival in arrivals]
         outcomes = await self._api.each("change_message_visibility", url, entries)
         for arrival, entry, outcome in zip(arrivals, entries, outcomes, strict=True):
@@ -203,11 +207,13 @@ class Poller:
             for arrival in arrivals:
                 arrival.deadline = earliest
 
-    async def _give_back_unclaimed(self, url: str, line: _Line, mine: Sequence[Arrival]) -> None:
+    async def _give_back_unclaimed(
+        self, url: str, state: _PollState, mine: Sequence[Arrival]
+    ) -> None:
         await asyncio.sleep(0 if self._closed else UNCLAIMED_SECONDS)
-        left = [arrival for arrival in mine if arrival in line.unclaimed]
+        left = [arrival for arrival in mine if arrival in state.unclaimed]
         for arrival in left:
-            line.unclaimed.remove(arrival)
+            state.unclaimed.remove(arrival)
         await self.give_back(url, left)
 
     def _give_back_blocking(self, url: str, call: Future[Reply]) -> None:

@@ -1,4 +1,4 @@
-"""Moving dead letters back to their queue, on SQS alone.
+"""Moving dead letters back to their queue, on SQS without `state`.
 
 SQS's own move tasks cannot pick messages, and would leave the old reason and count in the
 envelope. Receiving from a dead-letter queue costs nothing: it has no limit on deliveries.
@@ -21,8 +21,8 @@ CLOCK_MARGIN_SECONDS = 300
 MOST_PASSED_OVER = 20_000
 
 
-class Redrive:
-    """One run. What it passes over stays hidden, so that the messages behind can be reached."""
+class SqsRedrive:
+    """One run. Skipped messages stay hidden, so that those behind them can be received."""
 
     def __init__(
         self,
@@ -53,13 +53,13 @@ class Redrive:
                 f"the redrive stopped after {self._moved:,} messages; run it again: {error}"
             ) from error
         finally:
-            await self._let_go()
+            await self._release_held()
         return self._moved
 
     async def _move_all(self, catalog: Catalog) -> None:
-        # On FIFO, what is held blocks its group; letting go brings the next ones into reach.
+        # On a FIFO queue a held message blocks its group, so release them and search again.
         while await self._sweep() and self._queue.fifo and self._held and self._missing():
-            await self._let_go()
+            await self._release_held()
         if self._held and self._missing() and (await catalog.counts(self._url))[0]:
             raise Unsupported(
                 f"{self._moved:,} messages were redriven, but {len(self._missing()):,} ids may lie "
@@ -70,20 +70,20 @@ class Redrive:
         return (self._wanted or set()) - self._found
 
     async def _sweep(self) -> bool:
-        """Go through what can be reached, and say whether anything moved."""
+        """Move the wanted messages that can be received, and return whether there were any."""
         before = self._moved
         while len(self._held) < MOST_PASSED_OVER:
             arrivals = await self._poller.poll(self._url, limits.BATCH_ENTRIES, 1, HOLD_SECONDS)
-            is_news = any(arrival.sqs_id not in self._held for arrival in arrivals)
+            has_new = any(arrival.sqs_id not in self._held for arrival in arrivals)
             self._held |= {arrival.sqs_id: arrival for arrival in arrivals}
             for arrival in filter(self._is_wanted, arrivals):
                 await self._move(arrival)
-            if not is_news:
+            if not has_new:
                 break
         return self._moved > before
 
     def _is_wanted(self, arrival: Arrival) -> bool:
-        # A run must end even while messages go on dying.
+        # A run must end even while new dead letters keep arriving.
         if arrival.fields.redrive == self._mark or arrival.sent_at > self._latest:
             return False
         return self._wanted is None or arrival.message_id in self._wanted
@@ -96,6 +96,6 @@ class Redrive:
         self._found.add(arrival.message_id)
         self._moved += 1
 
-    async def _let_go(self) -> None:
+    async def _release_held(self) -> None:
         held, self._held = list(self._held.values()), {}
         await self._poller.give_back(self._url, held)

@@ -27,8 +27,8 @@ class Outgoing:
     url: str
     entry: dict[str, Any]
     size: int
-    lane: object
-    """Messages in one lane must be accepted in order. Outside sessions, each has its own."""
+    order_key: object
+    """Messages that share this must be accepted in order. Outside sessions it is unique."""
 
 
 def due_time(message: Message, now: float) -> float | None:
@@ -66,7 +66,7 @@ def prepare(
     dead = relay is not None and relay.dead_letter_reason is not None
     due = None if dead else due_time(message, now)
     if due is not None and queue.fifo:
-        capabilities.ALONE.require("session_scheduling")
+        capabilities.DIRECT.require("session_scheduling")
     packed = envelope.pack(message, due=due, **_history(relay))
     size = packed.size
     most = min(queue.wire_bytes, limits.MESSAGE_BYTES - (0 if dead else limits.REASON_BYTES))
@@ -82,15 +82,15 @@ def prepare(
         entry["MessageGroupId"] = group_id_of(message.session_id or "")
         entry["MessageDeduplicationId"] = _deduplication_id(queue, message, attempt, relay)
     url = queue.require_dead_letters() if dead else queue.url
-    lane = (url, entry["MessageGroupId"]) if queue.fifo else attempt[1]
-    return Outgoing(message.message_id, url, entry, size, lane)
+    order_key = (url, entry["MessageGroupId"]) if queue.fifo else attempt[1]
+    return Outgoing(message.message_id, url, entry, size, order_key)
 
 
 def _history(relay: Relay | None) -> dict[str, Any]:
     if relay is None:
         return {}
     if relay.deferred:
-        capabilities.ALONE.require("defer")
+        capabilities.DIRECT.require("defer")
     return {
         "enqueued_at": relay.enqueued_at and max(0.0, relay.enqueued_at.timestamp()),
         "deliveries": relay.deliveries_used,
@@ -103,8 +103,8 @@ def _history(relay: Relay | None) -> dict[str, Any]:
 def _deduplication_id(
     queue: Queue, message: Message, attempt: tuple[Request, int], relay: Relay | None
 ) -> str:
-    # Under any other window SQS would drop sends that are due to pass. Even under a longer one:
-    # a repeat near its end starts SQS's five minutes again.
+    # SQS's window is five minutes, so with any other it would drop sends that should pass. That
+    # holds for a longer window too, since a repeat near its end restarts SQS's five minutes.
     detects = queue.definition.duplicate_window == limits.DUPLICATE_WINDOW_SECONDS
     if detects and (relay is None or relay.detect_duplicates):
         return digest("id", message.message_id)
@@ -130,18 +130,18 @@ class Sender:
             replies = await self._api.each("send_message", batch[indexes[0]].url, entries)
             for index, reply in zip(indexes, replies, strict=True):
                 if isinstance(reply, QueueError):
-                    errors[batch[index].lane] = reply
+                    errors[batch[index].order_key] = reply
                 else:
                     accepted.add(index)
             if isinstance(replies[0], QueueError) and _call_failed(replies):
-                errors = {outgoing.lane: replies[0] for outgoing in batch} | errors
+                errors = {outgoing.order_key: replies[0] for outgoing in batch} | errors
                 break
         return [
-            SendResult(outgoing.message_id) if index in accepted else errors[outgoing.lane]
+            SendResult(outgoing.message_id) if index in accepted else errors[outgoing.order_key]
             for index, outgoing in enumerate(batch)
         ]
 
-    def conclude(self, outcomes: list[Outcome], request: Request) -> list[SendResult]:
+    def finish_request(self, outcomes: list[Outcome], request: Request) -> list[SendResult]:
         raise_failures(outcomes, "sent")
         self._accepted.pop(request, None)
         return cast(list[SendResult], outcomes)
@@ -152,7 +152,7 @@ def _call_failed(replies: Sequence[object]) -> bool:
 
 
 def _calls(
-    batch: Sequence[Outgoing], accepted: set[int], failed_lanes: dict[object, QueueError]
+    batch: Sequence[Outgoing], accepted: set[int], failed_keys: dict[object, QueueError]
 ) -> Iterator[list[int]]:
     """The indexes for each call. A call holds one message of a session, since SQS can refuse an
     entry and accept the next; and a session that has failed gets no more.
@@ -161,17 +161,17 @@ def _calls(
     while waiting:
         call: list[int] = []
         passed_over: list[int] = []
-        lanes: set[object] = set()
+        order_keys: set[object] = set()
         ids: set[str] = set()
         size = 0
         while waiting and len(call) < limits.BATCH_ENTRIES:
             index = waiting.popleft()
             outgoing = batch[index]
-            if (lane := outgoing.lane) in failed_lanes:
+            if (order_key := outgoing.order_key) in failed_keys:
                 continue
             # Of two messages with one id, the first must be the one that SQS keeps.
             if (
-                lane in lanes
+                order_key in order_keys
                 or (outgoing.message_id in ids and "MessageGroupId" in outgoing.entry)
                 or size + outgoing.size > limits.MESSAGE_BYTES
                 or (call and outgoing.url != batch[call[0]].url)
@@ -180,7 +180,7 @@ def _calls(
             else:
                 call.append(index)
                 size += outgoing.size
-            lanes.add(lane)
+            order_keys.add(order_key)
             ids.add(outgoing.message_id)
         waiting.extendleft(reversed(passed_over))
         if call:

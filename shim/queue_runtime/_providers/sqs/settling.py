@@ -1,4 +1,4 @@
-"""Settling and renewing on SQS alone. A message that moves is copied first and deleted second."""
+"""Settling and renewing on SQS without `state`. A moved message is copied, then deleted."""
 
 import asyncio
 import math
@@ -21,19 +21,19 @@ from queue_runtime.errors import (
 
 
 class Settler:
-    def __init__(self, api: Api, ticks: Callable[[], float]) -> None:
+    def __init__(self, api: Api, uptime: Callable[[], float]) -> None:
         self._api = api
-        self._ticks = ticks
+        self._uptime = uptime
 
     async def settle(self, locks: Sequence[Lock], settlement: Settlement, request: Request) -> None:
         if settlement.action is Action.DEFER:
-            capabilities.ALONE.require("defer")
+            capabilities.DIRECT.require("defer")
         if any(lock.busy for lock in locks) or len(set(locks)) < len(locks):
             raise LockLost("the message is already being settled")
         errors: dict[Lock, QueueError] = {}
         unsettled = [lock for lock in locks if lock.settled_by is None]
         step = limits.BATCH_ENTRIES if settlement.action is Action.COMPLETE else 1
-        # Backwards, so that a group's first message comes back with the others behind it.
+        # In reverse, so that a group's first message becomes visible after the others.
         if settlement.action in (Action.ABANDON, Action.RELEASE):
             unsettled.reverse()
         for lock in locks:
@@ -52,10 +52,10 @@ class Settler:
         raise_failures([errors.get(lock) for lock in locks], "settled")
 
     async def renew(self, lock: Lock) -> None:
-        started = self._ticks()
+        started = self._uptime()
         seconds: float = math.ceil(lock.queue.definition.lock_duration)
         if lock.settled_by is None:
-            # A renewal that lands after an abandon would hide the message again.
+            # A renewal that arrives after an abandon would hide the message again.
             if lock.busy:
                 return
             seconds = lock.arrival.longest_hide(seconds, started)
@@ -107,7 +107,7 @@ class Settler:
                 return await self.dead_letter(lock, MAX_DELIVERIES)
             except Unauthorized:
                 delay = 0
-        if delay and lock.arrival.longest_hide(delay, self._ticks()) < delay:
+        if delay and lock.arrival.longest_hide(delay, self._uptime()) < delay:
             raise Unsupported(
                 "SQS hides a message for at most 12 hours from its receive: "
                 "abandon it with a shorter delay, or connect with `state=`"
@@ -115,7 +115,7 @@ class Settler:
         await self._hide(lock, delay)
 
     async def _release(self, lock: Lock) -> None:
-        """A copy keeps the count. On a FIFO queue it would lose its place, so there it cannot."""
+        """Send a copy, which keeps the delivery count. In a FIFO queue that would reorder it."""
         if lock.queue.fifo or lock.dead:
             return await self._hide(lock, 0)
         entry = lock.arrival.copy(deliveries=lock.arrival.delivery_count - 1)
@@ -135,8 +135,8 @@ class Settler:
         replies = await self._api.each("delete_message", locks[0].url, handles)
         errors: list[QueueError | None] = []
         for lock, reply in zip(locks, replies, strict=True):
-            # Within the deadline, only our own unanswered delete can have spent the handle.
-            spent_by_us = lock.maybe_deleted and self._ticks() < lock.arrival.deadline
+            # Within the deadline, only our own unanswered delete can have used the handle.
+            spent_by_us = lock.maybe_deleted and self._uptime() < lock.arrival.deadline
             failed = not (isinstance(reply, LockLost) and spent_by_us)
             errors.append(reply if isinstance(reply, QueueError) and failed else None)
             lock.maybe_deleted |= isinstance(reply, ConnectionFailed)

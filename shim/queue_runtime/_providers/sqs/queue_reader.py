@@ -91,7 +91,7 @@ class SqsQueueReader:
     def _locked(self, url: str, arrival: Arrival, dead: bool) -> LockedMessage:
         dead = dead or not arrival.readable
         if not dead:
-            arrival.start_afresh_if_redriven()
+            arrival.reset_if_redriven()
         return LockedMessage(
             arrival.received(self.definition, dead=dead),
             stored_id=arrival.fields.relay or arrival.sqs_id,

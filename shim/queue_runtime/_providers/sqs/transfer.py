@@ -1,6 +1,6 @@
 """Moving messages from SQS into the state broker: commit there, then delete here.
 
-A FIFO queue hands out no more of a group until that delete, so any number of movers keep each
+A FIFO queue hands out no more of a group until that delete, so any number of clients keep each
 session's order. The broker drops a second copy by its SQS id.
 """
 
@@ -21,59 +21,61 @@ from queue_runtime._providers.sqs.polling import Poller
 from queue_runtime.errors import InvalidArgument, LockLost, MessageTooLarge, QueueError
 
 REMEMBER_SECONDS = 3600
-"""How long the broker knows an SQS id. A mover that dies between its commit and its delete
+"""How long the broker remembers an SQS id. A client that dies between its commit and its delete
 causes a repeat only if no other runs in this time."""
 
 PAUSE_AFTER_FAILURE_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
+class TransferContext:
     api: Api
     poller: Poller
     state: Provider
     requests: RequestPool
     now: Callable[[], float]
-    ticks: Callable[[], float]
+    uptime: Callable[[], float]
 
 
-class Mover:
-    """For one SQS queue, or for its dead letters."""
+class StateTransfer:
+    """Moves the messages of one SQS queue, or its dead letters."""
 
-    def __init__(self, parts: Parts, url: str, target: QueueDefinition, *, dead: bool) -> None:
+    def __init__(
+        self, context: TransferContext, url: str, target: QueueDefinition, *, dead: bool
+    ) -> None:
         self.target = target
-        self._parts = parts
+        self._context = context
         self.url = url
         self._dead = dead
-        self._landing: set[asyncio.Task[QueueError | None]] = set()
-        self._stranded: list[list[Arrival]] = []
+        self._commits: set[asyncio.Task[QueueError | None]] = set()
+        self._failed_batches: list[list[Arrival]] = []
         self._follower: asyncio.Task[None] | None = None
         self._followers = 0
         self._failure: QueueError | None = None
 
     async def move(self, wait: float = 0) -> list[Arrival] | None:
-        """Move one batch and return it. None means that nothing was on its way."""
-        arrivals = self._take_stranded() or await self._parts.poller.poll(
+        """Move one batch and return it. Return None if SQS had none and none is being moved."""
+        arrivals = self._take_failed_batch() or await self._context.poller.poll(
             self.url,
             limits.BATCH_ENTRIES,
             wait,
             limits.transfer_lock_seconds(self.target.lock_duration),
         )
         if arrivals:
-            landing = asyncio.create_task(self._land(arrivals))
-            self._landing.add(landing)
-            landing.add_done_callback(self._landing.discard)
-            if error := await asyncio.shield(landing):
+            commit = asyncio.create_task(self._commit_and_delete(arrivals))
+            self._commits.add(commit)
+            commit.add_done_callback(self._commits.discard)
+            if error := await asyncio.shield(commit):
                 raise error
             return arrivals
-        if not self._landing:
+        if not self._commits:
             return None
-        await asyncio.wait(self._landing)
+        await asyncio.wait(self._commits)
         return []
 
     async def catch_up(self, wait: float) -> None:
         """Move what SQS had accepted when this was called."""
-        started = self._parts.now()
+        started = self._context.now()
         while (moved := await self.move(wait)) is not None:
             if moved and all(arrival.sent_at > started for arrival in moved):
                 return
@@ -97,17 +99,17 @@ class Mover:
             raise self._failure
 
     async def forget(self) -> None:
-        """Let no message that is on its way outlive a purge."""
-        if self._landing:
-            await asyncio.wait(self._landing)
-        self._stranded.clear()
+        """Finish or drop the batches in progress, so that none arrives after a purge."""
+        if self._commits:
+            await asyncio.wait(self._commits)
+        self._failed_batches.clear()
 
     async def close(self) -> None:
         self._stop_following()
-        if self._landing:
-            await asyncio.wait(self._landing)
-        for arrivals in self._stranded:
-            self._parts.poller.put_back(self.url, arrivals)
+        if self._commits:
+            await asyncio.wait(self._commits)
+        for arrivals in self._failed_batches:
+            self._context.poller.put_back(self.url, arrivals)
 
     def _stop_following(self) -> None:
         if self._follower is not None:
@@ -123,25 +125,25 @@ class Mover:
                 self._failure = error
                 await asyncio.sleep(PAUSE_AFTER_FAILURE_SECONDS)
 
-    def _take_stranded(self) -> list[Arrival]:
+    def _take_failed_batch(self) -> list[Arrival]:
         """A batch that failed is tried again before any other: receiving it anew would count
         towards SQS's redrive policy. But not once the broker may have forgotten its ids.
         """
-        while self._stranded:
-            arrivals = self._stranded.pop(0)
-            if self._parts.ticks() < arrivals[0].taken_at + REMEMBER_SECONDS / 2:
+        while self._failed_batches:
+            arrivals = self._failed_batches.pop(0)
+            if self._context.uptime() < arrivals[0].taken_at + REMEMBER_SECONDS / 2:
                 return arrivals
         return []
 
-    async def _land(self, arrivals: list[Arrival]) -> QueueError | None:
+    async def _commit_and_delete(self, arrivals: list[Arrival]) -> QueueError | None:
         try:
             await self._commit(arrivals)
             handles = [arrival.handle for arrival in arrivals]
-            for reply in await self._parts.api.each("delete_message", self.url, handles):
+            for reply in await self._context.api.each("delete_message", self.url, handles):
                 if isinstance(reply, QueueError) and not isinstance(reply, LockLost):
                     raise reply
         except QueueError as error:
-            self._stranded.append(arrivals)
+            self._failed_batches.append(arrivals)
             return error
         return None
 
@@ -158,13 +160,13 @@ class Mover:
 
     async def _send(self, arrivals: list[Arrival]) -> None:
         messages, relays = zip(*map(self._placement, arrivals), strict=True)
-        with self._parts.requests.borrow() as request:
-            await self._parts.state.send(self.target.name, messages, request, relays)
+        with self._context.requests.borrow() as request:
+            await self._context.state.send(self.target.name, messages, request, relays)
 
     def _placement(self, arrival: Arrival) -> tuple[Message, Relay]:
         dead = self._dead or not arrival.readable
         if not dead:
-            arrival.start_afresh_if_redriven()
+            arrival.reset_if_redriven()
         message = arrival.received(self.target, dead=dead)
         is_copy = arrival.fields.enqueued_at is not None or arrival.fields.redrive is not None
         # The broker counts a TTL from this time, so it runs while a message waits in SQS.
