@@ -1,8 +1,9 @@
 """The shim's `Provider` on an engine in this process. The native front end serves it too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
@@ -17,6 +18,7 @@ from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, 
 from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._providers.protocol import (
     Action,
+    Provider,
     ProviderOptions,
     Relay,
     Request,
@@ -49,7 +51,7 @@ async def open_provider(url: str, options: ProviderOptions) -> "EmbeddedProvider
     return _InProcessProvider(engine)
 
 
-class EmbeddedProvider:
+class EmbeddedProvider(Provider):
     def __init__(self, engine: Engine, actor: str = "embedded") -> None:
         self.engine = engine
         self._actor = actor
@@ -99,6 +101,14 @@ class EmbeddedProvider:
             lambda settings: settings.with_definition(definition),
             self._actor,
         )
+
+    async def change_queue(self, queue: str, settings: dict[str, Any]) -> QueueDefinition:
+        info = await self.engine.update_queue(
+            await self.resolve_to_change(queue),
+            lambda old: old.with_definition(replace(old.definition(queue), **settings)),
+            self._actor,
+        )
+        return info.settings.definition(queue)
 
     async def delete_queue(self, queue: str) -> None:
         await self.engine.delete_queue(await self.resolve_to_change(queue), self._actor)
@@ -238,9 +248,9 @@ class EmbeddedProvider:
     async def ping(self) -> None:
         await self.engine.ping()
 
-    async def clock_warning(self) -> str | None:
+    async def clock_warning(self) -> str:
         await self.engine.log_clock.refresh()
-        return self.engine.log_clock.warning()
+        return self.engine.log_clock.warning() or ""
 
     async def check_room(self) -> None:
         await self.engine.disk.measure()

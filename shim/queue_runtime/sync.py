@@ -123,6 +123,7 @@ class Client(_Facade[client.Client]):
     capabilities = _forwarded(client.Client.capabilities)
     create_queue = _blocking(client.Client.create_queue)
     update_queue = _blocking(client.Client.update_queue)
+    change_queue = _blocking(client.Client.change_queue)
     delete_queue = _blocking(client.Client.delete_queue)
     get_queue = _blocking(client.Client.get_queue)
     list_queues = _blocking(client.Client.list_queues)

@@ -1,6 +1,7 @@
 """Making, changing, listing and deleting queues."""
 
 from dataclasses import asdict, replace
+from datetime import timedelta
 
 import pytest
 
@@ -40,6 +41,24 @@ async def test_creating_a_different_queue_of_the_same_name_is_refused(rig, chang
         await rig.client.create_queue(replace(definition, **change))
     found = await rig.client.get_queue(definition.name)
     assert (found.lock_duration, found.sessions) == (45, False)
+
+
+async def test_a_change_keeps_the_settings_that_it_does_not_name(rig):
+    queue = await rig.queue(max_delivery_count=3)
+    expected = replace(await rig.client.get_queue(queue.name), lock_duration=90)
+    changed = await rig.client.change_queue(queue.name, lock_duration=timedelta(seconds=90))
+    assert changed == expected
+
+    async def stored():
+        assert await rig.client.get_queue(queue.name) == expected
+
+    await rig.eventually(stored)
+
+
+@pytest.mark.parametrize("settings", [{"lock": 5}, {"name": "other"}, {"lock_duration": -1}])
+async def test_a_change_names_the_setting_that_it_refuses(rig, settings):
+    with pytest.raises(qr.errors.InvalidArgument, match=next(iter(settings))):
+        await rig.client.change_queue("orders", **settings)
 
 
 async def test_an_update_keeps_the_messages(rig):

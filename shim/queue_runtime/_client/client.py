@@ -1,8 +1,8 @@
 """The client: queues by name, and their administration."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Self
+from dataclasses import fields, replace
+from typing import Any, Self
 
 from queue_runtime._client.connection import Connection
 from queue_runtime._client.health import Health, check
@@ -49,6 +49,22 @@ class Client:
     async def update_queue(self, definition: QueueDefinition) -> None:
         """Replace the settings of the queue that `definition` names."""
         await (await self._connection.provider()).update_queue(self._with_prefix(definition))
+
+    async def change_queue(self, name: str, /, **settings: Any) -> QueueDefinition:
+        """Change the given settings, keep the others, and return the new definition.
+
+        The broker does this atomically. On a cloud, the definition is read and then written.
+        """
+        full_name = self._connection.full_name(name)
+        known = [field.name for field in fields(QueueDefinition) if field.name != "name"]
+        if unknown := settings.keys() - known:
+            raise InvalidArgument(
+                f"{min(unknown)!r} is not a queue setting; the settings are {', '.join(known)}"
+            )
+        checked = QueueDefinition(full_name, **settings)
+        changes = {setting: getattr(checked, setting) for setting in settings}
+        provider = await self._connection.provider()
+        return self._without_prefix(await provider.change_queue(full_name, changes))
 
     async def delete_queue(self, name: str) -> None:
         """Delete a queue with its messages, dead letters and sessions."""

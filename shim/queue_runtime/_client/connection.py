@@ -74,9 +74,9 @@ class Connection:
         if not tracing_is_on():
             return provider
         if self._traced is None:
-            from queue_runtime.telemetry.tracing import TracingProvider
+            from queue_runtime._middleware.tracing import TracingProvider
 
-            self._traced = cast(Provider, TracingProvider(provider, self.options.scheme))
+            self._traced = TracingProvider(provider, self.options.scheme)
         return self._traced
 
     async def unsealed(self) -> RetryingProvider:

@@ -82,7 +82,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
         latency = time.monotonic() - started
         if isinstance(provider, _HasClock):
             async with asyncio.timeout(connection.options.provider.operation_timeout):
-                clock_warning = await provider.clock_warning()
+                clock_warning = await provider.clock_warning() or None
         if names is None:
             names = await _listed(provider, connection.prefix)
         turns = asyncio.Semaphore(_CHECKS_AT_ONCE)

@@ -14,9 +14,8 @@ from queue_runtime._crypto.reporting import Reporter
 from queue_runtime._crypto.sealer import Sealer, as_stored
 from queue_runtime._crypto.verify import Gate
 from queue_runtime._middleware.request_ids import RequestPool
-from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.clock import Clock, SystemClock
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._providers.protocol import (
     Action,
@@ -33,11 +32,11 @@ OVERTIME_SECONDS = 5
 """How long past its `wait` a receive goes on looking while it finds only refused messages."""
 
 
-class SealingProvider:
+class SealingProvider(ProviderWrapper):
     """Retries belong beneath this: one of its calls may make several of `inner`'s."""
 
     def __init__(self, inner: Provider, config: CryptoConfig, clock: Clock | None = None) -> None:
-        self.inner = inner
+        super().__init__(inner)
         self._clock = clock = clock or SystemClock()
         nonces = config._open_nonce_store()
         self._requests = RequestPool()
@@ -47,10 +46,6 @@ class SealingProvider:
             ReplayGuard(nonces, config.nonce_ttl, inner.capabilities, clock) if nonces else None
         )
         self._gate = Gate(inner, self._sealer, self._replays, self._requests, self._reporter)
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.inner.capabilities
 
     async def send(
         self,
@@ -162,46 +157,9 @@ class SealingProvider:
                 closing.push_async_callback(self._replays.close)
             await self.inner.close()
 
-    # The rest carry no bodies. Each is listed, so that no new call skips sealing by default.
-
-    async def create_queue(self, definition: QueueDefinition) -> None:
-        await self.inner.create_queue(definition)
-
-    async def update_queue(self, definition: QueueDefinition) -> None:
-        await self.inner.update_queue(definition)
-
-    async def delete_queue(self, queue: str) -> None:
-        await self.inner.delete_queue(queue)
-
-    async def get_queue(self, queue: str) -> QueueDefinition:
-        return await self.inner.get_queue(queue)
-
-    async def list_queues(self) -> list[QueueDefinition]:
-        return await self.inner.list_queues()
-
-    async def stats(self, queue: str) -> QueueStats:
-        return await self.inner.stats(queue)
-
-    async def cancel_scheduled(
-        self, queue: str, sequence_numbers: Sequence[int], request: Request
-    ) -> None:
-        await self.inner.cancel_scheduled(queue, sequence_numbers, request)
-
-    async def renew_session(self, source: Source) -> datetime:
-        return await self.inner.renew_session(source)
-
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
         await self.inner.close_session(source, failed, request)
         self._gate.forget(source)
-
-    async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
-        return await self.inner.list_sessions(queue, after, limit)
-
-    async def purge(self, source: Source) -> int | None:
-        return await self.inner.purge(source)
-
-    async def ping(self) -> None:
-        await self.inner.ping()
 
 
 def _session_id(source: Source) -> str:

@@ -3,29 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from datetime import datetime
 from time import monotonic
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from queue_runtime._middleware.resilience import Circuit, CircuitBreaker, RetryPolicy
 from queue_runtime._middleware.session_order import SessionReceives
-from queue_runtime._model.capabilities import Capabilities
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
-from queue_runtime._model.history import (
-    HistoryPage,
-    HistoryProvider,
-    HistoryQuery,
-    PastQueue,
-    ReplayQuery,
-    ReplayStep,
-)
+from queue_runtime._middleware.wrapper import ProviderWrapper
+from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._providers.protocol import (
     Provider,
     Relay,
     Request,
-    SessionLock,
     Settlement,
     Source,
 )
@@ -47,20 +38,19 @@ RETRY_WINDOW_SECONDS = 240
 """No retry starts later than this, because a broker remembers an outcome for five minutes."""
 
 UNAVAILABLE = (ConnectionFailed, Throttled, CredentialsExpired)
-"""The other transient errors are answers from a healthy provider, for the caller to act on."""
+"""Only these are retried. Other transient errors are answers from a healthy provider."""
 
-# A repeat of these would act on messages that arrived after the first attempt.
-_NOT_REPEATABLE = ("purge", "redrive")
+_NOT_REPEATABLE = {each.label for each in OPERATIONS.values() if not each.repeatable}
 
 
-def _doubt(error: QueueError) -> int:
+def _uncertainty(error: QueueError) -> int:
     """How strongly an error suggests that the call took effect all the same."""
     return isinstance(error, ConnectionFailed) + isinstance(error, OutcomeUnknown)
 
 
-class RetryingProvider:
+class RetryingProvider(ProviderWrapper):
     def __init__(self, inner: Provider, retry: RetryPolicy, breaker: CircuitBreaker | None) -> None:
-        self.inner = inner
+        super().__init__(inner)
         self.name = inner.capabilities.provider
         self.circuit = Circuit(breaker, self.name)
         self.metrics = metrics.by_provider[self.name]
@@ -68,12 +58,15 @@ class RetryingProvider:
         self.closing = False
         self._retry = retry
         self._on_broker = self.name == BROKER_CAPABILITIES.provider
-        self._in_sessions = SessionReceives(inner.receive, inner.settle)
+        self._session_receives = SessionReceives(inner.receive, inner.settle)
         metrics.circuits[self.circuit] = self.name
 
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.inner.capabilities
+    def forward(self, operation: Operation, arguments: Arguments) -> Awaitable[Any]:
+        if operation.feature is not None:
+            self.capabilities.require(operation.feature)
+        queue, wait = operation.queue_of(arguments) or "", operation.wait_of(arguments)
+        method = getattr(self.inner, operation.name)
+        return self._call(operation.label, queue, method, *arguments, wait=wait)
 
     async def _call(
         self,
@@ -83,9 +76,9 @@ class RetryingProvider:
         *arguments: Any,
         wait: float = 0,
     ) -> T:
-        """Call `method`. One that waits has `wait` as its last argument but one."""
+        """Call `method` with retries. If it waits, `wait` is its last argument but one."""
         circuit = self.circuit
-        numbers = self.metrics[queue]
+        queue_metrics = self.metrics[queue]
         started = monotonic()
         self.calls_in_flight += 1
         try:
@@ -103,13 +96,13 @@ class RetryingProvider:
             circuit.failures = 0
             return result
         except QueueError as error:
-            numbers.errors[operation, type(error).__name__] += 1
+            queue_metrics.errors[operation, type(error).__name__] += 1
             if circuit.closed and not isinstance(error, UNAVAILABLE):
                 circuit.failures = 0
             raise
         finally:
             self.calls_in_flight -= 1
-            numbers.operation_seconds[operation].observe(monotonic() - started)
+            queue_metrics.operation_seconds[operation].observe(monotonic() - started)
 
     async def _trial(self, method: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         self.circuit.begin_trial()
@@ -152,8 +145,8 @@ class RetryingProvider:
             try:
                 return await method(*arguments)
             except UNAVAILABLE as later:
-                # "Nothing was done" must not hide an earlier attempt that may have been.
-                error = later if _doubt(later) >= _doubt(error) else error
+                # A later refusal must not hide that an earlier attempt may have taken effect.
+                error = later if _uncertainty(later) >= _uncertainty(error) else error
         self.circuit.record_failure(error)
         raise error
 
@@ -166,12 +159,6 @@ class RetryingProvider:
             error,
             extra={"event": "retry", "provider": self.name, "queue": queue, "operation": operation},
         )
-
-    async def create_queue(self, definition: QueueDefinition) -> None:
-        await self._call("create_queue", definition.name, self.inner.create_queue, definition)
-
-    async def update_queue(self, definition: QueueDefinition) -> None:
-        await self._call("update_queue", definition.name, self.inner.update_queue, definition)
 
     async def delete_queue(self, queue: str) -> None:
         maybe_deleted = False
@@ -204,14 +191,8 @@ class RetryingProvider:
         names = {definition.name for definition in await self.inner.list_queues()}
         return queue not in names and f"{queue}.fifo" in names
 
-    async def get_queue(self, queue: str) -> QueueDefinition:
-        return await self._call("get_queue", queue, self.inner.get_queue, queue)
-
-    async def list_queues(self) -> list[QueueDefinition]:
-        return await self._call("list_queues", "", self.inner.list_queues)
-
     async def stats(self, queue: str) -> QueueStats:
-        stats = await self._call("stats", queue, self.inner.stats, queue)
+        stats = await super().stats(queue)
         self.metrics[queue].depth = stats
         return stats
 
@@ -223,24 +204,18 @@ class RetryingProvider:
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         results = await self._call("send", queue, self.inner.send, queue, messages, request, relays)
-        numbers = self.metrics[queue]
-        numbers.sent += len(messages)
-        observe = numbers.message_bytes.observe
+        queue_metrics = self.metrics[queue]
+        queue_metrics.sent += len(messages)
+        observe = queue_metrics.message_bytes.observe
         for message in messages:
             observe(len(message.body))
         return results
-
-    async def cancel_scheduled(
-        self, queue: str, sequence_numbers: Sequence[int], request: Request
-    ) -> None:
-        cancel = self.inner.cancel_scheduled
-        await self._call("cancel_scheduled", queue, cancel, queue, sequence_numbers, request)
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request
     ) -> list[ReceivedMessage]:
         in_session = source.session is not None and self._on_broker
-        receive = self._in_sessions.receive if in_session else self.inner.receive
+        receive = self._session_receives.receive if in_session else self.inner.receive
         messages = await self._call(
             "receive", source.queue, receive, source, max_messages, wait, request, wait=wait
         )
@@ -250,19 +225,9 @@ class RetryingProvider:
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
     ) -> list[ReceivedMessage]:
-        receive = self.inner.receive_deferred
-        messages = await self._call(
-            "receive_deferred", source.queue, receive, source, sequence_numbers, request
-        )
+        messages = await super().receive_deferred(source, sequence_numbers, request)
         self.metrics[source.queue].received += len(messages)
         return messages
-
-    async def peek(
-        self, source: Source, max_messages: int, from_sequence_number: int
-    ) -> list[ReceivedMessage]:
-        return await self._call(
-            "peek", source.queue, self.inner.peek, source, max_messages, from_sequence_number
-        )
 
     async def settle(
         self,
@@ -277,60 +242,9 @@ class RetryingProvider:
         )
         self.metrics[source.queue].settled[action] += len(messages)
 
-    async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
-        return await self._call("renew", source.queue, self.inner.renew, source, message)
-
-    async def accept_session(
-        self, queue: str, session_id: str | None, wait: float, request: Request
-    ) -> SessionLock | None:
-        accept = self.inner.accept_session
-        return await self._call(
-            "accept_session", queue, accept, queue, session_id, wait, request, wait=wait
-        )
-
-    async def renew_session(self, source: Source) -> datetime:
-        return await self._call("renew_session", source.queue, self.inner.renew_session, source)
-
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
-        close = self.inner.close_session
-        await self._call("close_session", source.queue, close, source, failed, request)
-        self._in_sessions.forget(source)
-
-    async def get_session_state(self, source: Source) -> bytes | None:
-        return await self._call("get_state", source.queue, self.inner.get_session_state, source)
-
-    async def set_session_state(
-        self, source: Source, state: bytes | None, request: Request
-    ) -> None:
-        set_state = self.inner.set_session_state
-        await self._call("set_state", source.queue, set_state, source, state, request)
-
-    async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
-        return await self._call(
-            "list_sessions", queue, self.inner.list_sessions, queue, after, limit
-        )
-
-    async def purge(self, source: Source) -> int | None:
-        return await self._call("purge", source.queue, self.inner.purge, source)
-
-    async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
-        return await self._call("redrive", queue, self.inner.redrive, queue, message_ids)
-
-    def _historian(self) -> HistoryProvider:
-        self.capabilities.require("history")
-        return cast(HistoryProvider, self.inner)
-
-    async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
-        return await self._call("history", queue, self._historian().read_history, queue, query)
-
-    async def queue_at(self, queue: str, time: datetime) -> PastQueue:
-        return await self._call("queue_at", queue, self._historian().queue_at, queue, time)
-
-    async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
-        return await self._call("replay", queue, self._historian().replay, queue, query)
-
-    async def ping(self) -> None:
-        await self._call("ping", "", self.inner.ping)
+        await super().close_session(source, failed, request)
+        self._session_receives.forget(source)
 
     async def close(self) -> None:
         self.closing = True

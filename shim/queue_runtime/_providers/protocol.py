@@ -1,4 +1,9 @@
-"""The seam between the client and whatever holds the messages.
+"""The operations of a provider, which is whatever holds the messages.
+
+Each `@operation` is declared only here. Its signature gives the native protocol its arguments
+and its result, and the wrappers and the remote provider pass it on without further code. Its body
+is what a provider does if it has no method of its own. `queue_runtime_broker.operations` says how
+to add one.
 
 The client checks arguments, assigns message ids and applies the name prefix before it calls a
 provider. A provider raises only `QueueError`s and does not retry: the client does.
@@ -6,81 +11,38 @@ provider. A provider raises only `QueueError`s and does not retry: the client do
 
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from enum import StrEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.history import (
+    HistoryPage,
+    HistoryQuery,
+    PastQueue,
+    ReplayQuery,
+    ReplayStep,
+)
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._protocols.native import calls
+from queue_runtime._protocols.native.operation import operation
 
+__all__ = [
+    "Action",
+    "OpenProvider",
+    "Provider",
+    "ProviderOptions",
+    "Relay",
+    "Request",
+    "SessionLock",
+    "Settlement",
+    "Source",
+]
 
-class Request(NamedTuple):
-    """Names one call across its retries, so that a repeat gets the first outcome.
-
-    A client keeps a pool of random, secret slot names. Each call borrows a free slot and raises
-    its number, so a broker need only remember the latest outcome of each slot.
-    """
-
-    slot: str
-    number: int
-
-
-@dataclass(slots=True)
-class SessionLock:
-    """A held session. `token` means something only to the provider that issued it."""
-
-    session_id: str
-    token: str = field(repr=False)
-    locked_until: datetime
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """Where a receiver reads: a queue, its dead letters, or one held session."""
-
-    queue: str
-    dead_letters: bool = False
-    session: SessionLock | None = None
-
-
-class Action(StrEnum):
-    COMPLETE = "complete"
-    ABANDON = "abandon"
-    RELEASE = "release"
-    """Give back a message that was never looked at; no delivery is used up."""
-    DEFER = "defer"
-    DEAD_LETTER = "dead_letter"
-
-
-@dataclass(frozen=True, slots=True)
-class Settlement:
-    action: Action
-    delay: float = 0
-    reason: str | None = None
-    description: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Relay:
-    """How to place a message that has already lived in some queue.
-
-    A repeat of `key` within `window` seconds is dropped, whatever the queue's own duplicate
-    detection; that applies as well only with `detect_duplicates`.
-    """
-
-    key: str
-    window: float
-    detect_duplicates: bool = False
-    enqueued_at: datetime | None = None
-    """The message's TTL runs from this, or from its due time: pass the whole TTL, not the rest."""
-    deliveries_used: int = 0
-    deferred: bool = False
-    dead_letter_reason: str | None = None
-    """If set, the message goes straight to the dead letters."""
-    dead_letter_description: str | None = None
+_LOG_SCAN_SECONDS = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,23 +62,63 @@ class ProviderOptions:
     """None means the system's clock, or on PostgreSQL the database's."""
 
 
-class Provider(Protocol):
-    @property
-    def capabilities(self) -> Capabilities: ...
+class Provider:
+    """The number of an operation is its code in the native protocol, and is never reused."""
 
+    @property
+    def capabilities(self) -> Capabilities:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        raise NotImplementedError
+
+    # Queues
+
+    @operation(17, changes=True)
     async def create_queue(self, definition: QueueDefinition) -> None:
         """Do nothing if an equal queue exists; raise `QueueExists` if a different one does."""
+        raise NotImplementedError
 
-    async def update_queue(self, definition: QueueDefinition) -> None: ...
+    @operation(18, changes=True)
+    async def update_queue(self, definition: QueueDefinition) -> None:
+        """Replace every setting."""
+        raise NotImplementedError
 
-    async def delete_queue(self, queue: str) -> None: ...
+    @operation(43, changes=True)
+    async def change_queue(self, queue: str, settings: dict[str, Any]) -> QueueDefinition:
+        """Change the given settings and keep the others. Only the broker does it atomically."""
+        definition = replace(await self.get_queue(queue), **settings)
+        await self.update_queue(definition)
+        return definition
 
-    async def get_queue(self, queue: str) -> QueueDefinition: ...
+    @operation(19, changes=True)
+    async def delete_queue(self, queue: str) -> None:
+        raise NotImplementedError
 
-    async def list_queues(self) -> list[QueueDefinition]: ...
+    @operation(20)
+    async def get_queue(self, queue: str) -> QueueDefinition:
+        raise NotImplementedError
 
-    async def stats(self, queue: str) -> QueueStats: ...
+    @operation(21)
+    async def list_queues(self) -> list[QueueDefinition]:
+        raise NotImplementedError
 
+    @operation(22)
+    async def stats(self, queue: str) -> QueueStats:
+        raise NotImplementedError
+
+    @operation(36, changes=True, repeatable=False)
+    async def purge(self, source: Source) -> int | None:
+        """Remove a queue's messages, or its dead letters; return how many, if known."""
+        raise NotImplementedError
+
+    @operation(37, changes=True, repeatable=False)
+    async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        raise NotImplementedError
+
+    # Messages
+
+    @operation(23, changes=True, layout=calls.Send)
     async def send(
         self,
         queue: str,
@@ -125,67 +127,114 @@ class Provider(Protocol):
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         """Every message has its id. `relays`, if given, has one entry per message."""
+        raise NotImplementedError
 
+    @operation(24, changes=True, layout=calls.CancelScheduled)
     async def cancel_scheduled(
         self, queue: str, sequence_numbers: Sequence[int], request: Request
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
+    @operation(25)
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request
     ) -> list[ReceivedMessage]:
         """Return as soon as there is any message. If cancelled, give back what was locked."""
+        raise NotImplementedError
 
+    @operation(26)
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
-    ) -> list[ReceivedMessage]: ...
+    ) -> list[ReceivedMessage]:
+        raise NotImplementedError
 
+    @operation(27)
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
         """Messages in any state, by sequence number. Only an empty list means the end."""
+        raise NotImplementedError
 
+    @operation(28, changes=True, layout=calls.Settle)
     async def settle(
         self,
         source: Source,
         messages: Sequence[ReceivedMessage],
         settlement: Settlement,
         request: Request,
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
+    @operation(29, layout=calls.Renew)
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
         """Return the lock's new end. In a session this renews the session's lock."""
+        raise NotImplementedError
 
+    # Sessions
+
+    @operation(30)
     async def accept_session(
         self, queue: str, session_id: str | None, wait: float, request: Request
     ) -> SessionLock | None:
         """None if no session is free; `SessionLocked` if the named one is still held."""
+        raise NotImplementedError
 
-    async def renew_session(self, source: Source) -> datetime: ...
+    @operation(31)
+    async def renew_session(self, source: Source) -> datetime:
+        raise NotImplementedError
 
+    @operation(32, changes=True)
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
         """Free the session. Unsettled messages are abandoned if `failed`, else released.
 
         Closing a session whose lock is already lost is no error.
         """
+        raise NotImplementedError
 
-    async def get_session_state(self, source: Source) -> bytes | None: ...
+    @operation(33, label="get_state")
+    async def get_session_state(self, source: Source) -> bytes | None:
+        raise NotImplementedError
 
+    @operation(34, changes=True, label="set_state")
     async def set_session_state(
         self, source: Source, state: bytes | None, request: Request
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
+    @operation(35)
     async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
         """Ids of sessions with messages or state, in a stable order, following `after`."""
+        raise NotImplementedError
 
-    async def purge(self, source: Source) -> int | None:
-        """Remove a queue's messages, or its dead letters; return how many, if known."""
+    # History
 
-    async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int: ...
+    @operation(38, feature="history", label="history")
+    async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
+        raise NotImplementedError
 
+    @operation(39, feature="history", extra_seconds=_LOG_SCAN_SECONDS)
+    async def queue_at(self, queue: str, time: datetime) -> PastQueue:
+        raise NotImplementedError
+
+    @operation(40, changes=True, feature="history", extra_seconds=_LOG_SCAN_SECONDS)
+    async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
+        raise NotImplementedError
+
+    # Health
+
+    @operation(16)
     async def ping(self) -> None:
         """Raise unless the provider is reachable and accepts the credentials."""
+        raise NotImplementedError
 
-    async def close(self) -> None: ...
+    @operation(41)
+    async def check_room(self) -> None:
+        """Raise if the provider's disk is too full to take messages."""
+
+    @operation(42)
+    async def clock_warning(self) -> str:
+        """What is wrong with the provider's clock, or an empty string."""
+        return ""
 
 
 OpenProvider = Callable[[str, ProviderOptions], Awaitable[Provider]]

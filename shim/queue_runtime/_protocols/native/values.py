@@ -6,18 +6,25 @@ one ignores them; any other change needs a new subprotocol.
 
 import dataclasses
 from datetime import datetime
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from queue_runtime._model import properties
+from queue_runtime._model.arguments import SessionLock, Source
 from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
-from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._model.messages import Message, ReceivedMessage, carried_message
-from queue_runtime._providers.protocol import SessionLock, Source
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.history import PastQueue
+from queue_runtime._model.limits import MAX_BATCH_MESSAGES
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, carried_message
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(QueueDefinition))
+
+T = TypeVar("T")
+
+# The length is checked before the list is built, so a small call cannot take much memory.
+Batch = Annotated[list[T], Meta(max_length=MAX_BATCH_MESSAGES)]
 
 
 class Value(Struct, array_like=True, gc=False):
@@ -36,7 +43,7 @@ class Greeting(Value):
         return cls(capabilities.provider, capabilities.limits, support, capabilities.notes)
 
     def capabilities(self) -> Capabilities:
-        """Features that only one side knows of do not work."""
+        """A feature that the server does not list is unsupported."""
 
         def noted(level: Support) -> dict[str, str]:
             return {
@@ -172,13 +179,47 @@ class Delivered(Value):
         )
 
 
+class Accepted(Value):
+    """A `SendResult`."""
+
+    message_id: str
+    sequence_number: int | None
+    duplicate: bool | None
+
+    @classmethod
+    def of(cls, result: SendResult) -> Self:
+        return cls(result.message_id, result.sequence_number, result.duplicate)
+
+    def result(self) -> SendResult:
+        return SendResult(self.message_id, self.sequence_number, self.duplicate)
+
+
+class Past(Value):
+    """A `PastQueue`."""
+
+    time: datetime
+    settings: dict[str, Any]
+    stats: QueueStats
+
+    @classmethod
+    def of(cls, past: PastQueue) -> Self:
+        return cls(past.time, settings_of(past.definition), past.stats)
+
+    def past_queue(self) -> PastQueue:
+        return PastQueue(self.time, definition_from(self.settings, ignore_unknown=True), self.stats)
+
+
 def settings_of(definition: QueueDefinition) -> dict[str, Any]:
     return {name: getattr(definition, name) for name in _SETTINGS}
 
 
-def definition_from(settings: dict[str, Any], *, ignore_unknown: bool) -> QueueDefinition:
-    """A client skips settings that it does not know. A server must not: it would ignore them."""
-    if not ignore_unknown and (unknown := settings.keys() - _SETTINGS):
+def refuse_unknown_settings(settings: dict[str, Any]) -> None:
+    if unknown := settings.keys() - _SETTINGS:
         raise Unsupported(f"this server has no queue setting {min(unknown)[:100]!r}: upgrade it")
+
+
+def definition_from(settings: dict[str, Any], *, ignore_unknown: bool) -> QueueDefinition:
+    if not ignore_unknown:
+        refuse_unknown_settings(settings)
     known = {name: settings[name] for name in _SETTINGS if name in settings}
     return QueueDefinition(known.pop("name", None), **known)

@@ -12,7 +12,7 @@ import msgspec
 
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._protocols.native import records
-from queue_runtime._protocols.native.operations import A, Operation, R
+from queue_runtime._protocols.native.operation import Arguments, Operation
 from queue_runtime._protocols.native.records import Inbox, Outbox, Payload, ProtocolError
 from queue_runtime._protocols.native.values import Greeting
 from queue_runtime._providers.protocol import ProviderOptions
@@ -27,7 +27,7 @@ from queue_runtime.errors import (
     error_named,
 )
 
-_ALARM_SLACK_SECONDS = 0.05
+_TIMER_SLACK_SECONDS = 0.05
 _CLOSE_SECONDS = 2
 _TLS_CLOSE_CHECKS = 50
 _decode_greeting = msgspec.msgpack.Decoder(Greeting).decode
@@ -36,7 +36,7 @@ _decode_error = msgspec.msgpack.Decoder(tuple[str, str]).decode
 
 @dataclass(slots=True)
 class _Call:
-    operation: Operation[Any, Any]
+    operation: Operation
     reply: asyncio.Future[Any]
     deadline: float
     weight: int | None
@@ -52,8 +52,8 @@ class Connection:
         """Why the connection can take no more calls."""
         self._address = address
         self._timeout = timeout
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_time = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_deadline = math.inf
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
         self._loop = asyncio.get_running_loop()
         self._greeting: asyncio.Future[Capabilities] = self._loop.create_future()
@@ -84,11 +84,11 @@ class Connection:
 
     async def call(
         self,
-        operation: Operation[A, R],
-        arguments: A,
+        operation: Operation,
+        arguments: Arguments,
         wait: float = 0,
-        give_back: Callable[[R], None] | None = None,
-    ) -> R:
+        give_back: Callable[[Any], None] | None = None,
+    ) -> Any:
         """The timeout starts once there is room for the call, and `wait` is added to it."""
         number = self._next_number()
         record = _encoded(number, operation, arguments)
@@ -104,22 +104,22 @@ class Connection:
         self._calls[number] = call
         self._outbox.put(record)
         del record
-        self._wake_by(deadline)
+        self._set_timer(deadline)
         try:
-            result: R = await call.reply
+            result = await call.reply
         except asyncio.CancelledError:
-            self._abandon(number, call)
+            self._cancel(number, call)
             raise
-        return result
+        return operation.unpack_result(result)
 
     def cancel_locking_calls(self) -> None:
-        """Fail every call that would take a lock, and have the server let go."""
+        """Fail every call that would take a lock, and tell the server to cancel it."""
         for number, call in self._calls.items():
             if call.give_back is not None and not call.reply.done():
                 call.reply.set_exception(ConnectionFailed("the client is closed"))
                 self._outbox.put(records.encode(number, records.CANCEL))
 
-    async def settle_down(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Wait until the server has answered every call, cancelled ones included."""
         while self._calls:
             self._idle.clear()
@@ -142,35 +142,35 @@ class Connection:
         self._number = self._number % records.MAX_CALL_NUMBER + 1
         return self._number
 
-    def _abandon(self, number: int, call: _Call) -> None:
+    def _cancel(self, number: int, call: _Call) -> None:
         if call.give_back is None:
             return
         if call.reply.cancelled():
             if number in self._calls:
                 self._outbox.put(records.encode(number, records.CANCEL))
         elif call.reply.exception() is None:
-            call.give_back(call.reply.result())
+            call.give_back(call.operation.unpack_result(call.reply.result()))
 
-    def _wake_by(self, deadline: float) -> None:
+    def _set_timer(self, deadline: float) -> None:
         # One timer for the earliest deadline costs far less than one for each call.
-        if deadline < self._alarm_time:
-            if self._alarm is not None:
-                self._alarm.cancel()
-            self._alarm_time = deadline
-            self._alarm = self._loop.call_at(deadline + _ALARM_SLACK_SECONDS, self._time_out_calls)
+        if deadline < self._timer_deadline:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_deadline = deadline
+            self._timer = self._loop.call_at(deadline + _TIMER_SLACK_SECONDS, self._time_out_calls)
 
     def _time_out_calls(self) -> None:
-        self._alarm_time, now = math.inf, self._loop.time()
+        self._timer_deadline, now = math.inf, self._loop.time()
         for number, call in list(self._calls.items()):
             if call.deadline > now:
                 continue
-            # What a late reply holds stays locked: a retry is owed the same result.
+            # The locks of a late reply are kept, because a retry must get the same result.
             self._forget(number)
             self._outbox.put(records.encode(number, records.CANCEL))
             if not call.reply.done():
                 text = f"{self._address.url} did not answer in {self._timeout:g} s"
-                call.reply.set_exception(_lost(call, text))
-        self._wake_by(min((call.deadline for call in self._calls.values()), default=math.inf))
+                call.reply.set_exception(_failure_of(call, text))
+        self._set_timer(min((call.deadline for call in self._calls.values()), default=math.inf))
 
     def _forget(self, number: int) -> None:
         if (weight := self._calls.pop(number).weight) is not None:
@@ -206,7 +206,7 @@ class Connection:
         try:
             while (frame := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
                 for number, kind, payload in inbox.feed(frame.data):
-                    self._answer(number, kind, payload or b"")
+                    self._handle_reply(number, kind, payload or b"")
         except (ProtocolError, msgspec.DecodeError) as error:
             return f"its reply is malformed ({error})"
         except (aiohttp.ClientError, OSError):
@@ -217,18 +217,18 @@ class Connection:
             frame.extra if frame.type is aiohttp.WSMsgType.CLOSE and frame.extra else "it was cut"
         )
 
-    def _answer(self, number: int, kind: int, payload: Payload) -> None:
+    def _handle_reply(self, number: int, kind: int, payload: Payload) -> None:
         if kind == records.GREETING and not self._greeting.done():
             self._greeting.set_result(_decode_greeting(payload).capabilities())
         call = self._calls.get(number)
         if call is None:
             return
         if kind == records.RESULT:
-            result = call.operation.result.decode(payload)
+            result = call.operation.decode_result(payload)
             if not call.reply.done():
                 call.reply.set_result(result)
             elif call.give_back is not None:
-                call.give_back(result)
+                call.give_back(call.operation.unpack_result(result))
         elif not call.reply.done():
             name, text = _decode_error(payload)
             call.reply.set_exception(error_named(name)(text))
@@ -237,19 +237,19 @@ class Connection:
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self._outbox.finish()
-        if self._alarm is not None:
-            self._alarm.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         if not self._greeting.done():
             self._greeting.set_exception(ConnectionFailed(self.failure))
         for number, call in list(self._calls.items()):
             self._forget(number)
             if not call.reply.done():
-                call.reply.set_exception(_lost(call, self.failure))
+                call.reply.set_exception(_failure_of(call, self.failure))
 
 
-def _encoded(number: int, operation: Operation[A, Any], arguments: A) -> bytes:
+def _encoded(number: int, operation: Operation, arguments: Arguments) -> bytes:
     try:
-        record = records.encode(number, operation.code, arguments)
+        record = records.encode(number, operation.code, operation.pack_arguments(arguments))
     except (OverflowError, UnicodeEncodeError, TypeError) as error:
         raise InvalidArgument(f"an argument cannot be sent: {error}") from None
     if len(record) > records.MAX_CALL_BYTES:
@@ -259,5 +259,5 @@ def _encoded(number: int, operation: Operation[A, Any], arguments: A) -> bytes:
     return record
 
 
-def _lost(call: _Call, text: str) -> ConnectionFailed:
+def _failure_of(call: _Call, text: str) -> ConnectionFailed:
     return OutcomeUnknown(text) if call.operation.changes else ConnectionFailed(text)

@@ -1,37 +1,21 @@
-"""The `Provider` protocol as calls to a server."""
+"""The provider that sends each operation to a server."""
 
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from queue_runtime._model.capabilities import Capabilities
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
-from queue_runtime._model.history import (
-    HistoryPage,
-    HistoryQuery,
-    PastQueue,
-    ReplayQuery,
-    ReplayStep,
-)
-from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._protocols.native import operations as ops
-from queue_runtime._protocols.native.operations import A, Operation, R
-from queue_runtime._protocols.native.values import (
-    Delivered,
-    Place,
-    Sent,
-    definition_from,
-    settings_of,
-)
+from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
+from queue_runtime._providers.forwarding import ForwardingProvider
 from queue_runtime._providers.protocol import (
     Action,
     Provider,
     ProviderOptions,
-    Relay,
     Request,
     SessionLock,
     Settlement,
@@ -39,11 +23,10 @@ from queue_runtime._providers.protocol import (
 )
 from queue_runtime._providers.remote.connection import Connection
 from queue_runtime._providers.remote.dialing import Address
+from queue_runtime._providers.remote.http_api import patch_queue
 from queue_runtime.errors import ConnectionFailed, QueueError, Unsupported
 
 _CLOSE_SECONDS = 5
-_LOG_SCAN_SECONDS = 120
-"""Added to the timeout of a call that may read much of a queue's log."""
 
 
 async def open_provider(url: str, options: ProviderOptions) -> Provider:
@@ -51,7 +34,7 @@ async def open_provider(url: str, options: ProviderOptions) -> Provider:
     return RemoteProvider(address, options, await Connection.open(address, options))
 
 
-class RemoteProvider:
+class RemoteProvider(ForwardingProvider):
     """Locks belong to no connection, so when one is lost the next call simply opens another."""
 
     def __init__(self, address: Address, options: ProviderOptions, connection: Connection) -> None:
@@ -66,142 +49,31 @@ class RemoteProvider:
     def capabilities(self) -> Capabilities:
         return self._connection.capabilities
 
-    async def create_queue(self, definition: QueueDefinition) -> None:
-        await self._call(ops.CREATE_QUEUE, settings_of(definition))
+    async def forward(self, operation: Operation, arguments: Arguments) -> Any:
+        if self._closed or self._connection.failure is not None:
+            await self._reconnect()
+        wait = operation.wait_of(arguments) + operation.extra_seconds
+        undo = _UNDO.get(operation.name)
+        give_back = None if undo is None else partial(undo, self, arguments[0])
+        return await self._connection.call(operation, arguments, wait, give_back)
 
-    async def update_queue(self, definition: QueueDefinition) -> None:
-        await self._call(ops.UPDATE_QUEUE, settings_of(definition))
-
-    async def delete_queue(self, queue: str) -> None:
-        await self._call(ops.DELETE_QUEUE, queue)
-
-    async def get_queue(self, queue: str) -> QueueDefinition:
-        return definition_from(await self._call(ops.GET_QUEUE, queue), ignore_unknown=True)
-
-    async def list_queues(self) -> list[QueueDefinition]:
-        queues = await self._call(ops.LIST_QUEUES, None)
-        return [definition_from(settings, ignore_unknown=True) for settings in queues]
-
-    async def stats(self, queue: str) -> QueueStats:
-        return await self._call(ops.STATS, queue)
-
-    async def send(
-        self,
-        queue: str,
-        messages: Sequence[Message],
-        request: Request,
-        relays: Sequence[Relay] | None = None,
-    ) -> list[SendResult]:
-        sent = [Sent.of(message) for message in messages]
-        arguments = ops.Send(queue, sent, request, None if relays is None else list(relays))
-        return [
-            SendResult(accepted.message_id, accepted.sequence_number, accepted.duplicate)
-            for accepted in await self._call(ops.SEND, arguments)
-        ]
-
-    async def cancel_scheduled(
-        self, queue: str, sequence_numbers: Sequence[int], request: Request
-    ) -> None:
-        arguments = ops.ByNumber(Place(queue), list(sequence_numbers), request)
-        await self._call(ops.CANCEL_SCHEDULED, arguments)
-
-    async def receive(
-        self, source: Source, max_messages: int, wait: float, request: Request
-    ) -> list[ReceivedMessage]:
-        place = Place.of(source)
-        arguments = ops.Receive(place, max_messages, wait, request)
-        give_back = partial(self._release, place) if source.session is None else _keep_for_holder
-        found = await self._call(ops.RECEIVE, arguments, wait, give_back)
-        return [delivered.message() for delivered in found]
-
-    async def receive_deferred(
-        self, source: Source, sequence_numbers: Sequence[int], request: Request
-    ) -> list[ReceivedMessage]:
-        place = Place.of(source)
-        arguments = ops.ByNumber(place, list(sequence_numbers), request)
-        found = await self._call(ops.RECEIVE_DEFERRED, arguments, 0, partial(self._release, place))
-        return [delivered.message() for delivered in found]
-
-    async def peek(
-        self, source: Source, max_messages: int, from_sequence_number: int
-    ) -> list[ReceivedMessage]:
-        arguments = ops.Peek(Place.of(source), max_messages, from_sequence_number)
-        return [delivered.message() for delivered in await self._call(ops.PEEK, arguments)]
-
-    async def settle(
-        self,
-        source: Source,
-        messages: Sequence[ReceivedMessage],
-        settlement: Settlement,
-        request: Request,
-    ) -> None:
-        arguments = ops.Settle(
-            Place.of(source),
-            [message.receipt for message in messages],
-            request,
-            settlement.action,
-            settlement.delay,
-            settlement.reason,
-            settlement.description,
-        )
-        await self._call(ops.SETTLE, arguments)
-
-    async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
-        return await self._call(ops.RENEW, ops.Renew(Place.of(source), message.receipt))
-
-    async def accept_session(
-        self, queue: str, session_id: str | None, wait: float, request: Request
-    ) -> SessionLock | None:
-        arguments = ops.AcceptSession(queue, session_id, wait, request)
-        return await self._call(ops.ACCEPT_SESSION, arguments, wait, partial(self._free, queue))
-
-    async def renew_session(self, source: Source) -> datetime:
-        return await self._call(ops.RENEW_SESSION, Place.of(source))
-
-    async def close_session(self, source: Source, failed: bool, request: Request) -> None:
-        await self._call(ops.CLOSE_SESSION, ops.CloseSession(Place.of(source), failed, request))
-
-    async def get_session_state(self, source: Source) -> bytes | None:
-        return await self._call(ops.GET_STATE, Place.of(source))
-
-    async def set_session_state(
-        self, source: Source, state: bytes | None, request: Request
-    ) -> None:
-        await self._call(ops.SET_STATE, ops.SetState(Place.of(source), state, request))
-
-    async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
-        return await self._call(ops.LIST_SESSIONS, ops.ListSessions(queue, after, limit))
-
-    async def purge(self, source: Source) -> int | None:
-        return await self._call(ops.PURGE, Place.of(source))
-
-    async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
-        chosen = None if message_ids is None else list(message_ids)
-        return await self._call(ops.REDRIVE, ops.Redrive(queue, chosen))
-
-    async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
-        return await self._call(ops.READ_HISTORY, ops.ReadHistory(queue, query))
-
-    async def queue_at(self, queue: str, time: datetime) -> PastQueue:
-        past = await self._call(ops.QUEUE_AT, ops.QueueAt(queue, time), _LOG_SCAN_SECONDS)
-        return PastQueue(past.time, definition_from(past.settings, ignore_unknown=True), past.stats)
-
-    async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
-        return await self._call(ops.REPLAY, ops.Replay(queue, query), _LOG_SCAN_SECONDS)
-
-    async def ping(self) -> None:
-        await self._call(ops.PING, None)
-
-    async def clock_warning(self) -> str | None:
+    async def change_queue(self, queue: str, settings: dict[str, Any]) -> QueueDefinition:
         try:
-            return await self._call(ops.CLOCK_WARNING, None) or None
+            return await super().change_queue(queue, settings)
+        except Unsupported:  # An earlier server offers this only in its HTTP API.
+            return await patch_queue(
+                self._address, queue, settings, self._options.operation_timeout
+            )
+
+    async def clock_warning(self) -> str:
+        try:
+            return await super().clock_warning()
         except Unsupported:  # An earlier server has no such operation.
-            return None
+            return ""
 
     async def check_room(self) -> None:
-        # An earlier server has no such operation.
-        with suppress(Unsupported):
-            await self._call(ops.CHECK_ROOM, None)
+        with contextlib.suppress(Unsupported):  # An earlier server has no such operation.
+            await super().check_room()
 
     async def close(self) -> None:
         """End long polls, and wait briefly for other calls and for unwanted locks to be freed."""
@@ -213,21 +85,10 @@ class RemoteProvider:
             self._connection.cancel_locking_calls()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._connection.settle_down()
+                    await self._connection.wait_until_idle()
                     await asyncio.gather(*self._giving_back)
         finally:
             await self._connection.close()
-
-    async def _call(
-        self,
-        operation: Operation[A, R],
-        arguments: A,
-        wait: float = 0,
-        give_back: Callable[[R], None] | None = None,
-    ) -> R:
-        if self._closed or self._connection.failure is not None:
-            await self._reconnect()
-        return await self._connection.call(operation, arguments, wait, give_back)
 
     async def _reconnect(self) -> None:
         """Every caller shares one attempt, and none of them can cancel it for the others."""
@@ -251,30 +112,35 @@ class RemoteProvider:
             self._reconnecting = None
         return None
 
-    def _release(self, place: Place, unwanted: list[Delivered]) -> None:
+    def _release_received(self, source: Source, unwanted: list[ReceivedMessage]) -> None:
+        # In a session, the next receive repeats the request and gets these messages. If they were
+        # released instead, that receive might arrive first and skip them.
+        if source.session is None:
+            self._release(source, unwanted)
+
+    def _release(self, source: Source, unwanted: list[ReceivedMessage]) -> None:
         if unwanted:
-            receipts = [delivered.receipt for delivered in unwanted]
-            self._give_back(ops.SETTLE, ops.Settle(place, receipts, _once(), Action.RELEASE))
+            self._give_back("settle", source, unwanted, Settlement(Action.RELEASE))
 
-    def _free(self, queue: str, unwanted: SessionLock | None) -> None:
+    def _close_session(self, queue: str, unwanted: SessionLock | None) -> None:
         if unwanted is not None:
-            place = Place(queue, session=unwanted)
-            self._give_back(ops.CLOSE_SESSION, ops.CloseSession(place, False, _once()))
+            self._give_back("close_session", Source(queue, session=unwanted), False)
 
-    def _give_back(self, operation: Operation[A, None], arguments: A) -> None:
+    def _give_back(self, operation: str, *arguments: object) -> None:
         async def attempt() -> None:
+            request = Request(secrets.token_hex(16), 0)
             # If this fails, the lock's expiry does the same a little later.
             with contextlib.suppress(QueueError):
-                await self._connection.call(operation, arguments)
+                await self._connection.call(OPERATIONS[operation], (*arguments, request))
 
         task = asyncio.create_task(attempt())
         self._giving_back.add(task)
         task.add_done_callback(self._giving_back.discard)
 
 
-def _keep_for_holder(unheard: list[Delivered]) -> None:
-    """The session's next receive repeats the request and gets these. It could outrun a release."""
-
-
-def _once() -> Request:
-    return Request(secrets.token_hex(16), 0)
+_UNDO: dict[str, Callable[[RemoteProvider, Any, Any], None]] = {
+    "receive": RemoteProvider._release_received,
+    "receive_deferred": RemoteProvider._release,
+    "accept_session": RemoteProvider._close_session,
+}
+"""For each operation that takes locks, how to free them if the caller has been cancelled."""

@@ -10,6 +10,7 @@ from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._providers.protocol import (
     Action,
+    Provider,
     ProviderOptions,
     Relay,
     Request,
@@ -37,7 +38,7 @@ from queue_runtime.errors import (
 )
 
 
-class ServiceBus:
+class ServiceBus(Provider):
     def __init__(self, account: Account) -> None:
         self._account = account
         self._clock = ServiceClock(account.options.clock)
