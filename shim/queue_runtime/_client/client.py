@@ -7,7 +7,7 @@ from typing import Any, Self
 from queue_runtime._client.connection import Connection
 from queue_runtime._client.health import Health, check
 from queue_runtime._client.queue import Queue
-from queue_runtime._client.receivers import batch_of
+from queue_runtime._client.receivers import Receiver, batch_of
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
@@ -105,6 +105,6 @@ class Client:
         return replace(definition, name=definition.name.removeprefix(self._connection.prefix))
 
 
-def connection_of(client: Client) -> Connection:
-    """The connection beneath a client, for this project's own code."""
+def connection_of(client: Client | Receiver) -> Connection:
+    """The connection beneath a client or one of its queues, for this project's own code."""
     return client._connection

@@ -1,4 +1,4 @@
-"""A client's way to its provider: opening it, wrapping it, and opening it again after a fork.
+"""A client's connection: it opens the provider, adds middleware, and reopens after a fork.
 
 The project's own code reaches beneath a client with `connection_of(client)`:
 
@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, cast
@@ -23,7 +24,8 @@ from queue_runtime._middleware.retry import UNAVAILABLE, DeadlineProvider, Retry
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
-from queue_runtime._providers.protocol import OpenProvider, Provider
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._providers.protocol import OpenProvider, Provider, Settlement, Source
 from queue_runtime.errors import InvalidArgument, Unsupported
 from queue_runtime.telemetry import tracing_is_on
 
@@ -50,10 +52,10 @@ class Connection:
         self.crypto = crypto
         self.clock: Clock = options.provider.clock or SystemClock()
         self.closed = False
-        self._start_afresh()
+        self._reset()
         _connections.add(self)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self.requests = RequestPool()
         self.guard: RetryingProvider | None = None
         self._outermost: Provider | None = None
@@ -69,7 +71,7 @@ class Connection:
     async def provider(self) -> Provider:
         """The provider as the application uses it, with encryption and tracing if they are on."""
         if asyncio.get_running_loop() is not self._loop:
-            self._adopt_loop()
+            self._bind_to_loop()
         provider = self._outermost or await self._open()
         if not tracing_is_on():
             return provider
@@ -80,13 +82,20 @@ class Connection:
         return self._traced
 
     async def unsealed(self) -> RetryingProvider:
-        """With retries and the breaker, but bodies pass as they are. `.inner` has neither."""
+        """The provider with retries but no encryption or tracing. Its `inner` has no retries."""
         await self.provider()
         assert self.guard is not None
         return self.guard
 
+    async def settle(
+        self, source: Source, messages: Sequence[ReceivedMessage], settlement: Settlement
+    ) -> None:
+        provider = await self.provider()
+        with self.requests.borrow() as request:
+            await provider.settle(source, messages, settlement, request)
+
     async def check_crypto(self) -> None:
-        """Raise if encryption is on and its keys or nonces cannot be had."""
+        """Raise if encryption is on and its keys or nonces are unavailable."""
         if self.crypto is not None and self._outermost is not None:
             await cast("SealingProvider", self._outermost).check_stores()
 
@@ -97,7 +106,7 @@ class Connection:
             if provider is not None:
                 await provider.close()
 
-    def _adopt_loop(self) -> None:
+    def _bind_to_loop(self) -> None:
         # A connection waits on the loop that opened it, so a call from another would never return.
         if self._loop is not None:
             raise InvalidArgument(
@@ -180,15 +189,15 @@ def _opener(scheme: str) -> OpenProvider:
         opener: OpenProvider = known[scheme].load()
     except ModuleNotFoundError as error:
         extra = {"sqs": "aws", "servicebus": "azure"}.get(scheme)
-        way_out = f": pip install 'queue-runtime[{extra}]'" if extra else ""
-        raise Unsupported(f"{scheme}:// needs the module {error.name}{way_out}") from error
+        hint = f": pip install 'queue-runtime[{extra}]'" if extra else ""
+        raise Unsupported(f"{scheme}:// needs the module {error.name}{hint}") from error
     return opener
 
 
 def _forget_inherited_providers() -> None:
     for connection in _connections:
         _inherited.append(connection._outermost)
-        connection._start_afresh()
+        connection._reset()
 
 
 if hasattr(os, "register_at_fork"):

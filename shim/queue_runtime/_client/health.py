@@ -57,7 +57,7 @@ class Health:
     `latency` is the seconds the provider took to answer, and `error` says why it did not, or
     that the broker's disk is full.
     `crypto_error` says why messages cannot be sealed or verified now.
-    `clock_warning` describes a step of the broker's clock in the last day, which did no harm.
+    `clock_warning` describes a step of the broker's clock in the last day. It is not a fault.
     """
 
     healthy: bool
@@ -75,7 +75,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
     latency = failure = clock_warning = None
     queues: list[QueueHealth] = []
     try:
-        # Beneath the breaker and the retries: a check should say how things stand, and at once.
+        # The check bypasses retries and the breaker, so that it reports the present state at once.
         provider = (await connection.unsealed()).inner
         started = time.monotonic()
         await asyncio.wait_for(provider.ping(), connection.options.provider.operation_timeout)
@@ -84,19 +84,19 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
             async with asyncio.timeout(connection.options.provider.operation_timeout):
                 clock_warning = await provider.clock_warning() or None
         if names is None:
-            names = await _listed(provider, connection.prefix)
-        turns = asyncio.Semaphore(_CHECKS_AT_ONCE)
+            names = await _queue_names(provider, connection.prefix)
+        semaphore = asyncio.Semaphore(_CHECKS_AT_ONCE)
         queues = await asyncio.gather(
-            *(_queue(provider, connection.prefix, n, turns) for n in names)
+            *(_check_queue(provider, connection.prefix, n, semaphore) for n in names)
         )
         if isinstance(provider, _HasDisk):
             await asyncio.wait_for(
                 provider.check_room(), connection.options.provider.operation_timeout
             )
     except QueueError as error:
-        failure = _described(error)
+        failure = _describe(error)
     except TimeoutError:
-        failure = _described(ConnectionFailed("the provider did not answer in time"))
+        failure = _describe(ConnectionFailed("the provider did not answer in time"))
     circuit = connection.guard.circuit.state if connection.guard else CircuitState.CLOSED
     crypto_error = await _crypto_error(connection)
     faults = [failure, crypto_error, circuit is CircuitState.OPEN, *(q.error for q in queues)]
@@ -117,30 +117,30 @@ async def _crypto_error(connection: Connection) -> str | None:
     try:
         await connection.check_crypto()
     except QueueError as error:
-        return _described(error)
+        return _describe(error)
     return None
 
 
-async def _listed(provider: Provider, prefix: str) -> list[str]:
+async def _queue_names(provider: Provider, prefix: str) -> list[str]:
     try:
         names = sorted(definition.name for definition in await provider.list_queues())
     except Unauthorized:
-        return []  # A key that may only send or listen is no sign of illness.
+        return []  # An access key that may only send or listen cannot list queues.
     ours = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     return ours[:MAX_LISTED_QUEUES]
 
 
-async def _queue(
-    provider: Provider, prefix: str, name: str, turns: asyncio.Semaphore
+async def _check_queue(
+    provider: Provider, prefix: str, name: str, semaphore: asyncio.Semaphore
 ) -> QueueHealth:
-    async with turns:
+    async with semaphore:
         try:
             return QueueHealth(name, await provider.stats(prefix + name), None)
         except QueueError as error:
-            return QueueHealth(name, None, _described(error))
+            return QueueHealth(name, None, _describe(error))
 
 
-def _described(error: QueueError) -> str:
+def _describe(error: QueueError) -> str:
     return f"{type(error).__name__}: {error}"
 
 

@@ -1,4 +1,8 @@
-"""Receiving and settling: from a queue, from its dead letters, or within a session."""
+"""Receiving and settling: from a queue, from its dead letters, or within a session.
+
+A method without an underscore is public API. What the worker needs beyond that is offered as
+functions: `source_of` and `close_session` here, and `connection_of` beside `Client`.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -107,11 +111,7 @@ class Receiver:
         )
 
     async def release(self, message: ReceivedMessage) -> None:
-        """Give a message back at once, without using up a delivery.
-
-        Where `capabilities` lacks "release", the message still goes back, but the delivery may
-        count.
-        """
+        """Give a message back without using up a delivery, as far as the provider can."""
         await self._settle([message], Settlement(Action.RELEASE))
 
     async def dead_letter(
@@ -139,9 +139,7 @@ class Receiver:
     async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
         for message in messages:
             _check_locked(message)
-        provider = await self._connection.provider()
-        with self._connection.requests.borrow() as request:
-            await provider.settle(self._source, messages, settlement, request)
+        await self._connection.settle(self._source, messages, settlement)
 
 
 class DeadLetters(Receiver):
@@ -253,3 +251,13 @@ class Session(Receiver):
 
     def __del__(self) -> None:
         self._count_closed()
+
+
+def source_of(receiver: Receiver) -> Source:
+    """Where a receiver reads, as the provider knows it."""
+    return receiver._source
+
+
+async def close_session(session: Session, *, failed: bool) -> None:
+    """Like `session.close()`, but unsettled messages use up a delivery if `failed`."""
+    await session._close(failed=failed)

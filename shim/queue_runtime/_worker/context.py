@@ -17,6 +17,8 @@ from queue_runtime.errors import InvalidArgument
 class Reject(Exception):
     """Raise this in a handler to dead-letter its message at once."""
 
+    __module__ = "queue_runtime"  # Tracebacks show the public name.
+
     def __init__(self, reason: str, description: str | None = None) -> None:
         super().__init__(reason, description)
         self.reason = _storable(reason) or "Rejected"

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from queue_runtime import telemetry
-from queue_runtime._client.queue import Queue
+from queue_runtime._client.connection import Connection
 from queue_runtime._client.receivers import COMPLETE, Session
 from queue_runtime._middleware.resilience import RetryPolicy
 from queue_runtime._model import validation
@@ -66,7 +66,12 @@ def _wants_context(handler: Callable[..., object]) -> bool:
 
 class HandlerRunner:
     def __init__(
-        self, queue: Queue, handler: Handler, concurrency: int, backoff: WorkerBackoff | None
+        self,
+        connection: Connection,
+        queue: str,
+        handler: Handler,
+        concurrency: int,
+        backoff: WorkerBackoff | None,
     ) -> None:
         if not callable(handler):
             raise InvalidArgument(f"handler must be callable, not {type(handler).__name__}")
@@ -74,14 +79,14 @@ class HandlerRunner:
         if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in forms):
             raise InvalidArgument("a handler cannot be a generator: its body would never run")
         self.is_async = any(map(inspect.iscoroutinefunction, forms))
-        self.usual_seconds: float | None = None
-        """A moving average of the handler's time, unknown until it has next succeeded."""
+        self.average_seconds: float | None = None
+        """A moving average of the handler's duration. A failure or a stall resets it to None."""
         self._handler: Callable[..., Any] = handler
         self._wants_context = _wants_context(handler)
         self._delay = delays_from(backoff)
-        self._queue = queue._source.queue
-        self._scheme = queue._connection.options.scheme
-        self._provider = queue._connection.capabilities.provider
+        self._queue = queue
+        self._scheme = connection.options.scheme
+        self._provider = connection.capabilities.provider
         self._threads = ThreadPoolExecutor(concurrency, "queue-runtime-handler")
 
     def close(self) -> None:
@@ -107,13 +112,13 @@ class HandlerRunner:
             # A handler that awaited some other cancelled task has failed like any other.
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            self.usual_seconds = None
+            self.average_seconds = None
             return self._failed(message, error)
         finally:
             took = monotonic() - started
             metrics.by_provider[self._provider][self._queue].processing_seconds.observe(took)
-        usual = took if self.usual_seconds is None else self.usual_seconds
-        self.usual_seconds = usual + (took - usual) * _WEIGHT_OF_LATEST
+        average = took if self.average_seconds is None else self.average_seconds
+        self.average_seconds = average + (took - average) * _WEIGHT_OF_LATEST
         return COMPLETE
 
     async def _call(self, arguments: tuple[Any, ...]) -> None:

@@ -19,13 +19,13 @@ log = logging.getLogger("queue_runtime.worker")
 _RENEW_AFTER = 1 / 3
 _RETRY_AFTER = 1 / 10
 _RENEW_EARLY_BY = 1 / 100
-"""Each look goes through every lease, so renewals that are nearly due share one."""
+"""Each check goes through every lease, so renewals that are nearly due start in the same one."""
 _ASSUMED_LOCK_SECONDS = 30
-_SHORTEST_BELIEVED_SECONDS = 1
+_MIN_LOCK_SECONDS = 1
 
 
 class Lease:
-    """The lock on one message, or with no message the lock on `source`'s session."""
+    """A lock that the worker keeps renewing: on `message`, or else on the session of `source`."""
 
     __slots__ = (
         "expires_at",
@@ -69,7 +69,7 @@ class Leases:
         self._connection = connection
         self._clock = connection.clock
         self.now = uptime_of(connection.clock)
-        """What `renew_at` and `expires_at` go by, so that a step of the clock moves neither."""
+        """`renew_at` and `expires_at` are uptimes, so a step of the wall clock moves neither."""
         self._metrics = metrics.by_provider[connection.capabilities.provider][queue]
         self._timer: Timer | None = None
         self._timer_due = math.inf
@@ -90,7 +90,7 @@ class Leases:
     def close(self) -> None:
         for lease in list(self.held):
             self.drop(lease)
-            _tell(lease)
+            _mark_lost(lease)
         if self._timer is not None:
             self._timer.cancel()
 
@@ -98,7 +98,7 @@ class Leases:
         self.held.discard(lease)
         if lease.lost:
             return
-        _tell(lease)
+        _mark_lost(lease)
         self._metrics.locks_lost += 1
         session = lease.source.session
         message_id = lease.message and lease.message.message_id
@@ -121,7 +121,7 @@ class Leases:
         now = self.now()
         longest = self.lock_duration or _ASSUMED_LOCK_SECONDS
         stated = longest if until is None else until.timestamp() - self._clock.now()
-        lease.length = min(longest, max(stated, _SHORTEST_BELIEVED_SECONDS))
+        lease.length = min(longest, max(stated, _MIN_LOCK_SECONDS))
         lease.renew_at = now + lease.length * _RENEW_AFTER
         lease.expires_at = now + max(self.lock_duration or stated, lease.length)
 
@@ -130,9 +130,9 @@ class Leases:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_due = due
-            self._timer = self._clock.call_later(max(0, due - self.now()), self._look)
+            self._timer = self._clock.call_later(max(0, due - self.now()), self._renew_due)
 
-    def _look(self) -> None:
+    def _renew_due(self) -> None:
         self._timer, self._timer_due = None, math.inf
         now = self.now() + 0.001
         for lease in list(self.held):
@@ -166,7 +166,7 @@ class Leases:
             self.lose(lease, cause)
 
 
-def _tell(lease: Lease) -> None:
+def _mark_lost(lease: Lease) -> None:
     lease.lost = True
     for watcher in lease.watchers.copy():
         watcher()

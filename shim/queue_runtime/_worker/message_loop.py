@@ -14,20 +14,18 @@ from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.leases import Lease
-from queue_runtime._worker.run import ABANDON, POLL_SECONDS, RELEASE, Shift, persist
+from queue_runtime._worker.outages import retry_through_outages
+from queue_runtime._worker.run import ABANDON, POLL_SECONDS, RELEASE, Leased, WorkerRun
 from queue_runtime.errors import QueueError
-
-Leased = tuple[ReceivedMessage, Lease]
 
 STALLED_SECONDS = 1
 """Messages fetched ahead go back to the queue if no handler gets to them in this time."""
-_LONGEST_RUN_SECONDS = 0.005
+_YIELD_AFTER_SECONDS = 0.005
 
 
 class MessageLoop:
-    def __init__(self, shift: Shift) -> None:
-        self._shift = shift
-        self._queue = shift.queue
+    def __init__(self, run: WorkerRun) -> None:
+        self._run = run
         self._waiting: deque[Leased] = deque()
         self._running: dict[Lease, Leased] = {}
         self._finished: list[Leased] = []
@@ -37,44 +35,42 @@ class MessageLoop:
 
     async def run(self) -> None:
         try:
-            await self._shift.stopping.cuts_short(self._fetch())
+            await self._run.stopping.unless_stopped(self._fetch())
         except QueueError as error:
-            self._shift.fail(error)
-        await self._give_back_waiting()
+            self._run.fail(error)
+        await self._release_waiting()
 
     async def after_cancellation(self) -> None:
-        leased = [(self._finished, COMPLETE), (list(self._waiting), self._unseen())]
-        if self._shift.handler.is_async:  # A thread cannot be stopped, so its lock must run out.
+        give_back = RELEASE if self._run.can_release else ABANDON
+        leased = [(self._finished, COMPLETE), (list(self._waiting), give_back)]
+        if self._run.handler.is_async:  # A thread cannot be stopped, so its lock must run out.
             leased.append((list(self._running.values()), ABANDON))
         for batch, settlement in leased:
             await self._settle(batch, settlement)
 
-    def _unseen(self) -> Settlement:
-        return RELEASE if self._shift.can_release else ABANDON
-
     def _wanted(self) -> int:
-        shift = self._shift
-        limit = shift.concurrency + shift.prefetch(shift.concurrency)
+        run = self._run
+        limit = run.concurrency + run.prefetch(run.concurrency)
         if self._waiting or len(self._finished) > limit:
             return 0
         return min(limit - len(self._running), MAX_BATCH_MESSAGES)
 
     async def _fetch(self) -> None:
-        shift = self._shift
+        run = self._run
         while True:
             if self._wanted() <= 0:
                 await self._wait_for_room()
                 continue
-            messages = await persist(shift.name, self._receive)
-            shift.note_received(messages)
-            hold, source = shift.leases.hold, self._queue._source
+            messages = await retry_through_outages(run.source.queue, self._receive)
+            run.note_received(messages)
+            hold, source = run.leases.hold, run.source
             self._waiting.extend((message, hold(source, message)) for message in messages)
-            for _ in range(min(len(messages), shift.concurrency - self._handlers)):
+            for _ in range(min(len(messages), run.concurrency - self._handlers)):
                 self._handlers += 1
-                shift.tasks.create_task(self._handle_waiting())
+                run.tasks.create_task(self._handle_waiting())
 
     async def _receive(self) -> list[ReceivedMessage]:
-        return await self._queue.receive(max(1, self._wanted()), POLL_SECONDS)
+        return await self._run.queue.receive(max(1, self._wanted()), POLL_SECONDS)
 
     async def _wait_for_room(self) -> None:
         self._room.clear()
@@ -82,35 +78,35 @@ class MessageLoop:
             async with asyncio.timeout(STALLED_SECONDS):
                 await self._room.wait()
             return
-        if self._waiting and self._shift.can_release:
-            self._shift.handler.usual_seconds = None
-            self._shift.tasks.create_task(self._give_back_waiting())
+        if self._waiting and self._run.can_release:
+            self._run.handler.average_seconds = None
+            self._run.tasks.create_task(self._release_waiting())
             await asyncio.sleep(0)
 
-    async def _give_back_waiting(self) -> None:
-        # Where giving back would use up a delivery, nothing was fetched that cannot start at once.
-        if self._shift.can_release:
+    async def _release_waiting(self) -> None:
+        # Without `release` nothing is prefetched, so each waiting message has a free handler.
+        if self._run.can_release:
             batch = list(self._waiting)
             self._waiting.clear()
             await self._settle(batch, RELEASE)
 
     async def _handle_waiting(self) -> None:
-        shift = self._shift
-        yield_at = monotonic() + _LONGEST_RUN_SECONDS
-        while self._waiting and not (shift.stopping.requested and shift.can_release):
+        run = self._run
+        yield_at = monotonic() + _YIELD_AFTER_SECONDS
+        while self._waiting and not (run.stopping.requested and run.can_release):
             leased = message, lease = self._waiting.popleft()
             if lease.lost:
                 continue
             self._running[lease] = leased
-            settlement = await shift.handler.run(message, lease)
+            settlement = await run.handler.run(message, lease)
             if settlement is COMPLETE:
                 self._complete_soon(leased)
             else:
                 await self._settle_failed(leased, settlement)
             del self._running[lease]
-            if monotonic() > yield_at:  # A handler need not await anything.
+            if monotonic() > yield_at:  # A handler that never awaits would block the event loop.
                 await asyncio.sleep(0)
-                yield_at = monotonic() + _LONGEST_RUN_SECONDS
+                yield_at = monotonic() + _YIELD_AFTER_SECONDS
         self._handlers -= 1
         self._room.set()
 
@@ -118,11 +114,11 @@ class MessageLoop:
         message, lease = leased
 
         async def drop() -> None:
-            self._shift.leases.drop(lease)
+            self._run.leases.drop(lease)
 
         if settlement.action is Action.ABANDON:
             lease.settling = True
-            await self._shift.back_off(self._queue, message, lease, settlement, drop)
+            await self._run.back_off(message, lease, settlement, drop)
         else:
             await self._settle([leased], settlement)
 
@@ -130,7 +126,7 @@ class MessageLoop:
         self._finished.append(leased)
         if not self._completing:
             self._completing = True
-            self._shift.tasks.create_task(self._complete_finished())
+            self._run.tasks.create_task(self._complete_finished())
 
     async def _complete_finished(self) -> None:
         while batch := self._finished.copy():
@@ -144,6 +140,6 @@ class MessageLoop:
             lease.settling = True
         for start in range(0, len(leased), MAX_BATCH_MESSAGES):
             batch = leased[start : start + MAX_BATCH_MESSAGES]
-            await self._shift.settle(self._queue, batch, settlement)
+            await self._run.settle(batch, settlement)
         for _, lease in leased:
-            self._shift.leases.drop(lease)
+            self._run.leases.drop(lease)

@@ -7,77 +7,81 @@ import asyncio
 import logging
 from time import monotonic
 
-from queue_runtime._client.receivers import Session
+from queue_runtime._client.receivers import Session, close_session, source_of
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.leases import Lease
-from queue_runtime._worker.run import ABANDON, PASSING, POLL_SECONDS, Shift, past_damage, persist
+from queue_runtime._worker.outages import OUTAGE_ERRORS, retry_past_damage, retry_through_outages
+from queue_runtime._worker.run import ABANDON, POLL_SECONDS, Leased, WorkerRun
 from queue_runtime.errors import LockLost, QueueError, TransientError
 
 log = logging.getLogger("queue_runtime.worker")
 
 TURN_MESSAGES = 25
 TURN_SECONDS = 1
-"""After either, a busy session goes to the back of the line, so that no other starves."""
+"""After either limit the worker closes a busy session, so that other sessions get a turn."""
 
 _FIRST_WAIT_SECONDS = 1
-"""Keeps a session that turns out to have nothing ready from being accepted over and over."""
+"""A turn's first receive waits, or a session with nothing ready would be accepted in a loop."""
 _PAUSE_SECONDS = 0.2
 
 
 class SessionLoop:
-    def __init__(self, shift: Shift, accepted: Session | None) -> None:
+    def __init__(self, run: WorkerRun, accepted: Session | None) -> None:
         """`accepted` is a session that the worker holds already."""
-        self._shift = shift
+        self._run = run
+        self._name = run.source.queue
         self._accepted = accepted
         self._polling = asyncio.Lock()
         self._held: set[Session] = set()
-        self._running: dict[Session, tuple[ReceivedMessage, Lease]] = {}
+        self._running: dict[Session, Leased] = {}
 
     async def run(self) -> None:
-        for _ in range(self._shift.concurrency):
-            self._shift.tasks.create_task(self._serve_sessions())
+        for _ in range(self._run.concurrency):
+            self._run.tasks.create_task(self._serve_sessions())
 
     async def after_cancellation(self) -> None:
         async def give_back(session: Session) -> None:
             if running := self._running.get(session):
-                if not self._shift.handler.is_async:
+                if not self._run.handler.is_async:
                     return  # A thread cannot be stopped, so its lock must run out.
-                await self._shift.settle(session, [running], ABANDON)
+                await self._run.settle([running], ABANDON)
             await self._close(session, None)
 
         await asyncio.gather(*map(give_back, self._held.copy()))
 
     async def _serve_sessions(self) -> None:
-        shift = self._shift
+        run = self._run
         busy = False
         accepted, self._accepted = self._accepted, None
         try:
             if accepted is not None:
                 await self._take_turn(accepted)
-            while not shift.stopping.requested:
-                session = await shift.stopping.cuts_short(self._accept(busy))
+            while not run.stopping.requested:
+                session = await run.stopping.unless_stopped(self._accept(busy))
                 busy = session is not None
                 if session is not None:
                     await self._take_turn(session)
         except QueueError as error:
-            shift.fail(error)
+            run.fail(error)
 
     async def _accept(self, busy: bool) -> Session | None:
-        queue, name = self._shift.queue, self._shift.name
+        queue, name = self._run.queue, self._name
         if busy:
-            return await persist(name, queue.accept_session)
+            return await retry_through_outages(name, queue.accept_session)
         # One long poll is enough while the queue is idle, however many sessions we could take.
         async with self._polling:
-            return await persist(name, lambda: queue.accept_session(wait=POLL_SECONDS))
+            return await retry_through_outages(
+                name, lambda: queue.accept_session(wait=POLL_SECONDS)
+            )
 
     async def _take_turn(self, session: Session) -> None:
         self._held.add(session)
-        lease = self._shift.leases.hold(session._source)
+        lease = self._run.leases.hold(source_of(session))
         try:
             failure = await self._handle_messages(session, lease)
         except LockLost as error:
-            self._shift.leases.lose(lease, error)
+            self._run.leases.lose(lease, error)
             failure = None
         except QueueError:
             await self._close(session, lease)
@@ -86,69 +90,69 @@ class SessionLoop:
             await self._close(session, lease)
         else:
             message, settlement = failure
-            await self._shift.back_off(
-                session, message, lease, settlement, lambda: self._close(session, lease)
+            await self._run.back_off(
+                message, lease, settlement, lambda: self._close(session, lease)
             )
 
     async def _handle_messages(
         self, session: Session, lease: Lease
     ) -> tuple[ReceivedMessage, Settlement] | None:
-        """Return the message that failed, if one did; the rest of its session must wait for it."""
-        shift = self._shift
+        """Return the message that failed, if one did; later messages of its session wait for it."""
+        run = self._run
         left, ends_at = TURN_MESSAGES, monotonic() + TURN_SECONDS
 
         def is_over() -> bool:
-            return shift.stopping.requested or lease.lost or monotonic() > ends_at
+            return run.stopping.requested or lease.lost or monotonic() > ends_at
 
         # A turn always has one receive: on plain SQS, accepting has used a delivery already.
         while left == TURN_MESSAGES or (left and not is_over()):
             wait = _FIRST_WAIT_SECONDS if left == TURN_MESSAGES else 0
-            messages = await self._receive(session, min(left, 1 + shift.prefetch(1)), wait)
+            messages = await self._receive(session, min(left, 1 + run.prefetch(1)), wait)
             if not messages:
                 break
             for index, message in enumerate(messages):
                 if lease.lost or (index and is_over()):
                     return None
                 self._running[session] = message, lease
-                settlement = await shift.handler.run(message, lease, session)
+                settlement = await run.handler.run(message, lease, session)
                 del self._running[session]
                 if settlement.action is Action.ABANDON:
                     return message, settlement
-                if not await shift.settle(session, [(message, lease)], settlement):
+                if not await run.settle([(message, lease)], settlement):
                     return None
             left -= len(messages)
         return None
 
     async def _receive(self, session: Session, count: int, wait: float) -> list[ReceivedMessage]:
         try:
-            messages = await past_damage(self._shift.name, lambda: session.receive(count, wait))
-        except PASSING as error:
-            # It may have locked messages all the same. Asking again would skip over them, whereas
+            messages = await retry_past_damage(self._name, lambda: session.receive(count, wait))
+        except OUTAGE_ERRORS as error:
+            # The failed receive may have locked messages. Asking again would skip them, whereas
             # closing the session puts them back at its head.
-            about = {"event": "worker_waiting", "queue": self._shift.name}
+            about = {"event": "worker_waiting", "queue": self._name}
             log.warning(
                 "cannot receive from session %r: %s", session.session_id, error, extra=about
             )
             await asyncio.sleep(_PAUSE_SECONDS)
             return []
-        self._shift.note_received(messages)
+        self._run.note_received(messages)
         return messages
 
     async def _close(self, session: Session, lease: Lease | None) -> None:
         if lease is not None:
-            self._shift.leases.drop(lease)
+            self._run.leases.drop(lease)
         while True:
             try:
-                # A message that could not be settled has used its delivery, or it would never end.
-                await session._close(failed=lease is not None and lease.lost)
+                # A failed settlement must use up a delivery, or the message would repeat for ever.
+                await close_session(session, failed=lease is not None and lease.lost)
                 break
             except QueueError as error:
-                now = self._shift.leases.now()
-                lasts = lease is not None and now < lease.expires_at
+                now = self._run.leases.now()
+                still_locked = lease is not None and now < lease.expires_at
                 if (
-                    lasts
+                    still_locked
                     and isinstance(error, TransientError)
-                    and not self._shift.stopping.requested
+                    and not self._run.stopping.requested
                 ):
                     await asyncio.sleep(_PAUSE_SECONDS)
                     continue
@@ -156,7 +160,7 @@ class SessionLoop:
                     "could not close session %r, so it stays locked until it expires: %s",
                     session.session_id,
                     error,
-                    extra={"event": "session_close_failed", "queue": self._shift.name},
+                    extra={"event": "session_close_failed", "queue": self._name},
                 )
                 break
         self._held.discard(session)

@@ -1,6 +1,6 @@
 """Renewing locks while an async handler blocks the worker's event loop.
 
-A thread watches the loop. When the loop has stopped turning and a renewal is due, the thread
+A thread watches the loop. When the loop is blocked and a renewal is due, the thread
 opens a connection of its own and renews through that.
 """
 
@@ -17,16 +17,16 @@ from queue_runtime.errors import QueueError
 
 log = logging.getLogger("queue_runtime.worker")
 
-_LOOKS_PER_LOCK = 8
+_CHECKS_PER_LOCK = 8
 _LONGEST_PAUSE_SECONDS = 1
 
 
-class Standby:
+class Watchdog:
     def __init__(self, connection: Connection, leases: Leases) -> None:
         self._options = replace(connection.options, retry=RetryPolicy(max_attempts=1))
         self._leases = leases
-        self._watched = asyncio.get_running_loop()
-        self._turned = True
+        self._worker_loop = asyncio.get_running_loop()
+        self._loop_responded = True
         self._warned = False
         self._finished = threading.Event()
         # A cloud lock, or one in memory, can be renewed only by the client that took it.
@@ -36,31 +36,31 @@ class Standby:
 
     def start(self) -> None:
         if self._options.provider.clock is None:
-            threading.Thread(target=self._watch, name="queue-runtime-standby", daemon=True).start()
+            threading.Thread(target=self._watch, name="queue-runtime-watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._finished.set()
 
     def _watch(self) -> None:
-        pause = min(_LONGEST_PAUSE_SECONDS, (self._leases.lock_duration or 2) / _LOOKS_PER_LOCK)
+        pause = min(_LONGEST_PAUSE_SECONDS, (self._leases.lock_duration or 2) / _CHECKS_PER_LOCK)
         while not self._finished.wait(pause):
-            if self._turned:
-                self._turned = False
+            if self._loop_responded:
+                self._loop_responded = False
                 with suppress(RuntimeError):  # The loop is closed.
-                    self._watched.call_soon_threadsafe(setattr, self, "_turned", True)
+                    self._worker_loop.call_soon_threadsafe(setattr, self, "_loop_responded", True)
             elif self._due():
                 self._warn()
                 if self._can_renew:
-                    asyncio.run(self._stand_in(pause))
+                    asyncio.run(self._renew_while_blocked(pause))
 
     def _due(self) -> list[Lease]:
         now = self._leases.now()
         return [lease for lease in self._leases.held.copy() if lease.renew_at <= now]
 
-    async def _stand_in(self, pause: float) -> None:
+    async def _renew_while_blocked(self, pause: float) -> None:
         connection = Connection(self._options, None)
         try:
-            while not self._turned and not self._finished.is_set():
+            while not self._loop_responded and not self._finished.is_set():
                 await asyncio.gather(*(self._renew(connection, lease) for lease in self._due()))
                 await asyncio.sleep(pause)
         finally:
@@ -68,7 +68,7 @@ class Standby:
                 await connection.close()
 
     async def _renew(self, connection: Connection, lease: Lease) -> None:
-        # The worker's own renewal reports a failure once its loop turns again.
+        # The worker's own renewal reports a failure once its loop runs again.
         with suppress(QueueError):
             self._leases.extend(lease, await lease.renew_with(await connection.provider()))
 

@@ -1,19 +1,22 @@
-"""The worker's life: finding out what kind of queue it has, running, and stopping."""
+"""`Worker`: it finds out whether its queue has sessions, and runs the matching loop."""
 
 import asyncio
 import logging
 from contextlib import suppress
 
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.queue import Queue
-from queue_runtime._client.receivers import Session
+from queue_runtime._client.receivers import Session, source_of
 from queue_runtime._model import validation
 from queue_runtime._worker.handlers import Handler, HandlerRunner, WorkerBackoff
 from queue_runtime._worker.leases import Leases
 from queue_runtime._worker.message_loop import MessageLoop
-from queue_runtime._worker.run import Shift, Stopping, persist
+from queue_runtime._worker.outages import retry_through_outages
+from queue_runtime._worker.run import WorkerRun
 from queue_runtime._worker.session_loop import SessionLoop
 from queue_runtime._worker.signals import stop_on_sigterm
-from queue_runtime._worker.watchdog import Standby
+from queue_runtime._worker.stopping import StopRequest
+from queue_runtime._worker.watchdog import Watchdog
 from queue_runtime.errors import CredentialsExpired, InvalidArgument, QueueError, Unauthorized
 
 log = logging.getLogger("queue_runtime.worker")
@@ -44,9 +47,11 @@ class Worker:
                 "with qr.sync.connect, use qr.sync.Worker"
             )
         self._queue = queue
+        self._connection = connection_of(queue)
+        self._name = source_of(queue).queue
         self._concurrency = validation.whole_number("concurrency", concurrency, 1, MAX_CONCURRENCY)
-        self._handler = HandlerRunner(queue, handler, concurrency, backoff)
-        self._stopping = Stopping()
+        self._handler = HandlerRunner(self._connection, self._name, handler, concurrency, backoff)
+        self._stopping = StopRequest()
         self._stop_wanted = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._accepted: Session | None = None
@@ -67,10 +72,12 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         if self._stop_wanted:
             return
-        name = self._queue._source.queue
+        name = self._name
         with stop_on_sigterm(self.stop):
             try:
-                if kind := await self._stopping.cuts_short(persist(name, self._inspect_queue)):
+                if kind := await self._stopping.unless_stopped(
+                    retry_through_outages(name, self._inspect_queue)
+                ):
                     log.info(
                         "working on %r", name, extra={"event": "worker_started", "queue": name}
                     )
@@ -80,10 +87,10 @@ class Worker:
         log.info("stopped working on %r", name, extra={"event": "worker_stopped", "queue": name})
 
     async def _inspect_queue(self) -> tuple[bool, float | None]:
-        """Whether the queue has sessions, and its lock duration if we may know it."""
-        provider = await self._queue._connection.provider()
+        """Whether the queue has sessions, and its lock duration if the access key may read it."""
+        provider = await self._connection.provider()
         try:
-            definition = await provider.get_queue(self._queue._source.queue)
+            definition = await provider.get_queue(self._name)
         except CredentialsExpired:
             raise
         except Unauthorized:
@@ -95,19 +102,18 @@ class Worker:
             session = await self._queue.accept_session()
         except InvalidArgument:
             return False
-        # On SQS, closing it unread would use up a delivery.
+        # The session loop starts with it, because on SQS closing it would use up a delivery.
         self._accepted = session
         return True
 
     async def _work(self, has_sessions: bool, lock_duration: float | None) -> None:
-        connection = self._queue._connection
-        leases = Leases(connection, self._queue._source.queue, lock_duration)
-        shift = Shift(self._queue, self._handler, self._concurrency, leases, self._stopping)
-        loop = SessionLoop(shift, self._accepted) if has_sessions else MessageLoop(shift)
-        standby = Standby(connection, leases)
-        standby.start()
+        leases = Leases(self._connection, self._name, lock_duration)
+        run = WorkerRun(self._queue, self._handler, self._concurrency, leases, self._stopping)
+        loop = SessionLoop(run, self._accepted) if has_sessions else MessageLoop(run)
+        watchdog = Watchdog(self._connection, leases)
+        watchdog.start()
         try:
-            async with shift.tasks:
+            async with run.tasks:
                 await loop.run()
         except asyncio.CancelledError:
             self._stopping.request()
@@ -115,7 +121,7 @@ class Worker:
                 await asyncio.wait_for(loop.after_cancellation(), _CLEAN_UP_SECONDS)
             raise
         finally:
-            standby.stop()
+            watchdog.stop()
             leases.close()
-        if shift.failure is not None:
-            raise shift.failure
+        if run.failure is not None:
+            raise run.failure
