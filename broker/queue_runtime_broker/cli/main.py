@@ -17,6 +17,7 @@ from queue_runtime_broker.cli.commands import (
     database,
     dead_letters,
     demo,
+    env,
     health,
     history,
     keys,
@@ -64,7 +65,7 @@ def _qrt(
 # Help lists commands in this order.
 app.command("serve")(serve.serve)
 app.command("demo")(demo.demo)
-app.command("env")(serve.env)
+app.command("env")(env.env)
 app.command("send")(send.send)
 app.command("receive")(receive.receive)
 app.command("peek")(peek.peek)

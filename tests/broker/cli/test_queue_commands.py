@@ -1,8 +1,10 @@
 from dataclasses import asdict, replace
 
+import msgspec
 import pytest
 
 import queue_runtime as qr
+from queue_runtime_broker.engine.engine import Engine
 from tests.support.cli import qrt, refusal
 from tests.support.native import ADMIN, KEYS, SENDER
 from tests.support.server import ServerThread
@@ -63,16 +65,15 @@ def test_update_changes_only_what_is_given(broker):
 @pytest.mark.parametrize("through", ["server", "database"])
 def test_update_keeps_a_change_made_meanwhile(broker, monkeypatch, tmp_path, through):
     url = broker.url if through == "server" else f"sqlite:///{tmp_path}/q.db"
-    name, get_queue = f"{broker.name()}/part", qr.Client.get_queue
+    name, update_queue = f"{broker.name()}/part", Engine.update_queue
     qrt("queue", "create", name, "--url", url)
 
-    async def overtaken(client, name):
-        seen = await get_queue(client, name)
-        await client.update_queue(replace(seen, max_messages=7))
-        return seen
+    async def overtaken(engine, queue, *arguments):
+        await update_queue(engine, queue, lambda old: msgspec.structs.replace(old, max_messages=7))
+        return await update_queue(engine, queue, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(qr.Client, "get_queue", overtaken)
+        patch.setattr(Engine, "update_queue", overtaken)
         qrt("queue", "update", name, "--ttl", "1h", "--url", url)
     (shown,) = qrt("queue", "show", name, "--json", "--url", url).json
     assert (shown["ttl"], shown["max_messages"]) == (3600, 7)

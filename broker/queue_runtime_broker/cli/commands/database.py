@@ -9,10 +9,9 @@ import typer
 
 from queue_runtime._client.options import resolve
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.cli.commands.serve import ConfigFile, DataDir
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.connection import given_url
-from queue_runtime_broker.cli.support.options import Json
+from queue_runtime_broker.cli.support.options import ConfigFile, DataDir, Json
 from queue_runtime_broker.store.urls import database_kind, postgres_address, sqlite_path
 
 app = typer.Typer(no_args_is_help=True, help="Look after the broker's database.")

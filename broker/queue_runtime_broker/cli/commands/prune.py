@@ -9,8 +9,8 @@ from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker import quantities
 from queue_runtime_broker.cli.commands.database import DatabaseUrl, find_database, require_set_up
-from queue_runtime_broker.cli.commands.serve import ConfigFile, DataDir
 from queue_runtime_broker.cli.support import options, output
+from queue_runtime_broker.cli.support.options import ConfigFile, DataDir
 
 _MAX_BYTES = 2**63 - 1
 

@@ -12,7 +12,6 @@ from queue_runtime import Client, QueueDefinition, QueueStats
 from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
 from queue_runtime_broker import quantities
 from queue_runtime_broker.cli.support import output
-from queue_runtime_broker.cli.support.changing import change_settings
 from queue_runtime_broker.cli.support.connection import with_client
 from queue_runtime_broker.cli.support.options import (
     Json,
@@ -129,7 +128,7 @@ def update(
     """Change the settings given, and keep the others."""
     if not (changes := _given_settings(context)):
         raise InvalidArgument("name a setting to change; `qrt queue update --help` lists them")
-    definition = with_client(url, lambda client: change_settings(client, queue, changes))
+    definition = with_client(url, lambda client: client.change_queue(queue, **changes))
     output.outcome(as_json, asdict(definition), f"Updated {queue}.")
 
 

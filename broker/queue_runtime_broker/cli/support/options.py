@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -25,6 +26,17 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Count = Annotated[
     int | None,
     typer.Option("--count", "-n", min=1, metavar="N", help="Stop after this many. Default: all."),
+]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A TOML or JSON file of settings.")
+]
+DataDir = Annotated[
+    str | None,
+    typer.Option(
+        "--data-dir",
+        metavar="DIR",
+        help="Holds the default database and the TLS certificate. Default: qrt-data.",
+    ),
 ]
 
 
