@@ -100,6 +100,18 @@ def encode_content(
     validation.text("message_id", message_id, limits.MAX_ID_LENGTH, empty=False)
     if session_id is not None:
         validation.text("session_id", session_id, limits.MAX_ID_LENGTH)
+    return encode_checked_content(content, size, delay_ms, keys, detect_duplicates)
+
+
+def encode_checked_content(
+    content: Content,
+    size: int | None = None,
+    delay_ms: int = 0,
+    keys: Sequence[tuple[str, int]] = (),
+    detect_duplicates: bool = True,
+) -> NewMessage:
+    """`encode_content`, for a caller that has checked the ids already."""
+    message_id, session_id = content.message_id, content.session_id
     if size is None:
         size = len(content.body) + (typed.size_of(content.properties) if content.properties else 0)
     properties = content.properties

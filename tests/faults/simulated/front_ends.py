@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from queue_runtime._providers.protocol import Action
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.embedded import received_of
+from queue_runtime_broker.operations.replies import received_of
 from tests.faults import history as seen
 from tests.faults.simulated.clients import (
     LOCK_SECONDS,

@@ -3,11 +3,12 @@ import random
 
 from msgspec import msgpack
 
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.capabilities import FEATURES, Capabilities
-from queue_runtime._protocols.native import operations as ops
 from queue_runtime._protocols.native import records
-from queue_runtime._protocols.native.values import Greeting, Place
-from queue_runtime._providers.protocol import Request
+from queue_runtime._protocols.native.operation import OPERATIONS
+from queue_runtime._protocols.native.values import Greeting
+from queue_runtime._providers.protocol import Provider, Request
 
 
 async def frames_of(encoded):
@@ -48,15 +49,16 @@ async def test_a_record_that_is_not_admitted_is_skipped():
 
 
 def test_the_bytes_of_a_call_are_pinned():
-    call = ops.Receive(Place("q"), 2, 0, Request("s", 3))
-    assert records.encode(1, ops.RECEIVE.code, call).hex(" ") == (
+    receive = OPERATIONS[Provider.receive.__name__]
+    call = receive.pack_arguments((Source("q"), 2, 0, Request("s", 3)))
+    assert records.encode(1, receive.code, call).hex(" ") == (
         "00 00 00 0c 00 00 00 01 00 19 94 93 a1 71 c2 c0 02 00 92 a1 73 03"
     )
 
 
 def test_fields_from_a_later_release_are_ignored():
     later = msgpack.encode([["q", False, None, "new"], 1, 0, "new"])
-    assert ops.PEEK.arguments.decode(later) == ops.Peek(Place("q"), 1, 0)
+    assert OPERATIONS["peek"].decode_arguments(later) == [Source("q"), 1, 0]
 
 
 def test_a_feature_that_the_server_does_not_know_is_unsupported():

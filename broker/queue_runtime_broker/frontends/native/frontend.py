@@ -11,8 +11,9 @@ from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.documents import suggestion
 from queue_runtime_broker.frontends.common.long_text import json_pieces, write_reply
 from queue_runtime_broker.frontends.native import openapi, uploads
-from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
+from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
 from queue_runtime_broker.frontends.native.load import Load, NativeSection, calls_in
+from queue_runtime_broker.frontends.native.long_polls import LongPolls
 from queue_runtime_broker.frontends.native.responses import (
     JSON_HEADERS,
     error_response,
@@ -22,7 +23,7 @@ from queue_runtime_broker.frontends.native.routes import OPENAPI_PATH
 from queue_runtime_broker.frontends.native.routing import (
     QUEUE_PATH,
     ROUTES,
-    Call,
+    HttpCall,
     Route,
     split_path,
 )
@@ -37,7 +38,7 @@ class NativeFrontend(Frontend):
         context.engine.limit_replies("native", self.load.bytes.check_reply)
         self._context = context
         self._long_polls = LongPolls(self.load)
-        self._callers: dict[str, Caller] = {}
+        self._brokers: dict[str, AuthorizedBroker] = {}
         self._sockets: set[Socket] = set()
         self._sockets_closed = asyncio.Event()
 
@@ -63,7 +64,7 @@ class NativeFrontend(Frontend):
             route = ROUTES.get(path, {}).get(request.method)
             if route is None:
                 return _no_route(request.method, path)
-            return await self._serve_route(request, route, self._caller(key), queue)
+            return await self._serve_route(request, route, self._broker(key), queue)
         except ConnectionError:
             raise
         except Exception as error:
@@ -77,10 +78,10 @@ class NativeFrontend(Frontend):
             self._sockets_closed.clear()
             await self._sockets_closed.wait()
 
-    def _caller(self, key: Key) -> Caller:
-        if key.name not in self._callers:
-            self._callers[key.name] = Caller(self._context.engine, key, self._long_polls)
-        return self._callers[key.name]
+    def _broker(self, key: Key) -> AuthorizedBroker:
+        if key.name not in self._brokers:
+            self._brokers[key.name] = AuthorizedBroker(self._context.engine, key, self._long_polls)
+        return self._brokers[key.name]
 
     async def _serve_socket(self, request: web.BaseRequest, key: Key) -> web.StreamResponse:
         socket = Socket(self._context.engine, key, self.load)
@@ -92,17 +93,17 @@ class NativeFrontend(Frontend):
             self._sockets_closed.set()
 
     async def _serve_route(
-        self, request: web.BaseRequest, route: Route, caller: Caller, queue: str
+        self, request: web.BaseRequest, route: Route, broker: AuthorizedBroker, queue: str
     ) -> web.StreamResponse:
         if route.path.startswith(QUEUE_PATH):
-            caller.require(route.right, queue)
+            broker.require(route.right, queue)
         with self.load.bytes.lease() as take:
             take(_REQUEST_BYTES)
-            body = await uploads.read_request(request, route, caller, queue, take)
+            body = await uploads.read_request(request, route, broker, queue, take)
             arguments = route.read_arguments(request, body)
             with self.load.calls.lease() as take_call:
                 take_call(calls_in(arguments))
-                result = await route.run(Call(caller, queue, request, body), arguments)
+                result = await route.run(HttpCall(broker, queue, request, body), arguments)
         if route.result is None:
             return web.Response(status=204)
         pieces = await json_pieces(result, b"\n")

@@ -9,9 +9,8 @@ from queue_runtime._model.history import (
     ReplayQuery,
     replay_steps,
 )
-from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.native import shapes
-from queue_runtime_broker.frontends.native.routing import QUEUE_PATH, Call, route
+from queue_runtime_broker.frontends.native.routing import QUEUE_PATH, HttpCall, route
 
 
 class ReadHistory(shapes.Arguments):
@@ -38,22 +37,22 @@ class Replay(shapes.Arguments):
     from_sequence_number: int = 0
 
 
-@route("GET", f"{QUEUE_PATH}/history", Right.LISTEN)
-async def read_history(call: Call, wanted: ReadHistory) -> HistoryPage:
+@route("GET", f"{QUEUE_PATH}/history")
+async def read_history(call: HttpCall, wanted: ReadHistory) -> HistoryPage:
     """Tell what happened to a message, a session or the queue."""
     query = HistoryQuery(wanted.message_id, wanted.session_id, wanted.since, wanted.cursor)
-    return await call.caller.read_history(call.queue, query)
+    return await call.broker.read_history(call.queue, query)
 
 
-@route("GET", f"{QUEUE_PATH}/at", Right.LISTEN)
-async def queue_at(call: Call, moment: Moment) -> PastQueue:
+@route("GET", f"{QUEUE_PATH}/at")
+async def queue_at(call: HttpCall, moment: Moment) -> PastQueue:
     """Show a queue's settings and counts as they were."""
-    return await call.caller.queue_at(call.queue, moment.time)
+    return await call.broker.queue_at(call.queue, moment.time)
 
 
-@route("POST", f"{QUEUE_PATH}/replay", Right.MANAGE)
-async def replay(call: Call, wanted: Replay) -> shapes.Count:
+@route("POST", f"{QUEUE_PATH}/replay")
+async def replay(call: HttpCall, wanted: Replay) -> shapes.Count:
     """Send completed messages again, in order."""
     query = ReplayQuery(**{name: getattr(wanted, name) for name in wanted.__struct_fields__})
-    steps = replay_steps(call.caller, call.queue, query)
+    steps = replay_steps(call.broker, call.queue, query)
     return shapes.Count(sum([len(step.messages) async for step in steps]))

@@ -11,12 +11,12 @@ from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.http import has_more_values
-from queue_runtime_broker.frontends.native.caller import Caller
+from queue_runtime_broker.frontends.native.authorized_broker import RIGHTS, AuthorizedBroker
 
 QUEUE_PATH = "/v1/queues/{queue}"
 
@@ -25,8 +25,8 @@ _MAX_IDEMPOTENCY_KEY = 256
 
 
 @dataclass(slots=True)
-class Call:
-    caller: Caller
+class HttpCall:
+    broker: AuthorizedBroker
     queue: str
     http: web.BaseRequest
     body: bytes
@@ -46,7 +46,7 @@ class Call:
         return Request(digest.hexdigest()[:32], 0)
 
 
-Run = TypeVar("Run", bound=Callable[[Call, Any], Awaitable[Any]])
+Run = TypeVar("Run", bound=Callable[[HttpCall, Any], Awaitable[Any]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Route:
     method: str
     path: str
     right: Right | None
-    run: Callable[[Call, Any], Awaitable[Any]]
+    run: Callable[[HttpCall, Any], Awaitable[Any]]
     name: str
     summary: str
     arguments: type
@@ -82,13 +82,16 @@ ROUTES: dict[str, dict[str, Route]] = {}
 def route(
     method: str,
     path: str,
-    right: Right | None = None,
+    operation: str | None = "",
     *,
     raw_body: bool = False,
     takes_bodies: bool = False,
     idempotency_key: bool = False,
 ) -> Callable[[Run], Run]:
-    """Add a route. Its name, docstring and type hints also make its OpenAPI entry."""
+    """Add a route. Its name, docstring and type hints also make its OpenAPI entry.
+
+    It needs the right of `operation`, which by default is the operation of the same name.
+    """
 
     def register(run: Run) -> Run:
         _, arguments, result = typing.get_type_hints(run).values()
@@ -96,7 +99,7 @@ def route(
         ROUTES.setdefault(path, {})[method] = Route(
             method,
             path,
-            right,
+            None if operation is None else RIGHTS[operation or run.__name__],
             run,
             run.__name__,
             summary,

@@ -7,9 +7,9 @@ from typing import Any, Self, cast
 from msgspec import UNSET, Struct, UnsetType
 
 from queue_runtime._model import body_text, properties, validation
+from queue_runtime._model.arguments import SessionLock, Source
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._providers.protocol import SessionLock, Source
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText, off_loop_if_long
 
@@ -37,7 +37,7 @@ class MessageFields(Arguments):
     scheduled_for: datetime | None = None
 
     def with_body(self, body: bytes) -> Message:
-        return Message(
+        message = Message(
             body,
             message_id=self.message_id,
             session_id=self.session_id,
@@ -45,11 +45,13 @@ class MessageFields(Arguments):
             content_type=self.content_type,
             subject=self.subject,
             reply_to=self.reply_to,
-            properties=properties.from_json(self.properties) if self.properties else None,
             ttl=self.ttl,
             delay=self.delay,
             scheduled_for=self.scheduled_for,
         )
+        if self.properties:
+            message.properties = properties.from_json(self.properties)
+        return message
 
 
 class NewMessage(MessageFields):
@@ -71,6 +73,9 @@ class SendBatch(Arguments):
 
 class Side(Arguments):
     dead_letters: bool = False
+
+    def source(self, queue: str) -> Source:
+        return Source(queue, self.dead_letters)
 
 
 class Peek(Side):
@@ -99,10 +104,6 @@ class Receive(Reader):
 
 
 class ReceiveDeferred(Reader, kw_only=True):
-    sequence_numbers: list[int]
-
-
-class CancelScheduled(Arguments):
     sequence_numbers: list[int]
 
 

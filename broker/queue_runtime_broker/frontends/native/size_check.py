@@ -1,19 +1,19 @@
-"""Refusing, before it is decoded, a large socket call that would swell in memory.
+"""Refusing, before it is decoded, a large socket call that would take too much memory.
 
-One byte of MessagePack can become some seventy, wherever a call's type leaves the shape open.
+Where a field may hold any type, one byte of MessagePack can decode to about seventy.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Raw, msgpack
 
 from queue_runtime._model.limits import MAX_PROPERTIES, MIB
-from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native.operation import Operation
 from queue_runtime._protocols.native.records import FRAME_BYTES, MAX_CALL_BYTES, Payload
-from queue_runtime._protocols.native.values import Value
+from queue_runtime._protocols.native.values import Batch, Value
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 
-_LARGEST_CALLS = {ops.SEND: MAX_CALL_BYTES, ops.SET_STATE: MAX_CALL_BYTES, ops.REDRIVE: 8 * MIB}
+_LARGEST_CALLS = {"send": MAX_CALL_BYTES, "set_session_state": MAX_CALL_BYTES, "redrive": 8 * MIB}
 _MAP_AND_ARRAY_MARKS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 
 
@@ -32,18 +32,18 @@ class _SentOutline(Value):
 
 class _SendOutline(Value):
     queue: Raw
-    messages: ops.Batch[_SentOutline]
+    messages: Batch[_SentOutline]
 
 
 _decode_outline = msgpack.Decoder(_SendOutline).decode
 
 
-def screen(operation: ops.Operation[Any, Any], payload: Payload) -> None:
+def check_size(operation: Operation, payload: Payload) -> None:
     if len(payload) <= FRAME_BYTES:
         return
-    if len(payload) > (limit := _LARGEST_CALLS.get(operation, FRAME_BYTES)):
+    if len(payload) > (limit := _LARGEST_CALLS.get(operation.name, FRAME_BYTES)):
         raise MessageTooLarge(f"the call has {len(payload):,} bytes; the limit is {limit:,}")
-    if operation is ops.SEND:
+    if operation.name == "send":
         for message in _decode_outline(payload).messages:
             for name, value in (message.properties or {}).items():
                 if memoryview(value)[0] in _MAP_AND_ARRAY_MARKS:

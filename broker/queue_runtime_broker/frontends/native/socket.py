@@ -8,13 +8,13 @@ its replies has its long polls ended, so that no more messages pile up for it.
 import asyncio
 import contextlib
 from functools import partial
-from typing import Any
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.native import records
+from queue_runtime._protocols.native.operation import Arguments
 from queue_runtime._protocols.native.records import Inbox, Outbox, Payload, ProtocolError
 from queue_runtime._protocols.native.values import Greeting
 from queue_runtime.errors import (
@@ -30,11 +30,14 @@ from queue_runtime.errors import (
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.native import uploads
-from queue_runtime_broker.frontends.native.caller import Caller, LongPolls
-from queue_runtime_broker.frontends.native.load import Load, calls_in
+from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
+from queue_runtime_broker.frontends.native.load import Load
+from queue_runtime_broker.frontends.native.long_polls import LongPolls
 from queue_runtime_broker.frontends.native.responses import problem
-from queue_runtime_broker.frontends.native.size_check import screen
-from queue_runtime_broker.frontends.native.socket_calls import HANDLERS, Handler
+from queue_runtime_broker.frontends.native.size_check import check_size
+from queue_runtime_broker.operations.entries import ENTRIES, TableEntry
+
+ENTRIES_BY_CODE = {entry.operation.code: entry for entry in ENTRIES.values()}
 
 SHUTTING_DOWN = "the broker is shutting down"
 
@@ -52,7 +55,7 @@ class Socket:
     def __init__(self, engine: Engine, key: Key, load: Load) -> None:
         self._load = load
         self._long_polls = LongPolls(load)
-        self._caller = Caller(engine, key, self._long_polls)
+        self._broker = AuthorizedBroker(engine, key, self._long_polls)
         self._response = web.WebSocketResponse(
             protocols=[records.SUBPROTOCOL],
             compress=False,
@@ -62,7 +65,7 @@ class Socket:
         )
         self._loop = asyncio.get_running_loop()
         self._outbox = Outbox(self._written)
-        self._tasks: dict[int, tuple[asyncio.Task[None], Handler]] = {}
+        self._tasks: dict[int, tuple[asyncio.Task[None], TableEntry]] = {}
         self._calls = 0
         self._bytes = 0
         self._arriving = 0
@@ -81,7 +84,7 @@ class Socket:
         if not ready.ok or ready.protocol is None:
             raise Unsupported(f"this path takes a WebSocket that speaks {records.SUBPROTOCOL}")
         await self._response.prepare(request)
-        self._put(0, records.GREETING, Greeting.of(self._caller.provider.capabilities))
+        self._put(0, records.GREETING, Greeting.of(self._broker.capabilities))
         halves = [self._loop.create_task(half) for half in (self._read(), self._write())]
         try:
             ended, _ = await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED)
@@ -138,7 +141,7 @@ class Socket:
             # The connection's other calls wait meanwhile, so a slow queue is not waited for.
             with contextlib.suppress(TimeoutError, TransientError, QueueNotFound):
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    await uploads.check_call(self._caller, kind, self._arriving, start)
+                    await uploads.check_call(self._broker, kind, self._arriving, start)
         except QueueError as error:
             inbox.drop()
             self._load.bytes.give(self._arriving)
@@ -180,15 +183,17 @@ class Socket:
     def _start(self, number: int, kind: int, payload: Payload) -> None:
         if self._draining:
             raise ConnectionFailed(SHUTTING_DOWN)
-        if (handler := HANDLERS.get(kind)) is None:
+        if (entry := ENTRIES_BY_CODE.get(kind)) is None:
             raise Unsupported(f"this server has no operation {kind}: upgrade it")
         try:
-            screen(handler.operation, payload)
-            arguments = handler.operation.arguments.decode(payload)
+            check_size(entry.operation, payload)
+            arguments = entry.operation.decode_arguments(payload)
+        except QueueError:
+            raise
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise InvalidArgument(f"the call is malformed: {error}") from None
         size = len(payload)
-        calls = calls_in(arguments)
+        calls = 0 if entry.operation.wait_of(arguments) else 1
         self._load.bytes.take(size)
         try:
             self._load.calls.take(calls)
@@ -197,19 +202,21 @@ class Socket:
             raise
         self._calls += calls
         self._bytes += size
-        task = self._loop.create_task(self._run(number, handler, arguments))
-        self._tasks[number] = task, handler
+        task = self._loop.create_task(self._run(number, entry, arguments))
+        self._tasks[number] = task, entry
         task.add_done_callback(partial(self._finished, number, calls, size))
 
-    async def _run(self, number: int, handler: Handler, arguments: Any) -> None:
+    async def _run(self, number: int, entry: TableEntry, arguments: Arguments) -> None:
         try:
-            if not handler.bulky:
-                self._put(number, records.RESULT, await handler.run(self._caller, arguments))
+            if not entry.large_reply:
+                result = await self._broker.call(entry, arguments)
+                self._put(number, records.RESULT, entry.operation.pack_result(result))
                 return
             async with self._bulky:
                 while self._backed_up:
                     await self._wait_for_progress()
-                self._put(number, records.RESULT, await handler.run(self._caller, arguments))
+                result = await self._broker.call(entry, arguments)
+                self._put(number, records.RESULT, entry.operation.pack_result(result))
         except Exception as error:
             self._put_error(number, error)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from aiohttp import web
 
 from queue_runtime._model.limits import MAX_BATCH_BYTES, MIB
-from queue_runtime._protocols.native import operations as ops
+from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._protocols.native.records import Payload
 from queue_runtime.errors import MessageTooLarge
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.http import declared_size, read_body
-from queue_runtime_broker.frontends.native.caller import Caller
+from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
 from queue_runtime_broker.frontends.native.routing import Route
 
 # Room for the largest batch in base64.
@@ -22,19 +22,24 @@ _SMALL_BYTES = 64 * 1024
 """An upload of this size is read without a look at its queue."""
 _FIELD_BYTES = 256 * 1024
 """Room for all that a socket call says of a message and `max_message_bytes` does not count."""
+_SEND, _SET_STATE = OPERATIONS["send"].code, OPERATIONS["set_session_state"].code
 _JSON_ESCAPE_BYTES = 6
 _UP_TO_LAST_QUOTE = re.compile(rb'.*(?<!\\)"', re.DOTALL)
 
 
 async def read_request(
-    request: web.BaseRequest, route: Route, caller: Caller, queue: str, take: Callable[[int], None]
+    request: web.BaseRequest,
+    route: Route,
+    broker: AuthorizedBroker,
+    queue: str,
+    take: Callable[[int], None],
 ) -> bytes:
     if not route.takes_bodies:
         return await read_body(request, MAX_ARGUMENT_BYTES, take)
     size = declared_size(request)
     if size is not None and not _SMALL_BYTES < size <= MAX_BODY_BYTES:
         return await read_body(request, MAX_BODY_BYTES, take)
-    limit = await caller.max_message_bytes(route.right, queue, size or MAX_BODY_BYTES)
+    limit = await broker.max_message_bytes(route.right, queue, size or MAX_BODY_BYTES)
     if not route.raw_body:
         return await read_body(request, MAX_BODY_BYTES, take, _StringWatch(limit).check)
     try:
@@ -66,22 +71,22 @@ class _StringWatch:
             raise _too_large(self._limit)
 
 
-async def check_call(caller: Caller, kind: int, size: int, start: Payload) -> None:
+async def check_call(broker: AuthorizedBroker, kind: int, size: int, start: Payload) -> None:
     """Raises if a socket call of `size` bytes that begins with `start` cannot fit its queue."""
-    if kind not in (ops.SEND.code, ops.SET_STATE.code):
+    if kind not in (_SEND, _SET_STATE):
         return
     head = _Head(start)
     try:
         head.array()
-        if kind == ops.SEND.code:
+        if kind == _SEND:
             right, queue, count = Right.SEND, head.string(), head.array()
         else:
             head.array()
             right, queue, count = Right.LISTEN, head.string(), 1
         least = size // count - _FIELD_BYTES
     except (ValueError, ZeroDivisionError):
-        return  # decoding the whole call will say what is wrong with it
-    if least > 0 and least > (limit := await caller.max_message_bytes(right, queue, least)):
+        return  # Decoding the whole call will say what is wrong with it.
+    if least > 0 and least > (limit := await broker.max_message_bytes(right, queue, least)):
         raise _too_large(limit)
 
 
@@ -89,7 +94,7 @@ class _Head:
     """Reads the start of a MessagePack document, which msgspec decodes only when it is whole."""
 
     def __init__(self, start: Payload) -> None:
-        self._rest = bytes(start[:512])
+        self._unread = bytes(start[:512])
 
     def array(self) -> int:
         return self._length(range(0x90, 0xA0), {0xDC: 2, 0xDD: 4})
@@ -104,9 +109,9 @@ class _Head:
         return short_marks.index(mark)
 
     def _take(self, size: int) -> bytes:
-        if size > len(self._rest):
+        if size > len(self._unread):
             raise ValueError("the start is too short")
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        taken, self._unread = self._unread[:size], self._unread[size:]
         return taken
 
 

@@ -4,6 +4,7 @@ import contextlib
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._providers.outcomes import raise_failures
+from queue_runtime._providers.protocol import Provider
 from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
@@ -17,7 +18,7 @@ SEARCH_SECONDS = 5
 """How long past its `wait` a receive goes on while SQS hands over messages it cannot use."""
 
 
-class SqsBase:
+class SqsBase(Provider):
     def __init__(self, api: Api, *, has_state: bool) -> None:
         self._api = api
         self._now = api.clock.now

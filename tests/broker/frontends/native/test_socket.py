@@ -11,12 +11,15 @@ from msgspec import msgpack
 
 import queue_runtime as qr
 from queue_runtime._model.limits import MIB
-from queue_runtime._protocols.native import operations as ops
 from queue_runtime._protocols.native import records
+from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._protocols.native.values import Place
 from queue_runtime._providers.protocol import Request
-from queue_runtime_broker.frontends.native.socket import MAX_BULKY_CALLS, MAX_UNREAD_BYTES
-from queue_runtime_broker.frontends.native.socket_calls import HANDLERS
+from queue_runtime_broker.frontends.native.socket import (
+    ENTRIES_BY_CODE,
+    MAX_BULKY_CALLS,
+    MAX_UNREAD_BYTES,
+)
 from tests.support.native import call, load_of, unique, until
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread
@@ -48,8 +51,8 @@ def idle(server):
 
 
 def test_every_operation_has_its_own_code_and_a_handler():
-    operations = [value for value in vars(ops).values() if isinstance(value, ops.Operation)]
-    assert sorted(operation.code for operation in operations) == sorted(HANDLERS)
+    operations = OPERATIONS.values()
+    assert sorted(operation.code for operation in operations) == sorted(ENTRIES_BY_CODE)
 
 
 def test_plain_http_to_the_socket_is_told_what_it_needs(server):
@@ -61,13 +64,13 @@ def test_plain_http_to_the_socket_is_told_what_it_needs(server):
     ("kind", "arguments", "error"),
     [
         (60_000, None, "Unsupported"),
-        (ops.SEND.code, "nonsense", "InvalidArgument"),
-        (ops.SEND.code, ["q", [], ["slot", 0]], "InvalidArgument"),
-        (ops.RECEIVE.code, [["q"], 1, float("nan"), ["slot", 0]], "InvalidArgument"),
-        (ops.RECEIVE.code, [["q"], 2**63, 0, ["slot", 0]], "InvalidArgument"),
-        (ops.RENEW_SESSION.code, ["q"], "InvalidArgument"),
-        (ops.CREATE_QUEUE.code, {"name": "q", "from_the_future": 1}, "Unsupported"),
-        (ops.CREATE_QUEUE.code, {}, "InvalidArgument"),
+        (OPERATIONS["send"].code, "nonsense", "InvalidArgument"),
+        (OPERATIONS["send"].code, ["q", [], ["slot", 0]], "InvalidArgument"),
+        (OPERATIONS["receive"].code, [["q"], 1, float("nan"), ["slot", 0]], "InvalidArgument"),
+        (OPERATIONS["receive"].code, [["q"], 2**63, 0, ["slot", 0]], "InvalidArgument"),
+        (OPERATIONS["renew_session"].code, ["q"], "InvalidArgument"),
+        (OPERATIONS["create_queue"].code, {"name": "q", "from_the_future": 1}, "Unsupported"),
+        (OPERATIONS["create_queue"].code, {}, "InvalidArgument"),
     ],
 )
 async def test_a_bad_call_fails_alone(server, kind, arguments, error):
@@ -75,12 +78,14 @@ async def test_a_bad_call_fails_alone(server, kind, arguments, error):
         await socket.send_bytes(records.encode(1, kind, arguments))
         number, kind, (name, _) = await next_reply(socket)
         assert (number, kind, name) == (1, records.ERROR, error)
-        await socket.send_bytes(records.encode(2, ops.PING.code))
+        await socket.send_bytes(records.encode(2, OPERATIONS["ping"].code))
         assert await next_reply(socket) == (2, records.RESULT, None)
 
 
 @pytest.mark.parametrize(
-    "frame", [b"\0", "text", records.encode(1, ops.PING.code) * 2, bytes(MIB)], ids=range(4)
+    "frame",
+    [b"\0", "text", records.encode(1, OPERATIONS["ping"].code) * 2, bytes(MIB)],
+    ids=range(4),
 )
 async def test_a_malformed_frame_closes_the_socket(server, frame):
     async with raw_socket(server) as socket:
@@ -93,7 +98,7 @@ async def test_a_malformed_frame_closes_the_socket(server, frame):
 
 async def test_a_call_that_never_ends_gives_its_room_back(server):
     async with raw_socket(server) as socket:
-        await socket.send_bytes(struct.pack("!IIH", 5 * MIB, 1, ops.SEND.code) + b"part")
+        await socket.send_bytes(struct.pack("!IIH", 5 * MIB, 1, OPERATIONS["send"].code) + b"part")
         await until(lambda: load_of(server).bytes.used == 5 * MIB)
     await until(lambda: idle(server))
 
@@ -114,7 +119,9 @@ async def test_past_its_limits_the_server_says_throttled_and_recovers():
 
             large = qr.Message(bytes(600_000))
             async with raw_socket(server) as hog:
-                await hog.send_bytes(struct.pack("!IIH", 900_000, 1, ops.SEND.code) + b"part")
+                await hog.send_bytes(
+                    struct.pack("!IIH", 900_000, 1, OPERATIONS["send"].code) + b"part"
+                )
                 await until(lambda: load_of(server).bytes.used >= 900_000)
                 with pytest.raises(qr.Throttled, match=r"native\.max_pending_bytes"):
                     await queue.send(large)
@@ -140,11 +147,13 @@ async def test_a_client_that_stops_reading_cannot_make_replies_pile_up(server):
         await queue.send(qr.Message(bytes(1_000_000)))
         async with raw_socket(proxy) as socket:
             proxy.hold_replies()
-            poll = ops.Receive(Place(quiet.name), 1, 600, Request("slot", 0))
-            await socket.send_bytes(records.encode(1, ops.RECEIVE.code, poll))
+            poll = (Place(quiet.name), 1, 600, Request("slot", 0))
+            await socket.send_bytes(records.encode(1, OPERATIONS["receive"].code, poll))
             await until(lambda: load_of(server).long_polls.used == 1)
-            peek = ops.Peek(Place(queue.name), 1, 0)
-            peeks = [records.encode(number, ops.PEEK.code, peek) for number in range(2, 500)]
+            peek = (Place(queue.name), 1, 0)
+            peeks = [
+                records.encode(number, OPERATIONS["peek"].code, peek) for number in range(2, 500)
+            ]
             await socket.send_bytes(b"".join(peeks))
 
             await until(lambda: load_of(server).long_polls.used == 0)
@@ -161,9 +170,9 @@ def sending(properties):
 @pytest.mark.parametrize(
     ("operation", "arguments", "complaint"),
     [
-        (ops.SEND, sending({"p": [{}] * 300_000}), "'p' is a list or a map"),
-        (ops.SEND, sending(dict.fromkeys(map(str, range(60_000)))), "length <= 1000"),
-        (ops.CREATE_QUEUE, {"name": [{}] * 300_000}, "the limit is 262,144"),
+        (OPERATIONS["send"], sending({"p": [{}] * 300_000}), "'p' is a list or a map"),
+        (OPERATIONS["send"], sending(dict.fromkeys(map(str, range(60_000)))), "length <= 1000"),
+        (OPERATIONS["create_queue"], {"name": [{}] * 300_000}, "the limit is 262,144"),
     ],
     ids=["nested property", "many properties", "settings"],
 )

@@ -1,0 +1,48 @@
+"""The engine's replies, as the values that a provider returns."""
+
+from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
+from queue_runtime_broker.engine.content import Delivery
+from queue_runtime_broker.history.times import time_of
+
+
+def received_of(delivery: Delivery) -> ReceivedMessage:
+    entry, content, token = delivery.entry, delivery.content, delivery.token
+    reason, description = delivery.dead_letter_reason, delivery.dead_letter_description
+    if content.origin is not None and not entry.dead:
+        reason, description = content.origin.reason, content.origin.description
+    due = entry.due if entry.status in (SCHEDULED, DELAYED) else content.scheduled_for
+    return ReceivedMessage(
+        content.body,
+        content.message_id,
+        content.session_id,
+        content.correlation_id,
+        content.content_type,
+        content.subject,
+        content.reply_to,
+        content.properties,
+        entry.ttl / 1000 if entry.ttl else None,
+        None,
+        time_of(due) if due else None,
+        entry.sequence,
+        entry.deliveries,
+        time_of(entry.enqueued_at),
+        time_of(delivery.locked_until) if token else None,
+        token.hex() if token else None,
+        reason,
+        description,
+        "locked" if token else delivery.state,
+    )
+
+
+def stats_of(summary: cmd.Summary) -> QueueStats:
+    return QueueStats(
+        summary.active,
+        summary.locked,
+        summary.scheduled,
+        summary.deferred,
+        summary.dead_lettered,
+        summary.sessions,
+    )
