@@ -19,7 +19,7 @@ import aiohttp
 import queue_runtime as qr
 from benchmarks.harness import Result, main, round_trip, run_async
 from queue_runtime._client.client import connection_of
-from queue_runtime._providers.protocol import Action, Settlement, Source
+from queue_runtime._model.arguments import Action, Settlement, Source
 from tests.support.server import ServerProcess
 
 SMALL, LARGE = 10_000, 1_000_000

@@ -17,8 +17,8 @@ from benchmarks.harness import (
     run_async,
 )
 from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._model.messages import new_message_id
-from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.store.opening import open_store

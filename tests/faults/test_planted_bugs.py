@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime.errors import Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core import decide, evolve

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._model.capabilities import FEATURES
-from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._providers.servicebus.capabilities import STANDARD
 from queue_runtime._providers.sqs.capabilities import BROKER_BACKED, DIRECT
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime._model.arguments import Action
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
-from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import Actor, Command, Decision, Receive, Send, Settle
 from queue_runtime_broker.core.decide import attribute_events

@@ -5,8 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from queue_runtime._model.arguments import Action, Request
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
-from queue_runtime._providers.protocol import Action, Request
 from queue_runtime_broker.core.events import Event
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import Entry

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from queue_runtime._model import limits, validation
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Command, MessageRef

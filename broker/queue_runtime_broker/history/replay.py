@@ -11,9 +11,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.history import Replayed, ReplayQuery, ReplayStep
 from queue_runtime._model.limits import MIB
-from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import DataDamaged, InvalidArgument, MessageTooLarge
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import NewMessage, Send

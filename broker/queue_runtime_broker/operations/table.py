@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
+from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime._model.history import (
@@ -27,7 +28,6 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._protocols.native.values import refuse_unknown_settings
-from queue_runtime._providers.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime_broker.core import commands as cmd

@@ -14,6 +14,7 @@ from queue_runtime._client.receivers import (
     sequence_numbers_of,
 )
 from queue_runtime._model import properties, validation
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.history import (
     HistoryEvent,
@@ -28,7 +29,6 @@ from queue_runtime._model.history import (
 from queue_runtime._model.limits import MAX_BATCH_BYTES, MAX_ID_LENGTH, MAX_WAIT_SECONDS
 from queue_runtime._model.messages import Message, SendResult, new_message_id
 from queue_runtime._model.validation import Duration
-from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime.strategies import SessionStrategy, session_id_for
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from queue_runtime._client.connection import Connection
 from queue_runtime._model import validation
+from queue_runtime._model.arguments import Action, SessionLock, Settlement, Source
 from queue_runtime._model.limits import (
     MAX_BATCH_MESSAGES,
     MAX_ID_LENGTH,
@@ -20,7 +21,6 @@ from queue_runtime._model.limits import (
 )
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.validation import Duration
-from queue_runtime._providers.protocol import Action, SessionLock, Settlement, Source
 from queue_runtime.errors import InvalidArgument, QueueError, SessionLockLost
 from queue_runtime.telemetry import metrics
 

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 
 
 class Slot:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from queue_runtime._middleware.request_ids import RequestPool, Slot
+from queue_runtime._model.arguments import Action, Request, Settlement, Source
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Request, Settlement, Source
 from queue_runtime.errors import LockLost, PermanentError
 
 MAX_SESSIONS_IN_DOUBT = 10_000

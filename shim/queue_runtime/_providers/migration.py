@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
+from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._protocols.sqs.names import fifo_name
-from queue_runtime._providers.protocol import Relay
 
 USE_STATE = "give the target a state broker (--to-state)"
 IGNORE_REPEATS = "let consumers ignore a message_id that they have handled"

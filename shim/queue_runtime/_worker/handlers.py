@@ -14,9 +14,9 @@ from queue_runtime._client.connection import Connection
 from queue_runtime._client.receivers import COMPLETE, Session
 from queue_runtime._middleware.resilience import RetryPolicy
 from queue_runtime._model import validation
+from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.validation import Duration
-from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.context import Context, Reject
 from queue_runtime._worker.leases import Lease
 from queue_runtime.errors import InvalidArgument

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from datetime import datetime
 
 from queue_runtime._client.connection import Connection
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.clock import Timer
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.uptime import uptime_of
-from queue_runtime._providers.protocol import Provider, Source
+from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import QueueError, TransientError
 from queue_runtime.telemetry import metrics
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from time import monotonic
 
 from queue_runtime._client.receivers import COMPLETE
+from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.leases import Lease
 from queue_runtime._worker.outages import retry_through_outages
 from queue_runtime._worker.run import ABANDON, POLL_SECONDS, RELEASE, Leased, WorkerRun

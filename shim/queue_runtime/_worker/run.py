@@ -7,9 +7,9 @@ from queue_runtime._client.client import connection_of
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import source_of
 from queue_runtime._model import clock
+from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.capabilities import Support
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.handlers import HandlerRunner
 from queue_runtime._worker.leases import Lease, Leases
 from queue_runtime._worker.outages import RECONNECT

@@ -8,8 +8,8 @@ import logging
 from time import monotonic
 
 from queue_runtime._client.receivers import Session, close_session, source_of
+from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._worker.leases import Lease
 from queue_runtime._worker.outages import OUTAGE_ERRORS, retry_past_damage, retry_through_outages
 from queue_runtime._worker.run import ABANDON, POLL_SECONDS, Leased, WorkerRun

@@ -9,9 +9,9 @@ from typing import Self, TypeVar
 
 from queue_runtime._client.client import Client, connection_of
 from queue_runtime._middleware.retry import RetryingProvider
+from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
-from queue_runtime._providers.protocol import Request, Source
 from queue_runtime.errors import (
     CircuitOpen,
     ConnectionFailed,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from queue_runtime._client.client import Client
-from queue_runtime._providers.protocol import Source
+from queue_runtime._model.arguments import Source
 from queue_runtime.errors import SessionLocked, Unsupported
 from queue_runtime.migration import archive, identity, tasks
 from queue_runtime.migration.endpoint import MigrationEndpoint

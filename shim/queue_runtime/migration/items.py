@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from enum import StrEnum
 
+from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage, carried_message, carried_size
-from queue_runtime._providers.protocol import Relay
 
 REMEMBER_SECONDS = 86400
 """How long a broker remembers a moved message, in order to drop a second copy."""

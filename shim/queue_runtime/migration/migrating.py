@@ -7,9 +7,9 @@ from math import inf
 
 from queue_runtime._client.client import Client
 from queue_runtime._model import validation
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.validation import Duration
-from queue_runtime._providers.protocol import Source
 from queue_runtime.migration import compatibility, identity, planning, tasks
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind

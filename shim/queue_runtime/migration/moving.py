@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
-from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime.errors import (
     BatchFailed,
     LockLost,

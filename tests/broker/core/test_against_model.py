@@ -6,7 +6,7 @@ import random
 import msgspec
 import pytest
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decide import decide

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from queue_runtime._providers.protocol import Action, Request
+from queue_runtime._model.arguments import Action, Request
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.batching import batch_key, decide_batch

@@ -1,6 +1,6 @@
 import asyncio
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.content import Content, encode_content

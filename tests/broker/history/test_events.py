@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._providers.protocol import Relay
+from queue_runtime._model.arguments import Relay
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.history import long_reads, messages, sessions
 from queue_runtime_broker.history.events import _TYPES

@@ -8,8 +8,8 @@ from functools import partial
 
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.session_order import SessionReceives
+from queue_runtime._model.arguments import Action, Request, Settlement, Source
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.protocol import Action, Request, Settlement, Source
 from queue_runtime.errors import (
     LockLost,
     OutcomeUnknown,

@@ -4,7 +4,7 @@ import asyncio
 import math
 from contextlib import suppress
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.operations.replies import received_of
 from tests.faults import history as seen

@@ -9,8 +9,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.protocol import Source
 from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.persistence.verify import verify_store

@@ -3,12 +3,12 @@ import random
 
 from msgspec import msgpack
 
-from queue_runtime._model.arguments import Source
+from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.capabilities import FEATURES, Capabilities
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._protocols.native.values import Greeting
-from queue_runtime._providers.protocol import Provider, Request
+from queue_runtime._providers.protocol import Provider
 
 
 async def frames_of(encoded):

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement, Source
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine

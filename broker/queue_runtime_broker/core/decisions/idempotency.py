@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from queue_runtime._model import validation
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime.errors import InvalidArgument, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor, Command, Decision, SendReply

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from queue_runtime._model import validation
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import (

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from queue_runtime._model import limits
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import (
     DataDamaged,
     InvalidArgument,

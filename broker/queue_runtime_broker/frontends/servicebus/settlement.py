@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from queue_runtime._model.arguments import Action
 from queue_runtime._model.limits import MAX_REASON_LENGTH
-from queue_runtime._providers.protocol import Action
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import Settle
 from queue_runtime_broker.engine.content import encode_amendment

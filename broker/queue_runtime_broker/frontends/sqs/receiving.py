@@ -2,7 +2,7 @@
 
 import hashlib
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.engine.names import sqs_name

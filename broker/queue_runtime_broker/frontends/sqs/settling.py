@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import LockLost, QueueError
 from queue_runtime_broker.core.commands import Peek, Renew, Settle
 from queue_runtime_broker.core.tokens import sequence_of

@@ -7,20 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from queue_runtime._model.arguments import Action, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.forwarding import ForwardingProvider
-from queue_runtime._providers.protocol import (
-    Action,
-    Provider,
-    ProviderOptions,
-    Request,
-    SessionLock,
-    Settlement,
-    Source,
-)
+from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime._providers.remote.connection import Connection
 from queue_runtime._providers.remote.dialing import Address
 from queue_runtime._providers.remote.http_api import patch_queue

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
 from queue_runtime._protocols.sqs.names import fifo_name
 from queue_runtime._providers.migration import IGNORE_REPEATS, Caveat, CloudTraits
-from queue_runtime._providers.protocol import Relay
 from queue_runtime._providers.servicebus import sending
 
 

@@ -13,18 +13,12 @@ from typing import TypeVar
 
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.session_order import SessionReceives
+from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.outcomes import Outcome
-from queue_runtime._providers.protocol import (
-    Provider,
-    Relay,
-    Request,
-    SessionLock,
-    Settlement,
-    Source,
-)
+from queue_runtime._providers.protocol import Provider
 from queue_runtime._providers.sqs import limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase

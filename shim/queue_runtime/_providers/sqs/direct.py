@@ -7,16 +7,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NoReturn
 
+from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._providers.protocol import (
-    Action,
-    Relay,
-    Request,
-    SessionLock,
-    Settlement,
-    Source,
-)
 from queue_runtime._providers.sqs import sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import EXPIRED, MAX_DELIVERIES, UNREADABLE, Arrival

@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._protocols.sqs.names import fifo_name
-from queue_runtime._providers.protocol import Request, Source
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import LockLost, SessionLockLost

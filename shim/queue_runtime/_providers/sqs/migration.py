@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, carried_size
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, fifo_name
@@ -14,7 +15,6 @@ from queue_runtime._providers.migration import (
     NoSurvey,
     QueueReader,
 )
-from queue_runtime._providers.protocol import Relay, Request
 from queue_runtime._providers.sqs import capabilities, layout, limits, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from queue_runtime._model import properties
+from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, SendResult
 from queue_runtime._protocols.sqs import envelope
 from queue_runtime._protocols.sqs.names import digest, group_id_of
 from queue_runtime._providers.outcomes import Outcome, raise_failures
-from queue_runtime._providers.protocol import Relay, Request
 from queue_runtime._providers.sqs import capabilities, limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.layout import Queue

@@ -4,8 +4,8 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 
+from queue_runtime._model.arguments import Action, Request, Settlement
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.protocol import Action, Request, Settlement
 from queue_runtime._providers.sqs import capabilities, limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import MAX_DELIVERIES

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.protocol import Provider, Relay
+from queue_runtime._providers.protocol import Provider
 from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import Arrival

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import DataDamaged
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.background import eviction

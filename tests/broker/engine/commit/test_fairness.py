@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,

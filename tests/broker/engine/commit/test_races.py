@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime.errors import ConnectionFailed, DataDamaged, LockLost, OutcomeUnknown, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.engine import Engine

@@ -10,11 +10,11 @@ import pytest
 from msgspec import msgpack
 
 import queue_runtime as qr
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._protocols.native.values import Place
-from queue_runtime._providers.protocol import Request
 from queue_runtime_broker.frontends.native.socket import (
     ENTRIES_BY_CODE,
     MAX_BULKY_CALLS,

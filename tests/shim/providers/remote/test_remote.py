@@ -11,7 +11,8 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.client import connection_of
-from queue_runtime._providers.protocol import ProviderOptions, Relay, Request, Source
+from queue_runtime._model.arguments import Relay, Request, Source
+from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.remote import dialing, open_provider
 from queue_runtime._providers.remote.window import MAX_BYTES, Window
 from queue_runtime_broker.frontends.common.access import Key

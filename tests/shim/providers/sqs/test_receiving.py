@@ -6,7 +6,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.client import connection_of
-from queue_runtime._providers.protocol import Action, Settlement, Source
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._providers.sqs import polling
 from tests.contract.rig import in_session, texts
 from tests.support import sqs_proxy as faults

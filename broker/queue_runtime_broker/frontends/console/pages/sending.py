@@ -7,9 +7,9 @@ import secrets
 from aiohttp import web
 
 from queue_runtime._model import properties
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.messages import Message
 from queue_runtime._model.properties import Properties
-from queue_runtime._providers.protocol import Request
 from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.statuses import status_of
