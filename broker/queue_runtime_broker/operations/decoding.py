@@ -7,7 +7,7 @@ from collections.abc import Sequence, Sized
 
 from queue_runtime._model import limits, validation
 from queue_runtime._model.arguments import Action, Relay, Settlement, Source
-from queue_runtime._model.messages import Message, carried_size, new_message_id
+from queue_runtime._model.messages import Message, new_message_id, relayed_size
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
@@ -27,7 +27,7 @@ def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, no
                 f"{len(relays):,} relays were given for {len(messages):,} messages"
             )
         for new_message, message, relay in zip(new_messages, messages, relays, strict=True):
-            new_message.size = carried_size(message)
+            new_message.size = relayed_size(message)
             _apply_relay(new_message, relay)
     return cmd.Send(new_messages)
 

@@ -24,7 +24,7 @@ def decoded_slices(data: bytes) -> Iterator[str]:
     return codecs.iterdecode(slices(data), "utf-8")
 
 
-def swells(data: bytes, controls: bytes = JSON_CONTROLS) -> bool:
+def grows_when_escaped(data: bytes, controls: bytes = JSON_CONTROLS) -> bool:
     """Whether `data` is large, and escaping its `controls` would add more than half to it."""
     if len(data) <= ALWAYS_TEXT_BYTES:
         return False
@@ -43,7 +43,7 @@ def is_utf8(data: bytes) -> bool:
 
 def text_or_base64(data: bytes, controls: bytes = JSON_CONTROLS) -> tuple[str, bool]:
     """The string for JSON, and whether it is base64."""
-    if not swells(data, controls):
+    if not grows_when_escaped(data, controls):
         try:
             return data.decode(), False
         except UnicodeDecodeError:

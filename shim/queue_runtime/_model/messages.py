@@ -115,16 +115,16 @@ _LABEL_LIMITS = {
 }
 
 
-def carried_message(
+def relayed_message(
     body: bytes, *, properties: Mapping[str, PropertyValue] | None = None, **fields: Any
 ) -> Message:
     """Rebuild a message that a queue has accepted before, perhaps through another protocol.
 
-    Its labels and property names may be any text. `carried_size` bounds them instead.
+    Its labels and property names may be any text. `relayed_size` bounds them instead.
     """
     labels = {name: fields.pop(name, None) for name in _LABEL_LIMITS}
     message = Message(body, **fields)
-    message.properties = typed.carried(properties or {})
+    message.properties = typed.checked_relayed(properties or {})
     for name, text in labels.items():
         if text is not None:
             validation.utf8(name, text)
@@ -132,7 +132,7 @@ def carried_message(
     return message
 
 
-def carried_size(message: Message) -> int:
+def relayed_size(message: Message) -> int:
     """The size of the body and the properties, plus what each label has beyond its limit."""
     excess = (len(getattr(message, name) or "") - most for name, most in _LABEL_LIMITS.items())
     return len(message.body) + typed.size_of(message.properties) + sum(max(0, n) for n in excess)

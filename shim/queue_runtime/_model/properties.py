@@ -34,7 +34,7 @@ def checked(properties: Mapping[str, PropertyValue]) -> Properties:
     }
 
 
-def carried(properties: Mapping[str, PropertyValue]) -> Properties:
+def checked_relayed(properties: Mapping[str, PropertyValue]) -> Properties:
     """Like `checked`, for a message that a queue has accepted before.
 
     Other protocols allow more properties and longer names, so those limits do not apply.
@@ -100,8 +100,10 @@ def from_json(document: Mapping[str, Any]) -> Properties:
     return checked({name: _value_from_json(name, value) for name, value in document.items()})
 
 
-def carried_from_json(document: Mapping[str, Any]) -> Properties:
-    return carried({name: _value_from_json(name, value) for name, value in document.items()})
+def relayed_from_json(document: Mapping[str, Any]) -> Properties:
+    return checked_relayed(
+        {name: _value_from_json(name, value) for name, value in document.items()}
+    )
 
 
 def _value_from_json(name: str, value: Any) -> Any:

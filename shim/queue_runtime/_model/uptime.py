@@ -10,7 +10,7 @@ from queue_runtime._model.clock import Clock, SystemClock
 
 
 @runtime_checkable
-class Machine(Protocol):
+class ClockWithUptime(Protocol):
     """An injected clock with its own uptime, so that a test can step `now` in either direction."""
 
     def uptime(self) -> float: ...
@@ -33,14 +33,14 @@ def is_system(clock: Clock | None) -> bool:
 
 
 def uptime_of(clock: Clock | None) -> Callable[[], float]:
-    if isinstance(clock, Machine):
+    if isinstance(clock, ClockWithUptime):
         return clock.uptime
     return uptime if clock is None or is_system(clock) else _ForwardOnly(clock).read
 
 
 def boot_id_of(clock: Clock | None) -> str | None:
     """Processes with the same id read the same uptime. None where that cannot be known."""
-    if isinstance(clock, Machine):
+    if isinstance(clock, ClockWithUptime):
         return clock.boot_id()
     if not is_system(clock):
         return None

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from queue_runtime._model import body_text, limits, validation
 from queue_runtime._model import properties as typed
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._model.messages import ReceivedMessage, carried_message
+from queue_runtime._model.messages import ReceivedMessage, relayed_message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.migration.items import Item, Kind, key_of, stored_key
@@ -203,10 +203,10 @@ class Reader:
         ahead = ((line.scheduled_for or self._now) - self._now).total_seconds()
         if ahead > limits.MAX_DURATION_SECONDS:
             raise InvalidArgument("a message can be scheduled at most 100 years ahead")
-        sendable = carried_message(
+        sendable = relayed_message(
             _bytes("body", line.body, line.body_base64),
             message_id=line.message_id,
-            properties=typed.carried_from_json(line.properties),
+            properties=typed.relayed_from_json(line.properties),
             scheduled_for=line.scheduled_for,
             **{name: getattr(line, name) for name in _LABELS},
         )

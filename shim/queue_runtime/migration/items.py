@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._model.messages import Message, ReceivedMessage, carried_message, carried_size
+from queue_runtime._model.messages import Message, ReceivedMessage, relayed_message, relayed_size
 
 REMEMBER_SECONDS = 86400
 """How long a broker remembers a moved message, in order to drop a second copy."""
@@ -30,7 +30,7 @@ class Item:
 
     @property
     def size(self) -> int:
-        return carried_size(self.message)
+        return relayed_size(self.message)
 
     @property
     def available_at(self) -> datetime:
@@ -48,7 +48,7 @@ class Item:
         stored = self.message
         stored.message_id = stored.message_id or self.key  # Service Bus allows none at all.
         sendable = {field.name: getattr(stored, field.name) for field in fields(Message)}
-        message = carried_message(**sendable) if any_fields else Message(**sendable)
+        message = relayed_message(**sendable) if any_fields else Message(**sendable)
         message.ttl = self.ttl(source)
         enqueued_at = stored.enqueued_at
         if self.kind is not Kind.SCHEDULED:

@@ -291,7 +291,7 @@ def text_or_base64(data: bytes) -> tuple[str | UnsetType, str | UnsetType]:
     if len(data) <= LONG_BYTES:
         text, is_base64 = body_text.text_or_base64(data)
     else:
-        is_base64 = body_text.swells(data) or not body_text.is_utf8(data)
+        is_base64 = body_text.grows_when_escaped(data) or not body_text.is_utf8(data)
         # The fields' types make the OpenAPI document, and in the reply this is a string.
         text = cast(str, LongText(data, as_base64=is_base64))
     return (UNSET, text) if is_base64 else (text, UNSET)

@@ -16,7 +16,7 @@ from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.history import PastQueue
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
-from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, carried_message
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, relayed_message
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(QueueDefinition))
@@ -112,7 +112,7 @@ class Sent(Value):
             typed = properties.from_msgpack(self.properties) if self.properties else None
         except ValueError:
             raise InvalidArgument("a property holds an unknown extension type") from None
-        return (carried_message if relayed else Message)(
+        return (relayed_message if relayed else Message)(
             self.body,
             message_id=self.message_id,
             session_id=self.session_id,

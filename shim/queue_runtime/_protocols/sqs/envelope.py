@@ -18,7 +18,7 @@ import msgspec
 
 from queue_runtime._model import properties as typed
 from queue_runtime._model.limits import MAX_DELIVERY_COUNT
-from queue_runtime._model.messages import Message, carried_message
+from queue_runtime._model.messages import Message, relayed_message
 from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import InvalidArgument
 
@@ -124,7 +124,7 @@ def unpack(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> tuple[Mess
     envelope = _read(attributes.get(ATTRIBUTE))
     properties = {name: _plain_value(a) for name, a in attributes.items() if name != ATTRIBUTE}
     try:
-        message = carried_message(
+        message = relayed_message(
             _body_from_text(body, envelope.body),
             message_id=envelope.id,
             session_id=envelope.session_id,
@@ -135,7 +135,7 @@ def unpack(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> tuple[Mess
             ttl=envelope.ttl,
         )
         if envelope.properties:
-            properties |= typed.carried_from_json(envelope.properties)
+            properties |= typed.relayed_from_json(envelope.properties)
     except (InvalidArgument, ValueError) as error:
         raise UnreadableEnvelope(f"the {ATTRIBUTE} attribute is damaged: {error}") from error
     message.properties = properties

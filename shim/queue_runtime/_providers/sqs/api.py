@@ -17,7 +17,7 @@ import botocore.session
 from botocore.exceptions import NoCredentialsError
 
 from queue_runtime._model.clock import Clock
-from queue_runtime._model.uptime import Machine, is_system
+from queue_runtime._model.uptime import ClockWithUptime, is_system
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.sqs import failures
@@ -49,7 +49,7 @@ class Api:
     ) -> None:
         self.clock = ServiceClock(clock)
         # A test that injects a plain clock gives the same one to its stand-in for SQS.
-        self._learns_time = is_system(clock) or isinstance(clock, Machine)
+        self._learns_time = is_system(clock) or isinstance(clock, ClockWithUptime)
         self._create_client = create_client
         self._client = create_client()
         self._replace_after = 0.0

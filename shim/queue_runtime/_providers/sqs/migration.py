@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._model.messages import Message, carried_size
+from queue_runtime._model.messages import Message, relayed_size
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, fifo_name
 from queue_runtime._providers.migration import (
     IGNORE_REPEATS,
@@ -55,7 +55,7 @@ class DirectTraits(_SqsTraits):
 
     def check_message(self, message: Message, relay: Relay, definition: QueueDefinition) -> None:
         # Encoding makes a message at most six times larger, so a small one always fits.
-        if carried_size(message) > limits.MESSAGE_BYTES // 8:
+        if relayed_size(message) > limits.MESSAGE_BYTES // 8:
             # A delay is no reason to refuse: a migration waits until it can send the message.
             message.scheduled_for = None
             queue = layout.Queue(definition, url="", dead_letter_url="")
