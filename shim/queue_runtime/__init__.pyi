@@ -28,9 +28,6 @@ from ._crypto.keys.key_vault import KeyVaultKeyProvider as KeyVaultKeyProvider
 from ._crypto.keys.secrets_manager import (
     SecretsManagerKeyProvider as SecretsManagerKeyProvider,
 )
-from ._middleware.resilience import CircuitBreaker as CircuitBreaker
-from ._middleware.resilience import CircuitState as CircuitState
-from ._middleware.resilience import RetryPolicy as RetryPolicy
 from ._model.capabilities import Capabilities as Capabilities
 from ._model.capabilities import Support as Support
 from ._model.definitions import QueueDefinition as QueueDefinition
@@ -42,6 +39,9 @@ from ._model.history import ReplayStep as ReplayStep
 from ._model.messages import Message as Message
 from ._model.messages import ReceivedMessage as ReceivedMessage
 from ._model.messages import SendResult as SendResult
+from ._model.resilience import CircuitBreaker as CircuitBreaker
+from ._model.resilience import CircuitState as CircuitState
+from ._model.resilience import RetryPolicy as RetryPolicy
 from ._worker.context import Context as Context
 from ._worker.context import Reject as Reject
 from ._worker.worker import Worker as Worker

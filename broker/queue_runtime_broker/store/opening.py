@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from queue_runtime._middleware.resilience import RetryPolicy
 from queue_runtime._model.clock import Clock
+from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime.errors import InvalidArgument, TransientError
 from queue_runtime_broker.store.common import NotReady
 from queue_runtime_broker.store.protocol import Store

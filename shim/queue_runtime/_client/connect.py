@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from queue_runtime._client.client import Client
 from queue_runtime._client.connection import Connection
 from queue_runtime._client.options import Tls, resolve
-from queue_runtime._middleware.resilience import CircuitBreaker, RetryPolicy
 from queue_runtime._model.clock import Clock
+from queue_runtime._model.resilience import CircuitBreaker, RetryPolicy
 from queue_runtime._model.validation import Duration
 from queue_runtime._support.environment import own_variables
 from queue_runtime.errors import InvalidArgument

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from queue_runtime._client.connection import Connection
-from queue_runtime._middleware.resilience import CircuitState
 from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.resilience import CircuitState
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import ConnectionFailed, QueueError, Unauthorized
 

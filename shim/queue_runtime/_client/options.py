@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
 
-from queue_runtime._middleware.resilience import CircuitBreaker, RetryPolicy
 from queue_runtime._model import validation
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime._model.limits import MAX_WAIT_SECONDS
+from queue_runtime._model.resilience import CircuitBreaker, RetryPolicy
 from queue_runtime._model.validation import Duration
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._support.database_urls import with_plain_scheme

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
-from queue_runtime._middleware.resilience import Circuit, CircuitBreaker, RetryPolicy
 from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Relay, Request, Settlement, Source
 from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.resilience import Circuit, CircuitBreaker, RetryPolicy
 from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import (

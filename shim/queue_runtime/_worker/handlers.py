@@ -12,10 +12,10 @@ from typing import Any
 from queue_runtime import telemetry
 from queue_runtime._client.connection import Connection
 from queue_runtime._client.receivers import COMPLETE, Session
-from queue_runtime._middleware.resilience import RetryPolicy
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.context import Context, Reject
 from queue_runtime._worker.leases import Lease

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from queue_runtime._middleware.resilience import RetryPolicy
+from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime.errors import DataDamaged, QueueDisabled, TransientError
 
 log = logging.getLogger("queue_runtime.worker")

@@ -10,8 +10,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from queue_runtime._middleware.resilience import Circuit
 from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.resilience import Circuit
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 BYTES = tuple(4**power for power in range(3, 14))

@@ -17,7 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from queue_runtime._middleware.resilience import CircuitState
+from queue_runtime._model.resilience import CircuitState
 from queue_runtime.telemetry import metrics
 from queue_runtime.telemetry.metrics import Histogram, QueueMetrics
 
