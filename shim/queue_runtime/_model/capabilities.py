@@ -80,6 +80,3 @@ class Capabilities(Mapping[str, Support]):
 
     def __len__(self) -> int:
         return len(self._support)
-
-
-"""What the broker offers, embedded or over the network."""
