@@ -30,6 +30,7 @@ from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.store.protocol import Head, Store
@@ -88,11 +89,16 @@ class Engine:
         self._retention.consider(stream.replica)
         self._forwarder.consider(stream)
 
-    def queue(self, name: str, actor: str = "") -> QueueHandle:
-        """The queue of exactly that name. Does no I/O."""
+    def queue(self, name: str, actor: str = "", reply_quota: Quota | None = None) -> QueueHandle:
+        """The queue of exactly that name. Does no I/O.
+
+        While `reply_quota` is over its limit, the handle refuses calls with large replies.
+        """
         if name not in self._runtime.streams:
             self._check_could_exist(name)
-        return QueueHandle(self._runtime, self._admission, self._forwarder.under_way, name, actor)
+        return QueueHandle(
+            self._runtime, self._admission, self._forwarder.under_way, name, actor, reply_quota
+        )
 
     def _check_could_exist(self, name: str) -> None:
         try:

@@ -16,6 +16,7 @@ from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.content import Content, Delivery, delivery_of, encode_amendment
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 
 logger = logging.getLogger("queue_runtime.broker")
@@ -41,7 +42,7 @@ class QueueHandle:
     share a commit.
     """
 
-    __slots__ = ("_actor", "_admission", "_forwarded", "_runtime", "name")
+    __slots__ = ("_actor", "_admission", "_forwarded", "_reply_quota", "_runtime", "name")
 
     def __init__(
         self,
@@ -50,11 +51,13 @@ class QueueHandle:
         forwarded: Callable[[str], Awaitable[None] | None],
         name: str,
         actor: str,
+        reply_quota: Quota | None,
     ) -> None:
         self._runtime = runtime
         self._admission = admission
         self._forwarded = forwarded
         self._actor = actor
+        self._reply_quota = reply_quota
         self.name = name
 
     async def run(self, command: Command[R]) -> R:
@@ -131,7 +134,9 @@ class QueueHandle:
             delivery.token, delivery.locked_until = b"", 0
 
     def _check_reply(self, size: int) -> None:
-        if check := self._runtime.reply_checks.get(self._actor.partition(":")[0]):
+        if self._reply_quota is not None:
+            self._reply_quota.check_reply(size)
+        elif check := self._runtime.reply_checks.get(self._actor.partition(":")[0]):
             check(size)
 
     def _release_messages(self, call: Call) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from queue_runtime.errors import ConnectionFailed, Throttled
+from queue_runtime.errors import ConnectionFailed
 from queue_runtime_broker.core.commands import (
     AcceptSession,
     Actor,
@@ -17,6 +17,7 @@ from queue_runtime_broker.core.commands import (
 from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 
 
@@ -29,12 +30,13 @@ class Admission:
         self._runtime = runtime
         self._disk = runtime.disk
         self._scheduler = scheduler
-        self.count = 0
-        self._size = 0
+        options, overloaded = runtime.options, "the broker is overloaded: {used:,}"
+        self._calls = Quota(options.max_pending_calls, f"{overloaded} calls are under way")
+        self._bytes = Quota(options.max_pending_bytes, f"{overloaded} bytes await a commit")
 
     def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
         """Queue the command behind all submitted before it. The caller must call `finish`."""
-        runtime, options = self._runtime, self._runtime.options
+        runtime, calls = self._runtime, self._calls
         if runtime.closing:
             raise closed()
         size, salt = 0, b""
@@ -45,22 +47,21 @@ class Admission:
         elif isinstance(command, SetSessionState):
             size = len(command.state or b"")
         # Long polls get half the room, so that they cannot keep out the sends that would end them.
-        if self.count >= (options.max_pending_calls // 2 if wait else options.max_pending_calls):
-            raise Throttled(f"the broker is overloaded: {self.count:,} calls are under way")
-        if size and self._size and self._size + size > options.max_pending_bytes:
-            raise Throttled(f"the broker is overloaded: {self._size:,} bytes await a commit")
+        if calls.used >= (calls.limit // 2 if wait else calls.limit):
+            raise calls.refusal()
         if size:
-            self._disk.admit(size, self._size)
-        self.count += 1
-        self._size += size
+            self._bytes.check(size)
+            self._disk.admit(size, self._bytes.used)
+            self._bytes.add(size)
+        calls.add(1)
         call = Call(command, Actor(actor, salt), runtime.loop.create_future(), size)
         call.may_wait = wait
         self._enqueue(runtime.stream(name), call)
         return call
 
     def finish(self, call: Call) -> None:
-        self.count -= 1
-        self._size -= call.size
+        self._calls.give()
+        self._bytes.give(call.size)
         self._disk.wrote(call.size)
         if call.size and call.future.cancelled():
             # A cancelled call stays pending until its stream's next round. It no longer counts

@@ -8,11 +8,12 @@ from struct import Struct as Layout
 from typing import Any
 from zlib import crc32
 
-from queue_runtime.errors import QueueError, Throttled
+from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import BodyWrite
 from queue_runtime_broker.core.decisions.receiving import upcoming
 from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, Entry
 from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.store.protocol import BodyRow, Store
 
 _ADDRESS = Layout(">QqI")
@@ -62,8 +63,9 @@ class Bodies:
         self._spawn = spawn
         self._capacity = capacity
         self._size = 0
-        self._max_reading = max_reading
-        self._size_reading = 0
+        self._read_quota = Quota(
+            max_reading, "the broker is overloaded: it is reading {used:,} bytes"
+        )
         self._cache: OrderedDict[_CacheKey, bytes] = OrderedDict()
         self._reading: dict[_CacheKey, asyncio.Event] = {}
 
@@ -88,19 +90,16 @@ class Bodies:
         return None if entry.revisions else [payload]
 
     def check_room(self) -> None:
-        if self._size_reading >= self._max_reading:
-            raise Throttled(f"the broker is overloaded: it is reading {self._size_reading:,} bytes")
+        if self._read_quota.full:
+            raise self._read_quota.refusal()
 
     async def fetch(
         self, replica: Replica, entries: Sequence[Entry], *, read_ahead: bool
     ) -> dict[int, list[bytes]]:
         """Every revision of each entry. One that is missing or damaged is left out."""
         size = sum([entry.size for entry in entries])
-        self._size_reading += size
-        try:
+        with self._read_quota.overdraft(size):
             return await self._fetch(replica, entries, read_ahead)
-        finally:
-            self._size_reading -= size
 
     async def _fetch(
         self, replica: Replica, entries: Sequence[Entry], read_ahead: bool

@@ -11,8 +11,9 @@ from aiohttp import web
 from multidict import MultiDict
 
 from queue_runtime._model.limits import MIB
-from queue_runtime.errors import InvalidArgument, QueueError, Throttled, Unauthorized
+from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized
 from queue_runtime_broker.engine.commit.loading import no_such_queue
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
@@ -23,7 +24,7 @@ from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, Pa
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect
 from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, SessionCookies
 
-MAX_VISITS = 32
+MAX_CONCURRENT_PAGES = 32
 MAX_FORM_BYTES = 4 * MIB
 
 _SIGN_IN = f"{PREFIX}/sign-in"
@@ -42,7 +43,7 @@ class ConsoleFrontend(Frontend):
         self._context = context
         self._cookies = SessionCookies(context.access)
         self._compiling: asyncio.Task[object] | None = None
-        self._visits = 0
+        self._pages = Quota(MAX_CONCURRENT_PAGES, "the console is serving too many pages at once")
 
     async def start(self) -> None:
         self.monitor.start()
@@ -99,13 +100,11 @@ class ConsoleFrontend(Frontend):
             return response
         if path.rstrip("/") in (PREFIX, _SIGN_IN):
             return redirect("/")
-        if self._visits >= MAX_VISITS:
-            raise Throttled("the console is serving too many pages at once")
-        self._visits += 1
+        self._pages.take()
         try:
             return await self._show(page, path)
         finally:
-            self._visits -= 1
+            self._pages.give()
 
     def _cookie_name(self, request: web.BaseRequest) -> str:
         # Browsers share cookies among a host's ports, each of which may be another broker.

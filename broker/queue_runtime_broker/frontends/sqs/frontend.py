@@ -11,6 +11,7 @@ from aiohttp import web
 
 from queue_runtime._model.limits import MIB
 from queue_runtime.errors import MessageTooLarge, QueueError
+from queue_runtime_broker.engine.quota import SMALL_REPLY_BYTES, Quota
 from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, signature
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
 from queue_runtime_broker.frontends.aws.ids import Ids
@@ -19,7 +20,6 @@ from queue_runtime_broker.frontends.common.access import ANYONE, Key
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.common.long_text import write_reply
-from queue_runtime_broker.frontends.common.quota import SMALL_REPLY_BYTES, Allowance
 from queue_runtime_broker.frontends.sqs import (
     errors,
     move_tasks,
@@ -93,12 +93,11 @@ def _actions(mover: Mover) -> dict[str, _Action]:
 class SqsFrontend(Frontend):
     def __init__(self, context: Context, section: SqsSection) -> None:
         self._access = context.access
-        self._service = Service(context, section)
+        self.bytes = Quota.for_setting("sqs.max_pending_bytes", section.max_pending_bytes)
+        self._service = Service(context, section, self.bytes)
         self._mover = Mover(self._service)
         self._actions = _actions(self._mover)
         self._request_ids = Ids()
-        self.bytes = Allowance("sqs.max_pending_bytes", section.max_pending_bytes)
-        context.engine.limit_replies("sqs", self.bytes.check_reply)
 
     async def start(self) -> None:
         await declare_queues(self._service)

@@ -10,6 +10,7 @@ from queue_runtime_broker.engine.catalog import Change
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect, has_suffix, sqs_name
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.aws import signature
 from queue_runtime_broker.frontends.aws.errors import AwsError, missing_parameter
 from queue_runtime_broker.frontends.aws.ids import Ids
@@ -23,6 +24,8 @@ from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
 class Service:
     context: Context
     section: SqsSection
+    bytes: Quota
+    """Counts requests in progress, and replies that clients have not yet read."""
     ids: Ids = field(default_factory=Ids)
     deleted_until: dict[str, int] = field(default_factory=dict)
     """Names still in their `delete_cooldown`, earliest first."""
@@ -73,7 +76,7 @@ class SqsRequest:
             resolve = directory.resolve_to_change if right is Right.MANAGE else directory.resolve
             real = await resolve(name, Dialect.SQS)
             self.key.require(right, real)
-        handle = self.engine.queue(real, self.actor)
+        handle = self.engine.queue(real, self.actor, self.service.bytes)
         settings = await handle.settings()
         if name not in (real, sqs_name(real, settings.sessions)):
             raise QueueNotFound(f"no queue is named {name!r}")  # It was replaced since the lookup.
