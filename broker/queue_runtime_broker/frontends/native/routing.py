@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 from aiohttp import web
 
 from queue_runtime._model.arguments import Request
+from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Right
@@ -134,7 +135,7 @@ def _json_object(body: bytes) -> dict[str, Any]:
     if not body or body.isspace():
         return {}
     try:
-        if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        if not (encoding := encoding_of(body)).startswith("utf-8"):
             body = body.decode(encoding).encode()
         if has_more_values(body, MAX_JSON_VALUES):
             raise MessageTooLarge(
