@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 from queue_runtime._client.connection import Connection
 from queue_runtime._model.definitions import QueueStats
@@ -17,18 +16,6 @@ from queue_runtime.errors import ConnectionFailed, QueueError, Unauthorized
 
 MAX_LISTED_QUEUES = 100
 _CHECKS_AT_ONCE = 8
-
-
-@runtime_checkable
-class _HasDisk(Protocol):
-    async def check_room(self) -> None:
-        """Raise `QueueFull` if the broker refuses sends because its disk is full."""
-
-
-@runtime_checkable
-class _HasClock(Protocol):
-    async def clock_warning(self) -> str | None:
-        """Describe a recent step of the broker's clock."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,19 +67,15 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
         started = time.monotonic()
         await asyncio.wait_for(provider.ping(), connection.options.provider.operation_timeout)
         latency = time.monotonic() - started
-        if isinstance(provider, _HasClock):
-            async with asyncio.timeout(connection.options.provider.operation_timeout):
-                clock_warning = await provider.clock_warning() or None
+        async with asyncio.timeout(connection.options.provider.operation_timeout):
+            clock_warning = await provider.clock_warning() or None
         if names is None:
             names = await _queue_names(provider, connection.prefix)
         semaphore = asyncio.Semaphore(_CHECKS_AT_ONCE)
         queues = await asyncio.gather(
             *(_check_queue(provider, connection.prefix, n, semaphore) for n in names)
         )
-        if isinstance(provider, _HasDisk):
-            await asyncio.wait_for(
-                provider.check_room(), connection.options.provider.operation_timeout
-            )
+        await asyncio.wait_for(provider.check_room(), connection.options.provider.operation_timeout)
     except QueueError as error:
         failure = _describe(error)
     except TimeoutError:

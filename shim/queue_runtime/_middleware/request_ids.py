@@ -27,7 +27,7 @@ class Slot:
     __enter__ = next_request
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # A cancelled call may still be on its way, and must not be overtaken in its own slot.
+        # A cancelled call may still reach the broker, so no later call may use its slot.
         if kind is not asyncio.CancelledError:
             self._free.append(self)
 
@@ -37,7 +37,7 @@ def _random_name() -> str:
 
 
 class RequestPool:
-    """As many slots as there have been calls at once."""
+    """Grows to one slot for each concurrent call."""
 
     def __init__(self, new_name: Callable[[], str] = _random_name) -> None:
         self._new_name = new_name

@@ -27,19 +27,22 @@ class _Attempt:
 
 
 @dataclass(slots=True)
-class _Doubt:
+class _Unresolved:
     unanswered: list[_Attempt] = field(default_factory=list)
     unwanted: list[list[ReceivedMessage]] = field(default_factory=list)
     """What earlier calls locked, until it is known to be released."""
 
 
 class SessionReceives:
-    """A receive that failed or was cancelled may have locked the session's next messages, or may
-    do so yet. A new request would get those behind them. So the session's next receives repeat
-    that request, until one of them brings messages.
+    """Receives in a session without skipping messages after an unanswered receive.
 
-    Only a retry of the same call keeps those. A later call releases them and asks afresh: it may
-    want fewer, and its holder may have given back an earlier message since."""
+    A receive that failed or was cancelled may have locked the session's next messages, or may
+    still do so, and a new request would get the messages behind them. So the session's next
+    receives repeat the unanswered request until it returns messages.
+
+    A retry of the same call keeps those messages. A later call releases them and makes a new
+    request, because it may want fewer, or an earlier message may have been abandoned since.
+    """
 
     def __init__(
         self, receive: Receive, settle: Settle, requests: RequestPool | None = None
@@ -47,7 +50,7 @@ class SessionReceives:
         self._receive = receive
         self._settle = settle
         self._requests = requests or RequestPool()
-        self._doubts: dict[str, _Doubt] = {}
+        self._unresolved: dict[str, _Unresolved] = {}
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, call: Request
@@ -57,48 +60,48 @@ class SessionReceives:
         deadline = now() + wait
         while True:
             repeated = None
-            if doubt := self._doubts.get(token):
-                await self._release(source, doubt)
-                repeated = doubt.unanswered.pop() if doubt.unanswered else None
+            if unresolved := self._unresolved.get(token):
+                await self._release(source, unresolved)
+                repeated = unresolved.unanswered.pop() if unresolved.unanswered else None
                 wait = max(0, min(wait, deadline - now()))
-            attempt = repeated or self._fresh(call)
+            attempt = repeated or self._new_attempt(call)
             try:
                 messages = await self._receive(source, max_messages, wait, attempt.request)
             except PermanentError as error:
                 if repeated and type(error) is LockLost:
-                    continue  # What it locked has been purged, and it can lock nothing more.
+                    continue  # Its messages were purged, and it cannot lock any more.
                 raise
             except BaseException:
-                self._doubt(token).unanswered.append(attempt)
+                self._unresolved_for(token).unanswered.append(attempt)
                 raise
             if repeated and not messages:
-                self._doubt(token).unanswered.append(repeated)
+                self._unresolved_for(token).unanswered.append(repeated)
                 return []
             attempt.slot.free()
             if attempt.call == call:
                 return messages
-            self._doubt(token).unwanted.append(messages)
+            self._unresolved_for(token).unwanted.append(messages)
 
     def forget(self, source: Source) -> None:
         """The session is closed, which freed whatever was locked in it."""
-        if source.session and (doubt := self._doubts.pop(source.session.token, None)):
-            for attempt in doubt.unanswered:
+        if source.session and (unresolved := self._unresolved.pop(source.session.token, None)):
+            for attempt in unresolved.unanswered:
                 attempt.slot.free()
 
-    async def _release(self, source: Source, doubt: _Doubt) -> None:
-        while doubt.unwanted:
-            messages = doubt.unwanted[0]
+    async def _release(self, source: Source, unresolved: _Unresolved) -> None:
+        while unresolved.unwanted:
+            messages = unresolved.unwanted[0]
             # The locks are gone if an unanswered release worked, or the session was lost.
             with suppress(LockLost), self._requests.borrow() as request:
                 await self._settle(source, messages, _RELEASE, request)
-            doubt.unwanted = [other for other in doubt.unwanted if other is not messages]
+            unresolved.unwanted = [other for other in unresolved.unwanted if other is not messages]
 
-    def _fresh(self, call: Request) -> _Attempt:
+    def _new_attempt(self, call: Request) -> _Attempt:
         slot = self._requests.borrow()
         return _Attempt(slot, slot.next_request(), call)
 
-    def _doubt(self, token: str) -> _Doubt:
-        # Sessions whose locks expired are never closed, so the oldest make room.
-        if token not in self._doubts and len(self._doubts) >= MAX_SESSIONS_IN_DOUBT:
-            del self._doubts[next(iter(self._doubts))]
-        return self._doubts.setdefault(token, _Doubt())
+    def _unresolved_for(self, token: str) -> _Unresolved:
+        # Sessions whose locks expired are never closed, so the oldest entry is dropped.
+        if token not in self._unresolved and len(self._unresolved) >= MAX_SESSIONS_IN_DOUBT:
+            del self._unresolved[next(iter(self._unresolved))]
+        return self._unresolved.setdefault(token, _Unresolved())

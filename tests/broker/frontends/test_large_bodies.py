@@ -15,7 +15,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._model.limits import MIB
-from queue_runtime._protocols.native.records import Inbox
+from queue_runtime._protocols.native.records import RecordReader
 from tests.support.native import call, unique
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import json_request, perform, query_request, xml_of
@@ -191,14 +191,14 @@ def test_a_batch_of_full_messages_is_accepted_however_they_are_escaped(server, e
 
 async def test_the_socket_keeps_nothing_of_an_oversized_send(server, monkeypatch):
     queue, collected = new_queue(server), []
-    feed = Inbox.feed
+    feed = RecordReader.feed
 
-    def recording(inbox, frame):
-        for record in feed(inbox, frame):
+    def recording(reader, frame):
+        for record in feed(reader, frame):
             collected.append(len(record[2] or b""))
             yield record
 
-    monkeypatch.setattr(Inbox, "feed", recording)
+    monkeypatch.setattr(RecordReader, "feed", recording)
     async with qr.connect(server.url) as client:
         with pytest.raises(qr.MessageTooLarge, match="max_message_bytes"):
             await client.queue(queue).send(bytes(8 * MIB))

@@ -12,17 +12,17 @@ from queue_runtime._providers.protocol import Provider
 
 
 async def frames_of(encoded):
-    outbox, frames = records.Outbox(), []
+    writer, frames = records.RecordWriter(), []
 
     async def send(frame):
         frames.append(frame)
         await asyncio.sleep(0)
 
     for record in encoded:
-        outbox.put(record)
-    outbox.finish()
-    await outbox.pump(send)
-    assert outbox.size == 0
+        writer.put(record)
+    writer.finish()
+    await writer.write_to(send)
+    assert writer.size == 0
     return frames
 
 
@@ -36,15 +36,15 @@ async def test_records_of_any_size_come_out_whole_and_in_order():
     bodies = [chance.randbytes(chance.choice([0, 5, 90_000, *edges])) for _ in range(80)]
     frames = await frames_of(records.encode(n, 16, body) for n, body in enumerate(bodies))
     assert max(map(len, frames)) == records.FRAME_BYTES
-    inbox = records.Inbox()
-    got = [(n, msgpack.decode(payload)) for frame in frames for n, _, payload in inbox.feed(frame)]
+    reader = records.RecordReader()
+    got = [(n, msgpack.decode(payload)) for frame in frames for n, _, payload in reader.feed(frame)]
     assert got == list(enumerate(bodies))
 
 
 async def test_a_record_that_is_not_admitted_is_skipped():
     frames = await frames_of([records.encode(1, 16, bytes(10**6)), records.encode(2, 16, 7)])
-    inbox = records.Inbox(admit=lambda size: False)
-    got = [(n, payload and bytes(payload)) for f in frames for n, _, payload in inbox.feed(f)]
+    reader = records.RecordReader(admit=lambda size: False)
+    got = [(n, payload and bytes(payload)) for f in frames for n, _, payload in reader.feed(f)]
     assert got == [(1, None), (2, b"\x07")]
 
 

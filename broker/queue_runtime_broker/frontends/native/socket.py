@@ -1,6 +1,6 @@
 """One remote provider's WebSocket: many calls at once, each answered when it is done.
 
-Memory is bounded in three ways. A connection with too much in hand is not read until it has less.
+Memory is bounded in three ways. A connection with too many calls under way is not read.
 Past the server's own limits, calls are refused with `Throttled`. And a client that stops reading
 its replies has its long polls ended, so that no more messages pile up for it.
 """
@@ -15,7 +15,12 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import Arguments
-from queue_runtime._protocols.native.records import Inbox, Outbox, Payload, ProtocolError
+from queue_runtime._protocols.native.records import (
+    Payload,
+    ProtocolError,
+    RecordReader,
+    RecordWriter,
+)
 from queue_runtime._protocols.native.values import Greeting
 from queue_runtime.errors import (
     ConnectionFailed,
@@ -44,7 +49,7 @@ SHUTTING_DOWN = "the broker is shutting down"
 MAX_CALLS = 1_024
 MAX_CALL_BYTES = 32 * MIB
 MAX_UNREAD_BYTES = 16 * MIB
-MAX_BULKY_CALLS = 8
+MAX_LARGE_REPLIES = 8
 _HEARTBEAT_SECONDS = 60
 _BACKED_UP_SECONDS = 1
 _CHECK_SECONDS = 2
@@ -64,7 +69,7 @@ class Socket:
             max_msg_size=records.FRAME_BYTES + 1,
         )
         self._loop = asyncio.get_running_loop()
-        self._outbox = Outbox(self._written)
+        self._writer = RecordWriter(self._written)
         self._tasks: dict[int, tuple[asyncio.Task[None], TableEntry]] = {}
         self._calls = 0
         self._bytes = 0
@@ -73,7 +78,7 @@ class Socket:
         self._unchecked = False
         self._refusal: QueueError = Throttled()
         self._progress = asyncio.Event()
-        self._bulky = asyncio.Semaphore(MAX_BULKY_CALLS)
+        self._large_replies = asyncio.Semaphore(MAX_LARGE_REPLIES)
         self._backed_up: asyncio.TimerHandle | None = None
         """Set while too many replies are unread."""
         self._draining = False
@@ -85,30 +90,30 @@ class Socket:
             raise Unsupported(f"this path takes a WebSocket that speaks {records.SUBPROTOCOL}")
         await self._response.prepare(request)
         self._put(0, records.GREETING, Greeting.of(self._broker.capabilities))
-        halves = [self._loop.create_task(half) for half in (self._read(), self._write())]
+        loops = [self._loop.create_task(each) for each in (self._read(), self._write())]
         try:
-            ended, _ = await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._ended = True
-            self._load.bytes.give(self._arriving + self._outbox.size)
-            for task in [*halves, *(task for task, _ in self._tasks.values())]:
+            self._load.bytes.give(self._arriving + self._writer.size)
+            for task in [*loops, *(task for task, _ in self._tasks.values())]:
                 task.cancel()
         # With no reader left, closing waits for the client to agree, so no reply is cut off.
-        await asyncio.wait(halves)
+        await asyncio.wait(loops)
         code, reason = ended.pop().result()
         await self._response.close(code=code, message=reason.encode())
         return self._response
 
     def drain(self) -> None:
-        """End long polls, refuse new calls, answer the rest, and then close."""
+        """End long polls, refuse new calls, answer those under way, and then close."""
         self._draining = True
         self._long_polls.interrupt(SHUTTING_DOWN)
         if not self._tasks:
-            self._outbox.finish()
+            self._writer.finish()
 
     async def _write(self) -> tuple[WSCloseCode, str]:
         with contextlib.suppress(ConnectionError):
-            await self._outbox.pump(self._response.send_bytes)
+            await self._writer.write_to(self._response.send_bytes)
         return WSCloseCode.GOING_AWAY, SHUTTING_DOWN
 
     async def _read(self) -> tuple[WSCloseCode, str]:
@@ -120,21 +125,21 @@ class Socket:
         return WSCloseCode.OK, ""
 
     async def _read_calls(self) -> None:
-        inbox = Inbox(self._admit_large)
+        reader = RecordReader(self._admit_large)
         while (frame := await self._response.receive()).type is WSMsgType.BINARY:
-            for number, kind, payload in inbox.feed(frame.data):
+            for number, kind, payload in reader.feed(frame.data):
                 self._accept(number, kind, payload)
                 while self._calls >= MAX_CALLS or self._bytes > MAX_CALL_BYTES or self._backed_up:
                     await self._wait_for_progress()
             if self._unchecked:
-                await self._check_large(inbox)
+                await self._check_large(reader)
         if frame.type is WSMsgType.TEXT:
             raise ProtocolError("frames must be binary")
 
-    async def _check_large(self, inbox: Inbox) -> None:
+    async def _check_large(self, reader: RecordReader) -> None:
         """Drop the call that has begun to arrive if its queue cannot take it."""
         self._unchecked = False
-        if (unfinished := inbox.unfinished) is None:
+        if (unfinished := reader.unfinished) is None:
             return
         kind, start = unfinished
         try:
@@ -143,7 +148,7 @@ class Socket:
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await uploads.check_call(self._broker, kind, self._arriving, start)
         except QueueError as error:
-            inbox.drop()
+            reader.drop()
             self._load.bytes.give(self._arriving)
             self._refusal, self._arriving = error, 0
 
@@ -212,7 +217,7 @@ class Socket:
                 result = await self._broker.call(entry, arguments)
                 self._put(number, records.RESULT, entry.operation.pack_result(result))
                 return
-            async with self._bulky:
+            async with self._large_replies:
                 while self._backed_up:
                     await self._wait_for_progress()
                 result = await self._broker.call(entry, arguments)
@@ -230,7 +235,7 @@ class Socket:
         if task.cancelled():
             self._put_error(number, ConnectionFailed("the call was cancelled"))
         if self._draining and not self._tasks:
-            self._outbox.finish()
+            self._writer.finish()
 
     def _put_error(self, number: int, error: Exception) -> None:
         found = problem(error)
@@ -241,8 +246,8 @@ class Socket:
             return
         record = records.encode(number, kind, value)
         self._load.bytes.used += len(record)
-        self._outbox.put(record)
-        if self._outbox.size > MAX_UNREAD_BYTES and not self._backed_up:
+        self._writer.put(record)
+        if self._writer.size > MAX_UNREAD_BYTES and not self._backed_up:
             self._backed_up = self._loop.call_later(_BACKED_UP_SECONDS, self._stop_long_polls)
 
     def _stop_long_polls(self) -> None:
@@ -253,7 +258,7 @@ class Socket:
         if self._ended:
             return
         self._load.bytes.give(size)
-        if self._backed_up and self._outbox.size <= MAX_UNREAD_BYTES // 2:
+        if self._backed_up and self._writer.size <= MAX_UNREAD_BYTES // 2:
             self._backed_up.cancel()
             self._backed_up = None
             self._progress.set()

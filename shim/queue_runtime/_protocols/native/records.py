@@ -42,11 +42,11 @@ def encode(number: int, kind: int, value: object = None) -> bytes:
     return _HEADER.pack(len(payload), number, kind) + payload
 
 
-class Inbox:
+class RecordReader:
     """Turns frames back into records.
 
-    `admit(size)` is asked before a record that spans frames is collected. If it says no, the
-    record's bytes are dropped as they come, and it is given out with None for a payload.
+    `admit(size)` is asked before a record that spans frames is collected. If it returns False, the
+    record's bytes are dropped as they come, and it is yielded with None for a payload.
     """
 
     def __init__(self, admit: Callable[[int], bool] = lambda size: True) -> None:
@@ -94,8 +94,8 @@ class Inbox:
         return not self._missing
 
 
-class Outbox:
-    """Records waiting to be written. No timer delays them: `pump` takes whatever is there."""
+class RecordWriter:
+    """Records waiting to be written. No timer delays them: `write_to` takes whatever is there."""
 
     def __init__(self, written: Callable[[int], None] = lambda size: None) -> None:
         self.size = 0
@@ -111,11 +111,11 @@ class Outbox:
         self._ready.set()
 
     def finish(self) -> None:
-        """Make `pump` return once everything is written."""
+        """Make `write_to` return once everything is written."""
         self._finishing = True
         self._ready.set()
 
-    async def pump(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+    async def write_to(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         while self._records or not self._finishing:
             if not self._records:
                 self._ready.clear()

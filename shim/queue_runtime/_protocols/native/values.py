@@ -45,7 +45,7 @@ class Greeting(Value):
     def capabilities(self) -> Capabilities:
         """A feature that the server does not list is unsupported."""
 
-        def noted(level: Support) -> dict[str, str]:
+        def notes_for(level: Support) -> dict[str, str]:
             return {
                 feature: self.notes.get(feature, "upgrade the server")
                 for feature in FEATURES
@@ -55,8 +55,8 @@ class Greeting(Value):
         return Capabilities(
             self.provider,
             limits=self.limits,
-            emulated=noted(Support.EMULATED),
-            unsupported=noted(Support.UNSUPPORTED),
+            emulated=notes_for(Support.EMULATED),
+            unsupported=notes_for(Support.UNSUPPORTED),
         )
 
 

@@ -13,7 +13,12 @@ import msgspec
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import Arguments, Operation
-from queue_runtime._protocols.native.records import Inbox, Outbox, Payload, ProtocolError
+from queue_runtime._protocols.native.records import (
+    Payload,
+    ProtocolError,
+    RecordReader,
+    RecordWriter,
+)
 from queue_runtime._protocols.native.values import Greeting
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.remote.dialing import Address, dial
@@ -60,7 +65,7 @@ class Connection:
         self._calls: dict[int, _Call] = {}
         self._number = 0
         self._tcp_socket: Any = None
-        self._outbox = Outbox()
+        self._writer = RecordWriter()
         self._window = Window()
         self._idle = asyncio.Event()
         self._task = self._loop.create_task(self._run())
@@ -102,7 +107,7 @@ class Connection:
         deadline = self._loop.time() + self._timeout + wait
         call = _Call(operation, self._loop.create_future(), deadline, weight, give_back)
         self._calls[number] = call
-        self._outbox.put(record)
+        self._writer.put(record)
         del record
         self._set_timer(deadline)
         try:
@@ -117,7 +122,7 @@ class Connection:
         for number, call in self._calls.items():
             if call.give_back is not None and not call.reply.done():
                 call.reply.set_exception(ConnectionFailed("the client is closed"))
-                self._outbox.put(records.encode(number, records.CANCEL))
+                self._writer.put(records.encode(number, records.CANCEL))
 
     async def wait_until_idle(self) -> None:
         """Wait until the server has answered every call, cancelled ones included."""
@@ -147,7 +152,7 @@ class Connection:
             return
         if call.reply.cancelled():
             if number in self._calls:
-                self._outbox.put(records.encode(number, records.CANCEL))
+                self._writer.put(records.encode(number, records.CANCEL))
         elif call.reply.exception() is None:
             call.give_back(call.operation.unpack_result(call.reply.result()))
 
@@ -166,7 +171,7 @@ class Connection:
                 continue
             # The locks of a late reply are kept, because a retry must get the same result.
             self._forget(number)
-            self._outbox.put(records.encode(number, records.CANCEL))
+            self._writer.put(records.encode(number, records.CANCEL))
             if not call.reply.done():
                 text = f"{self._address.url} did not answer in {self._timeout:g} s"
                 call.reply.set_exception(_failure_of(call, text))
@@ -183,11 +188,11 @@ class Connection:
         try:
             async with self._session, await dial(self._session, self._address) as socket:
                 self._tcp_socket = socket.get_extra_info("socket")
-                writer = self._loop.create_task(self._write(socket))
+                writing = self._loop.create_task(self._write(socket))
                 try:
                     reason = await self._read(socket)
                 finally:
-                    writer.cancel()
+                    writing.cancel()
                     self._fail(f"lost the connection to {self._address.url}: {reason}")
         except QueueError as error:
             if not self._greeting.done():
@@ -197,15 +202,15 @@ class Connection:
 
     async def _write(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         with contextlib.suppress(aiohttp.ClientError, OSError):
-            await self._outbox.pump(socket.send_bytes)
+            await self._writer.write_to(socket.send_bytes)
         await socket.close()
 
     async def _read(self, socket: aiohttp.ClientWebSocketResponse) -> str:
         """Hand out replies until the connection ends, and return why it did."""
-        inbox = Inbox()
+        reader = RecordReader()
         try:
             while (frame := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
-                for number, kind, payload in inbox.feed(frame.data):
+                for number, kind, payload in reader.feed(frame.data):
                     self._handle_reply(number, kind, payload or b"")
         except (ProtocolError, msgspec.DecodeError) as error:
             return f"its reply is malformed ({error})"
@@ -236,7 +241,7 @@ class Connection:
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
-        self._outbox.finish()
+        self._writer.finish()
         if self._timer is not None:
             self._timer.cancel()
         if not self._greeting.done():

@@ -1,4 +1,4 @@
-"""Back-pressure: a flood of calls waits its turn here, instead of being refused by the server."""
+"""Back-pressure: excess calls wait here, instead of being refused by the server."""
 
 import asyncio
 from collections import deque
@@ -21,13 +21,13 @@ class Window:
         return not self._waiting and self._take(size)
 
     async def enter(self, size: int) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((size, turn))
+        admitted = asyncio.get_running_loop().create_future()
+        self._waiting.append((size, admitted))
         self._admit()
         try:
-            await turn
+            await admitted
         except asyncio.CancelledError:
-            if turn.cancelled():
+            if admitted.cancelled():
                 self._admit()
             else:
                 self.leave(size)
@@ -39,7 +39,7 @@ class Window:
         self._admit()
 
     def _take(self, size: int) -> bool:
-        # A call of any size may go alone.
+        # With nothing in flight, a call of any size is admitted.
         if self._calls and (self._calls >= MAX_CALLS or self._bytes + size > MAX_BYTES):
             return False
         self._calls += 1
@@ -48,9 +48,9 @@ class Window:
 
     def _admit(self) -> None:
         while self._waiting:
-            size, turn = self._waiting[0]
-            if not turn.cancelled():
+            size, admitted = self._waiting[0]
+            if not admitted.cancelled():
                 if not self._take(size):
                     return
-                turn.set_result(None)
+                admitted.set_result(None)
             self._waiting.popleft()

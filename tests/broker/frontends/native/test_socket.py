@@ -17,7 +17,7 @@ from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._protocols.native.values import Place
 from queue_runtime_broker.frontends.native.socket import (
     ENTRIES_BY_CODE,
-    MAX_BULKY_CALLS,
+    MAX_LARGE_REPLIES,
     MAX_UNREAD_BYTES,
 )
 from tests.support.native import call, load_of, unique, until
@@ -36,7 +36,7 @@ async def raw_socket(server):
 
 
 async def next_reply(socket):
-    ((number, kind, payload),) = records.Inbox().feed(await socket.receive_bytes())
+    ((number, kind, payload),) = records.RecordReader().feed(await socket.receive_bytes())
     return number, kind, msgpack.decode(payload)
 
 
@@ -157,7 +157,7 @@ async def test_a_client_that_stops_reading_cannot_make_replies_pile_up(server):
             await socket.send_bytes(b"".join(peeks))
 
             await until(lambda: load_of(server).long_polls.used == 0)
-            assert load_of(server).bytes.used < MAX_UNREAD_BYTES + (MAX_BULKY_CALLS + 2) * MIB
+            assert load_of(server).bytes.used < MAX_UNREAD_BYTES + (MAX_LARGE_REPLIES + 2) * MIB
             assert (await queue.stats()).active == 1
             await proxy.cut()
     await until(lambda: idle(server))

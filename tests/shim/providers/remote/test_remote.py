@@ -12,10 +12,12 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._client.client import connection_of
 from queue_runtime._model.arguments import Relay, Request, Source
+from queue_runtime._protocols.native.operation import OPERATIONS
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.remote import dialing, open_provider
 from queue_runtime._providers.remote.window import MAX_BYTES, Window
 from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.native.socket import ENTRIES_BY_CODE
 from tests.support.native import ADMIN, KEYS, LISTENER, SENDER, TEAM, load_of, unique, until
 from tests.support.proxy import Proxy
 from tests.support.server import ServerThread
@@ -336,3 +338,25 @@ async def test_the_window_is_fair_and_survives_cancelled_waiters():
     window.leave(1)
     window.leave(1)
     assert window.try_enter(2 * MAX_BYTES)
+
+
+@pytest.fixture(params=["by the socket", "by HTTP, on an earlier server"])
+def either_way_to_change(request, monkeypatch):
+    if "earlier" in request.param:
+        monkeypatch.delitem(ENTRIES_BY_CODE, OPERATIONS["change_queue"].code)
+
+
+@pytest.mark.usefixtures("either_way_to_change")
+async def test_concurrent_changes_to_a_queue_all_take_effect(keyed):
+    name, changes = unique(), {"ttl": 60, "max_messages": 5, "max_delivery_count": None}
+    async with qr.connect(keyed.url_for(ADMIN), prefix="team/") as client:
+        await client.create_queue(qr.QueueDefinition(name))
+        await asyncio.gather(*(client.change_queue(name, **{k: v}) for k, v in changes.items()))
+        assert await client.change_queue(name) == qr.QueueDefinition(name, **changes)
+
+
+@pytest.mark.usefixtures("either_way_to_change")
+async def test_a_change_to_a_queue_needs_the_manage_right(keyed):
+    async with qr.connect(keyed.url_for(SENDER)) as client:
+        with pytest.raises(qr.Unauthorized, match="manage"):
+            await client.change_queue(unique(), ttl=60)
