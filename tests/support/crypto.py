@@ -48,7 +48,7 @@ class RemoteKeys:
         return keys
 
 
-class Shared:
+class BorrowedProvider:
     """A provider that outlives the client it is lent to. Subclass it to change a call."""
 
     def __init__(self, provider):
@@ -61,7 +61,7 @@ class Shared:
         pass
 
 
-class WithoutSequenceNumbers(Shared):
+class WithoutSequenceNumbers(BorrowedProvider):
     async def receive(self, *arguments):
         messages = await self.provider.receive(*arguments)
         return [replace(message, sequence_number=None) for message in messages]
@@ -79,7 +79,7 @@ class Rig:
         await self.plain_client.create_queue(qr.QueueDefinition(name, **definition))
         return self.plain_client.queue(name)
 
-    async def sealed(self, keys=None, *, name="q", through=Shared, **settings):
+    async def encrypted(self, keys=None, *, name="q", through=BorrowedProvider, **settings):
         """The queue as a new client with keys sees it."""
         provider = through((await connection_of(self.plain_client).unsealed()).inner)
 
@@ -100,7 +100,7 @@ class Rig:
     async def ciphertext(self, message, keys=None):
         """`message` as stored, without putting it in the queue under test."""
         scratch = await self.create("scratch")
-        await (await self.sealed(keys, name="scratch")).send(message)
+        await (await self.encrypted(keys, name="scratch")).send(message)
         [stored] = await scratch.receive()
         await scratch.complete(stored)
         return stored

@@ -31,7 +31,7 @@ from queue_runtime.telemetry import tracing_is_on
 
 if TYPE_CHECKING:
     from queue_runtime._crypto.config import CryptoConfig
-    from queue_runtime._crypto.sealing import SealingProvider
+    from queue_runtime._crypto.provider import EncryptingProvider
 
 # The broker keeps the whole contract itself. Ignoring `state` there lets a program that needs it
 # on SQS run unchanged.
@@ -97,7 +97,7 @@ class Connection:
     async def check_crypto(self) -> None:
         """Raise if encryption is on and its keys or nonces are unavailable."""
         if self.crypto is not None and self._outermost is not None:
-            await cast("SealingProvider", self._outermost).check_stores()
+            await cast("EncryptingProvider", self._outermost).check_stores()
 
     async def close(self) -> None:
         self.closed = True
@@ -122,7 +122,7 @@ class Connection:
                 inner = await _open_with_retries(self.options)
                 guard = self._guarded(inner)
                 try:
-                    self._outermost = self._sealed(guard)
+                    self._outermost = self._with_encryption(guard)
                 except BaseException:
                     await inner.close()
                     raise
@@ -136,12 +136,12 @@ class Connection:
             return RetryingProvider(provider, options.retry, options.circuit_breaker)
         return DeadlineProvider(provider, options.retry, options.circuit_breaker, options.deadline)
 
-    def _sealed(self, provider: Provider) -> Provider:
+    def _with_encryption(self, provider: Provider) -> Provider:
         if self.crypto is None:
             return provider
-        from queue_runtime._crypto.sealing import SealingProvider
+        from queue_runtime._crypto.provider import EncryptingProvider
 
-        return SealingProvider(provider, self.crypto, self.clock)
+        return EncryptingProvider(provider, self.crypto, self.clock)
 
 
 async def _open_with_retries(options: Options) -> Provider:

@@ -9,7 +9,7 @@ class CryptoProvider(Protocol):
 
     @property
     def algorithm(self) -> int:
-        """The byte that names it in a sealed body: 1 is AES-256-GCM, 128 to 255 are yours."""
+        """The cipher's id in the header. 1 is AES-256-GCM, and 128 to 255 are for your own."""
 
     def encrypt(self, key: memoryview, nonce: bytes, plaintext: bytes, associated: bytes) -> bytes:
         """The ciphertext followed by a 16-byte tag."""
@@ -21,7 +21,7 @@ class CryptoProvider(Protocol):
 
 
 class AesGcm:
-    """AES-256-GCM from `cryptography`. No cipher object is kept, as each holds the key."""
+    """AES-256-GCM from `cryptography`. No cipher object is cached, as it would copy the key."""
 
     algorithm = 1
 

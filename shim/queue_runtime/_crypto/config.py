@@ -22,7 +22,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
 
 
 class PlaintextPolicy(StrEnum):
-    """What a receiver does with a message that is not sealed."""
+    """What a receiver does with a message that is not encrypted."""
 
     ALLOW = "allow"
     ALLOW_WITH_ALERT = "allow_with_alert"
@@ -36,7 +36,7 @@ class PlaintextPolicy(StrEnum):
 
 
 class CryptoConfig:
-    """How a client seals what it sends and checks what it receives.
+    """How a client encrypts what it sends and checks what it receives.
 
     `freshness` says when a message's age is taken: as it is received, or as the provider accepted
     it (`"enqueue"`), which lets a backlog wait. `track_nonces` is True to remember nonces in this

@@ -1,4 +1,4 @@
-"""What can go wrong with sealed data, and with the stores that opening it needs."""
+"""The errors of verification, and of the key and nonce stores."""
 
 from enum import StrEnum
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from queue_runtime.errors import PermanentError, TransientError
 
 
-class Reason(StrEnum):
+class RefusalReason(StrEnum):
     """Why a message is refused. The values are dead-letter reasons."""
 
     TAMPERED = "TamperedMessage"
@@ -28,7 +28,7 @@ class NonceStoreUnavailable(TransientError):
 class VerificationFailed(PermanentError):
     """Stored data cannot be trusted; `reason` says why."""
 
-    def __init__(self, text: str, reason: str = Reason.TAMPERED) -> None:
+    def __init__(self, text: str, reason: str = RefusalReason.TAMPERED) -> None:
         super().__init__(text)
         self.reason = str(reason)
 

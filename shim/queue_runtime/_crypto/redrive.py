@@ -1,7 +1,7 @@
-"""Redrive under encryption: what can be verified is sealed afresh, so it is not stale again.
+"""Redrive with encryption. Authentic dead letters are encrypted again, which resets their age.
 
-Each copy is sent before its dead letter is completed. A dead letter that stays behind is held
-locked until the end, which is the one way to get past it on every provider.
+Each copy is sent before its dead letter is completed. A dead letter that is skipped stays locked
+until the run ends, because only that lets every provider deliver the ones behind it.
 """
 
 import asyncio
@@ -9,10 +9,11 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 
-from queue_runtime._crypto.errors import Reason, VerificationFailed
-from queue_runtime._crypto.nonces.replays import place_of
-from queue_runtime._crypto.reporting import Reporter
-from queue_runtime._crypto.sealer import Sealer, Verdict, with_body
+from queue_runtime._crypto.encrypt import Encryptor, with_body
+from queue_runtime._crypto.errors import RefusalReason, VerificationFailed
+from queue_runtime._crypto.nonces.replays import stored_message_id
+from queue_runtime._crypto.reporting import CryptoReporter
+from queue_runtime._crypto.verify import Verification, Verifier
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._model.capabilities import Support
 from queue_runtime._model.clock import Clock
@@ -25,8 +26,8 @@ from queue_runtime.errors import LockLost, QueueError, Unsupported
 MAX_PASSED_MESSAGES = 100_000
 MAX_PASSED_BYTES = 256 * MIB
 
-_ROUND_MESSAGES = 500
-_ROUND_BYTES = 32 * MIB
+_BATCH_MESSAGES = 500
+_BATCH_BYTES = 32 * MIB
 _RECEIVE_MESSAGES = 100
 _RENEWALS_AT_ONCE = 50
 # Service Bus's standard tier takes no larger batch.
@@ -34,19 +35,21 @@ _SEND_BYTES = 128 * 1024
 _REPEAT_WINDOW = 86400
 
 
-class Redrive:
+class EncryptedRedrive:
     def __init__(
         self,
         provider: Provider,
-        sealer: Sealer,
+        encryptor: Encryptor,
+        verifier: Verifier,
         requests: RequestPool,
-        reporter: Reporter,
+        reporter: CryptoReporter,
         clock: Clock,
         queue: str,
         message_ids: Sequence[str] | None,
     ) -> None:
         self._provider = provider
-        self._sealer = sealer
+        self._encryptor = encryptor
+        self._verifier = verifier
         self._requests = requests
         self._reporter = reporter
         self._uptime = uptime_of(clock)
@@ -60,18 +63,18 @@ class Redrive:
 
     async def run(self) -> int:
         queue = self._source.queue
-        await self._sealer.seal([])  # Without a usable key, fail before locking anything.
+        await self._encryptor.current_key()  # Without a usable key, fail before locking anything.
         self._half_a_lock = (await self._provider.get_queue(queue)).lock_duration / 2
         present = (await self._provider.stats(queue)).dead_lettered
         self._renewed_at = self._uptime()
         try:
-            # A consumer may be dead-lettering the copies again, so the run needs an end.
+            # The count bounds the run, because a consumer may dead-letter the copies again.
             while not self._exact or self._moved < present:
                 if not (batch := await self._take(self._uptime() + self._half_a_lock / 4)):
                     break
                 await self._move(await self._movable(batch))
                 self._check_bounds()
-                await self._keep_locks()
+                await self._renew_locks_if_due()
         finally:
             await self._release_held()
         return self._moved
@@ -80,8 +83,8 @@ class Redrive:
         """Lock the next dead letters, and put them in the order in which they were sent."""
         batch: list[ReceivedMessage] = []
         size = 0
-        while len(batch) < _ROUND_MESSAGES and size < _ROUND_BYTES:
-            # A cloud may answer "none" to a receive that does not wait.
+        while len(batch) < _BATCH_MESSAGES and size < _BATCH_BYTES:
+            # A cloud may return nothing to a receive that does not wait, even with messages ready.
             wait = 0 if self._exact or batch else 1
             with self._requests.borrow() as request:
                 got = await self._provider.receive(self._source, _RECEIVE_MESSAGES, wait, request)
@@ -94,29 +97,29 @@ class Redrive:
             return sorted(batch, key=lambda message: message.sequence_number or 0)
         return sorted(batch, key=lambda message: message.enqueued_at)
 
-    async def _movable(self, batch: Sequence[ReceivedMessage]) -> list[Verdict]:
+    async def _movable(self, batch: Sequence[ReceivedMessage]) -> list[Verification]:
         movable = []
-        for verdict in await self._sealer.verify(list(filter(self._is_wanted, batch))):
-            if verdict.problem is None:
-                movable.append(verdict)
-            elif isinstance(verdict.problem, VerificationFailed):
-                self._reporter.not_redriven(self._source.queue, verdict.stored, verdict.problem)
+        for result in await self._verifier.verify(list(filter(self._is_wanted, batch))):
+            if result.problem is None:
+                movable.append(result)
+            elif isinstance(result.problem, VerificationFailed):
+                self._reporter.not_redriven(self._source.queue, result.stored, result.problem)
             else:
-                raise verdict.problem
+                raise result.problem
         return movable
 
     def _is_wanted(self, message: ReceivedMessage) -> bool:
         if _fingerprint(message) in self._sent:
             return False
         if self._wanted is None:
-            # A fresh seal would make a replay succeed, so that takes asking for it by id.
-            return message.dead_letter_reason != Reason.REPLAYED
+            # A new nonce would let a replay succeed, so one is moved only if asked for by id.
+            return message.dead_letter_reason != RefusalReason.REPLAYED
         return message.message_id in self._wanted
 
-    async def _move(self, verdicts: Sequence[Verdict]) -> None:
-        verdicts = sorted(verdicts, key=lambda verdict: verdict.stored.session_id or "")
-        copies = [await self._copy(verdict) for verdict in verdicts]
-        # A batch that is not atomic could land a session's later message without an earlier one.
+    async def _move(self, results: Sequence[Verification]) -> None:
+        results = sorted(results, key=lambda result: result.stored.session_id or "")
+        copies = [await self._copy(result) for result in results]
+        # A batch that is not atomic could store a session's later message without an earlier one.
         atomic = self._provider.capabilities.supports("atomic_batch")
         start = size = 0
         for end, copy in enumerate(copies, 1):
@@ -128,18 +131,18 @@ class Redrive:
                 or following.session_id != copy.session_id
                 or size + len(following.body) > _SEND_BYTES
             ):
-                await self._keep_locks()
-                await self._transfer([v.stored for v in verdicts[start:end]], copies[start:end])
+                await self._renew_locks_if_due()
+                await self._transfer([v.stored for v in results[start:end]], copies[start:end])
                 start, size = end, 0
 
-    async def _copy(self, verdict: Verdict) -> Message:
-        copy = with_body(verdict.stored, verdict.body)
+    async def _copy(self, result: Verification) -> Message:
+        copy = with_body(result.stored, result.body)
         copy.delay = copy.scheduled_for = None
-        # Plaintext goes back as it came: to seal it would vouch for an unknown sender.
-        return (await self._sealer.seal([copy]))[0] if verdict.header else copy
+        # Plaintext is not encrypted, as that would make an unknown sender's message look authentic.
+        return (await self._encryptor.encrypt([copy]))[0] if result.header else copy
 
     async def _transfer(self, originals: list[ReceivedMessage], copies: list[Message]) -> None:
-        relays = [Relay(self._relay_key(message), _REPEAT_WINDOW) for message in originals]
+        relays = [Relay(self._relay_id(message), _REPEAT_WINDOW) for message in originals]
         with self._requests.borrow() as request:
             await self._provider.send(self._source.queue, copies, request, relays)
         await self._settle(originals, Action.COMPLETE)
@@ -149,16 +152,16 @@ class Redrive:
         if not self._exact:
             self._sent.update(map(_fingerprint, copies))
 
-    def _relay_key(self, message: ReceivedMessage) -> str:
-        """The same for every try at one dead letter, so a run that is repeated adds no copy."""
-        digest = hashlib.blake2b(place_of(self._source.queue, message), digest_size=16)
+    def _relay_id(self, message: ReceivedMessage) -> str:
+        """Each attempt at a dead letter gets the same id, so a repeated run adds no second copy."""
+        digest = hashlib.blake2b(stored_message_id(self._source.queue, message), digest_size=16)
         digest.update(message.body)
         digest.update(message.message_id.encode(errors="surrogatepass"))
         return f"redrive-{digest.hexdigest()}"
 
     def _check_bounds(self) -> None:
         size = sum(len(message.body) for message in self._held.values())
-        # One whose lock was lost comes up again and counts again, or the run might never end.
+        # A dead letter whose lock was lost is received again. Counting it keeps the run finite.
         if len(self._held) + self._lost > MAX_PASSED_MESSAGES or size > MAX_PASSED_BYTES:
             raise Unsupported(
                 f"redrive moved {self._moved:,} and stopped: it can pass over at most "
@@ -166,7 +169,7 @@ class Redrive:
                 "that stay behind; remove or redrive those first"
             )
 
-    async def _keep_locks(self) -> None:
+    async def _renew_locks_if_due(self) -> None:
         if self._uptime() - self._renewed_at < self._half_a_lock:
             return
         self._renewed_at = self._uptime()
@@ -185,7 +188,7 @@ class Redrive:
     async def _release_held(self) -> None:
         held = list(self._held.values())
         for start in range(0, len(held), MAX_BATCH_MESSAGES):
-            # Locks that cannot be released expire, and a dead letter has no deliveries to lose.
+            # If this fails the locks expire, which is harmless to a dead letter.
             with suppress(QueueError):
                 await self._settle(held[start : start + MAX_BATCH_MESSAGES], Action.RELEASE)
 

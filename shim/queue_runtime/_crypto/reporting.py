@@ -1,4 +1,4 @@
-"""The log lines and counters of encryption. None carries a body or a key."""
+"""The log lines and counters of encryption. They never contain a body or a key."""
 
 import logging
 
@@ -11,7 +11,7 @@ from queue_runtime.telemetry import metrics
 log = logging.getLogger("queue_runtime.crypto")
 
 
-class Reporter:
+class CryptoReporter:
     def __init__(self, provider: str, policy: PlaintextPolicy) -> None:
         self._provider = provider
         self._alert = policy is PlaintextPolicy.ALLOW_WITH_ALERT
@@ -25,11 +25,13 @@ class Reporter:
 
     def refused(self, queue: str, message: ReceivedMessage, why: VerificationFailed) -> None:
         self._count(queue, why.reason)
-        self._about(message, logging.ERROR, "message_refused", queue, f"is refused: {why}")
+        self._log_for_message(
+            message, logging.ERROR, "message_refused", queue, f"is refused: {why}"
+        )
 
     def not_redriven(self, queue: str, message: ReceivedMessage, why: VerificationFailed) -> None:
         text = f"stays in the dead letters: {why}"
-        self._about(message, logging.WARNING, "not_redriven", queue, text)
+        self._log_for_message(message, logging.WARNING, "not_redriven", queue, text)
 
     def outage(self, queue: str, error: QueueError) -> None:
         self._count(queue, type(error).__name__)
@@ -38,7 +40,7 @@ class Reporter:
         extra = self._context("crypto_step_failed", queue)
         log.warning("could not %s in %s: %s", doing, queue, error, extra=extra)
 
-    def _about(
+    def _log_for_message(
         self, message: ReceivedMessage, level: int, event: str, queue: str, text: str
     ) -> None:
         extra = self._context(event, queue) | {"message_id": message.message_id}

@@ -1,160 +1,170 @@
-"""What stands between a receive and its caller.
+"""Decrypts received messages and session state, and checks their authenticity and age."""
 
-Every locked message ends one of three ways: handed over, dead-lettered with a reason, or, if it
-cannot be judged yet, given back.
-"""
-
-import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import groupby
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 
-from queue_runtime._crypto.errors import KeyStoreUnavailable, VerificationFailed
-from queue_runtime._crypto.nonces.replays import ReplayGuard
-from queue_runtime._crypto.reporting import Reporter
-from queue_runtime._crypto.sealer import Sealer, Verdict
-from queue_runtime._middleware.request_ids import RequestPool
-from queue_runtime._middleware.session_order import MAX_SESSIONS_IN_DOUBT
+from queue_runtime._crypto import envelope
+from queue_runtime._crypto.config import CryptoConfig, PlaintextPolicy
+from queue_runtime._crypto.envelope import BoundIds, Header, Purpose
+from queue_runtime._crypto.errors import RefusalReason, VerificationFailed
+from queue_runtime._crypto.keys.cache import KeyCache
+from queue_runtime._crypto.keys.key_set import KeySet
+from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Provider, Settlement, Source
-from queue_runtime.errors import PermanentError, QueueError
+from queue_runtime.errors import QueueError
 
-_RELEASE = Settlement(Action.RELEASE)
+UNVERIFIED_PROPERTY = "qrt-unverified"
+
+_received_fields = attrgetter(*(each.name for each in fields(ReceivedMessage)))
 
 
-class Gate:
-    def __init__(
-        self,
-        provider: Provider,
-        sealer: Sealer,
-        replays: ReplayGuard | None,
-        requests: RequestPool,
-        reporter: Reporter,
-    ) -> None:
-        self._provider = provider
-        self._sealer = sealer
-        self._replays = replays
-        self._requests = requests
-        self._reporter = reporter
-        self._awaiting_keys: set[str] = set()
-        self._unreleased: dict[str, list[Sequence[ReceivedMessage]]] = {}
-        """By session token: what may still be locked there, and so must not be overtaken."""
+@dataclass(slots=True, repr=False)
+class DecryptedMessage(ReceivedMessage):
+    """A message as the caller sees it, which also holds the message as the provider `stored` it.
 
-    async def check(self, source: Source) -> None:
-        """Raise now, with nothing locked, if messages could not be judged or kept in order."""
-        if source.session and source.session.token in self._unreleased:
-            await self._release_again(source, source.session.token)
-        try:
-            if source.queue in self._awaiting_keys:
-                await self._sealer.keys.latest()
-                self._awaiting_keys.discard(source.queue)
-            else:
-                await self._sealer.keys.recent()
-            if self._replays and not source.dead_letters:
-                await self._replays.check()
-        except QueueError as error:
-            self._reporter.outage(source.queue, error)
-            raise
+    Some providers settle by sending a copy, so they must get `stored` back, never the plaintext.
+    """
 
-    async def admit(
-        self, source: Source, messages: Sequence[ReceivedMessage]
-    ) -> list[ReceivedMessage]:
-        """The messages that the caller may have. Raises only if an outage leaves none."""
-        unsettled = {id(message): message for message in messages}
-        try:
-            judged, waiting, outage = await self._judge(source, messages)
-            if not source.dead_letters:
-                await self._dead_letter_refused(source, judged, unsettled)
-                judged = [verdict for verdict in judged if verdict.problem is None]
-                self._report_plaintext(source, judged)
-            if waiting:
-                await self._give_back(source, waiting)
-                for message in waiting:
-                    del unsettled[id(message)]
-        except BaseException:
-            await asyncio.shield(self._give_back(source, list(unsettled.values())))
-            raise
-        if outage and not judged:
-            raise outage
-        return [verdict.for_caller() for verdict in judged]
+    stored: ReceivedMessage = field(kw_only=True, compare=False)
 
-    def forget(self, source: Source) -> None:
-        """The session is closed, which freed whatever was locked in it."""
-        if source.session:
-            self._unreleased.pop(source.session.token, None)
+    @classmethod
+    def of(cls, stored: ReceivedMessage, body: bytes) -> "DecryptedMessage":
+        decrypted = cls(*_received_fields(stored), stored=stored)
+        decrypted.body = body
+        decrypted.properties = dict(stored.properties)
+        return decrypted
 
-    async def _judge(
-        self, source: Source, messages: Sequence[ReceivedMessage]
-    ) -> tuple[list[Verdict], list[ReceivedMessage], QueueError | None]:
-        """The verdicts, the messages that must wait for one, and the outage that they wait on."""
-        verdicts = await self._sealer.verify(messages)
-        if not source.dead_letters:
-            self._sealer.refuse_stale(verdicts)
-            if self._replays:
-                await self._replays.refuse_replays(source, verdicts)
-        judged, waiting, outage = [], [], None
-        for verdict in verdicts:
-            if verdict.problem and not isinstance(verdict.problem, VerificationFailed):
-                outage = verdict.problem
-                waiting.append(verdict.stored)
-            elif outage and source.session:  # Nothing overtakes a waiting message.
-                waiting.append(verdict.stored)
-            else:
-                judged.append(verdict)
-        if outage:
-            self._reporter.outage(source.queue, outage)
-        if isinstance(outage, KeyStoreUnavailable):
-            self._awaiting_keys.add(source.queue)
-        return judged, waiting, outage
 
-    async def _dead_letter_refused(
-        self, source: Source, verdicts: Sequence[Verdict], unsettled: dict[int, ReceivedMessage]
-    ) -> None:
-        refused = []
-        for verdict in verdicts:
-            if isinstance(why := verdict.problem, VerificationFailed):
-                self._reporter.refused(source.queue, verdict.stored, why)
-                settlement = Settlement(Action.DEAD_LETTER, 0, why.reason, str(why))
-                refused.append((settlement, verdict.stored))
-        for settlement, alike in groupby(refused, key=lambda pair: pair[0]):
-            messages = [message for _, message in alike]
-            # If this fails their locks expire, and they are refused again.
-            await self._try_to_settle(source, messages, settlement)
-            for message in messages:
-                del unsettled[id(message)]
+def as_stored(message: ReceivedMessage) -> ReceivedMessage:
+    return message.stored if isinstance(message, DecryptedMessage) else message
 
-    def _report_plaintext(self, source: Source, verdicts: Sequence[Verdict]) -> None:
-        for verdict in verdicts:
-            if verdict.header is None:
-                self._reporter.plaintext(source.queue, "message", verdict.stored.message_id)
 
-    async def _give_back(self, source: Source, messages: Sequence[ReceivedMessage]) -> None:
-        if not messages:
-            return
-        if self._replays and not source.dead_letters:
+@dataclass(slots=True)
+class Verification:
+    """The result of verifying one message. `body` can be trusted if there is no `problem`."""
+
+    stored: ReceivedMessage
+    body: bytes = field(repr=False)
+    header: Header | None = None
+    """This is None if the message is not encrypted, or its header cannot be read."""
+    problem: QueueError | None = None
+    """`VerificationFailed` refuses the message. Any other error is an outage of a store."""
+
+    def for_caller(self) -> ReceivedMessage:
+        if self.header is None and self.problem is None:
+            return self.stored
+        if not isinstance(self.problem, VerificationFailed):
+            return DecryptedMessage.of(self.stored, self.body)
+        marked = DecryptedMessage.of(self.stored, self.stored.body)
+        marked.properties[UNVERIFIED_PROPERTY] = self.problem.reason
+        return marked
+
+
+class Verifier:
+    def __init__(self, keys: KeyCache, config: CryptoConfig, clock: Clock) -> None:
+        self.keys = keys
+        self._config = config
+        self._cipher = config.crypto_provider
+        self._clock = clock
+
+    async def decrypt_state(self, session_id: str, state: bytes) -> bytes:
+        if not envelope.is_encrypted(state):
+            self._check_plaintext_is_allowed()
+            return state
+        header = envelope.parse(state)
+        keys = await self.keys.cached()
+        if header.key_id not in keys:
+            keys = await self.keys.reload()
+        ids = BoundIds(None, session_id, None)
+        return self._decrypt(keys, header, Purpose.SESSION_STATE, ids, state)
+
+    async def verify(self, messages: Sequence[ReceivedMessage]) -> list[Verification]:
+        """Decrypt each message and check that it is authentic. `refuse_stale` checks its age."""
+        results = [self._read_header(message) for message in messages]
+        encrypted = [(result, result.header) for result in results if result.header]
+        if not encrypted:
+            return results
+        keys, outage = await self._keys_for({header.key_id for _, header in encrypted})
+        for result, header in encrypted:
+            if keys is None or (outage and header.key_id not in keys):
+                result.problem = outage
+                continue
+            ids = BoundIds.of(result.stored)
             try:
-                await self._replays.before_settling(source, messages, _RELEASE)
-            except QueueError as error:
-                self._reporter.failed(source.queue, "free nonces", error)
-        if not await self._try_to_settle(source, messages, _RELEASE) and source.session:
-            self._unreleased.setdefault(source.session.token, []).append(messages)
-            if len(self._unreleased) > MAX_SESSIONS_IN_DOUBT:
-                del self._unreleased[next(iter(self._unreleased))]
+                result.body = self._decrypt(keys, header, Purpose.MESSAGE, ids, result.body)
+            except VerificationFailed as refusal:
+                result.problem = refusal.with_traceback(None)
+        return results
 
-    async def _release_again(self, source: Source, token: str) -> None:
-        for messages in tuple(self._unreleased[token]):
-            # The locks are gone if the first release worked after all, or the session was lost.
-            with suppress(PermanentError), self._requests.borrow() as request:
-                await self._provider.settle(source, messages, _RELEASE, request)
-        self.forget(source)
+    def refuse_stale(self, results: Sequence[Verification]) -> None:
+        if self._config.validate_freshness:
+            now = self._clock.now()
+            for result in results:
+                if result.header and not result.problem:
+                    result.problem = self._staleness(result.header, result.stored, now)
 
-    async def _try_to_settle(
-        self, source: Source, messages: Sequence[ReceivedMessage], settlement: Settlement
-    ) -> bool:
+    def _staleness(
+        self, header: Header, message: ReceivedMessage, now: float
+    ) -> VerificationFailed | None:
+        limit = self._config.max_message_age
+        at_enqueue = self._config.freshness == "enqueue"
+        age = (message.enqueued_at.timestamp() if at_enqueue else now) - header.due_at_ms / 1000
+        ahead = header.encrypted_at_ms / 1000 - now
+        # Stored times are whole milliseconds, so one millisecond is allowed for rounding.
+        if ahead > limit + 0.001:
+            text = f"sealed {ahead:,.0f} s in the future; check the clocks of sender and receiver"
+        elif age <= limit + 0.001:
+            return None
+        elif at_enqueue:
+            text = f"{age:,.1f} s old when it was enqueued, and max_message_age is {limit:g} s"
+        else:
+            text = (
+                f"{age:,.1f} s old when it was received, and max_message_age is {limit:g} s; "
+                'to let a backlog wait, set freshness="enqueue"'
+            )
+        return VerificationFailed(text, RefusalReason.STALE)
+
+    def _read_header(self, message: ReceivedMessage) -> Verification:
         try:
-            with self._requests.borrow() as request:
-                await self._provider.settle(source, messages, settlement, request)
-        except QueueError as error:
-            self._reporter.failed(source.queue, f"{settlement.action} messages", error)
-            return False
-        return True
+            if envelope.is_encrypted(message.body):
+                return Verification(message, message.body, envelope.parse(message.body))
+            self._check_plaintext_is_allowed()
+        except VerificationFailed as refusal:
+            return Verification(message, message.body, problem=refusal.with_traceback(None))
+        return Verification(message, message.body)
+
+    def _check_plaintext_is_allowed(self) -> None:
+        if self._config.plaintext_policy is PlaintextPolicy.REJECT:
+            raise VerificationFailed(
+                "it is not encrypted, and plaintext_policy is 'reject'", RefusalReason.PLAINTEXT
+            )
+
+    async def _keys_for(self, key_ids: set[str]) -> tuple[KeySet | None, QueueError | None]:
+        """Return the keys at hand, and the error if the store could not be asked for the others."""
+        keys = None
+        try:
+            keys = await self.keys.cached()
+            if not all(key_id in keys for key_id in key_ids):
+                keys = await self.keys.reload()
+        except QueueError as outage:
+            return keys, outage
+        return keys, None
+
+    def _decrypt(
+        self, keys: KeySet, header: Header, purpose: Purpose, ids: BoundIds, body: bytes
+    ) -> bytes:
+        if (key := keys.get(header.key_id)) is None:
+            raise VerificationFailed(
+                f"sealed under key {header.key_id!r}, which the key provider does not have",
+                RefusalReason.UNKNOWN_KEY,
+            )
+        if header.purpose != purpose:
+            raise VerificationFailed(f"not sealed as a {purpose.name.lower().replace('_', ' ')}")
+        plaintext = envelope.decrypt(self._cipher, key, header, ids, body)
+        if key.expired(header.encrypted_at_ms / 1000):
+            raise VerificationFailed(
+                f"sealed under key {key.id!r} after it expired, at {key.expires_at}",
+                RefusalReason.EXPIRED_KEY,
+            )
+        return plaintext

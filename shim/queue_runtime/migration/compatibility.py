@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from queue_runtime._crypto import envelope as sealed
+from queue_runtime._crypto import envelope
 from queue_runtime._crypto.errors import VerificationFailed
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._providers.migration import USE_STATE, NoSurvey
@@ -93,7 +93,7 @@ class Survey:
             yield "long"
         if (ttl := item.ttl(self._source)) and ahead + ttl <= 0:
             yield "expired"
-        if self._max_age is not None and _sealed_age(item.message.body, now) > self._max_age:
+        if self._max_age is not None and _encrypted_age(item.message.body, now) > self._max_age:
             yield "stale"
 
     def _check(self, item: Item) -> None:
@@ -105,9 +105,9 @@ class Survey:
         self._target.traits.check_message(message, relay, self._chosen)
 
 
-def _sealed_age(body: bytes, now: float) -> float:
+def _encrypted_age(body: bytes, now: float) -> float:
     try:
-        return now - sealed.parse(body).due_at_ms / 1000 if sealed.is_sealed(body) else 0
+        return now - envelope.parse(body).due_at_ms / 1000 if envelope.is_encrypted(body) else 0
     except VerificationFailed:
         return 0
 

@@ -6,7 +6,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._crypto.nonces.sql import SqlNonceStore
-from queue_runtime._crypto.nonces.store import Claim
+from queue_runtime._crypto.nonces.store import NonceClaim
 from tests.support.pgbouncer import pgbouncer
 from tests.support.stores import sql
 
@@ -57,7 +57,7 @@ async def test_brokers_in_three_schemas_each_keep_their_own_messages(postgres_ur
 async def test_nonces_go_to_the_schema_asked_for(postgres_url, route, query):
     if "options" in query:
         await sql(postgres_url, "CREATE SCHEMA queues")
-    claim = Claim(nonce=b"n", holder=b"h", turn=1, next_turn=2, expires_at=100)
+    claim = NonceClaim(nonce=b"n", holder=b"h", turn=1, next_turn=2, expires_at=100)
     for url in (route(postgres_url), f"{route(postgres_url)}?{query}"):
         store = SqlNonceStore(url)
         try:

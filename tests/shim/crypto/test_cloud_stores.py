@@ -129,10 +129,10 @@ async def rotates_and_logs_no_key(rig, caplog, provider):
         await provider().load()
     await provider().update(first_key)
     await rig.create()
-    consumer = await rig.sealed(provider())
+    consumer = await rig.encrypted(provider())
     await consumer.send(qr.Message(b"old"))
     await provider().update(second_key)
-    await (await rig.sealed(provider())).send(qr.Message(b"new"))
+    await (await rig.encrypted(provider())).send(qr.Message(b"new"))
     assert bodies(await consumer.receive(9)) == [b"old", b"new"]
     await provider().update(lambda keys: keys.without("k1"))
     assert list(await provider().load()) == ["k2"]
@@ -229,10 +229,10 @@ async def test_secrets_manager_takes_new_credentials_after_an_expiry(monkeypatch
 async def test_a_vault_that_is_down_dead_letters_nothing(rig, vault, key_vault):
     await key_vault().update(first_key)
     await rig.create(max_delivery_count=1)
-    consumer = await rig.sealed(key_vault())
+    consumer = await rig.encrypted(key_vault())
     await consumer.receive()
     await key_vault().update(second_key)
-    await (await rig.sealed(key_vault())).send(qr.Message(b"new"))
+    await (await rig.encrypted(key_vault())).send(qr.Message(b"new"))
     vault.status = 503
     with pytest.raises(qr.KeyStoreUnavailable):
         await consumer.receive()

@@ -70,13 +70,13 @@ async def test_writers_at_once_lose_no_key_and_keep_the_link_and_mode(path, tmp_
 
 async def test_a_file_that_vanishes_is_an_outage_once_it_has_worked(rig, path):
     await rig.create()
-    queue = await rig.sealed(qr.FileKeyProvider(path))
+    queue = await rig.encrypted(qr.FileKeyProvider(path))
     with pytest.raises(qr.InvalidArgument, match="qrt keys generate"):
         await queue.receive()
     path.write_bytes(document())
     await queue.receive()
     path.unlink()
-    await (await rig.sealed(qr.InMemoryKeyProvider({"k2": KEY}, "k2"))).send(qr.Message(b"a"))
+    await (await rig.encrypted(qr.InMemoryKeyProvider({"k2": KEY}, "k2"))).send(qr.Message(b"a"))
     with pytest.raises(qr.KeyStoreUnavailable):
         await queue.receive()
     path.write_bytes(document(keys=[ENTRY, ENTRY | {"id": "k2"}]))

@@ -108,7 +108,7 @@ async def test_a_session_stays_in_order_through_refusal_and_redrive(connect):
     assert await drain_session(queue, 4, lambda session, m: session.complete(m)) == list("abcd")
 
 
-async def test_a_body_sealed_on_another_broker_moves_here_without_keys(connect, rig):
+async def test_a_body_encrypted_on_another_broker_moves_here_without_keys(connect, rig):
     queue, plain = await connect()
     stored = await rig.ciphertext(qr.Message(b"secret", session_id="s", correlation_id="c"))
     await plain.send(copy_of(stored))

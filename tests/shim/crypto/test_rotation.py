@@ -7,7 +7,7 @@ import queue_runtime as qr
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.keys import cache
 from queue_runtime._providers.protocol import Action
-from tests.support.crypto import KEY, OTHER_KEY, RemoteKeys, Shared, bodies
+from tests.support.crypto import KEY, OTHER_KEY, BorrowedProvider, RemoteKeys, bodies
 
 
 async def key_ids(plain):
@@ -18,8 +18,8 @@ async def test_keys_rotate_under_traffic_with_no_failure(rig, tmp_path):
     store = qr.FileKeyProvider(tmp_path / "keys.json")
     await store.update(lambda _: qr.KeySet([qr.Key.generate("k0")], "k0"))
     plain = await rig.create()
-    producer = await rig.sealed(store, key_cache_ttl=0)
-    consumer = await rig.sealed(qr.FileKeyProvider(store.location), key_cache_ttl=3600)
+    producer = await rig.encrypted(store, key_cache_ttl=0)
+    consumer = await rig.encrypted(qr.FileKeyProvider(store.location), key_cache_ttl=3600)
     received, used = [], set()
 
     async def consume():
@@ -54,7 +54,7 @@ async def test_keys_rotate_under_traffic_with_no_failure(rig, tmp_path):
 
 async def test_keys_are_cached_until_their_ttl(rig):
     store = RemoteKeys()
-    plain, queue = await rig.create(), await rig.sealed(store)
+    plain, queue = await rig.create(), await rig.encrypted(store)
     await asyncio.gather(*(queue.send(qr.Message(b"a")) for _ in range(3)))
     store.keys.rotate("k2", OTHER_KEY)
     await queue.send(qr.Message(b"b"))
@@ -67,7 +67,7 @@ async def test_keys_are_cached_until_their_ttl(rig):
 async def test_a_read_begun_before_a_rotation_does_not_condemn_its_messages(rig):
     store = RemoteKeys()
     await rig.create()
-    consumer = await rig.sealed(store)
+    consumer = await rig.encrypted(store)
     await consumer.receive()
     rig.clock.advance(60)
     store.asked.clear()
@@ -75,7 +75,7 @@ async def test_a_read_begun_before_a_rotation_does_not_condemn_its_messages(rig)
     receiving = asyncio.create_task(consumer.receive(wait=60))
     await store.asked.wait()
     store.keys.rotate("k2", OTHER_KEY)
-    producer = await rig.sealed(store.keys)
+    producer = await rig.encrypted(store.keys)
     await producer.send(qr.Message(b"new"))
     while not (await producer.stats()).locked:
         await asyncio.sleep(0.05)
@@ -86,7 +86,7 @@ async def test_a_read_begun_before_a_rotation_does_not_condemn_its_messages(rig)
 async def test_a_retired_key_dead_letters_until_it_is_restored(rig):
     keys = RemoteKeys().keys
     await rig.create()
-    queue = await rig.sealed(keys)
+    queue = await rig.encrypted(keys)
     await queue.send(qr.Message(b"old"))
     keys.rotate("k2", OTHER_KEY)
     keys.retire("k1")
@@ -98,15 +98,15 @@ async def test_a_retired_key_dead_letters_until_it_is_restored(rig):
     assert bodies(await queue.receive()) == [b"old"]
 
 
-async def test_an_expired_key_seals_nothing_but_opens_what_it_sealed_in_time(rig):
+async def test_an_expired_key_encrypts_nothing_but_decrypts_what_it_encrypted_in_time(rig):
     key = qr.Key("k1", KEY, expires_at=datetime.fromtimestamp(rig.clock.now() + 10, UTC))
     await rig.create()
-    queue = await rig.sealed(qr.InMemoryKeyProvider({"k1": key}, current="k1"))
+    queue = await rig.encrypted(qr.InMemoryKeyProvider({"k1": key}, current="k1"))
     await queue.send(qr.Message(b"in time"))
     rig.clock.advance(10)
     with pytest.raises(qr.InvalidArgument, match=r"'k1', expired.*rotate"):
         await queue.send(qr.Message(b"refused"))
-    await (await rig.sealed()).send(qr.Message(b"from a sender that ignores expiry"))
+    await (await rig.encrypted()).send(qr.Message(b"from a sender that ignores expiry"))
     assert bodies(await queue.receive(9)) == [b"in time"]
     assert await rig.reasons() == ["ExpiredKey"]
 
@@ -115,8 +115,8 @@ async def test_with_no_keys_at_all_nothing_is_received(rig):
     store = RemoteKeys()
     store.down = True
     await rig.create(max_delivery_count=1)
-    await (await rig.sealed()).send(qr.Message(b"a"))
-    queue = await rig.sealed(store)
+    await (await rig.encrypted()).send(qr.Message(b"a"))
+    queue = await rig.encrypted(store)
     for call in (queue.receive(), queue.peek(), queue.send(qr.Message(b"b"))):
         with pytest.raises(qr.KeyStoreUnavailable):
             await call
@@ -127,7 +127,7 @@ async def test_with_no_keys_at_all_nothing_is_received(rig):
 async def test_cached_keys_carry_traffic_through_an_outage_for_a_day(rig):
     store = RemoteKeys()
     await rig.create()
-    queue = await rig.sealed(store)
+    queue = await rig.encrypted(store)
     await queue.receive()
     store.down = True
     rig.clock.advance(3600)
@@ -143,10 +143,10 @@ async def consumer_missing_a_key(rig, session_id=None, **settings):
     """A queue of `old`, `new` and `old again`, whose consumer has only the old key."""
     store = RemoteKeys()
     await rig.create(sessions=session_id is not None, max_delivery_count=1)
-    consumer, old = await rig.sealed(store, **settings), await rig.sealed()
+    consumer, old = await rig.encrypted(store, **settings), await rig.encrypted()
     await consumer.send(qr.Message(b"old", session_id=session_id))
     store.keys.rotate("k2", OTHER_KEY)
-    await (await rig.sealed(store.keys)).send(qr.Message(b"new", session_id=session_id))
+    await (await rig.encrypted(store.keys)).send(qr.Message(b"new", session_id=session_id))
     await old.send(qr.Message(b"old again", session_id=session_id))
     return store, consumer
 
@@ -176,7 +176,7 @@ async def test_nothing_in_a_session_overtakes_a_message_that_waits_for_its_key(r
 
 @pytest.mark.parametrize("released", [False, True])
 async def test_a_message_that_could_not_be_given_back_is_not_overtaken(rig, released):
-    class Unreliable(Shared):
+    class Unreliable(BorrowedProvider):
         failures = 2
 
         async def settle(self, source, messages, settlement, request):
@@ -216,4 +216,4 @@ async def test_a_key_store_that_hangs_is_an_outage(rig, monkeypatch):
     store.answering.clear()
     await rig.create()
     with pytest.raises(qr.KeyStoreUnavailable, match="TimeoutError"):
-        await (await rig.sealed(store)).receive()
+        await (await rig.encrypted(store)).receive()

@@ -146,7 +146,7 @@ async def test_cached_keys_are_zeroed_when_the_client_closes(rig):
             return qr.KeySet([key], "k1")
 
     await rig.create()
-    queue = await rig.sealed(Fresh())
+    queue = await rig.encrypted(Fresh())
     await queue.send(qr.Message(b"a"))
     assert await queue.receive()
     assert views == [KEY]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from queue_runtime._crypto.envelope import is_sealed
+from queue_runtime._crypto.envelope import is_encrypted
 from queue_runtime._model import properties
 from queue_runtime._model.properties import PropertyValue
 from queue_runtime_broker.history.times import time_of
@@ -75,7 +75,7 @@ def _text(data: bytes, most: int) -> str | None:
 
 
 def preview(data: bytes) -> Body:
-    if is_sealed(data):
+    if is_encrypted(data):
         return Body("Encrypted", "", False)
     if (text := _text(data, 4 * _PREVIEW_CHARACTERS)) is None:
         return Body("Binary", "", False)
@@ -83,8 +83,8 @@ def preview(data: bytes) -> Body:
 
 
 def body(data: bytes) -> Body:
-    if is_sealed(data) or (text := _text(data, SHOWN_BYTES)) is None:
-        kind = "Encrypted" if is_sealed(data) else "Binary"
+    if is_encrypted(data) or (text := _text(data, SHOWN_BYTES)) is None:
+        kind = "Encrypted" if is_encrypted(data) else "Binary"
         return Body(kind, _dump(data[:_DUMPED_BYTES]), len(data) > _DUMPED_BYTES)
     # Indenting multiplies the size of JSON by its depth.
     shallow = data.count(b"[", 0, SHOWN_BYTES) + data.count(b"{", 0, SHOWN_BYTES)

@@ -1,4 +1,4 @@
-"""A client's copy of the keys, which spares the key store and rides out its failures."""
+"""A client's cache of the keys. It limits reads of the key store, and covers its outages."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger("queue_runtime.crypto")
 LOAD_TIMEOUT = 15.0
 MAX_STALE_SECONDS = 86400.0
 _RETRY_SECONDS = 5.0
-_PATIENCE_SECONDS = 1.0
+_REFRESH_WAIT_SECONDS = 1.0
 # Forged key ids must not turn into a flood of requests to the store.
 _SECONDS_BETWEEN_LOADS = 0.1
 
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LOADS = 0.1
 class KeyCache:
     def __init__(self, provider: KeyProvider, ttl: float, clock: Clock) -> None:
         self._provider = provider
-        self._held = provider if type(provider) is InMemoryKeyProvider else None
+        self._in_memory = provider if type(provider) is InMemoryKeyProvider else None
         self._ttl = ttl
         self._uptime = uptime_of(clock)
         self._keys: KeySet | None = None
@@ -31,23 +31,23 @@ class KeyCache:
         self._reading = False
         self._loading: asyncio.Task[KeySet] | None = None
 
-    async def recent(self) -> KeySet:
+    async def cached(self) -> KeySet:
         """The cached keys, refreshed if that is due and the store answers promptly."""
-        if self._held is not None:
-            return self._held.keys
+        if self._in_memory is not None:
+            return self._in_memory.keys
         now = self._uptime()
         if self._keys is None or now - self._loaded_at > self._ttl + MAX_STALE_SECONDS:
             return await asyncio.shield(self._load_in_progress())
         keys = self._keys
         if now >= self._refresh_at:
             self._refresh_at = now + _RETRY_SECONDS
-            await asyncio.wait([self._load_in_progress()], timeout=_PATIENCE_SECONDS)
+            await asyncio.wait([self._load_in_progress()], timeout=_REFRESH_WAIT_SECONDS)
         return self._keys or keys
 
-    async def latest(self) -> KeySet:
-        """The keys from a read that began after this call, so a missing key really is missing."""
-        if self._held is not None:
-            return self._held.keys
+    async def reload(self) -> KeySet:
+        """Return keys from a read that began after this call, so no new key can be missing."""
+        if self._in_memory is not None:
+            return self._in_memory.keys
         if self._loading is not None and self._reading:
             await asyncio.shield(self._loading)
         return await asyncio.shield(self._load_in_progress())
@@ -71,14 +71,14 @@ class KeyCache:
             await asyncio.sleep(max(0, self._last_start + _SECONDS_BETWEEN_LOADS - loop.time()))
             self._last_start = loop.time()
             self._reading = True
-            self._keys = await self._ask_provider()
+            self._keys = await self._read_provider()
         except asyncio.CancelledError:
-            # Those who wait for this load were not cancelled themselves.
+            # The callers waiting for this load were not cancelled, so they get an ordinary error.
             raise KeyStoreUnavailable("the client closed while it was reading keys") from None
         except QueueError as error:
             if self._keys is None:
                 raise
-            # A store that has worked and now refuses is in trouble, not misconfigured.
+            # The store has worked before, so this is an outage and not a wrong configuration.
             log.warning("could not refresh the keys: %s", error, extra={"event": "keys_stale"})
             raise KeyStoreUnavailable(str(error)) from None
         finally:
@@ -88,7 +88,7 @@ class KeyCache:
         self._refresh_at = self._loaded_at + self._ttl
         return self._keys
 
-    async def _ask_provider(self) -> KeySet:
+    async def _read_provider(self) -> KeySet:
         name = type(self._provider).__name__
         try:
             async with asyncio.timeout(LOAD_TIMEOUT):

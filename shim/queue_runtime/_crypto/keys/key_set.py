@@ -1,4 +1,4 @@
-"""Keys, sets of keys, and the seam to wherever they are kept."""
+"""Keys, sets of keys, and the interface of a key provider."""
 
 import os
 import re
@@ -70,7 +70,7 @@ class Key:
 
 
 class KeySet(Mapping[str, Key]):
-    """Every key that opens messages, by id, and the `current` one that seals. Immutable."""
+    """An immutable set of the keys that decrypt, by id. The `current` one also encrypts."""
 
     def __init__(self, keys: Iterable[Key], current: str) -> None:
         self._keys: dict[str, Key] = {}
@@ -132,18 +132,18 @@ class InMemoryKeyProvider:
         return self.keys
 
     def add(self, key_id: str, key: bytes | bytearray | Key) -> None:
-        """Open messages with this key too."""
+        """Decrypt messages with this key too."""
         with self._changing:
             self.keys = self.keys.adding(_as_key(key_id, key))
 
     def rotate(self, key_id: str, key: bytes | bytearray | Key | None = None) -> None:
-        """Seal with `key_id` from now on. Give `key` unless it was added before."""
+        """Encrypt with `key_id` from now on. Give `key` unless it was added before."""
         with self._changing:
             keys = self.keys if key is None else self.keys.adding(_as_key(key_id, key))
             self.keys = keys.using(key_id)
 
     def retire(self, key_id: str) -> None:
-        """Stop opening messages with this key."""
+        """Stop decrypting messages with this key."""
         with self._changing:
             self.keys = self.keys.without(key_id)
 

@@ -76,7 +76,7 @@ class KeyVaultKeyProvider(KeyStore):
         if status is not None:
             text += f" (HTTP {status})"
         if status == 401 and "expired" in str(error).lower():
-            self._client = None  # It would go on sending the token that it has.
+            self._client = None  # The old client would keep sending the expired token.
             return KeyStoreUnavailable(f"{text}: the token has expired")
         if status in (401, 403):
             return Unauthorized(text)

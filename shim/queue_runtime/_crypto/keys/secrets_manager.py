@@ -81,7 +81,7 @@ class SecretsManagerKeyProvider(KeyStore):
             self._call("put_secret_value", SecretId=self._secret, SecretString=document)
 
     def _write_over(self, version: str, document: str) -> None:
-        # Moving the label fails if `version` no longer has it, so no other writer's key is lost.
+        # Moving AWSCURRENT fails if `version` no longer has it, so no other writer's key is lost.
         draft = self._call(
             "put_secret_value",
             SecretId=self._secret,

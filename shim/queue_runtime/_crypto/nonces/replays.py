@@ -1,8 +1,9 @@
 """Telling a replay from a redelivery.
 
-Both bring a nonce that has been seen. A redelivery is the same stored message again, so a nonce
-belongs to the first stored message that shows it: its queue, sequence number and enqueue time.
-Without sequence numbers two copies can look alike, and the delivery count must also have risen.
+Both carry a nonce that has been seen before. A redelivery is the same stored message again, so a
+nonce belongs to the first stored message that carries it. That message is identified by its queue,
+sequence number and enqueue time. On a provider without sequence numbers two copies can have the
+same identity, so there a redelivery must also have a higher delivery count.
 """
 
 import hashlib
@@ -12,9 +13,9 @@ from contextlib import suppress
 
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.envelope import Header
-from queue_runtime._crypto.errors import NonceStoreUnavailable, Reason, VerificationFailed
-from queue_runtime._crypto.nonces.store import Claim, NonceStore
-from queue_runtime._crypto.sealer import Verdict
+from queue_runtime._crypto.errors import NonceStoreUnavailable, RefusalReason, VerificationFailed
+from queue_runtime._crypto.nonces.store import NonceClaim, NonceStore
+from queue_runtime._crypto.verify import Verification
 from queue_runtime._model.capabilities import Capabilities, Support
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES, MAX_DELIVERY_COUNT
@@ -25,12 +26,12 @@ _NEVER = 2**63 - 1
 _REPLAYED = "another message with the same ciphertext was received before"
 
 
-def place_of(queue: str, message: ReceivedMessage) -> bytes:
-    """Names a stored message across its deliveries."""
+def stored_message_id(queue: str, message: ReceivedMessage) -> bytes:
+    """Return an id that is the same for every delivery of one stored message."""
     enqueued_ms = round(message.enqueued_at.timestamp() * 1000)
     # `orders` and `orders.fifo` can be one queue.
-    place = f"{queue.removesuffix('.fifo')} {message.sequence_number} {enqueued_ms}"
-    return hashlib.blake2b(place.encode(), digest_size=16).digest()
+    identity = f"{queue.removesuffix('.fifo')} {message.sequence_number} {enqueued_ms}"
+    return hashlib.blake2b(identity.encode(), digest_size=16).digest()
 
 
 class ReplayGuard:
@@ -42,43 +43,43 @@ class ReplayGuard:
         self._capabilities = capabilities
         self._clock = clock
         self._healthy = False
-        self._unfreed: deque[Claim] = deque(maxlen=MAX_BATCH_MESSAGES)
+        self._to_free: deque[NonceClaim] = deque(maxlen=MAX_BATCH_MESSAGES)
 
-    async def check(self, *, afresh: bool = False) -> None:
+    async def check(self, *, force: bool = False) -> None:
         """Raise if the store is not known to work, before any message is locked."""
-        if afresh or not self._healthy:
+        if force or not self._healthy:
             await self._store.check(self._clock.now())
-            if claims := list(self._unfreed):
+            if claims := list(self._to_free):
                 await self._store.forget(claims)
-                self._unfreed = deque(set(self._unfreed) - set(claims), MAX_BATCH_MESSAGES)
+                self._to_free = deque(set(self._to_free) - set(claims), MAX_BATCH_MESSAGES)
             self._healthy = True
 
-    async def refuse_replays(self, source: Source, verdicts: Sequence[Verdict]) -> None:
-        waiting = [(each, each.header) for each in verdicts if each.header and not each.problem]
-        # Copies within one batch take turns, since the rightful holder need not be the first.
+    async def refuse_replays(self, source: Source, results: Sequence[Verification]) -> None:
+        waiting = [(each, each.header) for each in results if each.header and not each.problem]
+        # Copies in one batch claim one after another, since the nonce's holder may not be first.
         while waiting:
-            firsts = {header.nonce: (verdict, header) for verdict, header in reversed(waiting)}
+            firsts = {header.nonce: (result, header) for result, header in reversed(waiting)}
             claims = [self._claim(source, each.stored, header) for each, header in firsts.values()]
             try:
                 granted = await self._store.claim(claims, self._clock.now())
             except NonceStoreUnavailable as outage:
                 self._healthy = False
-                for verdict, _ in waiting:
-                    verdict.problem = outage
+                for result, _ in waiting:
+                    result.problem = outage
                 return
             untried = []
-            for verdict, header in waiting:
-                was_tried, is_taken = firsts[header.nonce][0] is verdict, header.nonce in granted
+            for result, header in waiting:
+                was_tried, is_taken = firsts[header.nonce][0] is result, header.nonce in granted
                 if not was_tried and not is_taken:
-                    untried.append((verdict, header))
+                    untried.append((result, header))
                 elif not (was_tried and is_taken):
-                    verdict.problem = VerificationFailed(_REPLAYED, Reason.REPLAYED)
+                    result.problem = VerificationFailed(_REPLAYED, RefusalReason.REPLAYED)
             waiting = untried
 
     async def before_settling(
         self, source: Source, messages: Sequence[ReceivedMessage], settlement: Settlement
     ) -> None:
-        """Free the nonces of messages that may come back looking like copies."""
+        """Free the nonces of messages whose next delivery could be mistaken for a replay."""
         if settlement.action is Action.RELEASE:
             feature = "release"
         elif settlement.action is Action.DEFER:
@@ -94,15 +95,16 @@ class ReplayGuard:
             try:
                 await self._store.forget(claims)
             except NonceStoreUnavailable:
-                # The gate releases them all the same, and a claim with no reply may have landed.
-                # It bars the next delivery only where that must have a higher count.
+                # `ReceiveGuard` releases the messages anyway, and their claims may be stored. A
+                # claim that demands a higher delivery count would refuse the next delivery, so
+                # `check` frees it once the store is back.
                 if settlement.action is Action.RELEASE:
                     self._healthy = False
-                    self._unfreed += [claim for claim in claims if claim.next_turn > claim.turn]
+                    self._to_free += [claim for claim in claims if claim.next_turn > claim.turn]
                 raise
 
     async def after_completing(self, source: Source, messages: Sequence[ReceivedMessage]) -> None:
-        """Admit no later delivery where only a count, which a sender can forge, would tell."""
+        """Close the nonces of messages with no sequence number, as a count can be forged."""
         claims = self._claims(source, [m for m in messages if m.sequence_number is None])
         if closed := {
             claim.nonce: claim._replace(turn=_NEVER, next_turn=_NEVER) for claim in claims
@@ -112,19 +114,21 @@ class ReplayGuard:
     async def close(self) -> None:
         await self._store.close()
 
-    def _claims(self, source: Source, messages: Sequence[ReceivedMessage]) -> list[Claim]:
+    def _claims(self, source: Source, messages: Sequence[ReceivedMessage]) -> list[NonceClaim]:
         claims = []
         for message in messages:
-            with suppress(VerificationFailed):  # Without a header it claimed nothing.
+            with suppress(VerificationFailed):  # A plaintext message has no nonce.
                 claims.append(self._claim(source, message, envelope.parse(message.body)))
         return claims
 
-    def _claim(self, source: Source, message: ReceivedMessage, header: Header) -> Claim:
+    def _claim(self, source: Source, message: ReceivedMessage, header: Header) -> NonceClaim:
         turn = next_turn = max(0, min(message.delivery_count, MAX_DELIVERY_COUNT))
         if message.sequence_number is not None:
             next_turn = 0
         elif source.session is None:
-            # Only here must it rise: a session's messages can return without using a delivery.
+            # Sessions are exempt, as their messages can be redelivered with the same count.
             next_turn += 1
         expires_at = max(self._clock.now(), header.due_at_ms / 1000) + self._ttl
-        return Claim(header.nonce, place_of(source.queue, message), turn, next_turn, expires_at)
+        return NonceClaim(
+            header.nonce, stored_message_id(source.queue, message), turn, next_turn, expires_at
+        )

@@ -13,12 +13,12 @@ from sqlalchemy.schema import CreateIndex, CreateSchema, CreateTable
 from sqlalchemy.util import await_only
 
 from queue_runtime._crypto.errors import NonceStoreUnavailable
-from queue_runtime._crypto.nonces.store import Claim
+from queue_runtime._crypto.nonces.store import NonceClaim
 from queue_runtime._support.postgres import schemas
 from queue_runtime._support.postgres.address import PostgresAddress, postgres_address
 
 _TIMEOUT = 15
-_GROUP_ROWS = 1_000
+_BATCH_ROWS = 1_000
 _SWEEP_SECONDS = 60
 _SWEEP_ROWS = 5_000
 _SCHEMA_LOCK = 0x7172_746E_6F6E_6365
@@ -36,18 +36,18 @@ _NONCES = sql.Table(
 _BY_EXPIRY = sql.Index("qrt_nonces_v1_expiry", _NONCES.c.expires_at)
 
 
-class _Group:
+class _ClaimBatch:
     """The claims of one transaction."""
 
-    def __init__(self, commit: Callable[["_Group"], Coroutine[Any, Any, set[bytes]]]) -> None:
+    def __init__(self, commit: Callable[["_ClaimBatch"], Coroutine[Any, Any, set[bytes]]]) -> None:
         self.rows: dict[bytes, dict[str, Any]] = {}
         self.now = 0.0
         self.granted = asyncio.create_task(commit(self))
-        # Every caller may have been cancelled by the time that it fails.
+        # Retrieve the exception here, because every caller may have been cancelled.
         self.granted.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     def has_room_for(self, nonces: set[bytes]) -> bool:
-        return len(self.rows) < _GROUP_ROWS and self.rows.keys().isdisjoint(nonces)
+        return len(self.rows) < _BATCH_ROWS and self.rows.keys().isdisjoint(nonces)
 
 
 class SqlNonceStore:
@@ -58,10 +58,10 @@ class SqlNonceStore:
         )
         self._engine = _postgres_engine(self._address) if self._address else _sqlite_engine(url)
         self._schema = self._address.schema if self._address else None
-        self._granting = _granting(self._on_postgres)
+        self._upsert = _upsert(self._on_postgres)
         self._sweep_at = -math.inf
         self._committing = asyncio.Lock()
-        self._next_group: _Group | None = None
+        self._next_batch: _ClaimBatch | None = None
         self._commits: set[asyncio.Task[set[bytes]]] = set()
 
     async def check(self, now: float) -> None:
@@ -79,30 +79,30 @@ class SqlNonceStore:
             await connection.execute(CreateTable(_NONCES, if_not_exists=True))
             await connection.execute(CreateIndex(_BY_EXPIRY, if_not_exists=True))
 
-    async def claim(self, claims: Sequence[Claim], now: float) -> set[bytes]:
-        """Claims that arrive during one transaction share the next."""
+    async def claim(self, claims: Sequence[NonceClaim], now: float) -> set[bytes]:
+        """Claims that arrive while a transaction is running are committed together in the next."""
         nonces = {claim.nonce for claim in claims}
-        group = self._next_group
-        if group is None or not group.has_room_for(nonces):
-            group = self._next_group = _Group(self._commit)
-            self._commits.add(group.granted)
-            group.granted.add_done_callback(self._commits.discard)
-        group.rows.update((c.nonce, c._asdict() | {"claimed_at": now}) for c in claims)
-        group.now = now
-        return nonces & await asyncio.shield(group.granted)
+        batch = self._next_batch
+        if batch is None or not batch.has_room_for(nonces):
+            batch = self._next_batch = _ClaimBatch(self._commit)
+            self._commits.add(batch.granted)
+            batch.granted.add_done_callback(self._commits.discard)
+        batch.rows.update((c.nonce, c._asdict() | {"claimed_at": now}) for c in claims)
+        batch.now = now
+        return nonces & await asyncio.shield(batch.granted)
 
-    async def _commit(self, group: "_Group") -> set[bytes]:
+    async def _commit(self, batch: "_ClaimBatch") -> set[bytes]:
         async with self._committing:
-            if self._next_group is group:
-                self._next_group = None
-            if group.now >= self._sweep_at:
-                await self._sweep(group.now)
+            if self._next_batch is batch:
+                self._next_batch = None
+            if batch.now >= self._sweep_at:
+                await self._sweep(batch.now)
             # Every consumer locks rows in the same order, so none deadlocks.
-            rows = [group.rows[nonce] for nonce in sorted(group.rows)]
+            rows = [batch.rows[nonce] for nonce in sorted(batch.rows)]
             async with self._transaction() as connection:
-                return set(await connection.scalars(self._granting, rows))
+                return set(await connection.scalars(self._upsert, rows))
 
-    async def forget(self, claims: Sequence[Claim]) -> None:
+    async def forget(self, claims: Sequence[NonceClaim]) -> None:
         if self._commits:  # A cancelled caller's claim may still be on its way.
             await asyncio.wait(self._commits)
         granted = sql.tuple_(_NONCES.c.nonce, _NONCES.c.holder, _NONCES.c.turn)
@@ -126,7 +126,7 @@ class SqlNonceStore:
         if swept.rowcount < _SWEEP_ROWS:
             self._sweep_at = now + _SWEEP_SECONDS
 
-    async def _keep_to_schema(self, connection: AsyncConnection, address: PostgresAddress) -> None:
+    async def _use_schema(self, connection: AsyncConnection, address: PostgresAddress) -> None:
         """Name the schema in each statement, as a pooler keeps no search path."""
         if self._schema is None:
             survey = await connection.exec_driver_sql(schemas.SURVEY.format(table=_NONCES.name))
@@ -138,7 +138,7 @@ class SqlNonceStore:
         try:
             async with asyncio.timeout(_TIMEOUT), self._engine.begin() as connection:
                 if self._address and (self._address.schema or self._address.search_path):
-                    await self._keep_to_schema(connection, self._address)
+                    await self._use_schema(connection, self._address)
                 yield connection
         except Exception as error:  # The drivers' connection errors share no base class.
             cause = getattr(error, "orig", None) or error
@@ -149,8 +149,8 @@ class SqlNonceStore:
             ) from None
 
 
-def _granting(on_postgres: bool) -> sql.Executable:
-    """Inserts or replaces the claims that `Claim`'s rule grants, and returns their nonces."""
+def _upsert(on_postgres: bool) -> sql.Executable:
+    """Build the upsert that applies `NonceClaim`'s rule and returns the granted nonces."""
     insert = (postgresql.insert if on_postgres else sqlite.insert)(_NONCES)
     last, new = _NONCES.c, insert.excluded
     return insert.on_conflict_do_update(

@@ -8,13 +8,13 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 import queue_runtime as qr
 from queue_runtime._providers.protocol import Action
 from queue_runtime.telemetry import metrics
-from tests.support.crypto import Shared, bodies, copy_of, flipped
+from tests.support.crypto import BorrowedProvider, bodies, copy_of, flipped
 
 IDS = {"message_id": "m1", "session_id": "s1", "correlation_id": "c1"}
 
 
 async def test_only_the_body_changes_and_only_in_the_queue(rig):
-    plain, queue = await rig.create(), await rig.sealed()
+    plain, queue = await rig.create(), await rig.encrypted()
     sent = qr.Message(b"card 4111", subject="paid", properties={"n": 1}, **IDS)
     await queue.send_batch([sent, sent])
     first, second = await plain.peek(2)
@@ -30,14 +30,14 @@ async def test_only_the_body_changes_and_only_in_the_queue(rig):
 @pytest.mark.parametrize("body", [b"", b"QRE1 is how this starts"])
 async def test_odd_bodies_survive(rig, body):
     await rig.create()
-    queue = await rig.sealed()
+    queue = await rig.encrypted()
     await queue.send(qr.Message(body))
     assert bodies(await queue.receive()) == [body]
 
 
 @pytest.mark.parametrize("policy", list(qr.PlaintextPolicy))
 async def test_flipping_any_byte_is_caught_and_the_batch_goes_on(rig, policy):
-    plain, queue = await rig.create(), await rig.sealed(plaintext_policy=policy)
+    plain, queue = await rig.create(), await rig.encrypted(plaintext_policy=policy)
     good = await rig.ciphertext(qr.Message(b"secret", **IDS))
     bad = [copy_of(good, body=flipped(good.body, index)) for index in range(len(good.body))]
     await plain.send_batch([*bad[:30], copy_of(good), *bad[30:]])
@@ -47,7 +47,7 @@ async def test_flipping_any_byte_is_caught_and_the_batch_goes_on(rig, policy):
 
 
 async def test_changing_a_bound_field_is_caught(rig):
-    plain, queue = await rig.create(), await rig.sealed()
+    plain, queue = await rig.create(), await rig.encrypted()
     good = await rig.ciphertext(qr.Message(b"secret", **IDS))
     changes = [{field: value} for field in IDS for value in ("other", None)]
     changes += [{"session_id": "c1", "correlation_id": "s1"}, {"correlation_id": ""}]
@@ -58,7 +58,7 @@ async def test_changing_a_bound_field_is_caught(rig):
 
 
 async def test_a_refusal_does_not_cut_a_long_poll_short(rig):
-    plain, queue = await rig.create(), await rig.sealed(plaintext_policy="reject")
+    plain, queue = await rig.create(), await rig.encrypted(plaintext_policy="reject")
     await plain.send(qr.Message(b"forged"))
     polling = asyncio.create_task(queue.receive(wait=60))
     assert await plain.dead_letters.receive(wait=60)
@@ -67,7 +67,7 @@ async def test_a_refusal_does_not_cut_a_long_poll_short(rig):
 
 
 async def test_a_session_keeps_its_order_around_refused_messages(rig):
-    plain, queue = await rig.create(sessions=True), await rig.sealed(plaintext_policy="reject")
+    plain, queue = await rig.create(sessions=True), await rig.encrypted(plaintext_policy="reject")
     for number in range(4):
         await plain.send(qr.Message(b"forged", session_id="s"))
         await queue.send(qr.Message(str(number), session_id="s"))
@@ -81,7 +81,7 @@ async def test_a_session_keeps_its_order_around_refused_messages(rig):
 
 
 async def test_a_failure_to_dead_letter_spares_the_batch_and_drops_nothing(rig):
-    class FailsOnce(Shared):
+    class FailsOnce(BorrowedProvider):
         failed = False
 
         async def settle(self, source, messages, settlement, request):
@@ -91,7 +91,7 @@ async def test_a_failure_to_dead_letter_spares_the_batch_and_drops_nothing(rig):
             await self.provider.settle(source, messages, settlement, request)
 
     plain = await rig.create()
-    queue = await rig.sealed(plaintext_policy="reject", through=FailsOnce)
+    queue = await rig.encrypted(plaintext_policy="reject", through=FailsOnce)
     await plain.send(qr.Message(b"forged"))
     await queue.send(qr.Message(b"real"))
     [real] = await queue.receive(10)
@@ -104,7 +104,7 @@ async def test_a_failure_to_dead_letter_spares_the_batch_and_drops_nothing(rig):
 async def test_the_provider_never_gets_the_plaintext_back(rig):
     given = []
 
-    class Watching(Shared):
+    class Watching(BorrowedProvider):
         async def settle(self, source, messages, *rest):
             given.extend(messages)
             await self.provider.settle(source, messages, *rest)
@@ -114,7 +114,7 @@ async def test_the_provider_never_gets_the_plaintext_back(rig):
             return await self.provider.renew(source, message)
 
     await rig.create()
-    queue = await rig.sealed(through=Watching)
+    queue = await rig.encrypted(through=Watching)
     await queue.send(qr.Message(b"secret"))
     [message] = await queue.receive()
     await queue.renew(message)
@@ -128,7 +128,7 @@ async def test_the_provider_never_gets_the_plaintext_back(rig):
     [("allow", logging.WARNING, 0), ("AllowWithAlert", logging.ERROR, 1)],
 )
 async def test_allowed_plaintext_is_reported(rig, caplog, policy, level, alerts):
-    plain, queue = await rig.create(), await rig.sealed(plaintext_policy=policy)
+    plain, queue = await rig.create(), await rig.encrypted(plaintext_policy=policy)
     errors = metrics.by_provider[rig.plain_client.capabilities.provider]["q"].errors
     before = errors["unseal", "PlaintextAllowed"]
     await plain.send(qr.Message(b"legacy"))
@@ -138,7 +138,7 @@ async def test_allowed_plaintext_is_reported(rig, caplog, policy, level, alerts)
 
 
 async def test_peek_and_dead_letters_mark_what_they_cannot_verify(rig):
-    plain, queue = await rig.create(), await rig.sealed()
+    plain, queue = await rig.create(), await rig.encrypted()
     good = await rig.ciphertext(qr.Message(b"secret"))
     bad = copy_of(good, body=flipped(good.body, -1))
     await plain.send_batch([copy_of(good), bad])
@@ -153,9 +153,9 @@ async def test_peek_and_dead_letters_mark_what_they_cannot_verify(rig):
     assert await rig.reasons() == []
 
 
-async def test_a_deferred_message_is_opened(rig):
+async def test_a_deferred_message_is_decrypted(rig):
     await rig.create()
-    queue = await rig.sealed(track_nonces=True)
+    queue = await rig.encrypted(track_nonces=True)
     await queue.send(qr.Message(b"later"))
     [message] = await queue.receive()
     await queue.defer(message)
@@ -163,7 +163,7 @@ async def test_a_deferred_message_is_opened(rig):
 
 
 async def test_a_backlog_is_stale_by_default_and_the_description_names_the_way_out(rig):
-    plain, queue = await rig.create(), await rig.sealed()
+    plain, queue = await rig.create(), await rig.encrypted()
     await queue.send_batch([qr.Message(b"just in time"), qr.Message(b"late")])
     rig.clock.advance(300)
     await queue.complete(*await queue.receive())
@@ -175,7 +175,7 @@ async def test_a_backlog_is_stale_by_default_and_the_description_names_the_way_o
 
 
 async def test_enqueue_freshness_lets_a_backlog_wait_but_not_a_late_copy(rig):
-    plain, queue = await rig.create(), await rig.sealed(freshness="enqueue")
+    plain, queue = await rig.create(), await rig.encrypted(freshness="enqueue")
     await queue.send(qr.Message(b"backlog"))
     rig.clock.advance(86400)
     await plain.send(copy_of(*await plain.peek()))
@@ -186,7 +186,7 @@ async def test_enqueue_freshness_lets_a_backlog_wait_but_not_a_late_copy(rig):
 @pytest.mark.parametrize(("late", "expected"), [(299, [b"a", b"b"]), (301, [])])
 async def test_a_scheduled_message_ages_from_its_due_time(rig, late, expected):
     await rig.create()
-    queue = await rig.sealed()
+    queue = await rig.encrypted()
     due = datetime.fromtimestamp(rig.clock.now() + 3600, UTC)
     await queue.send_batch([qr.Message(b"a", delay=3600), qr.Message(b"b", scheduled_for=due)])
     rig.clock.advance(3600 + late)
@@ -195,23 +195,23 @@ async def test_a_scheduled_message_ages_from_its_due_time(rig, late, expected):
 
 async def test_a_due_time_in_the_past_does_not_age_a_message(rig):
     await rig.create()
-    queue = await rig.sealed()
+    queue = await rig.encrypted()
     await queue.send(qr.Message(b"a", scheduled_for=datetime(2001, 1, 1, tzinfo=UTC)))
     assert bodies(await queue.receive()) == [b"a"]
 
 
-async def test_a_seal_from_the_future_is_refused(rig):
+async def test_a_message_encrypted_in_the_future_is_refused(rig):
     await rig.create()
-    queue = await rig.sealed()
+    queue = await rig.encrypted()
     true_clock, rig.clock = rig.clock, type(rig.clock)(rig.clock.now() + 3600)
-    await (await rig.sealed()).send(qr.Message(b"a"))
+    await (await rig.encrypted()).send(qr.Message(b"a"))
     rig.clock = true_clock
     assert await queue.receive() == []
     assert await rig.reasons() == ["StaleMessage"]
 
 
-async def test_session_state_is_sealed_bound_to_its_session_and_never_stale(rig):
-    plain, queue = await rig.create(sessions=True), await rig.sealed()
+async def test_session_state_is_encrypted_bound_to_its_session_and_never_stale(rig):
+    plain, queue = await rig.create(sessions=True), await rig.encrypted()
     async with await queue.accept_session("a") as session:
         await session.set_state(b"balance 7")
     async with await plain.accept_session("a") as session:
@@ -232,9 +232,11 @@ async def test_session_state_is_sealed_bound_to_its_session_and_never_stale(rig)
 async def test_plain_session_state_follows_the_plaintext_policy(rig):
     async with await (await rig.create(sessions=True)).accept_session("a") as session:
         await session.set_state(b"old")
-    async with await (await rig.sealed()).accept_session("a") as session:
+    async with await (await rig.encrypted()).accept_session("a") as session:
         assert await session.get_state() == b"old"
-    async with await (await rig.sealed(plaintext_policy="reject")).accept_session("a") as session:
+    async with await (await rig.encrypted(plaintext_policy="reject")).accept_session(
+        "a"
+    ) as session:
         with pytest.raises(qr.VerificationFailed) as refusal:
             await session.get_state()
     assert refusal.value.reason == "PlaintextRejected"
@@ -255,7 +257,7 @@ class ChaCha:
 
 async def test_the_cipher_can_be_replaced_and_its_crash_costs_no_delivery(rig):
     cipher = ChaCha()
-    plain, queue = await rig.create(), await rig.sealed(crypto_provider=cipher)
+    plain, queue = await rig.create(), await rig.encrypted(crypto_provider=cipher)
     await queue.send(qr.Message(b"secret"))
     assert (await plain.peek())[0].body[12] == 128
     cipher.broken = True
