@@ -1,4 +1,9 @@
-"""The provider for `servicebus://` URLs and Azure connection strings."""
+"""The provider for `servicebus://` URLs and Azure connection strings.
+
+Start at `provider`. It administers queues through `admin`, sends through `sending`, and receives
+receives through `receiving` and `sessions`. `delays`, `purge`, `redrive` and `relaying` emulate
+what Service Bus lacks. `links` holds the AMQP connections. `envelope` and `codec` convert messages.
+"""
 
 from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime.errors import Unsupported
@@ -6,14 +11,14 @@ from queue_runtime.errors import Unsupported
 
 async def open_provider(url: str, options: ProviderOptions) -> Provider:
     try:
-        from queue_runtime._providers.servicebus.provider import ServiceBus
+        from queue_runtime._providers.servicebus.provider import ServiceBusProvider
     except ModuleNotFoundError as error:
         raise Unsupported(
             f"Service Bus needs the module {error.name}: pip install 'queue-runtime[azure]'"
         ) from error
 
-    provider = await ServiceBus.open(url, options)
+    provider = await ServiceBusProvider.open(url, options)
     if options.state is not None:
-        # Service Bus needs none; ignoring it lets a program written for SQS run unchanged.
+        # Service Bus needs no state store. Accepting one lets a program for SQS run unchanged.
         await options.state.close()
     return provider

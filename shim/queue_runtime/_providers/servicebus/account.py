@@ -1,4 +1,4 @@
-"""Where a namespace is, and how to prove who is calling."""
+"""A namespace's address, TLS settings and credential."""
 
 import asyncio
 import inspect
@@ -25,12 +25,12 @@ from queue_runtime.errors import (
 )
 
 _FRESH_TOKEN_SECONDS = 600
-_REMEMBERED_SECONDS = 60
-"""A token can run out before the time that its credential states."""
+_TOKEN_CACHE_SECONDS = 60
+"""A token is cached only this long, because it can expire earlier than its credential says."""
 
 
-class _Signature(ServiceBusSharedKeyCredential):
-    """A ready-made signature. The administration client takes one only from this class."""
+class _SignatureCredential(ServiceBusSharedKeyCredential):
+    """A given shared access signature. The administration client accepts only this base class."""
 
     def __init__(self, signature: str) -> None:
         super().__init__("", "")
@@ -45,8 +45,8 @@ class _Signature(ServiceBusSharedKeyCredential):
         return self._token
 
 
-class _Entra:
-    """Any token credential, blocking or not. Each connection asks, so tokens are remembered."""
+class _EntraCredential:
+    """Caches the tokens of a sync or async token credential, as each connection needs one."""
 
     def __init__(self, credential: Any) -> None:
         if not callable(getattr(credential, "get_token", None)):
@@ -55,39 +55,39 @@ class _Entra:
             )
         self._credential = credential
         self._tokens: dict[tuple[str, ...], AccessToken] = {}
-        self._ask_again_at = 0.0
-        self._asking = asyncio.Lock()
+        self._refetch_at = 0.0
+        self._fetching = asyncio.Lock()
 
     async def get_token(self, *scopes: str, **options: Any) -> AccessToken:
-        async with self._asking:
+        async with self._fetching:
             token = self._tokens.get(scopes)
             is_fresh = token is not None and token.expires_on > time.time() + _FRESH_TOKEN_SECONDS
-            if not is_fresh or time.monotonic() > self._ask_again_at:
-                self._ask_again_at = time.monotonic() + _REMEMBERED_SECONDS
+            if not is_fresh or time.monotonic() > self._refetch_at:
+                self._refetch_at = time.monotonic() + _TOKEN_CACHE_SECONDS
                 try:
-                    self._tokens[scopes] = await self._ask(scopes)
+                    self._tokens[scopes] = await self._fetch(scopes)
                 except TransientError:
                     if not is_fresh:
                         raise
             return self._tokens[scopes]
 
-    async def _ask(self, scopes: tuple[str, ...]) -> AccessToken:
-        ask = self._credential.get_token
+    async def _fetch(self, scopes: tuple[str, ...]) -> AccessToken:
+        get_token = self._credential.get_token
         try:
-            blocks = not inspect.iscoroutinefunction(ask)
-            answer = await asyncio.to_thread(ask, *scopes) if blocks else ask(*scopes)
+            blocks = not inspect.iscoroutinefunction(get_token)
+            answer = await asyncio.to_thread(get_token, *scopes) if blocks else get_token(*scopes)
             token: AccessToken = await answer if inspect.isawaitable(answer) else answer
         except (OSError, ServiceRequestError, ServiceResponseError) as error:
             raise ConnectionFailed(f"cannot reach Microsoft Entra: {error}") from error
         except Exception as error:
-            # A credential that has worked is not misconfigured, and may work again.
+            # A credential that has worked before may recover, so its failure is transient.
             kind = CredentialsExpired if self._tokens else Unauthorized
             raise kind(f"the credential gave no token: {error}") from error
         return token
 
 
 class Account:
-    """`plain` is the emulator's mode, which has no TLS."""
+    """A parsed URL or connection string. With `is_emulator`, AMQP runs without TLS."""
 
     def __init__(self, url: str, options: ProviderOptions) -> None:
         self.options = options
@@ -95,7 +95,7 @@ class Account:
         is_url = url.lower().startswith("servicebus://")
         settings = _url_settings(url) if is_url else _connection_string_settings(url)
         self.host, self.port = _address(settings.get("endpoint", ""))
-        self.plain = settings.get("usedevelopmentemulator", "").lower() == "true"
+        self.is_emulator = settings.get("usedevelopmentemulator", "").lower() == "true"
         self.only_queue = settings.get("entitypath")
         self.credential = self._credential(settings)
 
@@ -105,7 +105,7 @@ class Account:
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        """One for every connection: loading the trusted certificates is slow."""
+        """All connections share this context, because loading the trusted certificates is slow."""
         options = self.options
         if options.tls is not None:
             return options.tls
@@ -115,7 +115,7 @@ class Account:
             context.verify_mode = ssl.CERT_NONE
         elif options.ca_file:
             context.load_verify_locations(options.ca_file)
-        elif not self.plain:
+        elif not self.is_emulator:
             import certifi
 
             context.load_default_certs()
@@ -124,12 +124,12 @@ class Account:
 
     def client(self) -> ServiceBusClient:
         # With TLS, the SDK takes a port only as a custom endpoint.
-        custom = None if self.plain or self.port is None else f"sb://{self.authority}"
+        custom = None if self.is_emulator or self.port is None else f"sb://{self.authority}"
         return ServiceBusClient(
             self.authority,
             self.credential,
             retry_total=0,
-            use_tls=not self.plain,
+            use_tls=not self.is_emulator,
             ssl_context=self.tls,
             transport_type=TransportType.Amqp,
             custom_endpoint_address=custom,
@@ -153,18 +153,18 @@ class Account:
         if name and key:
             return ServiceBusSharedKeyCredential(name, key)
         if signature:
-            return _Signature(signature)
+            return _SignatureCredential(signature)
         if self.options.credential is not None:
-            return _Entra(self.options.credential)
-        if self.plain:
+            return _EntraCredential(self.options.credential)
+        if self.is_emulator:
             raise InvalidArgument(
                 "with UseDevelopmentEmulator, give SharedAccessKeyName and SharedAccessKey"
             )
-        self._own_credential = _ambient_credential(settings.get("client_id"))
-        return _Entra(self._own_credential)
+        self._own_credential = _default_credential(settings.get("client_id"))
+        return _EntraCredential(self._own_credential)
 
 
-def _ambient_credential(client_id: str | None) -> Any:
+def _default_credential(client_id: str | None) -> Any:
     try:
         from azure.identity import aio
     except ModuleNotFoundError as error:

@@ -1,7 +1,7 @@
 """AMQP messages, section by section, on the SDK's encoder and decoder.
 
 The SDK's own message classes turn text into bytes and times into numbers, and cannot send 64-bit
-integers. Here the types stay, and a copy keeps the bytes that came.
+integers. This module preserves types, and a copy of a message keeps the bytes that were received.
 """
 
 import struct
@@ -30,7 +30,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 _FIRST_MS, _LAST_MS = -62_135_596_800_000, 253_402_300_799_999
 _DECODERS: Any = _DECODE_BY_CONSTRUCTOR
 
-DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, struct.error, RecursionError)
+DECODE_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, struct.error, RecursionError)
 """What decoding raises for bytes that it cannot read."""
 
 
@@ -60,7 +60,7 @@ def time_of(milliseconds: int) -> datetime:
 
 @dataclass(slots=True)
 class Sections:
-    """`properties` and `body` stay encoded."""
+    """The sections of an AMQP message. The values of `properties`, and `body`, stay encoded."""
 
     fields: Properties = field(default_factory=Properties)
     properties: dict[str, bytes] = field(default_factory=dict)
@@ -101,7 +101,7 @@ def _next(buffer: memoryview) -> tuple[memoryview, Any]:
 
 
 def _split(buffer: memoryview) -> tuple[memoryview, memoryview]:
-    """The first value and what follows. A constructor tells the size, so none is decoded."""
+    """Split off the first encoded value. Its constructor gives the size, so it is not decoded."""
     code = buffer[0]
     if code == 0:
         end = len(buffer) - len(_split(_split(buffer[1:])[1])[1])
@@ -114,19 +114,19 @@ def _split(buffer: memoryview) -> tuple[memoryview, memoryview]:
 
 
 def _pairs(encoded: memoryview) -> Iterable[tuple[bytes, memoryview]]:
-    rest = encoded[3 if encoded[0] == _SHORT_MAP else 9 :]
-    while rest:
-        rest, key = _next(rest)
-        value, rest = _split(rest)
+    remaining = encoded[3 if encoded[0] == _SHORT_MAP else 9 :]
+    while remaining:
+        remaining, key = _next(remaining)
+        value, remaining = _split(remaining)
         yield key, value
 
 
 def decoded(payload: bytes) -> Sections:
-    sections, rest = Sections(), memoryview(payload)
-    while rest:
-        start = len(payload) - len(rest)
-        rest, code = _next(rest[1:])
-        value, rest = _split(rest)
+    sections, remaining = Sections(), memoryview(payload)
+    while remaining:
+        start = len(payload) - len(remaining)
+        remaining, code = _next(remaining[1:])
+        value, remaining = _split(remaining)
         if code == _HEADER:
             header = Header(*_next(value)[1])
             sections.ttl_ms, sections.failed_deliveries = header.ttl, header.delivery_count or 0
@@ -137,16 +137,16 @@ def decoded(payload: bytes) -> Sections:
         elif code == _PROPERTIES:
             sections.properties = {label(k) or "": bytes(v) for k, v in _pairs(value)}
         elif code in (_DATA, _SEQUENCE, _VALUE):
-            sections.body += payload[start : len(payload) - len(rest)]
+            sections.body += payload[start : len(payload) - len(remaining)]
     return sections
 
 
 def decoded_value(encoded: bytes) -> PropertyValue:
-    """A value of a type that we lack becomes text if it is a number, and else stays encoded."""
+    """Decode a property. A number of an unsupported type becomes text; other types stay encoded."""
     code = encoded[0]
     try:
         value = _next(memoryview(encoded))[1]
-    except DAMAGE:
+    except DECODE_ERRORS:
         return encoded
     if code in _TEXT_CODES:
         return label(value)
@@ -170,9 +170,9 @@ def label(value: object) -> str | None:
 
 def body_of(sections: bytes) -> bytes:
     """The content of data, text and binary sections. Any other kind stays AMQP-encoded."""
-    parts, rest = [], memoryview(sections)
-    while rest:
-        value, rest = _split(_split(rest[1:])[1])
+    parts, remaining = [], memoryview(sections)
+    while remaining:
+        value, remaining = _split(_split(remaining[1:])[1])
         if value[0] in _BINARY_CODES or value[0] in _TEXT_CODES:
             parts.append(value[5 if value[0] & 0x10 else 2 :])
         elif value[0] != _NULL:
@@ -181,7 +181,7 @@ def body_of(sections: bytes) -> bytes:
 
 
 def batch_head(first: Sections) -> bytes:
-    """A partitioned queue routes a batch by these, so they repeat the first message's."""
+    """A partitioned queue routes a batch by its ids and partition key, so copy the first's."""
     fields = Properties(message_id=first.fields.message_id, group_id=first.fields.group_id)
     return Sections(fields, annotations=partition_key(first.annotations)).encoded()
 

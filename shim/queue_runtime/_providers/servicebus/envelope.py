@@ -1,4 +1,4 @@
-"""A message in Service Bus's terms, with an envelope for the little that it cannot hold.
+"""Converts messages to and from Service Bus's form. An envelope carries what that cannot hold.
 
 The envelope is a JSON object in the application property `queue-runtime`, and an ordinary message
 has none. Readers ignore fields they do not know; a change that an old reader would misread must
@@ -47,21 +47,21 @@ class Envelope(msgspec.Struct, omit_defaults=True):
 
     v: int
     id: str | None = None
-    """The message's id, where a copy needed a fresh one on the wire."""
+    """The original id, if a copy was given a new one to get past duplicate detection."""
     labels: dict[str, str] = {}
     properties: dict[str, Any] = {}
     enqueued_at: int | None = None
     scheduled_for: int | None = None
-    """With `enqueued_at`: as the first message had them."""
+    """In a copy, this and `enqueued_at` are the times of the original message."""
     ttl_ms: _Ttl | None = None
-    """The whole time to live, where the header has what was left of it; 0 for none."""
+    """The original time to live, or 0 for none, if the header holds only the time remaining."""
     deliveries: _Count = 0
     """Deliveries used before this copy was made."""
     max_deliveries: _Count | None = None
     """The service counts only this copy's deliveries, so receivers enforce the queue's limit."""
     deferred: bool = False
     reason: str | None = None
-    """With this or `deferred`, the first receiver puts the message where it belongs."""
+    """If set, the first receiver dead-letters the message. `deferred` likewise has it deferred."""
     description: str | None = None
 
 
@@ -69,7 +69,7 @@ class _Versioned(msgspec.Struct):
     v: int
 
 
-_NOTHING_TO_SAY = Envelope(VERSION)
+_EMPTY_ENVELOPE = Envelope(VERSION)
 
 
 def wire_id(*parts: object) -> str:
@@ -77,7 +77,7 @@ def wire_id(*parts: object) -> str:
 
 
 def pack(message: Message, now_ms: int) -> Sections:
-    return _sealed(*_packed(message, now_ms))
+    return _with_envelope(*_packed(message, now_ms))
 
 
 def pack_relayed(
@@ -88,7 +88,7 @@ def pack_relayed(
         message.delay = message.scheduled_for = None
     sections, envelope = _packed(message, now_ms)
     if fresh_id:
-        _rename(sections, envelope, wire_id("relay", relay.key))
+        _replace_id(sections, envelope, wire_id("relay", relay.key))
     envelope.deliveries, envelope.deferred = relay.deliveries_used, relay.deferred
     envelope.max_deliveries = max_deliveries if relay.deliveries_used else None
     envelope.reason, envelope.description = relay.dead_letter_reason, relay.dead_letter_description
@@ -101,7 +101,7 @@ def pack_relayed(
         start = max(envelope.enqueued_at or now_ms, envelope.scheduled_for or 0)
         left = start + envelope.ttl_ms - now_ms
         _set_ttl(sections, None if envelope.reason is not None else max(1, left), now_ms)
-    return _sealed(sections, envelope)
+    return _with_envelope(sections, envelope)
 
 
 def _packed(message: Message, now_ms: int) -> tuple[Sections, Envelope]:
@@ -133,24 +133,24 @@ def _packed(message: Message, now_ms: int) -> tuple[Sections, Envelope]:
 
 
 def _set_ttl(sections: Sections, ttl_ms: int | None, now_ms: int) -> None:
-    """The header holds 49.7 days. A longer time is the gap between these two fields."""
+    """The header holds at most 49.7 days, so the creation and expiry times carry the full TTL."""
     sections.ttl_ms = ttl_ms and min(ttl_ms, _LONGEST_HEADER_TTL_MS)
     start, end = (now_ms, now_ms + ttl_ms) if ttl_ms else (None, None)
     sections.fields = sections.fields._replace(creation_time=start, absolute_expiry_time=end)
 
 
-def _rename(sections: Sections, envelope: Envelope, fresh_id: str) -> None:
+def _replace_id(sections: Sections, envelope: Envelope, fresh_id: str) -> None:
     envelope.id = envelope.id or sections.fields.message_id  # type: ignore[assignment]
     sections.fields = sections.fields._replace(message_id=fresh_id)
 
 
-def _sealed(sections: Sections, envelope: Envelope) -> Sections:
-    if envelope != _NOTHING_TO_SAY:
+def _with_envelope(sections: Sections, envelope: Envelope) -> Sections:
+    if envelope != _EMPTY_ENVELOPE:
         sections.properties[PROPERTY] = codec.encoded_value(msgspec.json.encode(envelope).decode())
     return sections
 
 
-def _opened(encoded: bytes) -> Envelope:
+def _parse_envelope(encoded: bytes) -> Envelope:
     text = codec.decoded_value(encoded)
     if not isinstance(text, str):
         raise InvalidArgument("it is not text")
@@ -161,24 +161,24 @@ def _opened(encoded: bytes) -> Envelope:
     return envelope
 
 
-class Stored:
+class StoredMessage:
     """A message as the service holds it."""
 
-    __slots__ = ("damage", "envelope", "sections")
+    __slots__ = ("decode_error", "envelope", "sections")
 
     def __init__(self, payload: bytes) -> None:
-        self.envelope = _NOTHING_TO_SAY
-        self.damage: str | None = None
+        self.envelope = _EMPTY_ENVELOPE
+        self.decode_error: str | None = None
         try:
             self.sections = codec.decoded(payload)
-        except codec.DAMAGE as error:
+        except codec.DECODE_ERRORS as error:
             self.sections = Sections(body=codec.data_section(payload))
-            self.damage = f"the AMQP message cannot be read: {error!r}"
+            self.decode_error = f"the AMQP message cannot be read: {error!r}"
         if (encoded := self.sections.properties.get(PROPERTY)) is not None:
             try:
-                self.envelope = _opened(encoded)
+                self.envelope = _parse_envelope(encoded)
             except (InvalidArgument, msgspec.DecodeError, RecursionError) as error:
-                self.damage = f"the {PROPERTY} property cannot be read: {error}"
+                self.decode_error = f"the {PROPERTY} property cannot be read: {error}"
 
     @property
     def sequence_number(self) -> int:
@@ -245,14 +245,14 @@ class Stored:
         properties = {
             name: codec.decoded_value(value)
             for name, value in sections.properties.items()
-            if name != PROPERTY or self.damage
+            if name != PROPERTY or self.decode_error
         }
         reason = codec.label(properties.pop(codec.REASON, None)) if dead else None
         description = codec.label(properties.pop(codec.DESCRIPTION, None)) if dead else None
         if envelope.properties:
             properties |= typed.from_json(envelope.properties)
-        # The service counts failed deliveries; ours include the one in hand.
-        count = self._count_at_death(reason) if dead else self.deliveries_used + bool(receipt)
+        # The service counts only failed deliveries. Our count includes the current one.
+        count = self._dead_letter_count(reason) if dead else self.deliveries_used + bool(receipt)
         ttl_ms, first = self._whole_ttl_ms, envelope.enqueued_at
         labels: dict[str, Any] = {
             name: envelope.labels.get(name, codec.label(getattr(sections.fields, field)))
@@ -276,8 +276,8 @@ class Stored:
             state=self.state if receipt is None else "locked",
         )
 
-    def _count_at_death(self, reason: str | None) -> int:
-        """The delivery on which this library only put a message in its place does not count."""
+    def _dead_letter_count(self, reason: str | None) -> int:
+        """Count a dead letter's deliveries, except one that served only to dead-letter it."""
         envelope = self.envelope
         if envelope.reason is not None:
             return envelope.deliveries
@@ -286,15 +286,15 @@ class Stored:
         return self.deliveries_used + (reason not in (OUT_OF_DELIVERIES, _EXPIRED))
 
     def redriven(self, fresh_id: str | None, now_ms: int) -> Sections:
-        """A copy that starts afresh."""
+        """Return a copy with no dead-letter reason, no deliveries and its whole time to live."""
         sections, envelope = self._copy(fresh_id)
         for name in (codec.REASON, codec.DESCRIPTION):
             sections.properties.pop(name, None)
         _set_ttl(sections, self._whole_ttl_ms, now_ms)
-        return sections if self.damage else _sealed(sections, envelope)
+        return sections if self.decode_error else _with_envelope(sections, envelope)
 
     def delayed(self, fresh_id: str | None, due_ms: int, max_deliveries: int | None) -> Sections:
-        """A copy for later that has used up this delivery, and expires when the original would."""
+        """Return a scheduled copy that counts this delivery and expires with the original."""
         sections, envelope = self._copy(fresh_id)
         accepted_ms = codec.milliseconds_of(self.accepted_at)
         envelope.enqueued_at = self.envelope.enqueued_at or accepted_ms
@@ -307,7 +307,7 @@ class Stored:
             due_ms = min(due_ms, accepted_ms + ttl_ms)
             _set_ttl(sections, max(1, accepted_ms + ttl_ms - due_ms), due_ms)
         sections.annotations[SCHEDULED_FOR] = codec.timestamp(due_ms)
-        return _sealed(sections, envelope)
+        return _with_envelope(sections, envelope)
 
     def _copy(self, fresh_id: str | None) -> tuple[Sections, Envelope]:
         old, kept = self.sections, self.envelope
@@ -317,11 +317,13 @@ class Stored:
         sections = replace(
             old,
             fields=Fields(**texts, content_encoding=old.fields.content_encoding),
-            properties={k: v for k, v in old.properties.items() if k != PROPERTY or self.damage},
+            properties={
+                k: v for k, v in old.properties.items() if k != PROPERTY or self.decode_error
+            },
             annotations=codec.partition_key(old.annotations),
             ttl_ms=None,
         )
         envelope = Envelope(VERSION, kept.id, kept.labels, kept.properties)
         if fresh_id is not None:
-            _rename(sections, envelope, fresh_id)
+            _replace_id(sections, envelope, fresh_id)
         return sections, envelope

@@ -1,4 +1,4 @@
-"""The Azure SDK's errors, and the service's conditions, as ours."""
+"""Translates the Azure SDK's errors and the service's error conditions to this library's."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from queue_runtime.errors import QueueError
 
 
 class TimedOut(errors.OutcomeUnknown):
-    """The service itself gave up. For a receiver of the next session, that means there is none."""
+    """The service timed out. When accepting the next session, this means that none is free."""
 
 
 _CONDITIONS: Mapping[type[QueueError], str] = {
@@ -56,13 +56,13 @@ def text_of(value: object) -> str:
 
 
 def refusal(path: str, condition: object, description: object, status: object = None) -> QueueError:
-    """The error for an answer from the service."""
+    """Return the error for a condition or status that the service replied with."""
     cause = AMQPException(text_of(condition).encode(), description=text_of(description))
     return _caused(_kind_of(condition, status), path, text_of(description or condition), cause)
 
 
 def translated(error: BaseException, path: str) -> QueueError:
-    """A new error each time, so that several callers can each raise their own."""
+    """Return a new error on every call, so that several callers can each raise their own."""
     if isinstance(error, QueueError):
         again = type(error)(*error.args)
         again.__cause__ = error.__cause__
@@ -72,12 +72,12 @@ def translated(error: BaseException, path: str) -> QueueError:
 
 
 def in_doubt(error: QueueError) -> QueueError:
-    """For a request that had left when `error` struck."""
+    """If the connection failed after a request was sent, the request's outcome is unknown."""
     return _unknown(error) if type(error) is errors.ConnectionFailed else error
 
 
 def unanswered(failure: BaseException, path: str) -> QueueError:
-    """For a request whose link ended. If that was for being busy, it may still have worked."""
+    """Translate a link's end during a request. Even if throttled, the request may have worked."""
     error = translated(failure, path)
     return _unknown(error) if isinstance(error, errors.Throttled) else in_doubt(error)
 
@@ -123,7 +123,7 @@ def _kind_of_response(error: HttpResponseError) -> type[QueueError]:
 
 
 def _caused(kind: type[QueueError], path: str, detail: str, cause: BaseException) -> QueueError:
-    # Only the text tells an expired token from a wrong one.
+    # Only the text distinguishes an expired token from an invalid one.
     if kind is errors.Unauthorized and "expired" in detail.lower():
         kind = errors.CredentialsExpired
     error = kind(f"Service Bus queue {path!r}: {detail}" if path else f"Service Bus: {detail}")

@@ -19,11 +19,11 @@ ENVELOPE_BYTES = 512
 """Kept free in each message, so that a later copy of it still fits."""
 
 FORGET_SECONDS = LONGEST_LOCK_SECONDS + 60
-"""After this long unused, a lock has certainly ended and a connection is closed."""
+"""A lock unused for this long has expired. A connection unused for this long is closed."""
 
 CACHED_LINKS = 200
-HELD_BACK = 1_000
-"""Sessions, and messages, whose lock one client keeps for `abandon(delay=)`."""
+MAX_DELAY_LOCKS = 1_000
+"""The most sessions, and the most messages, that one client keeps locked for a delay."""
 
-PASSED_OVER = 5_000
-"""Messages kept locked in order to reach those behind them."""
+MAX_SKIPPED_MESSAGES = 5_000
+"""The most messages that are kept locked in order to reach those behind them."""

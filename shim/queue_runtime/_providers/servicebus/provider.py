@@ -21,14 +21,14 @@ from queue_runtime._providers.protocol import (
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.servicebus import envelope, sending
 from queue_runtime._providers.servicebus.account import Account
-from queue_runtime._providers.servicebus.catalog import Catalog
-from queue_runtime._providers.servicebus.delays import Delays
-from queue_runtime._providers.servicebus.inbox import Delivery, Inbox
-from queue_runtime._providers.servicebus.links import Links
-from queue_runtime._providers.servicebus.purge import Purge
-from queue_runtime._providers.servicebus.redrive import Redrive
-from queue_runtime._providers.servicebus.relaying import Relayer
-from queue_runtime._providers.servicebus.sessions import SessionInbox, Sessions
+from queue_runtime._providers.servicebus.delays import DelayedAbandons
+from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.purge import ServiceBusPurge
+from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
+from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
+from queue_runtime._providers.servicebus.redrive import ServiceBusRedrive
+from queue_runtime._providers.servicebus.relaying import RelaySender
+from queue_runtime._providers.servicebus.sessions import LockedSession, LockedSessions
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
@@ -38,26 +38,26 @@ from queue_runtime.errors import (
 )
 
 
-class ServiceBus(Provider):
+class ServiceBusProvider(Provider):
     def __init__(self, account: Account) -> None:
         self._account = account
         self._clock = ServiceClock(account.options.clock)
-        self._links = Links(account)
-        self._catalog = Catalog(account, self._clock)
-        self._sessions = Sessions(self._links, self._clock)
-        parts = self._links, self._catalog, self._sessions, self._clock
-        self._delays = Delays(*parts)
-        self._relayer = Relayer(*parts)
-        self._inboxes: dict[tuple[str, bool], Inbox] = {}
+        self._links = LinkPool(account)
+        self._admin = QueueAdmin(account, self._clock)
+        self._sessions = LockedSessions(self._links, self._clock)
+        parts = self._links, self._admin, self._sessions, self._clock
+        self._delays = DelayedAbandons(*parts)
+        self._relay_sender = RelaySender(*parts)
+        self._receivers: dict[tuple[str, bool], EntityReceiver] = {}
         self._unanswered_cancel: dict[str, int] = {}
 
     @classmethod
     async def open(cls, url: str, options: ProviderOptions) -> Self:
         provider = cls(Account(url, options))
         try:
-            # Sending and receiving need neither this right nor this port.
+            # A client that cannot reach or use the administration API can still send and receive.
             with suppress(QueueError):
-                await provider._catalog.learn_tier(options.connect_timeout)
+                await provider._admin.learn_tier(options.connect_timeout)
         except BaseException:
             await provider.close()
             raise
@@ -65,34 +65,34 @@ class ServiceBus(Provider):
 
     @property
     def capabilities(self) -> Capabilities:
-        return self._catalog.tier
+        return self._admin.tier
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         self._links.path(definition.name)
-        await self._catalog.create(definition)
+        await self._admin.create(definition)
 
     async def update_queue(self, definition: QueueDefinition) -> None:
         self._links.path(definition.name)
-        await self._catalog.update(definition)
+        await self._admin.update(definition)
         self._links.forget(definition.name, senders_only=True)
 
     async def delete_queue(self, queue: str) -> None:
-        await self._catalog.delete(self._links.path(queue))
+        await self._admin.delete(self._links.path(queue))
         for dead in (False, True):
             await self._delays.end(self._links.path(queue, dead_letters=dead))
-            self._inboxes.pop((queue.lower(), dead), None)
+            self._receivers.pop((queue.lower(), dead), None)
         self._links.forget(queue)
 
     async def get_queue(self, queue: str) -> QueueDefinition:
-        return await self._catalog.get(self._links.path(queue))
+        return await self._admin.get(self._links.path(queue))
 
     async def list_queues(self) -> list[QueueDefinition]:
         if only := self._account.only_queue:
             return [await self.get_queue(only)]
-        return await self._catalog.definitions()
+        return await self._admin.definitions()
 
     async def stats(self, queue: str) -> QueueStats:
-        return await self._catalog.stats(self._links.path(queue))
+        return await self._admin.stats(self._links.path(queue))
 
     async def send(
         self,
@@ -102,13 +102,13 @@ class ServiceBus(Provider):
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         if relays is not None:
-            return await self._relayer.send(queue, messages, relays, request)
+            return await self._relay_sender.send(queue, messages, relays, request)
         path = self._links.path(queue)
         link = await self._links.sender(path)
-        sending.check(messages, await self._catalog.known(queue))
+        sending.check(messages, await self._admin.cached(queue))
         now_ms = round(self._clock.now() * 1000)
-        parcel = sending.whole([envelope.pack(message, now_ms) for message in messages], link)
-        numbers = await parcel.send(self._links, path)
+        batch = sending.single_batch([envelope.pack(message, now_ms) for message in messages], link)
+        numbers = await batch.send(self._links, path)
         return [SendResult(m.message_id or "", n) for m, n in zip(messages, numbers, strict=True)]
 
     async def cancel_scheduled(
@@ -123,15 +123,17 @@ class ServiceBus(Provider):
             self._unanswered_cancel[request.slot] = request.number
             raise
 
-    def _inbox(self, source: Source) -> Inbox:
+    def _receiver(self, source: Source) -> EntityReceiver:
         if source.session is not None:
             return self._session(source)
         key = source.queue.lower(), source.dead_letters
-        if (inbox := self._inboxes.get(key)) is None:
-            inbox = self._inboxes[key] = Inbox(self._links, source.queue, dead=source.dead_letters)
-        return inbox
+        if (receiver := self._receivers.get(key)) is None:
+            receiver = self._receivers[key] = EntityReceiver(
+                self._links, source.queue, dead=source.dead_letters
+            )
+        return receiver
 
-    def _session(self, source: Source) -> SessionInbox:
+    def _session(self, source: Source) -> LockedSession:
         if source.session is None:
             raise InvalidArgument("this call needs a session")
         return self._sessions.find(source.queue, source.session)
@@ -139,12 +141,14 @@ class ServiceBus(Provider):
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request
     ) -> list[ReceivedMessage]:
-        inbox = self._inbox(source)
-        return self._locked(inbox, await inbox.receive(max_messages, wait, self._catalog))
+        receiver = self._receiver(source)
+        return self._locked(receiver, await receiver.receive(max_messages, wait, self._admin))
 
-    def _locked(self, inbox: Inbox, deliveries: Sequence[Delivery]) -> list[ReceivedMessage]:
-        """Callers compare `locked_until` with their own clock."""
-        messages = list(map(inbox.message, deliveries))
+    def _locked(
+        self, receiver: EntityReceiver, deliveries: Sequence[Delivery]
+    ) -> list[ReceivedMessage]:
+        """Convert `locked_until` to local time, since callers compare it with their own clock."""
+        messages = list(map(receiver.message, deliveries))
         for message in messages:
             if message.locked_until is not None:
                 message.locked_until = self._clock.to_local(message.locked_until)
@@ -153,15 +157,15 @@ class ServiceBus(Provider):
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
     ) -> list[ReceivedMessage]:
-        inbox = self._inbox(source)
-        return self._locked(inbox, await inbox.take_deferred(sequence_numbers))
+        receiver = self._receiver(source)
+        return self._locked(receiver, await receiver.take_deferred(sequence_numbers))
 
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
-        inbox = self._inbox(source)
-        found = await inbox.peek(from_sequence_number, max_messages)
-        return [stored.message(dead=inbox.dead) for stored in found]
+        receiver = self._receiver(source)
+        found = await receiver.peek(from_sequence_number, max_messages)
+        return [stored.message(dead=receiver.dead) for stored in found]
 
     async def settle(
         self,
@@ -170,21 +174,21 @@ class ServiceBus(Provider):
         settlement: Settlement,
         request: Request,
     ) -> None:
-        inbox = self._inbox(source)
-        deliveries = [inbox.find(message, request) for message in messages]
+        receiver = self._receiver(source)
+        deliveries = [receiver.find(message, request) for message in messages]
         if len(set(deliveries)) < len(deliveries):
             raise LockLost("a message is in the batch twice, and a lock settles once")
-        if settlement.action is Action.DEAD_LETTER and inbox.dead:
+        if settlement.action is Action.DEAD_LETTER and receiver.dead:
             raise InvalidArgument("the message is already a dead letter")
         if settlement.action is Action.ABANDON and settlement.delay:
             for delivery in deliveries:
-                await self._delays.abandon(inbox, delivery, settlement.delay)
+                await self._delays.abandon(receiver, delivery, settlement.delay)
         else:
-            await inbox.settle(deliveries, settlement, request)
+            await receiver.settle(deliveries, settlement, request)
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
-        inbox = self._inbox(source)
-        return self._clock.to_local(await inbox.renew([inbox.find(message)]))
+        receiver = self._receiver(source)
+        return self._clock.to_local(await receiver.renew([receiver.find(message)]))
 
     async def accept_session(
         self, queue: str, session_id: str | None, wait: float, request: Request
@@ -209,7 +213,7 @@ class ServiceBus(Provider):
         session = self._session(source)
         # The service may answer an oversize request by ending the link, and with it the session.
         limit = self.capabilities.limits["max_message_bytes"]
-        if state and len(state) > limit and self._catalog.knows_tier:
+        if state and len(state) > limit and self._admin.knows_tier:
             raise MessageTooLarge(f"the state has {len(state):,} bytes; the limit is {limit:,}")
         await session.set_state(state)
 
@@ -217,19 +221,21 @@ class ServiceBus(Provider):
         return await self._sessions.ids(queue, after, limit)
 
     async def purge(self, source: Source) -> int | None:
-        inbox = self._inbox(source)
-        await self._delays.end(inbox.path)
-        return await Purge(self._links, self._sessions, inbox, self._clock).run()
+        receiver = self._receiver(source)
+        await self._delays.end(receiver.path)
+        return await ServiceBusPurge(self._links, self._sessions, receiver, self._clock).run()
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
-        fresh_ids = await self._catalog.may_detect_duplicates(self._links.path(queue))
-        return await Redrive(self._links, queue, self._clock, fresh_ids=fresh_ids).run(message_ids)
+        fresh_ids = await self._admin.may_detect_duplicates(self._links.path(queue))
+        return await ServiceBusRedrive(self._links, queue, self._clock, fresh_ids=fresh_ids).run(
+            message_ids
+        )
 
     async def ping(self) -> None:
         await self._links.ping()
 
     async def close(self) -> None:
         async with AsyncExitStack() as stack:
-            for close in (self._account.close, self._catalog.close, self._links.close):
+            for close in (self._account.close, self._admin.close, self._links.close):
                 stack.push_async_callback(close)
             await self._delays.end()

@@ -2,7 +2,7 @@
 
 Its credit is exactly what the waiting callers have asked for. When one stops waiting, the link is
 drained before that caller returns, so no message is ever locked to a receiver that is not there.
-Azure can be slow to answer a drain, so messages in hand wait only a short while for that.
+Azure can be slow to answer a drain, so a caller that already has messages waits only briefly.
 """
 
 import asyncio
@@ -19,11 +19,11 @@ from azure.servicebus._pyamqp.performatives import DispositionFrame, FlowFrame
 
 from queue_runtime._providers.protocol import Action, Settlement
 from queue_runtime._providers.servicebus import codec
+from queue_runtime._providers.servicebus.entity_connection import EntityConnection, Frame
 from queue_runtime._providers.servicebus.failures import translated
-from queue_runtime._providers.servicebus.wire import Frame, Wire
 from queue_runtime.errors import QueueError
 
-_COUNTS = 2**32
+_COUNT_MODULUS = 2**32
 _GRACE_SECONDS = 2
 
 
@@ -34,30 +34,30 @@ class Transfer(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Ask:
+class _PendingReceive:
     count: int
     answered: asyncio.Future[None]
-    got: list[Transfer] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
     is_due: bool = False
     is_drained: bool = False
-    """Whether the drain in progress speaks for this caller."""
+    """Whether this caller's wait had ended when the current drain began, so the drain ends it."""
 
 
-class ReceiverLink(Wire):
+class ReceiverLink(EntityConnection):
     keeps_order = False
     session_wait: float | None = None
-    """For the next free session: how long the service is to wait for one."""
+    """How long the service should wait for a free session, if no session id was given."""
 
     async def _attach(self) -> None:
-        self._asks: list[_Ask] = []
+        self._pending: list[_PendingReceive] = []
         self._unwanted: list[Transfer] = []
         self._parts: list[Frame] = []
         self._drain_timer: asyncio.TimerHandle | None = None
-        self._heard_at = 0.0
-        self._is_behind = False
-        """Whether a session's holder has gone on without the rest of what the drain brings."""
-        self._returning: set[int] = set()
-        self._is_due_to_regulate = False
+        self._last_activity_at = 0.0
+        self._returned_mid_drain = False
+        """Whether a session's receive returned mid-drain, so later transfers must be released."""
+        self._releasing: set[int] = set()
+        self._is_adjustment_scheduled = False
 
         def prepare(link: Any) -> None:
             link._incoming_transfer = self._on_transfer
@@ -65,7 +65,7 @@ class ReceiverLink(Wire):
 
         wait = 0.0
         if self.session_wait is not None:
-            wait = max(self.session_wait, self.glance)
+            wait = max(self.session_wait, self.min_wait)
             self._handler._link_properties[b"com.microsoft:timeout"] = codec.uint(wait * 1000 + 1)
         await self._attach_link(prepare, wait)
 
@@ -78,36 +78,36 @@ class ReceiverLink(Wire):
     async def take(self, count: int, wait: float) -> list[Transfer]:
         self._check_usable()
         with self._in_use():
-            ask = _Ask(count, self._loop.create_future())
-            self._asks.append(ask)
-            timer = self._loop.call_later(max(wait, self.glance), self._stop_waiting, ask)
-            self._regulate_soon()
+            receive = _PendingReceive(count, self._loop.create_future())
+            self._pending.append(receive)
+            timer = self._loop.call_later(max(wait, self.min_wait), self._stop_waiting, receive)
+            self._adjust_credit_soon()
             try:
-                await ask.answered
+                await receive.answered
             except asyncio.CancelledError:
-                if ask in self._asks:
-                    self._asks.remove(ask)
-                self._unwanted += ask.got
-                self._regulate()
+                if receive in self._pending:
+                    self._pending.remove(receive)
+                self._unwanted += receive.transfers
+                self._adjust_credit()
                 raise
             finally:
                 timer.cancel()
-            if not ask.got:
+            if not receive.transfers:
                 self._check_usable()
-            return ask.got
+            return receive.transfers
 
-    def _stop_waiting(self, ask: _Ask) -> None:
-        ask.is_due = True
-        self._regulate_soon()
+    def _stop_waiting(self, receive: _PendingReceive) -> None:
+        receive.is_due = True
+        self._adjust_credit_soon()
 
-    def _answer(self, ask: _Ask) -> None:
-        self._asks.remove(ask)
-        if not ask.answered.done():
-            ask.answered.set_result(None)
+    def _answer(self, receive: _PendingReceive) -> None:
+        self._pending.remove(receive)
+        if not receive.answered.done():
+            receive.answered.set_result(None)
 
     async def _on_transfer(self, frame: Frame) -> None:
         self._parts.append(frame)
-        self._heard_at = self._loop.time()
+        self._last_activity_at = self._loop.time()
         more, aborted = frame[5], frame[9]
         if more and not aborted:
             return
@@ -117,77 +117,85 @@ class ReceiverLink(Wire):
             return
         payload = b"".join(part[11] for part in parts)
         transfer = Transfer(parts[0][1], UUID(bytes_le=bytes(parts[0][2])), payload)
-        # Behind an unwanted message, a later one would arrive out of order.
-        if self._unwanted or self._is_behind or not self._asks:
+        # Once one message is to be released, later ones must be too, to keep their order.
+        if self._unwanted or self._returned_mid_drain or not self._pending:
             self._unwanted.append(transfer)
             return
-        ask = self._asks[0]
-        ask.got.append(transfer)
-        if len(ask.got) == ask.count:
-            self._answer(ask)
+        receive = self._pending[0]
+        receive.transfers.append(transfer)
+        if len(receive.transfers) == receive.count:
+            self._answer(receive)
 
     async def _on_flow(self, frame: Frame) -> None:
         """A drained sender uses up the rest of its credit by advancing its count."""
         handle, count = frame[4:6]
         if handle is not None and count is not None:
-            advance = (count - self._link.delivery_count) % _COUNTS
+            advance = (count - self._link.delivery_count) % _COUNT_MODULUS
             if advance <= self._link.current_link_credit:
                 self._use_credit(advance)
 
     def _use_credit(self, used: int) -> None:
         link = self._link
-        link.delivery_count = (link.delivery_count + used) % _COUNTS
+        link.delivery_count = (link.delivery_count + used) % _COUNT_MODULUS
         link.current_link_credit = max(0, link.current_link_credit - used)
-        self._regulate_soon()
+        self._adjust_credit_soon()
 
-    def _regulate_soon(self) -> None:
-        """Once, after the frames or the callers that came together."""
-        if not self._is_due_to_regulate:
-            self._is_due_to_regulate = True
-            self._loop.call_soon(self._regulate)
+    def _adjust_credit_soon(self) -> None:
+        """Schedule one adjustment for all the frames and callers of this event loop iteration."""
+        if not self._is_adjustment_scheduled:
+            self._is_adjustment_scheduled = True
+            self._loop.call_soon(self._adjust_credit)
 
-    def _regulate(self) -> None:
+    def _adjust_credit(self) -> None:
         """Bring the credit into line with what the callers want."""
-        self._is_due_to_regulate = False
+        self._is_adjustment_scheduled = False
         credit = self._link.current_link_credit
         if self.failure is not None or (credit and self._drain_timer):
             return
         if not credit:
-            self._wind_up()
-            if self._returning:
+            self._on_credit_used_up()
+            if self._releasing:
                 return
-        wanted = sum(ask.count - len(ask.got) for ask in self._asks)
-        if self._unwanted or credit > wanted or any(a.got or a.is_due for a in self._asks):
-            for ask in self._asks:
-                ask.is_drained = ask.is_due
-            self._heard_at = self._loop.time()
+        wanted = sum(receive.count - len(receive.transfers) for receive in self._pending)
+        if (
+            self._unwanted
+            or credit > wanted
+            or any(each.transfers or each.is_due for each in self._pending)
+        ):
+            for receive in self._pending:
+                receive.is_drained = receive.is_due
+            self._last_activity_at = self._loop.time()
             self._watch_drain()
             self._grant(max(credit, wanted), drain=True)
         elif wanted > credit:
             self._grant(wanted, drain=False)
 
     def _watch_drain(self) -> None:
-        silence = self._loop.time() - self._heard_at
+        silence = self._loop.time() - self._last_activity_at
         if (left := self._options.operation_timeout - silence) <= 0:
             self.fail(TimeoutError())
             return
         pause = min(left, _GRACE_SECONDS - silence % _GRACE_SECONDS)
         self._drain_timer = self._loop.call_later(pause, self._watch_drain)
         if silence >= _GRACE_SECONDS:
-            for ask in [ask for ask in self._asks if ask.got]:
-                self._is_behind = self.keeps_order
-                self._answer(ask)
+            for receive in [receive for receive in self._pending if receive.transfers]:
+                self._returned_mid_drain = self.keeps_order
+                self._answer(receive)
 
-    def _wind_up(self) -> None:
-        """With no credit left, nothing more is on its way."""
-        self._is_behind = False
+    def _on_credit_used_up(self) -> None:
+        """Answer callers and release unwanted messages, now that no more can arrive."""
+        self._returned_mid_drain = False
         if self._drain_timer is not None:
             self._drain_timer.cancel()
             self._drain_timer = None
-        for ask in [a for a in self._asks if a.got or (a.is_drained and not self._unwanted)]:
-            self._answer(ask)
-        for ask in self._asks:
-            ask.is_drained = False
+        for receive in [
+            each
+            for each in self._pending
+            if each.transfers or (each.is_drained and not self._unwanted)
+        ]:
+            self._answer(receive)
+        for receive in self._pending:
+            receive.is_drained = False
         if self._unwanted:
             self.release([transfer.delivery_id for transfer in self._unwanted])
             self._unwanted = []
@@ -206,18 +214,18 @@ class ReceiverLink(Wire):
         if self._link is not None:
             if self._drain_timer is not None:
                 self._drain_timer.cancel()
-            for ask in self._asks.copy():
-                self._answer(ask)
+            for receive in self._pending.copy():
+                self._answer(receive)
 
     async def _finish(self) -> None:
-        """What is on its way to callers that are still waiting goes back unseen."""
-        for ask in self._asks.copy():
-            self._unwanted += ask.got
-            ask.got = []
-            self._answer(ask)
-        self._regulate()
+        """Drain the link, and release the messages that waiting callers have not yet been given."""
+        for receive in self._pending.copy():
+            self._unwanted += receive.transfers
+            receive.transfers = []
+            self._answer(receive)
+        self._adjust_credit()
         await self._until(lambda: not self._link.current_link_credit)
-        self._regulate()
+        self._adjust_credit()
 
     def _check_usable(self) -> None:
         self.check()
@@ -225,28 +233,28 @@ class ReceiverLink(Wire):
             raise translated(ConnectionError("the link was closed"), self.path)
 
     def release(self, delivery_ids: Sequence[int]) -> None:
-        """A release that is lost ends as an expired lock.
+        """Release deliveries. If the release is lost, their locks expire.
 
-        A session gets no more credit until the service confirms it, or has had a while to: a later
-        message could overtake one that is still on its way back.
+        A session gets no more credit until the service confirms the release or a grace period
+        ends. Otherwise a later message could overtake a released one.
         """
         self._dispose(delivery_ids, Released(), settled=not self.keeps_order)
         if self.keeps_order and self.failure is None:
-            self._returning.update(delivery_ids)
+            self._releasing.update(delivery_ids)
             for delivery_id in delivery_ids:
-                returned = partial(self._on_returned, delivery_id)
-                self._expect(delivery_id).add_done_callback(returned)
-                self._loop.call_later(_GRACE_SECONDS, returned)
+                released = partial(self._on_released, delivery_id)
+                self._expect(delivery_id).add_done_callback(released)
+                self._loop.call_later(_GRACE_SECONDS, released)
 
-    def _on_returned(self, delivery_id: int, *_: object) -> None:
+    def _on_released(self, delivery_id: int, *_: object) -> None:
         self._outcomes.pop(delivery_id, None)
-        self._returning.discard(delivery_id)
-        self._regulate_soon()
+        self._releasing.discard(delivery_id)
+        self._adjust_credit_soon()
 
     async def settle(
         self, delivery_ids: Sequence[int], settlement: Settlement
     ) -> list[QueueError | None]:
-        """What the service answered for each delivery."""
+        """Return the service's error for each delivery, or None if it was settled."""
         state = _outcome_for(settlement)
         with self._awaiting_answer():
             outcomes = list(map(self._expect, delivery_ids))

@@ -1,7 +1,8 @@
 """Moving dead letters back to their queue: copy first, complete second.
 
-Dead letters come in the order in which they died. A peek first finds the order in which they were
-sent, and where the run ends; a message whose turn has not come stays locked until it has.
+Dead letters are received in the order in which they were dead-lettered. A peek first finds which
+to move and the order in which they were sent. A message stays locked until the earlier messages
+of its session have been moved.
 """
 
 from collections import deque
@@ -10,27 +11,27 @@ from contextlib import suppress
 from functools import partial
 
 from queue_runtime._model.clock import Clock
-from queue_runtime._providers.servicebus import limits, sending, steps
+from queue_runtime._providers.servicebus import limits, retries, sending
 from queue_runtime._providers.servicebus.envelope import wire_id
-from queue_runtime._providers.servicebus.inbox import Delivery, Inbox
-from queue_runtime._providers.servicebus.links import Links
+from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.renewal import renewal_interval
 from queue_runtime.errors import LockLost, OutcomeUnknown, Unsupported
 
-_TAKE = 100
+_RECEIVE_MESSAGES = 100
 _WAIT_SECONDS = 1
 
 
-class Redrive:
+class ServiceBusRedrive:
     """One run. `fresh_ids` keeps a queue that detects duplicates from dropping the copies."""
 
-    def __init__(self, links: Links, queue: str, clock: Clock, *, fresh_ids: bool) -> None:
+    def __init__(self, links: LinkPool, queue: str, clock: Clock, *, fresh_ids: bool) -> None:
         self._links = links
-        self._dead = Inbox(links, queue, dead=True)
+        self._dead = EntityReceiver(links, queue, dead=True)
         self._clock = clock
         self._fresh_ids = fresh_ids
         self._wanted: set[int] = set()
-        self._turns: dict[str, deque[int]] = {}
+        self._session_order: dict[str, deque[int]] = {}
         self._held: dict[int, Delivery] = {}
         self._renew_at: float | None = None
         self._moved = 0
@@ -40,7 +41,7 @@ class Redrive:
         try:
             await self._plan(None if message_ids is None else set(message_ids))
             await self._move_all()
-        except steps.INTERRUPTIONS as error:
+        except retries.INTERRUPTIONS as error:
             if not self._has_sent:
                 raise
             raise OutcomeUnknown(
@@ -51,46 +52,48 @@ class Redrive:
         return self._moved
 
     async def _plan(self, message_ids: set[str] | None) -> None:
-        async for page in steps.pages(self._dead):
+        async for page in retries.pages(self._dead):
             for stored in page:
                 if message_ids is None or stored.message_id in message_ids:
                     self._wanted.add(stored.sequence_number)
                     if stored.session_id is not None:
-                        turns = self._turns.setdefault(stored.session_id, deque())
-                        turns.append(stored.sequence_number)
+                        numbers = self._session_order.setdefault(stored.session_id, deque())
+                        numbers.append(stored.sequence_number)
 
     async def _move_all(self) -> None:
-        while self._wanted and (taken := await self._dead.take(_TAKE, _WAIT_SECONDS)):
+        while self._wanted and (taken := await self._dead.take(_RECEIVE_MESSAGES, _WAIT_SECONDS)):
             self._held |= {delivery.stored.sequence_number: delivery for delivery in taken}
-            await self._move(self._whose_turn(taken))
-            if self._wanted and len(self._held) > limits.PASSED_OVER:
+            await self._move(self._ready_to_move(taken))
+            if self._wanted and len(self._held) > limits.MAX_SKIPPED_MESSAGES:
                 raise Unsupported(
                     f"redrive moved {self._moved:,} and stopped: it can pass over at most "
-                    f"{limits.PASSED_OVER:,} dead letters; remove or redrive those first"
+                    f"{limits.MAX_SKIPPED_MESSAGES:,} dead letters; remove or redrive those first"
                 )
-            await self._keep_locks()
-        for turns in self._turns.values():
-            await self._move(await self._past_gaps(turns))
+            await self._renew_locks_if_due()
+        for numbers in self._session_order.values():
+            await self._move(await self._ready_despite_gaps(numbers))
 
-    async def _past_gaps(self, turns: deque[int]) -> list[Delivery]:
-        """One that is gone holds up nothing. One that another receiver has locked does."""
+    async def _ready_despite_gaps(self, numbers: deque[int]) -> list[Delivery]:
+        """Return a session's held messages, up to the first that another receiver has locked."""
         ready = []
-        for number in turns if any(number in self._held for number in turns) else ():
+        for number in numbers if any(number in self._held for number in numbers) else ():
             if number in self._held:
                 ready.append(self._held[number])
-            elif await steps.patiently(partial(self._dead.state_of, number)) is not None:
+            elif await retries.with_retries(partial(self._dead.state_of, number)) is not None:
                 break
         return ready
 
-    def _whose_turn(self, taken: Sequence[Delivery]) -> list[Delivery]:
+    def _ready_to_move(self, taken: Sequence[Delivery]) -> list[Delivery]:
         ready = []
         for delivery in taken:
             stored = delivery.stored
             if stored.session_id is None and stored.sequence_number in self._wanted:
                 ready.append(delivery)
-            turns = None if stored.session_id is None else self._turns.get(stored.session_id)
-            while turns and turns[0] in self._held:
-                ready.append(self._held[turns.popleft()])
+            numbers = (
+                None if stored.session_id is None else self._session_order.get(stored.session_id)
+            )
+            while numbers and numbers[0] in self._held:
+                ready.append(self._held[numbers.popleft()])
         return sorted(ready, key=lambda delivery: delivery.stored.session_id or "")
 
     async def _move(self, deliveries: list[Delivery]) -> None:
@@ -98,32 +101,34 @@ class Redrive:
             return
         queue, now_ms = self._dead.queue, round(self._clock.now() * 1000)
         copies = [d.stored.redriven(self._fresh_id(d), now_ms) for d in deliveries]
-        for parcel in sending.in_parcels(copies, await self._links.sender(queue)):
-            count = len(parcel.messages)
+        for batch in sending.split_into_batches(copies, await self._links.sender(queue)):
+            count = len(batch.messages)
             originals, deliveries = deliveries[:count], deliveries[count:]
             self._has_sent = True
-            await steps.patiently(partial(parcel.send, self._links, queue))
-            await steps.complete(self._dead, originals)
+            await retries.with_retries(partial(batch.send, self._links, queue))
+            await retries.complete(self._dead, originals)
             for original in originals:
                 self._wanted.discard(original.stored.sequence_number)
                 self._held.pop(original.stored.sequence_number, None)
             self._moved += count
-            await self._keep_locks()
+            await self._renew_locks_if_due()
 
     def _fresh_id(self, delivery: Delivery) -> str | None:
-        """The same for every try at one dead letter, so a run that is repeated adds no copy."""
+        """Each attempt at a dead letter gets the same id, so a repeated run adds no second copy."""
         stored = delivery.stored
-        place = stored.message_id, stored.sequence_number, stored.accepted_at.isoformat()
-        return wire_id("redrive", *place) if self._fresh_ids else None
+        identity = stored.message_id, stored.sequence_number, stored.accepted_at.isoformat()
+        return wire_id("redrive", *identity) if self._fresh_ids else None
 
-    async def _keep_locks(self) -> None:
+    async def _renew_locks_if_due(self) -> None:
         if not (held := list(self._held.values())):
             self._renew_at = None
             return
         if self._renew_at is not None and self._clock.now() < self._renew_at:
             return
         if self._renew_at is not None:
-            for start in range(0, len(held), _TAKE):
+            for start in range(0, len(held), _RECEIVE_MESSAGES):
                 with suppress(LockLost):  # It will be delivered to this run again.
-                    await steps.patiently(partial(self._dead.renew, held[start : start + _TAKE]))
+                    await retries.with_retries(
+                        partial(self._dead.renew, held[start : start + _RECEIVE_MESSAGES])
+                    )
         self._renew_at = self._clock.now() + renewal_interval(self._clock, held[0].locked_until)

@@ -1,7 +1,8 @@
-"""Sending messages that have lived in another queue.
+"""Sends messages that come from another queue, keeping their state and delivery count.
 
-Service Bus takes no message straight into the dead letters, or as deferred. Such a message is sent
-with a mark, then received and settled here. If it is out of reach, its first receiver does that.
+Service Bus cannot accept a message as dead-lettered or deferred. Such a message is marked in its
+envelope, sent, and then received and settled here. If this client cannot receive it, the first
+client that does receive it settles it.
 """
 
 from collections.abc import Sequence
@@ -14,13 +15,13 @@ from queue_runtime._model.messages import Message, SendResult
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.protocol import Relay, Request
 from queue_runtime._providers.servicebus import codec, envelope, limits, sending
-from queue_runtime._providers.servicebus.catalog import Catalog
-from queue_runtime._providers.servicebus.inbox import Delivery, Inbox
-from queue_runtime._providers.servicebus.links import Links
-from queue_runtime._providers.servicebus.sessions import Sessions
+from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
+from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
+from queue_runtime._providers.servicebus.sessions import LockedSessions
 from queue_runtime.errors import InvalidArgument, QueueError, SessionLocked, Unauthorized
 
-_TAKE = 100
+_RECEIVE_MESSAGES = 100
 _WAIT_SECONDS = 1
 
 
@@ -30,30 +31,32 @@ class _Marked(NamedTuple):
     result: SendResult
 
 
-class Relayer:
-    def __init__(self, links: Links, catalog: Catalog, sessions: Sessions, clock: Clock) -> None:
+class RelaySender:
+    def __init__(
+        self, links: LinkPool, admin: QueueAdmin, sessions: LockedSessions, clock: Clock
+    ) -> None:
         self._links = links
-        self._catalog = catalog
+        self._admin = admin
         self._sessions = sessions
         self._clock = clock
         self._interrupted: dict[str, tuple[int, list[SendResult]]] = {}
-        """By request slot: how far its latest call got."""
+        """For each request slot, the number of its last failed call and the results so far."""
 
     async def send(
         self, queue: str, messages: Sequence[Message], relays: Sequence[Relay], request: Request
     ) -> list[SendResult]:
-        """In order, and in as many requests as it takes. A failure stops all that follows it."""
+        """Send in order, in as many requests as needed. Nothing is sent after a failure."""
         number, results = self._interrupted.pop(request.slot, (0, []))
         results = results if number == request.number else []
         try:
-            await self._send_rest(queue, messages, relays, results)
+            await self._send_remaining(queue, messages, relays, results)
         except QueueError as error:
             self._interrupted[request.slot] = request.number, results
             raise_failures([*results, *[error] * (len(messages) - len(results))], "sent")
             raise
         return results
 
-    async def _send_rest(
+    async def _send_remaining(
         self,
         queue: str,
         messages: Sequence[Message],
@@ -61,8 +64,8 @@ class Relayer:
         results: list[SendResult],
     ) -> None:
         link = await self._links.sender(self._links.path(queue))
-        detects = await self._catalog.may_detect_duplicates(queue)
-        definition = await self._catalog.known(queue)
+        detects = await self._admin.may_detect_duplicates(queue)
+        definition = await self._admin.cached(queue)
         sending.check(messages, definition)
         pack = partial(
             envelope.pack_relayed,
@@ -73,8 +76,8 @@ class Relayer:
             pack(message, relay, fresh_id=detects and not relay.detect_duplicates)
             for message, relay in zip(messages, relays, strict=True)
         ]
-        for parcel in sending.in_parcels(packed[len(results) :], link):
-            for number in await parcel.send(self._links, queue):
+        for batch in sending.split_into_batches(packed[len(results) :], link):
+            for number in await batch.send(self._links, queue):
                 results.append(SendResult(messages[len(results)].message_id or "", number))
         marked = [
             _Marked(codec.label(sections.fields.message_id), message.session_id, result)
@@ -85,37 +88,43 @@ class Relayer:
         ]
         if marked:
             with suppress(Unauthorized):
-                await self._place_all(queue, marked, bool(definition and definition.sessions))
+                await self._settle_all_marked(
+                    queue, marked, bool(definition and definition.sessions)
+                )
 
-    async def _place_all(self, queue: str, marked: list[_Marked], has_sessions: bool) -> None:
+    async def _settle_all_marked(
+        self, queue: str, marked: list[_Marked], has_sessions: bool
+    ) -> None:
         if not has_sessions:
-            with suppress(InvalidArgument):  # It has sessions after all.
-                return await _place(Inbox(self._links, queue), marked)
+            with suppress(InvalidArgument):  # The service raises this if the queue has sessions.
+                return await _settle_marked(EntityReceiver(self._links, queue), marked)
         for session_id in dict.fromkeys(each.session_id for each in marked):
             with suppress(SessionLocked):
                 if session := await self._sessions.open(queue, session_id, 0):
                     try:
-                        await _place(session, [m for m in marked if m.session_id == session_id])
+                        await _settle_marked(
+                            session, [m for m in marked if m.session_id == session_id]
+                        )
                     finally:
                         await session.close()
 
 
-async def _place(inbox: Inbox, marked: Sequence[_Marked]) -> None:
-    """What lies ahead is locked for a moment, then released, which uses up no delivery."""
+async def _settle_marked(receiver: EntityReceiver, marked: Sequence[_Marked]) -> None:
+    """Settle the marked messages. Others are locked and released, which counts as no delivery."""
     awaited: dict[str | None, list[SendResult]] = {}
     for each in marked:
         awaited.setdefault(each.wire_id, []).append(each.result)
     left = len(marked)
-    passed: list[Delivery] = []
+    skipped: list[Delivery] = []
     try:
-        while left and len(passed) < limits.PASSED_OVER:
-            if not (taken := await inbox.take(_TAKE, _WAIT_SECONDS)):
+        while left and len(skipped) < limits.MAX_SKIPPED_MESSAGES:
+            if not (taken := await receiver.take(_RECEIVE_MESSAGES, _WAIT_SECONDS)):
                 return
-            passed += taken
-            await inbox.put_in_place(taken)
-            for stored in (delivery.stored for delivery in taken if delivery.misplaced):
+            skipped += taken
+            await receiver.apply_forced_settlements(taken)
+            for stored in (delivery.stored for delivery in taken if delivery.forced_settlement):
                 if results := awaited.get(codec.label(stored.sections.fields.message_id)):
                     results.pop(0).sequence_number = stored.sequence_number
                     left -= 1
     finally:
-        inbox.release(passed)
+        receiver.release(skipped)

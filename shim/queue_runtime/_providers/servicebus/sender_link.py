@@ -4,14 +4,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from queue_runtime._providers.servicebus import limits
-from queue_runtime._providers.servicebus.wire import Frame, Wire
+from queue_runtime._providers.servicebus.entity_connection import EntityConnection, Frame
 
 _BATCH_FORMAT = 0x80013700
 _BATCH_SIZE = b"com.microsoft:max-message-batch-size"
-_COUNTS = 2**32
+_COUNT_MODULUS = 2**32
 
 
-class SenderLink(Wire):
+class SenderLink(EntityConnection):
     max_message_bytes: int
     max_batch_bytes: int
 
@@ -30,7 +30,7 @@ class SenderLink(Wire):
     async def _on_flow(self, frame: Frame) -> None:
         handle, count, credit = frame[4:7]
         if handle is not None and credit is not None:
-            unseen = (self._link.delivery_count - (count or 0)) % _COUNTS
+            unseen = (self._link.delivery_count - (count or 0)) % _COUNT_MODULUS
             self._link.current_link_credit = credit - unseen
 
     def _has_room(self) -> bool:
@@ -43,7 +43,7 @@ class SenderLink(Wire):
             await self._until(self._has_room)
             self.check()
             link.current_link_credit -= 1
-            link.delivery_count = (link.delivery_count + 1) % _COUNTS
+            link.delivery_count = (link.delivery_count + 1) % _COUNT_MODULUS
             frame = dict.fromkeys(("rcv_settle_mode", "state", "resume", "aborted", "batchable"))
             frame |= {
                 "handle": link.handle,

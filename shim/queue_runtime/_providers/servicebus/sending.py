@@ -9,7 +9,7 @@ from queue_runtime._model.messages import Message
 from queue_runtime._providers.servicebus import codec, limits
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime._providers.servicebus.envelope import PROPERTY, SCHEDULED_FOR, pack
-from queue_runtime._providers.servicebus.links import Links
+from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.sender_link import SenderLink
 from queue_runtime.errors import InvalidArgument, MessageNotFound, MessageTooLarge
 
@@ -24,31 +24,31 @@ def check(messages: Sequence[Message], definition: QueueDefinition | None) -> No
         if definition is not None:
             if definition.sessions and message.session_id is None:
                 raise InvalidArgument(f"queue {definition.name!r} has sessions: give a session_id")
-            _fits("a message", size + len(message.body), definition.max_message_bytes)
+            _check_size("a message", size + len(message.body), definition.max_message_bytes)
         # A few small properties fit however they are encoded.
         if size > _SMALL_PROPERTIES_BYTES or len(message.properties) > _FEW_PROPERTIES:
             _check_properties(pack(message, 0).properties)
 
 
 def _check_properties(encoded: Mapping[str, bytes]) -> None:
-    """As they go on the wire, leaving room for the envelope of a later copy."""
+    """Check the encoded sizes, leaving room for the envelope of a later copy."""
     total = limits.ENVELOPE_BYTES
     for name, value in encoded.items():
         total += (size := len(name.encode()) + len(value))
         if name == PROPERTY:
             what = f"property {name!r}, which holds all bytes values in Base64,"
-            _fits(what, size + limits.ENVELOPE_BYTES, limits.PROPERTY_BYTES)
+            _check_size(what, size + limits.ENVELOPE_BYTES, limits.PROPERTY_BYTES)
         elif size > limits.PROPERTY_BYTES:
-            _fits(f"property {name!r}", size, limits.PROPERTY_BYTES)
-    _fits("a message's properties", total, limits.ALL_PROPERTIES_BYTES)
+            _check_size(f"property {name!r}", size, limits.PROPERTY_BYTES)
+    _check_size("a message's properties", total, limits.ALL_PROPERTIES_BYTES)
 
 
-def _fits(what: str, size: int, limit: int, way_out: str = "") -> None:
+def _check_size(what: str, size: int, limit: int, advice: str = "") -> None:
     if size > limit:
-        raise MessageTooLarge(f"{what} has {size:,} bytes; the limit is {limit:,}{way_out}")
+        raise MessageTooLarge(f"{what} has {size:,} bytes; the limit is {limit:,}{advice}")
 
 
-class Parcel:
+class MessageBatch:
     """Messages that go in one request, and so are accepted or refused together."""
 
     def __init__(self, first: Sections, payload: bytes) -> None:
@@ -59,10 +59,10 @@ class Parcel:
     def add(self, message: Sections, payload: bytes, limit: float) -> bool:
         first = self.messages[0]
         if not self._size:
-            self._size = len(codec.batch_head(first)) + _cost(first, self.payloads[0])
-        if self._size + _cost(message, payload) > limit:
+            self._size = len(codec.batch_head(first)) + _size_in_batch(first, self.payloads[0])
+        if self._size + _size_in_batch(message, payload) > limit:
             return False
-        self._size += _cost(message, payload)
+        self._size += _size_in_batch(message, payload)
         self.messages.append(message)
         self.payloads.append(payload)
         return True
@@ -71,11 +71,11 @@ class Parcel:
     def size(self) -> int:
         return self._size
 
-    async def send(self, links: Links, path: str) -> Sequence[int | None]:
-        """The service tells sequence numbers only when every message is scheduled."""
+    async def send(self, links: LinkPool, path: str) -> Sequence[int | None]:
+        """The service returns sequence numbers only when every message is scheduled."""
         if all(SCHEDULED_FOR in message.annotations for message in self.messages):
             entries = list(map(_schedule_entry, self.messages, self.payloads))
-            reply = await (await links.node(path)).request(
+            reply = await (await links.management(path)).request(
                 "schedule-message", {"messages": entries}
             )
             return list(reply[b"sequence-numbers"])
@@ -87,7 +87,7 @@ class Parcel:
         return [None] * len(self.payloads)
 
 
-def _cost(message: Sections, payload: bytes) -> int:
+def _size_in_batch(message: Sections, payload: bytes) -> int:
     if SCHEDULED_FOR not in message.annotations:
         return len(payload) + _SECTION_BYTES
     ids = f"{message.fields.message_id!s}{message.fields.group_id!s}"
@@ -107,40 +107,42 @@ def _schedule_entry(message: Sections, payload: bytes) -> dict[str, Any]:
 def _encoded(messages: Sequence[Sections], limit: int) -> Iterator[tuple[Sections, bytes]]:
     for message in messages:
         payload = message.encoded()
-        _fits("a message, with its headers,", len(payload), limit)
+        _check_size("a message, with its headers,", len(payload), limit)
         yield message, payload
 
 
-def whole(messages: Sequence[Sections], link: SenderLink) -> Parcel:
-    """One parcel: the SDK has no transactions, so a larger batch could not be all or nothing."""
-    first, *rest = _encoded(messages, link.max_message_bytes - limits.ENVELOPE_BYTES)
-    parcel = Parcel(*first)
-    for message, payload in rest:
-        parcel.add(message, payload, float("inf"))
-    _fits("the batch", parcel.size, link.max_batch_bytes, ": send it as smaller batches")
-    return parcel
+def single_batch(messages: Sequence[Sections], link: SenderLink) -> MessageBatch:
+    """Fit all in one batch or raise. The SDK has no transactions to make several atomic."""
+    first, *others = _encoded(messages, link.max_message_bytes - limits.ENVELOPE_BYTES)
+    batch = MessageBatch(*first)
+    for message, payload in others:
+        batch.add(message, payload, float("inf"))
+    _check_size("the batch", batch.size, link.max_batch_bytes, ": send it as smaller batches")
+    return batch
 
 
-def in_parcels(messages: Sequence[Sections], link: SenderLink) -> list[Parcel]:
-    """Copies, in order. A partitioned queue takes one session in a batch."""
-    parcels: list[Parcel] = []
+def split_into_batches(messages: Sequence[Sections], link: SenderLink) -> list[MessageBatch]:
+    """Split copies into batches, in order. A partitioned queue takes one session per batch."""
+    batches: list[MessageBatch] = []
     for message, payload in _encoded(messages, link.max_message_bytes):
-        is_alike = bool(parcels) and _kind(parcels[-1].messages[0]) == _kind(message)
-        if not (is_alike and parcels[-1].add(message, payload, link.max_batch_bytes)):
-            parcels.append(Parcel(message, payload))
-    return parcels
+        has_same_key = bool(batches) and _batch_key(batches[-1].messages[0]) == _batch_key(message)
+        if not (has_same_key and batches[-1].add(message, payload, link.max_batch_bytes)):
+            batches.append(MessageBatch(message, payload))
+    return batches
 
 
-def _kind(message: Sections) -> object:
+def _batch_key(message: Sections) -> object:
     annotations = message.annotations
     return message.fields.group_id, codec.partition_key(annotations), SCHEDULED_FOR in annotations
 
 
-async def cancel(links: Links, path: str, numbers: Sequence[int], *, again: bool = False) -> None:
+async def cancel(
+    links: LinkPool, path: str, numbers: Sequence[int], *, again: bool = False
+) -> None:
     """With `again`, an earlier try may have worked, so finding nothing is no error."""
     arguments = {"sequence-numbers": codec.array(map(codec.long, numbers))}
     try:
-        await (await links.node(path)).request("cancel-scheduled-message", arguments)
+        await (await links.management(path)).request("cancel-scheduled-message", arguments)
     except MessageNotFound:
         if not again:
             raise

@@ -13,12 +13,12 @@ from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.protocol import Request, SessionLock, Settlement
 from queue_runtime._providers.servicebus import codec, limits
+from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime._providers.servicebus.failures import TimedOut
-from queue_runtime._providers.servicebus.inbox import ABANDON, Delivery, Inbox
-from queue_runtime._providers.servicebus.links import Links
+from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
+from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.renewal import keep_locked
-from queue_runtime._providers.servicebus.wire import Wire
 from queue_runtime.errors import (
     ConnectionFailed,
     MessageNotFound,
@@ -34,16 +34,16 @@ _WITH_MESSAGES = 253_402_300_800_000
 _WITH_STATE = 1
 
 
-class SessionInbox(Inbox):
-    """A session lives and dies with its link."""
+class LockedSession(EntityReceiver):
+    """A session that this client has locked. The lock ends when its link does."""
 
-    def __init__(self, links: Links, queue: str, link: ReceiverLink, clock: Clock) -> None:
+    def __init__(self, links: LinkPool, queue: str, link: ReceiverLink, clock: Clock) -> None:
         super().__init__(links, queue)
         self.link = link
         self.session_id, self.locked_until = link.session
         self.token = secrets.token_urlsafe(16)
         self.paused_until = 0.0
-        """Until then, `abandon(delay=)` holds the session back."""
+        """After `abandon(delay=)`, the session delivers nothing until this time."""
         self._clock = clock
         self._scope = {"session-id": self.session_id}
 
@@ -57,7 +57,7 @@ class SessionInbox(Inbox):
         self._check()
         return self.link
 
-    async def _node(self, delivery: Delivery | None = None) -> Wire:
+    async def _management(self, delivery: Delivery | None = None) -> EntityConnection:
         return await self._link()
 
     def message(self, delivery: Delivery) -> ReceivedMessage:
@@ -74,7 +74,7 @@ class SessionInbox(Inbox):
 
     async def take(self, count: int, wait: float) -> list[Delivery]:
         deadline = time.monotonic() + wait
-        while await self._outwait_pause(deadline):
+        while await self._wait_for_pause_end(deadline):
             try:
                 taken = await super().take(count, max(0, deadline - time.monotonic()))
             except ConnectionFailed:
@@ -86,7 +86,7 @@ class SessionInbox(Inbox):
             self.release(taken)  # Another task abandoned a message while this one waited.
         return []
 
-    async def _outwait_pause(self, deadline: float) -> bool:
+    async def _wait_for_pause_end(self, deadline: float) -> bool:
         while (pause := self.paused_until - self._clock.now()) > 0:
             self._check()
             if (left := deadline - time.monotonic()) <= 0:
@@ -100,7 +100,7 @@ class SessionInbox(Inbox):
         self, deliveries: Sequence[Delivery], settlement: Settlement, request: Request | None = None
     ) -> None:
         await super().settle(deliveries, settlement, request)
-        # Told only of success, the caller would go on to messages that the next holder now has.
+        # Without this error, the caller would process messages that the next holder now has.
         if deliveries and self.deliveries and self.link.failure is not None:
             raise SessionLockLost(
                 f"the settlement was made, but then session {self.session_id!r} was lost, "
@@ -120,26 +120,26 @@ class SessionInbox(Inbox):
         await self._request("set-session-state", {"session-state": encoded})
 
     async def close(self) -> None:
-        """The service frees the session, and its unsettled messages at no cost."""
+        """The service unlocks the session and its unsettled messages, and counts no delivery."""
         try:
             await self.link.detach()
         finally:
             self._links.discard(self.link)
 
 
-class Sessions:
-    def __init__(self, links: Links, clock: Clock) -> None:
+class LockedSessions:
+    def __init__(self, links: LinkPool, clock: Clock) -> None:
         self._links = links
         self._clock = clock
-        self._held: dict[str, SessionInbox] = {}
-        self._paused: dict[SessionInbox, asyncio.Task[None]] = {}
+        self._held: dict[str, LockedSession] = {}
+        self._paused: dict[LockedSession, asyncio.Task[None]] = {}
         self._listed: tuple[str, list[str]] = ("", [])
 
     @property
     def can_pause(self) -> bool:
-        return len(self._paused) < limits.HELD_BACK
+        return len(self._paused) < limits.MAX_DELAY_LOCKS
 
-    def find(self, queue: str, lock: SessionLock) -> SessionInbox:
+    def find(self, queue: str, lock: SessionLock) -> LockedSession:
         session = self._held.get(lock.token)
         if session is None or session.queue != queue:
             raise SessionLockLost(f"session {lock.session_id!r} is closed")
@@ -155,7 +155,7 @@ class Sessions:
         self._held[session.token] = session
         return SessionLock(session.session_id, session.token, session.locked_until)
 
-    async def open(self, queue: str, session_id: str | None, wait: float) -> SessionInbox | None:
+    async def open(self, queue: str, session_id: str | None, wait: float) -> LockedSession | None:
         path, deadline = self._links.path(queue), time.monotonic() + wait
         while True:
             left = max(0, deadline - time.monotonic())
@@ -171,7 +171,7 @@ class Sessions:
                 pause = _POLL_SECONDS if session_id is not None else _POLL_SECONDS / 10
                 await asyncio.sleep(min(pause, deadline - time.monotonic()))
             else:
-                return SessionInbox(self._links, queue, link, self._clock)
+                return LockedSession(self._links, queue, link, self._clock)
 
     def _forget_lost(self) -> None:
         horizon = time.monotonic() - limits.FORGET_SECONDS
@@ -191,12 +191,12 @@ class Sessions:
         finally:
             if session.link.failure is None and session.paused_until > self._clock.now():
                 session.release(unsettled)
-                self._paused[session] = asyncio.create_task(self._sit_out(session))
+                self._paused[session] = asyncio.create_task(self._hold_until_due(session))
             else:
                 await session.close()
 
-    async def _sit_out(self, session: SessionInbox) -> None:
-        """Keep the lock until the delay is over: nothing else stops other receivers."""
+    async def _hold_until_due(self, session: LockedSession) -> None:
+        """Keep the lock until the delay is over, since only the lock stops other receivers."""
         try:
             with suppress(QueueError):
                 await keep_locked(
@@ -213,7 +213,7 @@ class Sessions:
         for task in paused.values():
             task.cancel()
         await asyncio.gather(*paused.values(), return_exceptions=True)
-        for session in paused.keys() & self._paused.keys():  # Cancelled before it had begun.
+        for session in paused.keys() & self._paused.keys():  # Its task never started.
             del self._paused[session]
             await session.close()
 
@@ -229,13 +229,13 @@ class Sessions:
         return ids[start : start + limit]
 
     async def _ids(self, queue: str, updated_since: int) -> set[str]:
-        node = await self._links.node(self._links.path(queue))
+        management = await self._links.management(self._links.path(queue))
         found: list[bytes] = []
-        with suppress(MessageNotFound):  # One way in which the service says "no more".
+        with suppress(MessageNotFound):  # The service may end the list with this error.
             while True:
                 since = codec.timestamp(updated_since)
                 arguments = {"last-updated-time": since, "skip": len(found), "top": _LIST_PAGE}
-                reply = await node.request("get-message-sessions", arguments)
+                reply = await management.request("get-message-sessions", arguments)
                 if not (page := reply.get(b"sessions-ids")):
                     break
                 found += page

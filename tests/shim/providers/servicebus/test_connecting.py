@@ -13,7 +13,7 @@ from azure.servicebus._base_handler import _generate_sas_token
 from azure.servicebus._pyamqp.error import AMQPConnectionError, AMQPLinkError, TokenAuthFailure
 
 import queue_runtime as qr
-from queue_runtime._providers.servicebus import account, wire
+from queue_runtime._providers.servicebus import account, entity_connection
 from queue_runtime._providers.servicebus.failures import translated
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.servicebus import tokens
@@ -92,7 +92,7 @@ async def test_without_a_credential_the_environments_is_used(keyless, monkeypatc
 async def test_a_token_is_renewed_on_the_open_link_and_a_failed_try_ends_nothing(
     bus, keyless, monkeypatch
 ):
-    monkeypatch.setattr(wire, "_UPKEEP_SECONDS", 0.01)
+    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(account, "_FRESH_TOKEN_SECONDS", 10_000)
     credential = AsyncCredential()
     url = f"servicebus://localhost:{keyless.port}"
@@ -110,7 +110,7 @@ async def test_a_token_is_renewed_on_the_open_link_and_a_failed_try_ends_nothing
 
 
 async def test_a_session_outlasts_a_slow_and_then_refused_renewal_of_its_token(bus, monkeypatch):
-    monkeypatch.setattr(wire, "_UPKEEP_SECONDS", 0.01)
+    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
     session = await (await bus.queue(sessions=True)).accept_session("s")
     authenticator = (
         (await bus.provider())._session(session._source).link._handler._cbs_authenticator
@@ -153,7 +153,7 @@ async def test_a_credential_that_fails_is_unauthorized(keyless):
 
 async def test_a_credential_that_stops_giving_tokens_is_an_outage():
     credential = Credential(seconds=-1)
-    entra = account._Entra(credential)
+    entra = account._EntraCredential(credential)
     await entra.get_token("scope")
     credential.error = ClientAuthenticationError("sign in again")
     with pytest.raises(qr.TransientError, match="sign in again"):
@@ -161,9 +161,9 @@ async def test_a_credential_that_stops_giving_tokens_is_an_outage():
 
 
 async def test_a_fresh_token_still_serves_when_asking_again_fails(monkeypatch):
-    monkeypatch.setattr(account, "_REMEMBERED_SECONDS", -1)
+    monkeypatch.setattr(account, "_TOKEN_CACHE_SECONDS", -1)
     credential = Credential()
-    entra = account._Entra(credential)
+    entra = account._EntraCredential(credential)
     token = await entra.get_token("scope")
     credential.error = ClientAuthenticationError("sign in again")
     assert (await entra.get_token("scope"), len(credential.asked)) == (token, 2)

@@ -7,9 +7,9 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._providers.protocol import Relay
-from queue_runtime._providers.servicebus import catalog, limits, steps
-from queue_runtime._providers.servicebus.inbox import Inbox
+from queue_runtime._providers.servicebus import limits, queue_admin, retries
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
+from queue_runtime._providers.servicebus.receiving import EntityReceiver
 from tests.contract.rig import in_session, texts
 from tests.support.servicebus_frontend import ADMIN, LISTENER, SENDER
 
@@ -71,13 +71,13 @@ async def test_a_delay_outlives_its_client_and_does_not_extend_the_ttl(bus):
 async def test_a_delay_with_a_lost_lock_leaves_no_copy(bus, monkeypatch, lost_at_once):
     queue = await bus.queue("x")
     message = await bus.one(queue)
-    settle = Inbox.settle
+    settle = EntityReceiver.settle
 
     async def too_late(*arguments):
         bus.clock.advance(31)
         await settle(*arguments)
 
-    monkeypatch.setattr(Inbox, "settle", too_late)
+    monkeypatch.setattr(EntityReceiver, "settle", too_late)
     bus.clock.advance(31 * lost_at_once)
     with pytest.raises(qr.LockLost):
         await queue.abandon(message, delay=600)
@@ -109,18 +109,18 @@ async def test_a_repeated_delay_does_not_cancel_the_only_copy(bus, monkeypatch, 
 
 
 async def test_delays_that_come_together_share_one_read_of_the_definition(bus, monkeypatch):
-    monkeypatch.setattr(catalog, "_CERTAIN_SECONDS", 0)
+    monkeypatch.setattr(queue_admin, "_CURRENT_SECONDS", 0)
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(), through=proxy)
-    known = (await bus.provider(qr.Client(queue._connection)))._catalog
-    await known.known(queue.name)
+    admin = (await bus.provider(qr.Client(queue._connection)))._admin
+    await admin.cached(queue.name)
     proxy.requests.clear()
-    answers = await asyncio.gather(*(known.may_detect_duplicates(queue.name) for _ in range(20)))
+    answers = await asyncio.gather(*(admin.may_detect_duplicates(queue.name) for _ in range(20)))
     assert (set(answers), len(proxy.requests)) == ({False}, 1)
 
 
 async def test_a_queue_made_anew_with_duplicate_detection_loses_no_copy(bus, monkeypatch):
-    monkeypatch.setattr(catalog, "_CERTAIN_SECONDS", 0)
+    monkeypatch.setattr(queue_admin, "_CURRENT_SECONDS", 0)
     queue = await bus.queue("x")
     operator = await bus.connect()
     await operator.delete_queue(queue.name)
@@ -135,7 +135,9 @@ async def test_a_listener_delays_by_keeping_the_lock(bus):
     listener = await bus.seen_by(queue, LISTENER)
     message = await bus.one(listener)
     delivery = (
-        (await bus.provider(qr.Client(listener._connection)))._inbox(listener._source).find(message)
+        (await bus.provider(qr.Client(listener._connection)))
+        ._receiver(listener._source)
+        .find(message)
     )
     await listener.abandon(message, delay=65)
     with pytest.raises(qr.LockLost):
@@ -167,7 +169,7 @@ async def test_a_session_is_held_back_for_longer_than_its_lock(bus):
 
 
 async def test_held_delays_are_bounded_and_end_with_their_client(bus, monkeypatch):
-    monkeypatch.setattr(limits, "HELD_BACK", 1)
+    monkeypatch.setattr(limits, "MAX_DELAY_LOCKS", 1)
     plain, ordered = await bus.queue("x", "y"), await bus.queue(sessions=True)
     await ordered.send_batch(in_session("s", "a", "b"))
     client = await bus.connect(LISTENER)
@@ -223,14 +225,14 @@ async def test_redrive_does_not_overtake_a_dead_letter_that_someone_holds(bus):
 
 @pytest.mark.parametrize("error", [qr.ConnectionFailed, qr.LockLost])
 async def test_a_redrive_that_dies_after_its_copy_adds_no_second_one(bus, monkeypatch, error):
-    monkeypatch.setattr(steps, "_PAUSES", [0])
+    monkeypatch.setattr(retries, "_RETRY_DELAYS", [0])
     queue = await dead_session(bus, 3, duplicate_window=600)
 
     async def cut_off(*_):
         raise error("cut off")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Inbox, "settle", cut_off)
+        patch.setattr(EntityReceiver, "settle", cut_off)
         with pytest.raises(qr.OutcomeUnknown, match="run it again"):
             await queue.dead_letters.redrive()
     assert await queue.dead_letters.redrive() == 3

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._providers.servicebus import steps
+from queue_runtime._providers.servicebus import retries
 from queue_runtime_broker.core import commands
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.frontends.amqp import performatives
@@ -113,7 +113,7 @@ async def test_the_retry_of_a_partly_throttled_batch_settles_only_the_rest(bus, 
 
 
 async def test_a_redrive_and_a_purge_wait_out_throttling(bus, monkeypatch):
-    monkeypatch.setattr(steps, "_PAUSES", [0] * 9)
+    monkeypatch.setattr(retries, "_RETRY_DELAYS", [0] * 9)
     queue = await bus.queue(*"abcd")
     for message in await bus.take(queue, 4):
         await queue.dead_letter(message, "Bad")

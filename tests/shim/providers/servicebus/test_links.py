@@ -8,7 +8,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
-from queue_runtime._providers.servicebus import limits, receiver_link, wire
+from queue_runtime._providers.servicebus import entity_connection, limits, receiver_link
 from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
 from tests.contract.rig import in_session, texts
 from tests.support.server import ServerThread
@@ -187,7 +187,7 @@ async def test_a_message_is_settled_after_its_link_has_gone(bus):
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(*"abcd"), through=proxy, retry=False)
     a, b, c, d = await bus.take(queue, 4)
-    link = (await bus.provider(qr.Client(queue._connection)))._inbox(queue._source).find(a).link
+    link = (await bus.provider(qr.Client(queue._connection)))._receiver(queue._source).find(a).link
     await proxy.cut()
     await bus.until(lambda: link.failure)
     await queue.renew(a)
@@ -237,7 +237,7 @@ async def test_a_silent_service_times_out_and_the_next_call_reconnects(bus):
 async def test_management_replies_never_run_out_of_credit(bus):
     queue = await bus.queue("a")
     await queue.peek()
-    node = await (await bus.provider())._links.node(queue.name)
+    node = await (await bus.provider())._links.management(queue.name)
     [pair] = node._management_links()
     await pair._response_link.flow(link_credit=2)
     for _ in range(5):
@@ -246,7 +246,7 @@ async def test_management_replies_never_run_out_of_credit(bus):
 
 async def test_links_are_bounded_and_idle_ones_close(bus, monkeypatch):
     monkeypatch.setattr(limits, "CACHED_LINKS", 2)
-    monkeypatch.setattr(wire, "_UPKEEP_SECONDS", 0.01)
+    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
     links = (await bus.provider())._links
     queues = [await bus.queue("a") for _ in range(4)]
     assert len(links._open) == 2

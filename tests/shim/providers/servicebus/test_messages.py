@@ -10,7 +10,7 @@ from azure.servicebus import ServiceBusMessage
 from azure.servicebus.amqp import AmqpAnnotatedMessage
 
 import queue_runtime as qr
-from queue_runtime._providers.servicebus.envelope import Stored
+from queue_runtime._providers.servicebus.envelope import StoredMessage
 
 FIXTURE = Path(__file__).parents[3] / "fixtures" / "v1" / "servicebus_message.json"
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
@@ -114,15 +114,15 @@ async def test_an_unreadable_envelope_is_dead_lettered_whole(bus):
 
 def test_a_version_1_message_stays_readable():
     fixture = json.loads(FIXTURE.read_text())
-    message = Stored(bytes.fromhex(fixture["amqp"])).message(dead=False, receipt="r")
+    message = StoredMessage(bytes.fromhex(fixture["amqp"])).message(dead=False, receipt="r")
     assert (message.message_id, message.text, message.correlation_id) == ("first-id", "paid", "")
     assert message.properties == {"at": NOON + timedelta(microseconds=7), "n": 2**40}
     assert (message.delivery_count, message.enqueued_at, message.ttl) == (3, NOON, 3600)
 
 
 def test_bytes_that_are_not_amqp_are_kept_as_the_body():
-    stored = Stored(b"\x00\x53\x70\x01junk")
-    assert stored.damage
+    stored = StoredMessage(b"\x00\x53\x70\x01junk")
+    assert stored.decode_error
     assert stored.message(dead=True).body == b"\x00\x53\x70\x01junk"
 
 

@@ -1,10 +1,10 @@
 """One of the SDK's connections, made safe to share between tasks.
 
-The SDK connects, authenticates, attaches and encodes. Left to itself, though, it has each caller
-poll the socket under a lock that also stops writes, judges locks by the local clock, and leaves
-credit behind. So here one task does all the reading, and a write never yields.
+The SDK connects, authenticates, attaches and encodes. But it makes each caller poll the socket
+under a lock that also blocks writes, checks lock expiry by the local clock, and leaves unused
+credit on a link. So here one task does all the reading, and a write never yields.
 
-That takes the SDK's private parts, which is why its minor version is pinned.
+This uses the SDK's private API, which is why its minor version is pinned.
 """
 
 import asyncio
@@ -23,16 +23,16 @@ from queue_runtime._providers.servicebus import codec, limits
 from queue_runtime._providers.servicebus.failures import in_doubt, refusal, translated, unanswered
 from queue_runtime.errors import QueueError
 
-_UPKEEP_SECONDS = 5
-_GOODBYE_SECONDS = 5
-_LONGEST_GLANCE_SECONDS = 1
+_KEEP_ALIVE_SECONDS = 5
+_CLOSE_SECONDS = 5
+_LONGEST_MIN_WAIT_SECONDS = 1
 _REPLY_CREDIT = 1_000
 
 Frame = Any
 """The fields of an AMQP performative, by position."""
 
 
-class Wire:
+class EntityConnection:
     """A connection to one entity, and its `$management` node. Subclasses add a link."""
 
     def __init__(self, endpoint: Any, path: str, options: ProviderOptions) -> None:
@@ -41,8 +41,8 @@ class Wire:
         self.is_closing = False
         self.users = 0
         self.used_at = time.monotonic()
-        self.glance = 0.0
-        """How long the service may need to offer what it has, going by how fast it connected."""
+        self.min_wait = 0.0
+        """How long the service may need to deliver a ready message, estimated from connect time."""
         self._endpoint = endpoint
         self._options = options
         self._handler: Any = None
@@ -59,7 +59,7 @@ class Wire:
         return self.failure is None and not self.is_closing
 
     async def open(self) -> None:
-        """Whatever comes of this, the caller must call `close`."""
+        """The caller must call `close` afterwards, even if this fails."""
         try:
             async with asyncio.timeout(self._options.connect_timeout):
                 await self._connect()
@@ -67,15 +67,15 @@ class Wire:
                     pass
             # Each request would renew the token too, and fail on meeting a renewal in progress.
             self._handler.auth_complete_async = _is_authenticated
-            self.glance = min(2 * (time.monotonic() - self.used_at), _LONGEST_GLANCE_SECONDS)
+            self.min_wait = min(2 * (time.monotonic() - self.used_at), _LONGEST_MIN_WAIT_SECONDS)
             await self._attach()
         except Exception as error:
             failure = translated(error, self.path)
             raise failure from failure.__cause__
 
     async def _connect(self) -> None:
-        proof = await create_authentication(self._endpoint)  # type: ignore[no-untyped-call]
-        self._endpoint._create_handler(proof)
+        authentication = await create_authentication(self._endpoint)  # type: ignore[no-untyped-call]
+        self._endpoint._create_handler(authentication)
         handler = self._handler = self._endpoint._handler
         handler._keep_alive_interval = 0
         await handler.open_async()
@@ -83,12 +83,12 @@ class Wire:
         self._writer = self._connection._transport.writer
         self._connection._transport.write = self._write
         self._connection.listen = self._listen
-        # Shown a refused token's error condition, the SDK forgets the status that explains it.
+        # The SDK discards a refused token's status if it is also given the error condition.
         note_reply = handler._cbs_authenticator._on_execute_operation_complete
         handler._cbs_authenticator._on_execute_operation_complete = lambda *reply, **_: note_reply(
             *reply[:4]
         )
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._keep_up())]
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._keep_alive())]
 
     async def _attach(self) -> None:
         pass
@@ -133,7 +133,7 @@ class Wire:
         self._progress.clear()
 
     async def _listen(self, *_: object, **__: object) -> None:
-        """Stands in for the SDK's read, which its loops expect to return now and then."""
+        """Replace the SDK's read. Its polling loops need this to return periodically."""
         self.check()
         timer = self._loop.call_later(0.2, self._wake)
         try:
@@ -146,14 +146,14 @@ class Wire:
             self.check()
             await self._progress.wait()
 
-    async def _keep_up(self) -> None:
+    async def _keep_alive(self) -> None:
         """Renew the token and send heartbeats, until the connection has long been idle."""
         try:
             while self.users or time.monotonic() - self.used_at < limits.FORGET_SECONDS:
-                await asyncio.sleep(_UPKEEP_SECONDS)
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
                 await self._connection._get_remote_timeout(time.time())
                 await self._renew_token()
-            await self._say_goodbye()
+            await self._close_gracefully()
             raise ConnectionError("the connection was idle")
         except Exception as error:
             self.fail(error)
@@ -165,7 +165,7 @@ class Wire:
             async with asyncio.timeout(self._options.connect_timeout):
                 await authenticator.handle_token()
                 await self._until(lambda: authenticator.auth_state is not CbsAuthState.IN_PROGRESS)
-        if authenticator.auth_state is not CbsAuthState.OK:  # The old token is good for a while.
+        if authenticator.auth_state is not CbsAuthState.OK:  # The old token is still valid.
             authenticator.auth_state = CbsAuthState.OK
             authenticator._expires_on, authenticator._refresh_window = old
 
@@ -201,8 +201,8 @@ class Wire:
     def _awaiting_answer(self) -> Iterator[None]:
         """A service that does not answer in time is taken to be gone."""
         with self._in_use():
-            patience = self._options.operation_timeout
-            timer = self._loop.call_later(patience, self.fail, TimeoutError())
+            timeout_seconds = self._options.operation_timeout
+            timer = self._loop.call_later(timeout_seconds, self.fail, TimeoutError())
             try:
                 yield
             finally:
@@ -240,12 +240,14 @@ class Wire:
     async def request(self, operation: str, arguments: Mapping[str, Any]) -> Mapping[bytes, Any]:
         """Call `$management`. A reply with no content is empty."""
         node = f"{self.path}/$management"
-        patience_ms = self._options.operation_timeout * 1000
-        details: dict[str | bytes, Any] = {"com.microsoft:server-timeout": codec.uint(patience_ms)}
+        timeout_ms = self._options.operation_timeout * 1000
+        details: dict[str | bytes, Any] = {"com.microsoft:server-timeout": codec.uint(timeout_ms)}
         if self._link is not None:
             details["associated-link-name"] = self._link.name
         message = Message(
-            properties=Properties(reply_to=node), application_properties=details, value=arguments
+            properties=Properties(reply_to=node),
+            application_properties=details,
+            value=arguments,
         )
         with self._awaiting_answer():
             try:
@@ -286,7 +288,7 @@ class Wire:
         link = self._link
         if self.failure is None and link is not None:
             try:
-                async with asyncio.timeout(_GOODBYE_SECONDS):
+                async with asyncio.timeout(_CLOSE_SECONDS):
                     await self._finish()
                     await link.detach(close=True)
                     await self._until(lambda: link.state is not LinkState.DETACH_SENT)
@@ -296,17 +298,17 @@ class Wire:
     async def _finish(self) -> None:
         pass
 
-    async def _say_goodbye(self) -> None:
+    async def _close_gracefully(self) -> None:
         await self.detach()
         if self.failure is None and self._tasks:
             await self._connection._outgoing_close()
             self._connection.state = ConnectionState.CLOSE_SENT
-            await asyncio.wait(self._tasks[:1], timeout=_GOODBYE_SECONDS)
+            await asyncio.wait(self._tasks[:1], timeout=_CLOSE_SECONDS)
 
     async def close(self) -> None:
         try:
             with suppress(Exception):
-                await self._say_goodbye()
+                await self._close_gracefully()
         finally:
             self.fail(ConnectionError("the connection was closed"))
         await asyncio.gather(*self._tasks, return_exceptions=True)

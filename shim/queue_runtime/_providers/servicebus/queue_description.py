@@ -1,4 +1,4 @@
-"""A queue's definition as Service Bus's description of it, and back."""
+"""Converts between a `QueueDefinition` and Service Bus's queue description."""
 
 import contextlib
 from dataclasses import replace
@@ -18,26 +18,26 @@ _GIB = 2**30
 _NEVER = "P10675199DT2H48M5.4775807S"
 
 
-class _Note(msgspec.Struct, omit_defaults=True):
-    """What the description cannot hold, kept in its `UserMetadata`."""
+class _Metadata(msgspec.Struct, omit_defaults=True):
+    """Settings that the description has no field for, stored as JSON in its `UserMetadata`."""
 
     version: int = msgspec.field(name="queue-runtime")
     name: str | None = None
-    """Service Bus lists names in lower case."""
+    """The name with its original case, since Service Bus lists names in lower case."""
     max_message_bytes: int | None = None
     max_bytes: int | None = None
 
 
-def _note_in(metadata: str | None) -> _Note | None:
+def _parse_metadata(metadata: str | None) -> _Metadata | None:
     with contextlib.suppress(msgspec.DecodeError):
-        if (note := msgspec.json.decode(metadata or "", type=_Note)).version == 1:
-            return note
+        if (extra := msgspec.json.decode(metadata or "", type=_Metadata)).version == 1:
+            return extra
     return None
 
 
 def definition_of(description: Any, name: str | None = None) -> QueueDefinition:
-    note = _note_in(description.user_metadata) or _Note(1)
-    spelled = note.name if (note.name or "").lower() == description.name.lower() else None
+    extra = _parse_metadata(description.user_metadata) or _Metadata(1)
+    spelled = extra.name if (extra.name or "").lower() == description.name.lower() else None
     ttl = description.default_message_time_to_live.total_seconds()
     window = description.duplicate_detection_history_time_window
     count = description.max_delivery_count
@@ -50,8 +50,8 @@ def definition_of(description: Any, name: str | None = None) -> QueueDefinition:
         ttl=None if ttl > general.MAX_DURATION_SECONDS else ttl,
         dead_letter_on_expiry=bool(description.dead_lettering_on_message_expiration),
         duplicate_window=window if description.requires_duplicate_detection else None,
-        max_message_bytes=min(size, note.max_message_bytes or size),
-        max_bytes=note.max_bytes and description.max_size_in_megabytes * general.MIB,
+        max_message_bytes=min(size, extra.max_message_bytes or size),
+        max_bytes=extra.max_bytes and description.max_size_in_megabytes * general.MIB,
     )
 
 
@@ -60,15 +60,15 @@ def service_message_bytes(description: Any) -> int:
     return kilobytes * 1024 if kilobytes else limits.STANDARD_MESSAGE_BYTES
 
 
-def fitted(definition: QueueDefinition, message_bytes: int) -> QueueDefinition:
-    """The default size limit is no demand, so it gives way to a smaller one of the service's."""
+def with_service_limit(definition: QueueDefinition, message_bytes: int) -> QueueDefinition:
+    """Lower `max_message_bytes` to the service's limit, if the user left it at the default."""
     if definition.max_message_bytes != general.DEFAULT_MESSAGE_BYTES:
         return definition
     return replace(definition, max_message_bytes=min(definition.max_message_bytes, message_bytes))
 
 
 def check(definition: QueueDefinition, tier: Capabilities, message_bytes: int) -> None:
-    """Raise `Unsupported` for what Service Bus cannot keep."""
+    """Raise `Unsupported` for a setting that Service Bus cannot honour."""
     sizes = limits.PREMIUM_QUEUE_GIGABYTES if tier is PREMIUM else limits.STANDARD_QUEUE_GIGABYTES
     is_azure_size = definition.max_bytes is None or definition.max_bytes / _GIB in sizes
     if definition.max_messages != general.DEFAULT_QUEUE_MESSAGES or not is_azure_size:
@@ -96,12 +96,12 @@ def settings_for(
     definition: QueueDefinition, tier: Capabilities, existing: Any = None
 ) -> dict[str, Any]:
     """The arguments of the administration client's `create_queue`, or of its `update_queue`."""
-    note = _Note(1, definition.name, definition.max_message_bytes, definition.max_bytes)
+    extra = _Metadata(1, definition.name, definition.max_message_bytes, definition.max_bytes)
     settings: dict[str, Any] = {
         "lock_duration": timedelta(seconds=definition.lock_duration),
         "max_delivery_count": definition.max_delivery_count or general.MAX_DELIVERY_COUNT,
         "dead_lettering_on_message_expiration": definition.dead_letter_on_expiry,
-        "user_metadata": msgspec.json.encode(note).decode(),
+        "user_metadata": msgspec.json.encode(extra).decode(),
     }
     if definition.ttl or existing is not None:
         ttl = timedelta(seconds=definition.ttl) if definition.ttl else _NEVER
@@ -119,13 +119,15 @@ def settings_for(
     if existing is None:
         settings["requires_session"] = definition.sessions
         settings["requires_duplicate_detection"] = definition.duplicate_window is not None
-    elif _note_in(existing.user_metadata) is None:
-        _spare_metadata(settings, definition, existing)
+    elif _parse_metadata(existing.user_metadata) is None:
+        _protect_foreign_metadata(settings, definition, existing)
     return settings
 
 
-def _spare_metadata(settings: dict[str, Any], definition: QueueDefinition, existing: Any) -> None:
-    """Someone else's queue gets a note only if it needs one."""
+def _protect_foreign_metadata(
+    settings: dict[str, Any], definition: QueueDefinition, existing: Any
+) -> None:
+    """Write `UserMetadata` on a queue that another tool created only if a setting needs it."""
     kilobytes = settings.get("max_message_size_in_kilobytes")
     enforced = kilobytes * 1024 if kilobytes else service_message_bytes(existing)
     if definition.max_message_bytes == enforced and not definition.max_bytes:

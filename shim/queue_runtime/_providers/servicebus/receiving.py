@@ -1,4 +1,4 @@
-"""Where messages are read and settled: a queue, its dead letters, or one session."""
+"""Receives, peeks and settles the messages of a queue, its dead letters or one session."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.protocol import Action, Request, Settlement
 from queue_runtime._providers.servicebus import codec, limits
-from queue_runtime._providers.servicebus.catalog import Catalog
-from queue_runtime._providers.servicebus.envelope import OUT_OF_DELIVERIES, Stored
-from queue_runtime._providers.servicebus.links import Links
+from queue_runtime._providers.servicebus.entity_connection import EntityConnection
+from queue_runtime._providers.servicebus.envelope import OUT_OF_DELIVERIES, StoredMessage
+from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
-from queue_runtime._providers.servicebus.wire import Wire
 from queue_runtime.errors import (
     ConnectionFailed,
     LockLost,
@@ -31,29 +31,29 @@ RELEASE = Settlement(Action.RELEASE)
 _STATUSES = {
     Action.COMPLETE: "completed",
     Action.ABANDON: "abandoned",
-    Action.DEFER: "defered",  # sic
+    Action.DEFER: "defered",  # The service spells it this way.
     Action.DEAD_LETTER: "suspended",
 }
 
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    stored: Stored
+    stored: StoredMessage
     token: UUID
     locked_until: datetime | None
     link: ReceiverLink | None = None
-    """None once the link cannot settle it, and for a message fetched by its number."""
+    """None once the link cannot settle it, or if it was received by sequence number."""
     delivery_id: int = 0
     used_at: float = field(default_factory=time.monotonic)
     is_deferred: bool = False
     in_doubt: Action | None = None
     """A settlement that was sent and never answered."""
     settled_by: Request | None = None
-    """Set when its batch failed in part, so that a retry passes over it."""
+    """Set if it was settled in a batch that partly failed, so that a retry skips it."""
     copy: int | None = None
     """The sequence number of the copy that `abandon(delay=)` has scheduled."""
     completions: int = 0
-    """How many times `abandon(delay=)` has set out to complete it."""
+    """How many times `abandon(delay=)` has tried to complete it."""
     max_deliveries: int | None = None
     """Set for a copy, whose earlier deliveries the service does not count."""
 
@@ -62,11 +62,11 @@ class Delivery:
         return self.token.hex
 
     @property
-    def misplaced(self) -> Settlement | None:
-        """Where a message in the queue belongs, if that is not with the caller."""
+    def forced_settlement(self) -> Settlement | None:
+        """The settlement to apply instead of delivering the message to the caller, if any."""
         stored, envelope = self.stored, self.stored.envelope
-        if stored.damage:
-            return Settlement(Action.DEAD_LETTER, 0, "UnreadableEnvelope", stored.damage)
+        if stored.decode_error:
+            return Settlement(Action.DEAD_LETTER, 0, "UnreadableEnvelope", stored.decode_error)
         if envelope.reason is not None:
             return Settlement(Action.DEAD_LETTER, 0, envelope.reason, envelope.description)
         if envelope.deferred:
@@ -76,27 +76,27 @@ class Delivery:
         return None
 
 
-class Inbox:
-    def __init__(self, links: Links, queue: str, *, dead: bool = False) -> None:
+class EntityReceiver:
+    def __init__(self, links: LinkPool, queue: str, *, dead: bool = False) -> None:
         self.queue = queue
         self.dead = dead
         self.path = links.path(queue, dead_letters=dead)
         self.deliveries: dict[str, Delivery] = {}
-        """By receipt, the longest unused first."""
+        """The locked messages by receipt, least recently used first."""
         self._links = links
         self._scope: dict[str, Any] = {}
 
     async def _link(self) -> ReceiverLink:
         return await self._links.receiver(self.path)
 
-    async def _node(self, delivery: Delivery | None = None) -> Wire:
+    async def _management(self, delivery: Delivery | None = None) -> EntityConnection:
         # A call on the receiving connection also keeps the service from closing its link as idle.
         if delivery and delivery.link and delivery.link.failure is None:
             return delivery.link
-        return await self._links.node(self.path)
+        return await self._links.management(self.path)
 
     async def _request(self, operation: str, arguments: Mapping[str, Any]) -> Mapping[bytes, Any]:
-        return await (await self._node()).request(operation, {**arguments, **self._scope})
+        return await (await self._management()).request(operation, {**arguments, **self._scope})
 
     def message(self, delivery: Delivery) -> ReceivedMessage:
         return delivery.stored.message(
@@ -112,7 +112,7 @@ class Inbox:
             )
         return delivery
 
-    def _keep(self, deliveries: list[Delivery]) -> list[Delivery]:
+    def _track(self, deliveries: list[Delivery]) -> list[Delivery]:
         self.forget_expired()
         for delivery in deliveries:
             delivery.used_at = time.monotonic()
@@ -126,22 +126,22 @@ class Inbox:
             del self.deliveries[old.receipt]
 
     async def take(self, count: int, wait: float) -> list[Delivery]:
-        """Lock whatever comes next, misplaced or not."""
+        """Lock the next messages, including those that have a `forced_settlement`."""
         link = await self._link()
         deliveries = []
         for delivery_id, token, payload in await link.take(count, wait):
-            stored = Stored(payload)
+            stored = StoredMessage(payload)
             deliveries.append(Delivery(stored, token, stored.locked_until, link, delivery_id))
-        return self._keep(deliveries)
+        return self._track(deliveries)
 
-    async def receive(self, count: int, wait: float, catalog: Catalog) -> list[Delivery]:
+    async def receive(self, count: int, wait: float, admin: QueueAdmin) -> list[Delivery]:
         deadline = time.monotonic() + wait
         while taken := await self.take(count, max(0, deadline - time.monotonic())):
             try:
                 if self.dead:
                     return taken
-                await self._limit_copies(taken, catalog)
-                wanted = await self.put_in_place(taken)
+                await self._limit_copies(taken, admin)
+                wanted = await self.apply_forced_settlements(taken)
             except BaseException:
                 self.release(taken)
                 raise
@@ -149,28 +149,28 @@ class Inbox:
                 return wanted
         return []
 
-    async def _limit_copies(self, deliveries: Sequence[Delivery], catalog: Catalog) -> None:
+    async def _limit_copies(self, deliveries: Sequence[Delivery], admin: QueueAdmin) -> None:
         """A copy carries the queue's limit, which may have been raised since it was made."""
         spent = [delivery for delivery in deliveries if delivery.stored.is_out_of_deliveries]
-        definition = await catalog.current(self.queue) if spent else None
+        definition = await admin.current(self.queue) if spent else None
         for delivery in spent:
             carried = delivery.stored.envelope.max_deliveries
             delivery.max_deliveries = definition.max_delivery_count if definition else carried
 
-    async def put_in_place(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        """Settle the misplaced ones, and return the others."""
+    async def apply_forced_settlements(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Settle the deliveries that have a `forced_settlement`, and return the others."""
         others = []
         by_settlement: dict[Settlement, list[Delivery]] = {}
         for delivery in deliveries:
-            if (settlement := delivery.misplaced) is None:
+            if (settlement := delivery.forced_settlement) is None:
                 others.append(delivery)
             else:
                 by_settlement.setdefault(settlement, []).append(delivery)
-        for settlement, misplaced in by_settlement.items():
-            for problem in await self._outcomes(misplaced, settlement):
+        for settlement, forced_settlement in by_settlement.items():
+            for problem in await self._outcomes(forced_settlement, settlement):
                 if problem is not None and type(problem) is not LockLost:
                     raise problem
-            self._drop(misplaced)
+            self._drop(forced_settlement)
         return others
 
     async def take_deferred(self, numbers: Sequence[int]) -> list[Delivery]:
@@ -183,16 +183,16 @@ class Inbox:
             raise MessageNotFound(f"no deferred message of {self.path!r} has such a number")
         deliveries = []
         for entry in entries:
-            stored = Stored(entry[b"message"])
+            stored = StoredMessage(entry[b"message"])
             token = entry[b"lock-token"]
             deliveries.append(Delivery(stored, token, stored.locked_until, is_deferred=True))
-        return self._keep(deliveries)
+        return self._track(deliveries)
 
-    async def peek(self, start: int, count: int) -> list[Stored]:
-        """Always from a given number: the SDK's own cursor also moves with receives."""
-        found: list[Stored] = []
+    async def peek(self, start: int, count: int) -> list[StoredMessage]:
+        """Peek from an explicit number, because the SDK's own cursor also moves with receives."""
+        found: list[StoredMessage] = []
         while (left := count - len(found)) > 0:
-            if not (page := await _peek(await self._node(), start, left, self._scope)):
+            if not (page := await _peek(await self._management(), start, left, self._scope)):
                 break
             found += page
             start = max(start, page[-1].sequence_number) + 1
@@ -200,21 +200,21 @@ class Inbox:
 
     async def state_of(self, number: int) -> str | None:
         """None if the message is gone. This works even once a session is lost."""
-        found = await _peek(await self._links.node(self.path), number, 1, self._scope)
+        found = await _peek(await self._links.management(self.path), number, 1, self._scope)
         return found[0].state if found and found[0].sequence_number == number else None
 
     async def renew(self, deliveries: Sequence[Delivery]) -> datetime:
-        node = await self._node(deliveries[0])
+        management = await self._management(deliveries[0])
         tokens = codec.array(delivery.token for delivery in deliveries)
         until = codec.time_of(
-            min((await node.request("renew-lock", {"lock-tokens": tokens}))[b"expirations"])
+            min((await management.request("renew-lock", {"lock-tokens": tokens}))[b"expirations"])
         )
-        for delivery in self._keep([d for d in deliveries if d.receipt in self.deliveries]):
+        for delivery in self._track([d for d in deliveries if d.receipt in self.deliveries]):
             delivery.locked_until = until
         return until
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
-        """Give back what the link still can. The locks of any others run out."""
+        """Release the deliveries that still have a link. The locks of the others will expire."""
         for delivery in deliveries:
             if self.deliveries.pop(delivery.receipt, None) and delivery.link:
                 delivery.link.release([delivery.delivery_id])
@@ -257,14 +257,18 @@ class Inbox:
         unreachable: QueueError | None = None
         for delivery in deliveries:
             if delivery not in problems:
-                problems[delivery] = unreachable or await self._by_token(delivery, settlement)
+                problems[delivery] = unreachable or await self._settle_by_token(
+                    delivery, settlement
+                )
                 if isinstance(problems[delivery], ConnectionFailed):
                     unreachable = problems[delivery]
             if isinstance(problems[delivery], OutcomeUnknown):
                 delivery.in_doubt = settlement.action
         return [problems[delivery] for delivery in deliveries]
 
-    async def _by_token(self, delivery: Delivery, settlement: Settlement) -> QueueError | None:
+    async def _settle_by_token(
+        self, delivery: Delivery, settlement: Settlement
+    ) -> QueueError | None:
         arguments = {
             "disposition-status": _STATUSES[settlement.action],
             "lock-tokens": codec.array([delivery.token]),
@@ -276,25 +280,29 @@ class Inbox:
                 given = {name: value for name, value in arguments.items() if value is not None}
                 await self._request("update-disposition", given)
             except LockLost:
-                if delivery.in_doubt is not settlement.action or not await self._took(delivery):
+                if delivery.in_doubt is not settlement.action or not await self._took_effect(
+                    delivery
+                ):
                     raise
         except QueueError as problem:
             return problem
         return None
 
-    async def _took(self, delivery: Delivery) -> bool:
-        """Whether the unanswered settlement is what used up the lock, going by the queue."""
+    async def _took_effect(self, delivery: Delivery) -> bool:
+        """Peek at the message to find out whether the unanswered settlement took effect."""
         if delivery.in_doubt is Action.ABANDON:
-            return True  # A lost lock comes to the same.
+            return True  # A lost lock has the same effect as an abandon.
         state = await self.state_of(delivery.stored.sequence_number)
         return state == ("deferred" if delivery.in_doubt is Action.DEFER else None)
 
 
-async def _peek(node: Wire, start: int, count: int, scope: Mapping[str, Any]) -> list[Stored]:
+async def _peek(
+    management: EntityConnection, start: int, count: int, scope: Mapping[str, Any]
+) -> list[StoredMessage]:
     arguments = {
         "from-sequence-number": codec.long(start),
         "message-count": min(count, limits.PEEK_MESSAGES),
         **scope,
     }
-    reply = await node.request("peek-message", arguments)
-    return [Stored(entry[b"message"]) for entry in reply.get(b"messages", ())]
+    reply = await management.request("peek-message", arguments)
+    return [StoredMessage(entry[b"message"]) for entry in reply.get(b"messages", ())]
