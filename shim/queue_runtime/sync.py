@@ -194,7 +194,7 @@ connect = _connecting(connecting.connect)
 @atexit.register
 def _close_open_clients() -> None:
     for opened in _open_clients.copy():
-        if opened._connection.guard is not None:
+        if opened._connection.retrying is not None:
             # Whatever returned is durable already, so a failure here loses nothing.
             with suppress(Exception):
                 loop_thread.submit(opened.close()).result(_EXIT_SECONDS)

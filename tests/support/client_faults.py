@@ -12,8 +12,8 @@ class Faults:
     """Records every call that reaches the provider, and fails the ones it is told to."""
 
     def __init__(self, client):
-        guard = connection_of(client).guard
-        self._inner, guard.inner = guard.inner, self
+        retrying = connection_of(client).retrying
+        self._inner, retrying.inner = retrying.inner, self
         self._planned = defaultdict(list)
         self.calls = defaultdict(list)
 

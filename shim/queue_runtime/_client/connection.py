@@ -57,7 +57,7 @@ class Connection:
 
     def _reset(self) -> None:
         self.requests = RequestPool()
-        self.guard: RetryingProvider | None = None
+        self.retrying: RetryingProvider | None = None
         self._outermost: Provider | None = None
         self._traced: Provider | None = None
         self._opening = asyncio.Lock()
@@ -84,8 +84,8 @@ class Connection:
     async def unsealed(self) -> RetryingProvider:
         """The provider with retries but no encryption or tracing. Its `inner` has no retries."""
         await self.provider()
-        assert self.guard is not None
-        return self.guard
+        assert self.retrying is not None
+        return self.retrying
 
     async def settle(
         self, source: Source, messages: Sequence[ReceivedMessage], settlement: Settlement
@@ -102,7 +102,7 @@ class Connection:
     async def close(self) -> None:
         self.closed = True
         async with self._opening:
-            provider, self._outermost, self.guard = self._outermost, None, None
+            provider, self._outermost, self.retrying = self._outermost, None, None
             if provider is not None:
                 await provider.close()
 
@@ -120,17 +120,17 @@ class Connection:
                 raise InvalidArgument("the client is closed")
             if self._outermost is None:
                 inner = await _open_with_retries(self.options)
-                guard = self._guarded(inner)
+                retrying = self._with_retries(inner)
                 try:
-                    self._outermost = self._with_encryption(guard)
+                    self._outermost = self._with_encryption(retrying)
                 except BaseException:
                     await inner.close()
                     raise
-                self.guard = guard
+                self.retrying = retrying
                 self.capabilities = self._outermost.capabilities
             return self._outermost
 
-    def _guarded(self, provider: Provider) -> RetryingProvider:
+    def _with_retries(self, provider: Provider) -> RetryingProvider:
         options = self.options
         if options.deadline is None:
             return RetryingProvider(provider, options.retry, options.circuit_breaker)

@@ -80,7 +80,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
         failure = _describe(error)
     except TimeoutError:
         failure = _describe(ConnectionFailed("the provider did not answer in time"))
-    circuit = connection.guard.circuit.state if connection.guard else CircuitState.CLOSED
+    circuit = connection.retrying.circuit.state if connection.retrying else CircuitState.CLOSED
     crypto_error = await _crypto_error(connection)
     faults = [failure, crypto_error, circuit is CircuitState.OPEN, *(q.error for q in queues)]
     return Health(
@@ -141,5 +141,5 @@ def _resources(connection: Connection) -> Resources:
         cpu_seconds=time.process_time(),
         threads=threading.active_count(),
         open_files=open_files,
-        calls_in_flight=connection.guard.calls_in_flight if connection.guard else 0,
+        calls_in_flight=connection.retrying.calls_in_flight if connection.retrying else 0,
     )

@@ -14,7 +14,7 @@ class Broker:
 
     def __init__(self, client, clock):
         self.client, self.clock = client, clock
-        self.provider = connection_of(client).guard.inner
+        self.provider = connection_of(client).retrying.inner
         self.engine = self.provider.engine
 
     def advance(self, seconds=1):

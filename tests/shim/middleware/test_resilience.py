@@ -35,7 +35,7 @@ def faults(queue_client, queue):
 
 @pytest.fixture
 def circuit(queue_client, queue_clock):
-    circuit = connection_of(queue_client).guard.circuit
+    circuit = connection_of(queue_client).retrying.circuit
     circuit._now = queue_clock.now
     return circuit
 
@@ -175,7 +175,7 @@ async def test_a_server_that_never_answers_times_out(scheme):
 async def test_a_locked_database_times_out_and_the_call_is_not_repeated(tmp_path):
     async with qr.connect(f"sqlite:///{tmp_path}/q.db", timeout=60) as client:
         queue, faults = await new_queue(client), Faults(client)
-        connection_of(client).guard._seconds = 0.2
+        connection_of(client).retrying._seconds = 0.2
         with closing(sqlite3.connect(tmp_path / "q.db")) as other:
             other.execute("BEGIN IMMEDIATE")
             with pytest.raises(qr.OutcomeUnknown, match="did not answer"):

@@ -247,7 +247,7 @@ async def test_an_unanswered_receive_gives_nothing_once_its_session_is_lost(prox
         session = await queue.accept_session()
         await unheard_receive(proxy, session, 3)
         await session.receive()
-        behind_its_back = session._connection.guard.inner
+        behind_its_back = session._connection.retrying.inner
         await behind_its_back.close_session(session._source, False, Request("other", 1))
         with pytest.raises(qr.SessionLockLost):
             await session.receive()
