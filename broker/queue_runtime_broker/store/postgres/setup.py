@@ -77,7 +77,7 @@ async def upgrade(address: PostgresAddress) -> versions.Upgrade:
 async def _find_tables(pool: Pool) -> list[str]:
     """Choose the schema, and list our tables in it."""
     if pool.schema is None and pool.address.search_path:
-        pool.use_schema(schemas.choose(pool.address, await pool.read(_SURVEY), "the queues"))
+        pool.use_schema(pool.address.choose_schema(await pool.read(_SURVEY), "the queues"))
     return [name for (name,) in await pool.read(_LIST_TABLES, list(versions.OUR_TABLES))]
 
 

@@ -130,7 +130,7 @@ class SqlNonceStore:
         """Name the schema in each statement, as a pooler keeps no search path."""
         if self._schema is None:
             survey = await connection.exec_driver_sql(schemas.SURVEY.format(table=_NONCES.name))
-            self._schema = schemas.choose(address, survey, "the nonces")
+            self._schema = address.choose_schema(survey, "the nonces")
         await connection.execution_options(schema_translate_map={None: self._schema})
 
     @asynccontextmanager

@@ -1,14 +1,17 @@
 """Where a PostgreSQL URL leads, and how to connect there."""
 
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
 from queue_runtime._support.postgres import keywords, schemas, tls
-from queue_runtime.errors import InvalidArgument
+from queue_runtime.errors import InvalidArgument, StorageError
+
+log = logging.getLogger("queue_runtime.client")
 
 _FLAGS = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 # Neon's and Supabase's poolers in transaction mode.
@@ -27,9 +30,43 @@ class PostgresAddress:
     schema: str | None
     """The schema that `schema=` names. No other may be used, and it is created if missing."""
     search_path: tuple[str, ...]
-    """Without `schema`, the schemas for `schemas.choose`. If empty, the server's default holds."""
+    """Without `schema`, the schemas for `choose_schema`. If empty, the server's default holds."""
     path_is_ambient: bool
     """Whether `search_path` came from PGOPTIONS, which may have been meant for other programs."""
+
+    def choose_schema(self, survey: Iterable[Sequence[Any]], contents: str) -> str:
+        """The first schema of the search path that holds the tables, or else the first of all.
+
+        `survey` is the result of `schemas.SURVEY`, and `contents` names the tables in messages.
+        """
+        rows, search_path = list(survey), self.search_path
+        existing = {name for name, _, _, _ in rows}
+        holding = {name for name, _, _, holds in rows if holds}
+        users = [name for name, is_users, _, _ in rows if is_users]
+        path = [name for entry in search_path for name in (users if entry == "$user" else [entry])]
+        first = path[0] if path else "$user"
+        chosen = next((name for name in path if name in holding), first)
+        by_default = [name for name, _, in_default_path, holds in rows if in_default_path and holds]
+        if self.path_is_ambient and by_default and chosen not in holding:
+            raise StorageError(
+                f"PGOPTIONS names the schema {chosen!r}, but {contents} are in {by_default[0]!r}: "
+                "put schema= in the URL to choose one"
+            )
+        if chosen not in existing:
+            raise StorageError(
+                f"search_path names the schema {chosen!r}, which {self.label} does not have: "
+                "create it, or name it by schema= in the URL to have it created"
+            )
+        if chosen != first:
+            log.warning(
+                "using %s in the schema %r, as it is in search_path and %r holds none; "
+                "put schema= in the URL to choose one",
+                contents,
+                chosen,
+                first,
+                extra={"event": "later_schema_used"},
+            )
+        return chosen
 
 
 def postgres_address(url: str, *, unknown_are_settings: bool = False) -> PostgresAddress:
