@@ -20,13 +20,19 @@ class RefusalReason(StrEnum):
 class KeyStoreUnavailable(TransientError):
     """The keys could not be fetched. No message was dead-lettered because of it."""
 
+    __module__ = "queue_runtime"  # Tracebacks show the public name.
+
 
 class NonceStoreUnavailable(TransientError):
     """The nonce store is down or full. No message was dead-lettered because of it."""
 
+    __module__ = "queue_runtime"  # Tracebacks show the public name.
+
 
 class VerificationFailed(PermanentError):
     """Stored data cannot be trusted; `reason` says why."""
+
+    __module__ = "queue_runtime"  # Tracebacks show the public name.
 
     def __init__(self, text: str, reason: str = RefusalReason.TAMPERED) -> None:
         super().__init__(text)
