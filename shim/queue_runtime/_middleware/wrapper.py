@@ -6,6 +6,7 @@ from typing import Any
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._protocols.native.operation import Arguments, Operation
 from queue_runtime._providers.forwarding import ForwardingProvider
+from queue_runtime._providers.migration import MigrationTraits
 from queue_runtime._providers.protocol import Provider
 
 
@@ -18,6 +19,10 @@ class ProviderWrapper(ForwardingProvider):
     @property
     def capabilities(self) -> Capabilities:
         return self.inner.capabilities
+
+    @property
+    def migration_traits(self) -> MigrationTraits:
+        return self.inner.migration_traits
 
     def forward(self, operation: Operation, arguments: Arguments) -> Awaitable[Any]:
         result: Awaitable[Any] = getattr(self.inner, operation.name)(*arguments)

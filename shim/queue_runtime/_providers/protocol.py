@@ -29,6 +29,7 @@ from queue_runtime._model.history import (
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
+from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
 
 __all__ = [
     "Action",
@@ -68,6 +69,11 @@ class Provider:
     @property
     def capabilities(self) -> Capabilities:
         raise NotImplementedError
+
+    @property
+    def migration_traits(self) -> MigrationTraits:
+        """A provider that does not lead to the broker must override this."""
+        return BROKER_TRAITS
 
     async def close(self) -> None:
         raise NotImplementedError

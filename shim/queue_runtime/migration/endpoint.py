@@ -11,7 +11,6 @@ from queue_runtime._client.client import Client, connection_of
 from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
-from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
 from queue_runtime.errors import (
     CircuitOpen,
     ConnectionFailed,
@@ -36,11 +35,7 @@ class MigrationEndpoint:
         self.connection = connection_of(client)
         self.provider = provider
         self.capabilities = provider.capabilities
-        self.traits: MigrationTraits = getattr(provider.inner, "migration_traits", BROKER_TRAITS)
-        if self.connection.options.scheme == "servicebus":
-            from queue_runtime._providers.servicebus.migration import ServiceBusTraits
-
-            self.traits = ServiceBusTraits()
+        self.traits = provider.migration_traits
         self.name = self.traits.label
         self.stop = stop
         self.outage_seconds: float = OUTAGE_SECONDS

@@ -23,6 +23,7 @@ from queue_runtime._providers.servicebus import envelope, sending
 from queue_runtime._providers.servicebus.account import Account
 from queue_runtime._providers.servicebus.delays import DelayedAbandons
 from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.migration import ServiceBusTraits
 from queue_runtime._providers.servicebus.purge import ServiceBusPurge
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
@@ -39,6 +40,8 @@ from queue_runtime.errors import (
 
 
 class ServiceBusProvider(Provider):
+    migration_traits = ServiceBusTraits()
+
     def __init__(self, account: Account) -> None:
         self._account = account
         self._clock = ServiceClock(account.options.clock)

@@ -33,9 +33,12 @@ class DirectSqsProvider(SqsBase):
 
     def __init__(self, api: Api) -> None:
         super().__init__(api, has_state=False)
-        self.migration_traits = DirectTraits(api, self._catalog, self._poller)
         self._locks = Locks(self._uptime)
         self._settler = Settler(api, self._uptime)
+
+    @property
+    def migration_traits(self) -> DirectTraits:
+        return DirectTraits(self._api, self._catalog, self._poller)
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         await self._catalog.create(definition)
