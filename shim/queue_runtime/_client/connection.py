@@ -21,11 +21,12 @@ from typing import TYPE_CHECKING, cast
 from queue_runtime._client.options import Options, resolve
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.retry import UNAVAILABLE, DeadlineProvider, RetryingProvider
+from queue_runtime._model.arguments import Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import OpenProvider, Provider, Settlement, Source
+from queue_runtime._providers.protocol import OpenProvider, Provider
 from queue_runtime.errors import InvalidArgument, Unsupported
 from queue_runtime.telemetry import tracing_is_on
 

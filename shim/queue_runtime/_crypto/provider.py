@@ -17,17 +17,10 @@ from queue_runtime._crypto.reporting import CryptoReporter
 from queue_runtime._crypto.verify import Verifier, as_stored
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.wrapper import ProviderWrapper
+from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._providers.protocol import (
-    Action,
-    Provider,
-    Relay,
-    Request,
-    SessionLock,
-    Settlement,
-    Source,
-)
+from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import InvalidArgument, QueueError
 
 OVERTIME_SECONDS = 5

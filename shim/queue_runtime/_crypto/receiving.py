@@ -15,8 +15,9 @@ from queue_runtime._crypto.reporting import CryptoReporter
 from queue_runtime._crypto.verify import Verification, Verifier
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.session_order import MAX_SESSIONS_IN_DOUBT
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Provider, Settlement, Source
+from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import PermanentError, QueueError
 
 _RELEASE = Settlement(Action.RELEASE)

@@ -15,12 +15,13 @@ from queue_runtime._crypto.nonces.replays import stored_message_id
 from queue_runtime._crypto.reporting import CryptoReporter
 from queue_runtime._crypto.verify import Verification, Verifier
 from queue_runtime._middleware.request_ids import RequestPool
+from queue_runtime._model.arguments import Action, Relay, Settlement, Source
 from queue_runtime._model.capabilities import Support
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES, MIB
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._model.uptime import uptime_of
-from queue_runtime._providers.protocol import Action, Provider, Relay, Settlement, Source
+from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import LockLost, QueueError, Unsupported
 
 MAX_PASSED_MESSAGES = 100_000

@@ -6,7 +6,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 import queue_runtime as qr
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from queue_runtime.telemetry import metrics
 from tests.support.crypto import BorrowedProvider, bodies, copy_of, flipped
 

@@ -2,7 +2,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._crypto import envelope, redrive
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from tests.support.crypto import (
     OTHER_KEY,
     BorrowedProvider,

@@ -6,7 +6,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.keys import cache
-from queue_runtime._providers.protocol import Action
+from queue_runtime._model.arguments import Action
 from tests.support.crypto import KEY, OTHER_KEY, BorrowedProvider, RemoteKeys, bodies
 
 

@@ -16,11 +16,11 @@ from queue_runtime._crypto.envelope import Header
 from queue_runtime._crypto.errors import NonceStoreUnavailable, RefusalReason, VerificationFailed
 from queue_runtime._crypto.nonces.store import NonceClaim, NonceStore
 from queue_runtime._crypto.verify import Verification
+from queue_runtime._model.arguments import Action, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities, Support
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES, MAX_DELIVERY_COUNT
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Action, Settlement, Source
 
 _NEVER = 2**63 - 1
 _REPLAYED = "another message with the same ciphertext was received before"

@@ -8,9 +8,9 @@ those cases this client keeps the lock until the delay is over.
 import asyncio
 from contextlib import suppress
 
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._providers.protocol import Request
 from queue_runtime._providers.servicebus import limits, sending
 from queue_runtime._providers.servicebus.envelope import wire_id
 from queue_runtime._providers.servicebus.links import LinkPool

@@ -14,9 +14,9 @@ import msgspec
 from azure.servicebus._pyamqp.message import Properties as Fields
 
 from queue_runtime._model import properties as typed
+from queue_runtime._model.arguments import Relay
 from queue_runtime._model.limits import MAX_DELIVERY_COUNT, MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._providers.protocol import Relay
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime.errors import InvalidArgument

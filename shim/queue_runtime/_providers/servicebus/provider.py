@@ -5,19 +5,11 @@ from contextlib import AsyncExitStack, suppress
 from datetime import datetime
 from typing import Self
 
+from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._providers.protocol import (
-    Action,
-    Provider,
-    ProviderOptions,
-    Relay,
-    Request,
-    SessionLock,
-    Settlement,
-    Source,
-)
+from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.servicebus import envelope, sending
 from queue_runtime._providers.servicebus.account import Account

@@ -17,7 +17,7 @@ from azure.servicebus._pyamqp.error import AMQPError
 from azure.servicebus._pyamqp.outcomes import Accepted, Modified, Rejected, Released
 from azure.servicebus._pyamqp.performatives import DispositionFrame, FlowFrame
 
-from queue_runtime._providers.protocol import Action, Settlement
+from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection, Frame
 from queue_runtime._providers.servicebus.failures import translated

@@ -7,9 +7,9 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from queue_runtime._model.arguments import Action, Request, Settlement
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.protocol import Action, Request, Settlement
 from queue_runtime._providers.servicebus import codec, limits
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime._providers.servicebus.envelope import OUT_OF_DELIVERIES, StoredMessage

@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import Message, SendResult
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.protocol import Relay, Request
 from queue_runtime._providers.servicebus import codec, envelope, limits, sending
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from queue_runtime._providers.protocol import Request
+from queue_runtime._model.arguments import Request
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.envelope import StoredMessage
 from queue_runtime._providers.servicebus.receiving import COMPLETE, Delivery, EntityReceiver

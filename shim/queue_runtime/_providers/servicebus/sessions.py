@@ -9,9 +9,9 @@ from contextlib import suppress
 from datetime import datetime
 
 from queue_runtime._model import clock as clocks
+from queue_runtime._model.arguments import Request, SessionLock, Settlement
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._providers.protocol import Request, SessionLock, Settlement
 from queue_runtime._providers.servicebus import codec, limits
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime._providers.servicebus.failures import TimedOut

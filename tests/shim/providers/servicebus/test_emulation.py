@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import queue_runtime as qr
-from queue_runtime._providers.protocol import Relay
+from queue_runtime._model.arguments import Relay
 from queue_runtime._providers.servicebus import limits, queue_admin, retries
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
 from queue_runtime._providers.servicebus.receiving import EntityReceiver
