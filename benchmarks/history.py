@@ -52,7 +52,7 @@ async def _fill(url: str, messages: int) -> None:
     async with qr.connect(url) as client:
         await client.create_queue(qr.QueueDefinition("orders", sessions=True, lock_duration=300))
         await client.create_queue(qr.QueueDefinition("traffic"))
-        provider = (await connection_of(client).unsealed()).inner
+        provider = (await connection_of(client).unencrypted()).inner
         starts = iter(range(0, messages, _A_SESSION))
 
         async def fill() -> None:

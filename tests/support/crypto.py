@@ -81,7 +81,7 @@ class Rig:
 
     async def encrypted(self, keys=None, *, name="q", through=BorrowedProvider, **settings):
         """The queue as a new client with keys sees it."""
-        provider = through((await connection_of(self.plain_client).unsealed()).inner)
+        provider = through((await connection_of(self.plain_client).unencrypted()).inner)
 
         async def lend(options):
             return provider

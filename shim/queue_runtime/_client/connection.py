@@ -3,7 +3,7 @@
 The project's own code reaches beneath a client with `connection_of(client)`:
 
     connection = connection_of(client)
-    provider = await connection.unsealed()
+    provider = await connection.unencrypted()
     with connection.requests.borrow() as request:
         await provider.send(connection.full_name("orders"), messages, request)
 """
@@ -82,7 +82,7 @@ class Connection:
             self._traced = TracingProvider(provider, self.options.scheme)
         return self._traced
 
-    async def unsealed(self) -> RetryingProvider:
+    async def unencrypted(self) -> RetryingProvider:
         """The provider with retries but no encryption or tracing. Its `inner` has no retries."""
         await self.provider()
         assert self.retrying is not None

@@ -63,7 +63,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
     queues: list[QueueHealth] = []
     try:
         # The check bypasses retries and the breaker, so that it reports the present state at once.
-        provider = (await connection.unsealed()).inner
+        provider = (await connection.unencrypted()).inner
         started = time.monotonic()
         await asyncio.wait_for(provider.ping(), connection.options.provider.operation_timeout)
         latency = time.monotonic() - started

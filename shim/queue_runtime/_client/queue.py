@@ -133,18 +133,18 @@ class Queue(Receiver):
         if message_id is None and session_id is None:
             raise InvalidArgument("give message_id or session_id; log() reads the whole queue")
         query = HistoryQuery(message_id, session_id, since)
-        found = pages(await self._connection.unsealed(), self._source.queue, query)
+        found = pages(await self._connection.unencrypted(), self._source.queue, query)
         return [event async for page in found for event in page.events]
 
     async def log(self, *, since: datetime | None = None, cursor: str | None = None) -> HistoryPage:
         """One page of the queue's events. A page's `cursor` leads to the next, now or later."""
         query = HistoryQuery(since=since, cursor=cursor)
-        return await (await self._connection.unsealed()).read_history(self._source.queue, query)
+        return await (await self._connection.unencrypted()).read_history(self._source.queue, query)
 
     async def at(self, time: datetime) -> PastQueue:
         """The queue's settings and counts as they were."""
         validation.aware_time("time", time)
-        past = await (await self._connection.unsealed()).queue_at(self._source.queue, time)
+        past = await (await self._connection.unencrypted()).queue_at(self._source.queue, time)
         return replace(past, definition=replace(past.definition, name=self._name))
 
     async def replay(
@@ -164,7 +164,7 @@ class Queue(Receiver):
         """
         target = None if to is None else self._connection.full_name(to)
         query = ReplayQuery(since, until, session_id, target, dry_run, from_sequence_number)
-        steps = replay_steps(await self._connection.unsealed(), self._source.queue, query)
+        steps = replay_steps(await self._connection.unencrypted(), self._source.queue, query)
         count = 0
         async for step in steps:
             count += len(step.messages)

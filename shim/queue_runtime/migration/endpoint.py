@@ -45,7 +45,7 @@ class MigrationEndpoint:
     async def of(cls, client: Client, stop: asyncio.Event | None = None) -> Self:
         if not isinstance(client, Client):
             raise InvalidArgument(f"expected a Client from connect(), not {type(client).__name__}")
-        return cls(client, await connection_of(client).unsealed(), stop or asyncio.Event())
+        return cls(client, await connection_of(client).unencrypted(), stop or asyncio.Event())
 
     def now(self) -> float:
         return self.connection.clock.now()

@@ -44,7 +44,7 @@ async def without_keys(client):
     """A view of the same connection, since a second `memory://` would be another broker."""
     connection = connection_of(client)
     view = type(connection)(connection.options, None)
-    view._outermost = view.retrying = await connection.unsealed()
+    view._outermost = view.retrying = await connection.unencrypted()
     view.capabilities = connection.capabilities
     return qr.Client(view)
 

@@ -18,7 +18,7 @@ LARGE = "0" * 2000
 
 
 async def inner(client):
-    return (await connection_of(client).unsealed()).inner
+    return (await connection_of(client).unencrypted()).inner
 
 
 @pytest.mark.parametrize("kind", ["broker", "azure", "sqs"])

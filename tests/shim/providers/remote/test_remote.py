@@ -311,7 +311,7 @@ async def test_closing_ends_long_polls_and_leaves_no_task(server):
 async def test_relays_are_carried(server):
     async with qr.connect(server.url) as client:
         await client.create_queue(qr.QueueDefinition(name := unique()))
-        provider = await connection_of(client).unsealed()
+        provider = await connection_of(client).unencrypted()
         then = datetime(2020, 1, 2, tzinfo=UTC)
         relay = Relay("k", 60, enqueued_at=then, deliveries_used=3, dead_letter_reason="Moved")
         results = [

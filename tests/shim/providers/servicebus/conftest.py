@@ -73,10 +73,12 @@ class Bus:
         connection = queue._connection
         messages, relays = zip(*pairs, strict=True)
         with connection.requests.borrow() as request:
-            return await (await connection.unsealed()).send(queue.name, messages, request, relays)
+            return await (await connection.unencrypted()).send(
+                queue.name, messages, request, relays
+            )
 
     async def provider(self, client=None):
-        return (await connection_of(client or self.client).unsealed()).inner
+        return (await connection_of(client or self.client).unencrypted()).inner
 
     def plain_sdk(self):
         """Azure's own client, with none of the shim."""

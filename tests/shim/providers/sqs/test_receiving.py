@@ -163,7 +163,7 @@ async def test_unclaimed_replies_are_handed_over_whole(strict):
     messages = in_session("a", "1", "2", "3") + in_session("b", *"0123456789")
     queue = await strict.queue(*messages, sessions=True)
     url = strict.bare(queue, ".fifo").url
-    poller = (await connection_of(strict.client).unsealed()).inner._poller
+    poller = (await connection_of(strict.client).unencrypted()).inner._poller
     replies = [await poller.poll(url, most, 0, 30) for most in (3, 10)]
     for reply in replies:
         poller.put_back(url, reply)
