@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
+from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
@@ -30,18 +30,6 @@ from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
 from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
-
-__all__ = [
-    "Action",
-    "OpenProvider",
-    "Provider",
-    "ProviderOptions",
-    "Relay",
-    "Request",
-    "SessionLock",
-    "Settlement",
-    "Source",
-]
 
 _LOG_SCAN_SECONDS = 120
 
