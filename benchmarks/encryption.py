@@ -14,9 +14,11 @@ LOADS = ((1, 1), (8, 10))
 async def _measure(folder: str, seconds: float) -> list[Result]:
     keys = qr.InMemoryKeyProvider({"k1": os.urandom(32)}, current="k1")
     cases = {
-        "sealed": qr.CryptoConfig(keys),
-        "sealed, nonces in memory": qr.CryptoConfig(keys, track_nonces=True),
-        "sealed, nonces in SQLite": qr.CryptoConfig(keys, track_nonces=f"sqlite:///{folder}/n.db"),
+        "encrypted": qr.CryptoConfig(keys),
+        "encrypted, nonces in memory": qr.CryptoConfig(keys, track_nonces=True),
+        "encrypted, nonces in SQLite": qr.CryptoConfig(
+            keys, track_nonces=f"sqlite:///{folder}/n.db"
+        ),
     }
     async with AsyncExitStack() as stack:
         queues = []
@@ -28,10 +30,10 @@ async def _measure(folder: str, seconds: float) -> list[Result]:
         results = []
         for tasks, batch in LOADS:
             steps = [harness.round_trip(queue, batch) for queue in queues]
-            plain, *sealed = await harness.rates(steps, tasks, seconds / 2)
+            plain, *encrypted = await harness.rates(steps, tasks, seconds / 2)
             results += [
                 Result(f"{case}, {tasks}x{batch}", rate, plain, "unencrypted")
-                for case, rate in zip(cases, sealed, strict=True)
+                for case, rate in zip(cases, encrypted, strict=True)
             ]
         return results
 

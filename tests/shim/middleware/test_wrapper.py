@@ -2,7 +2,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._client.client import connection_of
-from queue_runtime._crypto.sealing import SealingProvider
+from queue_runtime._crypto.provider import EncryptingProvider
 from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Source
 from queue_runtime._protocols.native.operation import OPERATIONS
@@ -25,4 +25,4 @@ async def test_a_wrapper_passes_on_keyword_arguments():
 
 @pytest.mark.parametrize("name", WITH_BODIES)
 def test_no_operation_with_bodies_passes_through_encryption_unhandled(name):
-    assert name in vars(SealingProvider)
+    assert name in vars(EncryptingProvider)

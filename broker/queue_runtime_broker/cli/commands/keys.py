@@ -31,7 +31,7 @@ NewId = Annotated[
 ]
 ExpiresIn = Annotated[
     float | None,
-    options.duration("--expires-in", help="When the new key stops sealing, such as 120d."),
+    options.duration("--expires-in", help="When the new key stops encrypting, such as 120d."),
 ]
 
 
@@ -51,7 +51,7 @@ def generate(
     keys = asyncio.run(_store(location).update(add))
     _report(keys, key, as_json)
     if keys.current is not key:
-        output.note(f"The key seals nothing until: qrt keys rotate --to {key.id}")
+        output.note(f"The key encrypts nothing until: qrt keys rotate --to {key.id}")
 
 
 @app.command()
@@ -65,7 +65,7 @@ def rotate(
     expires_in: ExpiresIn = None,
     as_json: Json = False,
 ) -> None:
-    """Seal with a new key from now on. The older keys still open their messages."""
+    """Encrypt with a new key from now on. The older keys still decrypt their messages."""
     if to is not None and (key_id is not None or expires_in is not None):
         raise typer.BadParameter("--id and --expires-in describe a new key, so not with --to")
     store = _store(location)
@@ -77,7 +77,7 @@ def rotate(
             return keys.adding(key).using(key.id)
         keys = keys.using(to)
         if keys.current.expired(datetime.now(UTC).timestamp()):
-            raise output.Failure(f"key {to!r} has expired, so it cannot seal")
+            raise output.Failure(f"key {to!r} has expired, so it cannot encrypt")
         return keys
 
     keys = asyncio.run(store.update(switch))
@@ -90,10 +90,10 @@ def retire(
     location: Location = None,
     yes: Yes = False,
 ) -> None:
-    """Remove a key. Messages, dead letters and session state sealed under it become unreadable."""
+    """Remove a key. Messages, dead letters and session state that use it become unreadable."""
     store = _store(location)
     asyncio.run(store.load()).without(key_id)  # Refuse before asking.
-    output.confirm(f"Whatever is sealed under {key_id} will be unreadable. Retire it?", yes)
+    output.confirm(f"Whatever is encrypted under {key_id} will be unreadable. Retire it?", yes)
     asyncio.run(store.update(lambda keys: _existing(keys, store).without(key_id)))
     output.note(f"Retired {key_id}.")
 
