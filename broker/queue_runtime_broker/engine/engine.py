@@ -109,10 +109,6 @@ class Engine:
     def observe(self, observer: Observer) -> None:
         self._runtime.observer = observer
 
-    def limit_replies(self, protocol: str, check: Callable[[int], None]) -> None:
-        """`check(size)` may refuse a reply to that protocol. What it locked is then released."""
-        self._runtime.reply_checks[protocol] = check
-
     def is_loaded(self, name: str) -> bool:
         stream = self._runtime.streams.get(name)
         return stream is not None and stream.replica is not None

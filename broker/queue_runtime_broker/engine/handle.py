@@ -136,8 +136,6 @@ class QueueHandle:
     def _check_reply(self, size: int) -> None:
         if self._reply_quota is not None:
             self._reply_quota.check_reply(size)
-        elif check := self._runtime.reply_checks.get(self._actor.partition(":")[0]):
-            check(size)
 
     def _release_messages(self, call: Call) -> None:
         if tokens := [ref.token for ref in call.reply if ref.token]:

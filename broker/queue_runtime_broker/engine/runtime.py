@@ -33,7 +33,6 @@ class Runtime:
         # A body is copied several times on its way from the database to a socket.
         max_reading = options.max_pending_bytes // 4
         self.bodies = Bodies(store, options.body_cache_bytes, max_reading, self.spawn)
-        self.reply_checks: dict[str, Callable[[int], None]] = {}
         self.disk = Disk(store, self.spawn)
         self.failures = Failures()
         self.observer = Observer()

@@ -36,6 +36,7 @@ from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import replay_step
 from queue_runtime_broker.history.times import time_of
@@ -50,9 +51,12 @@ R = TypeVar("R")
 class BrokerOperations(Provider):
     """`actor` names the caller in the log. Rights are checked by the native front end."""
 
-    def __init__(self, engine: Engine, actor: str = "embedded") -> None:
+    def __init__(
+        self, engine: Engine, actor: str = "embedded", reply_quota: Quota | None = None
+    ) -> None:
         self.engine = engine
         self._actor = actor
+        self._reply_quota = reply_quota
 
     @property
     def capabilities(self) -> Capabilities:
@@ -65,7 +69,7 @@ class BrokerOperations(Provider):
         """With no exact match, `orders` reaches the SQS queue `orders.fifo`."""
         if not self.engine.is_loaded(name):
             name = await self.engine.directory.resolve(name, Dialect.NATIVE)
-        return self.engine.queue(name, self._actor)
+        return self.engine.queue(name, self._actor, self._reply_quota)
 
     async def _run(self, queue: str, command: cmd.Command[R]) -> R:
         return await (await self.queue(queue)).run(command)

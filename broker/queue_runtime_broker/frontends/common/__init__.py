@@ -1,1 +1,1 @@
-"""What all front ends share: access keys, quotas, configuration and HTTP."""
+"""What all front ends share: access keys, configuration and HTTP."""

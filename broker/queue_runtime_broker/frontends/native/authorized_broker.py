@@ -11,6 +11,7 @@ from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._protocols.native.operation import Arguments
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.native.long_polls import LongPolls
 from queue_runtime_broker.operations.entries import ENTRIES, TableEntry
@@ -25,8 +26,8 @@ _MAX_CACHED_CHECKS = 1_000
 class AuthorizedBroker(BrokerOperations):
     """`call` checks an operation's right. HTTP checks it earlier, before it reads the request."""
 
-    def __init__(self, engine: Engine, key: Key, long_polls: LongPolls) -> None:
-        super().__init__(engine, f"native:{key.name}")
+    def __init__(self, engine: Engine, key: Key, long_polls: LongPolls, reply_quota: Quota) -> None:
+        super().__init__(engine, f"native:{key.name}", reply_quota)
         self._key = key
         self._long_polls = long_polls
         self._allowed: set[tuple[Right | None, str]] = set()

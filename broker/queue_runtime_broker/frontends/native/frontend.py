@@ -35,7 +35,6 @@ _REQUEST_BYTES = 1_024
 class NativeFrontend(Frontend):
     def __init__(self, context: Context, section: NativeSection) -> None:
         self.load = Load(section)
-        context.engine.limit_replies("native", self.load.bytes.check_reply)
         self._context = context
         self._long_polls = LongPolls(self.load)
         self._brokers: dict[str, AuthorizedBroker] = {}
@@ -80,7 +79,9 @@ class NativeFrontend(Frontend):
 
     def _broker(self, key: Key) -> AuthorizedBroker:
         if key.name not in self._brokers:
-            self._brokers[key.name] = AuthorizedBroker(self._context.engine, key, self._long_polls)
+            self._brokers[key.name] = AuthorizedBroker(
+                self._context.engine, key, self._long_polls, self.load.bytes
+            )
         return self._brokers[key.name]
 
     async def _serve_socket(self, request: web.BaseRequest, key: Key) -> web.StreamResponse:

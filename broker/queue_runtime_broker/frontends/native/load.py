@@ -5,8 +5,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from queue_runtime._model.limits import MIB
+from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.context import Section
-from queue_runtime_broker.frontends.common.quota import Allowance
 
 
 class NativeSection(Section, frozen=True, kw_only=True):
@@ -22,6 +22,6 @@ def calls_in(arguments: object) -> int:
 
 class Load:
     def __init__(self, section: NativeSection) -> None:
-        self.calls = Allowance("native.max_calls", section.max_calls)
-        self.long_polls = Allowance("native.max_long_polls", section.max_long_polls)
-        self.bytes = Allowance("native.max_pending_bytes", section.max_pending_bytes)
+        self.calls = Quota.for_setting("native.max_calls", section.max_calls)
+        self.long_polls = Quota.for_setting("native.max_long_polls", section.max_long_polls)
+        self.bytes = Quota.for_setting("native.max_pending_bytes", section.max_pending_bytes)

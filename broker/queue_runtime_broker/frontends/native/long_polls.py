@@ -16,14 +16,14 @@ class Interrupted(ConnectionFailed):
 
 class LongPolls:
     def __init__(self, load: Load) -> None:
-        self._allowance = load.long_polls
+        self._quota = load.long_polls
         self._waits: set[asyncio.Timeout] = set()
         self._reason: str | None = None
 
     async def run(self, poll: Callable[[], Awaitable[T]]) -> T:
         if self._reason is not None:
             raise Interrupted(self._reason)
-        self._allowance.take()
+        self._quota.take()
         wait = asyncio.timeout(None)
         try:
             async with wait:
@@ -33,7 +33,7 @@ class LongPolls:
             raise Interrupted(self._reason or "the wait was ended early") from None
         finally:
             self._waits.discard(wait)
-            self._allowance.give()
+            self._quota.give()
 
     def interrupt(self, reason: str) -> None:
         """End every wait, and refuse new ones until `resume`."""

@@ -60,7 +60,7 @@ class Socket:
     def __init__(self, engine: Engine, key: Key, load: Load) -> None:
         self._load = load
         self._long_polls = LongPolls(load)
-        self._broker = AuthorizedBroker(engine, key, self._long_polls)
+        self._broker = AuthorizedBroker(engine, key, self._long_polls, load.bytes)
         self._response = web.WebSocketResponse(
             protocols=[records.SUBPROTOCOL],
             compress=False,
@@ -245,7 +245,7 @@ class Socket:
         if self._ended:
             return
         record = records.encode(number, kind, value)
-        self._load.bytes.used += len(record)
+        self._load.bytes.add(len(record))
         self._writer.put(record)
         if self._writer.size > MAX_UNREAD_BYTES and not self._backed_up:
             self._backed_up = self._loop.call_later(_BACKED_UP_SECONDS, self._stop_long_polls)

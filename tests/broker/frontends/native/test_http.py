@@ -16,6 +16,7 @@ from openapi_spec_validator import validate
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime.errors import Throttled
 from queue_runtime_broker.core.commands import Peek
+from queue_runtime_broker.frontends.common.access import ANYONE
 from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.native import openapi
 from queue_runtime_broker.frontends.native.routing import ROUTES, split_path
@@ -299,7 +300,8 @@ async def test_an_unread_reply_counts_against_the_servers_memory():
 async def test_large_replies_to_calls_already_let_in_are_refused_past_the_limit():
     with unread_reply({"native": {"max_pending_bytes": "1MiB"}}) as (queue, _):
         name = queue.path.rpartition("/")[2]
-        handle = queue.server.server.context.engine.queue(name, "native:anyone")
+        broker = queue.server.server.frontends["native"]._broker(ANYONE)
+        handle = queue.server.run(broker.queue(name))
         with pytest.raises(Throttled, match=r"native\.max_pending_bytes"):
             queue.server.run(handle.peek(Peek()))
 
