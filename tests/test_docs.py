@@ -98,3 +98,11 @@ def test_the_migration_guide_moves_its_message(tmp_path, monkeypatch):
     ((_, script),) = code_blocks(GUIDES / "migrating.md", "sh")
     with patch.dict(os.environ):
         assert "paid" in run_commands(script)[-1]
+
+
+def test_every_source_path_in_the_manual_exists():
+    roots = [ROOT, ROOT / "broker" / "queue_runtime_broker", ROOT / "shim" / "queue_runtime"]
+    text = "\n".join(map(prose, DOCUMENTS))
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py|/))`", text)
+    assert "core/evolve.py" in paths
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
