@@ -1,4 +1,8 @@
-"""What can be asked of a queue, and what it replies."""
+"""What can be asked of a queue, and what it replies.
+
+These are the commands that several parts of the broker know. One that only its caller and its
+decision know, such as `Purge`, is declared beside that decision in `decisions/`.
+"""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -61,7 +65,7 @@ class NewMessage(Struct, gc=False):
     ttl_ms: int | None = None
     delay_ms: int = 0
     scheduled_for: int = 0
-    keys: Sequence[tuple[str, int]] = ()
+    duplicate_keys: Sequence[tuple[str, int]] = ()
     """More values to detect duplicates by, besides the message id. Each has its own window."""
     detect_duplicates: bool = True
     """Whether the queue's own detection by message id applies."""
@@ -265,39 +269,6 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 class Describe(Command[Summary]):
     pass
-
-
-class FindDeadLetters(Command[tuple[list[int], int | None]]):
-    """Search the next 2,000 dead letters for those with a reason, as `Summary.reasons` spells it.
-
-    Replies with their sequence numbers, and where to go on from if there may be more.
-    """
-
-    reason: str | None = None
-    start: int = 0
-    limit: int = 1_000
-
-
-class Purge(Command[int]):
-    """Remove up to `limit` messages in any state. Replies with how many."""
-
-    dead: bool = False
-    below: int | None = None
-    """Only sequence numbers below this."""
-    sequences: Sequence[int] | None = None
-    limit: int = 1_000
-
-
-class Redrive(Command[list[int]]):
-    """Put up to 1,000 unlocked dead letters back in their old places. Replies with which."""
-
-    start: int = 0
-    below: int | None = None
-    sequences: Sequence[int] | None = None
-
-
-class ResetDuplicates(Command[None]):
-    """Forget everything that duplicate detection knows."""
 
 
 class MoveOut(Command[bool]):

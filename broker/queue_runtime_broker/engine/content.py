@@ -88,7 +88,7 @@ def encode_content(
     *,
     size: int | None = None,
     delay_ms: int = 0,
-    keys: Sequence[tuple[str, int]] = (),
+    duplicate_keys: Sequence[tuple[str, int]] = (),
     detect_duplicates: bool = True,
 ) -> NewMessage:
     """`size` is what counts against the queue's limits: by default, body and properties.
@@ -100,14 +100,14 @@ def encode_content(
     validation.text("message_id", message_id, limits.MAX_ID_LENGTH, empty=False)
     if session_id is not None:
         validation.text("session_id", session_id, limits.MAX_ID_LENGTH)
-    return encode_checked_content(content, size, delay_ms, keys, detect_duplicates)
+    return encode_checked_content(content, size, delay_ms, duplicate_keys, detect_duplicates)
 
 
 def encode_checked_content(
     content: Content,
     size: int | None = None,
     delay_ms: int = 0,
-    keys: Sequence[tuple[str, int]] = (),
+    duplicate_keys: Sequence[tuple[str, int]] = (),
     detect_duplicates: bool = True,
 ) -> NewMessage:
     """`encode_content`, for a caller that has checked the ids already."""
@@ -123,7 +123,7 @@ def encode_checked_content(
     # fmt: off
     return NewMessage(
         payload, size, message_id, session_id, content.ttl_ms, delay_ms, scheduled_for,
-        keys, detect_duplicates,
+        duplicate_keys, detect_duplicates,
     )
     # fmt: on
 

@@ -10,6 +10,7 @@ from queue_runtime._model.arguments import Action
 from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Command, MessageRef
+from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.commit.admission import Admission
 from queue_runtime_broker.engine.commit.call import Call
@@ -254,7 +255,7 @@ class QueueHandle:
     async def purge(self, *, dead: bool = False) -> int:
         """Remove every message, or every dead letter, that was sent before the call."""
         below, total = (await self.run(cmd.Describe())).next_sequence, 0
-        while removed := await self.run(cmd.Purge(dead, below)):
+        while removed := await self.run(Purge(dead, below)):
             total += removed
         return total
 
@@ -263,11 +264,11 @@ class QueueHandle:
         summary, replica = await self._run_with_replica(cmd.Describe())
         total = start = 0
         if message_ids is None:
-            while moved := await self.run(cmd.Redrive(start, summary.next_sequence)):
+            while moved := await self.run(Redrive(start, summary.next_sequence)):
                 total, start = total + len(moved), moved[-1] + 1
             return total
         found = sorted({n for id in message_ids for n in await self._find(replica.stream_id, id)})
         for start in range(0, len(found), limits.MAX_BATCH_MESSAGES):
             chosen = found[start : start + limits.MAX_BATCH_MESSAGES]
-            total += len(await self.run(cmd.Redrive(sequences=chosen)))
+            total += len(await self.run(Redrive(sequences=chosen)))
         return total

@@ -136,7 +136,7 @@ def _apply_relay(new_message: cmd.NewMessage, relay: Relay) -> None:
     _check_reasons(relay.dead_letter_reason, relay.dead_letter_description)
     if relay.enqueued_at is not None:
         validation.aware_time("enqueued_at", relay.enqueued_at)
-    new_message.keys = [(f"relay {relay.key}", milliseconds(relay.window))]
+    new_message.duplicate_keys = [(f"relay {relay.key}", milliseconds(relay.window))]
     new_message.detect_duplicates = relay.detect_duplicates
     new_message.enqueued_at = 0 if relay.enqueued_at is None else ms_of(relay.enqueued_at)
     new_message.deliveries = relay.deliveries_used

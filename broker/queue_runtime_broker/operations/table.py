@@ -1,12 +1,14 @@
 """The table of operations, which the embedded provider, the socket and HTTP all call.
 
-A new operation goes in three places. Declare it on `Provider` in the shim's
-`_providers/protocol.py`, with an unused code; retries, encryption, tracing and the socket follow
-from its signature. Add an `@entry` method here, which names its right and HTTP route, checks the
-arguments and runs an engine command. Then give the client a method, and list that in `sync.py`.
-Only an operation with message bodies needs more: `EncryptingProvider` must encrypt them, and
-its JSON needs a route in `frontends/native/routes.py`. A cloud provider overrides the member, or
-inherits the body of the declaration.
+A new operation goes in four files. Declare it on `Provider` in the shim's `_providers/protocol.py`,
+with an unused code; retries, encryption, tracing and the socket follow from its signature. Add an
+`@entry` method here, which names its right and HTTP route, checks the arguments and runs an engine
+command. Then give the client a method, and list that in `sync.py`. If no command does what it
+needs, declare one beside its decision in `core/decisions/`, which makes five files.
+
+An operation with message bodies needs more: `EncryptingProvider` must encrypt them, and its JSON
+needs a route in `frontends/native/routes.py`. A cloud provider overrides the member, or inherits
+the body of the declaration.
 """
 
 from collections.abc import Sequence

@@ -10,6 +10,7 @@ from queue_runtime._model.arguments import Action
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decide import decide
+from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.core.decisions.expiry import expire
 from queue_runtime_broker.core.events import AnyEvent
 from queue_runtime_broker.core.evolve import evolve
@@ -180,9 +181,9 @@ class History:
         pick, model = self.random, self.model
         number, dead = model.count - pick.randrange(4), pick.random() < 0.7
         command, expectation = pick.choice(
-            [(cmd.Redrive(), model.redrive)] * 2
+            [(Redrive(), model.redrive)] * 2
             + [(cmd.CancelScheduled([number]), lambda: model.cancel(number))] * 2
-            + [(cmd.Purge(dead), lambda: model.purge(dead))]
+            + [(Purge(dead), lambda: model.purge(dead))]
         )
         reply, expected = self.both(command, expectation)
         assert reply == expected

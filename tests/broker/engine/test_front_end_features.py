@@ -10,6 +10,7 @@ from queue_runtime.errors import LockLost, QueueDisabled, QueueFull
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions import guards
 from queue_runtime_broker.core.decisions import sending as admission
+from queue_runtime_broker.core.decisions.administration import ResetDuplicates
 from queue_runtime_broker.engine.content import Content, encode_amendment, encode_content
 from tests.broker.engine.helpers import (
     bodies,
@@ -84,13 +85,13 @@ async def test_each_duplicate_key_has_its_own_window_and_a_reset_forgets_them(en
     queue = await make(engine)
 
     async def duplicate(key):
-        return (await queue.run(sending("a", keys=[key])))[0].duplicate
+        return (await queue.run(sending("a", duplicate_keys=[key])))[0].duplicate
 
     short, long = ("short", 1000), ("long", 9000)
     assert [await duplicate(key) for key in (short, long, short, long)] == [0, 0, 1, 1]
     clock.advance(1)
     assert [await duplicate(key) for key in (short, long)] == [False, True]
-    await queue.run(cmd.ResetDuplicates())
+    await queue.run(ResetDuplicates())
     assert not await duplicate(long)
 
 

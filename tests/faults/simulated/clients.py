@@ -173,7 +173,7 @@ class Client:
         if action is None or (action is Action.DEAD_LETTER and source.dead_letters):
             return
         delay = weather.choice((0, 0, 0.5)) if action is Action.ABANDON else 0
-        settlement, call = Settlement(action, delay), self._history.begin()
+        settlement, call = Settlement(action, delay, "a reason"), self._history.begin()
         delivery.endings.append((action.value, call))
         await self.call(call, lambda p, request: p.settle(source, [message], settlement, request))
 

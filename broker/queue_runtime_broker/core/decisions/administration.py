@@ -1,21 +1,18 @@
 """Decisions about a queue as a whole, and about messages that nobody has locked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import (
     Actor,
+    Command,
     Configure,
     Decision,
     Delete,
     Describe,
-    FindDeadLetters,
     MoveOut,
-    Purge,
-    Redrive,
-    ResetDuplicates,
     Summary,
 )
 from queue_runtime_broker.core.decisions.guards import (
@@ -58,6 +55,10 @@ def delete(state: QueueState, command: Delete, now: int, actor: Actor) -> Decisi
     return Decision([ev.Deleted()], None)
 
 
+class ResetDuplicates(Command[None]):
+    """Forget everything that duplicate detection knows."""
+
+
 @decides(ResetDuplicates)
 def reset_duplicates(
     state: QueueState, command: ResetDuplicates, now: int, actor: Actor
@@ -69,6 +70,17 @@ def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
     entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=NUMBER.pack(start)))
     end = LAST_SEQUENCE if below is None else below
     return takewhile(lambda entry: entry.sequence < end, entries)
+
+
+class FindDeadLetters(Command[tuple[list[int], int | None]]):
+    """Search the next 2,000 dead letters for those with a reason, as `Summary.reasons` spells it.
+
+    Replies with their sequence numbers, and where to go on from if there may be more.
+    """
+
+    reason: str | None = None
+    start: int = 0
+    limit: int = 1_000
 
 
 @decides(FindDeadLetters)
@@ -89,6 +101,16 @@ def find_dead_letters(
     return Decision([], (found, None))
 
 
+class Purge(Command[int]):
+    """Remove up to `limit` messages in any state. Replies with how many."""
+
+    dead: bool = False
+    below: int | None = None
+    """Only sequence numbers below this."""
+    sequences: Sequence[int] | None = None
+    limit: int = 1_000
+
+
 @decides(Purge)
 def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision[int]:
     check_max_messages(command.limit)
@@ -99,6 +121,14 @@ def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision
         entries = (entry for entry in found if entry and entry.dead == command.dead)
     sequences = [entry.sequence for entry in islice(entries, command.limit)]
     return Decision([ev.Removed(sequences, "purged")] if sequences else [], len(sequences))
+
+
+class Redrive(Command[list[int]]):
+    """Put up to 1,000 unlocked dead letters back in their old places. Replies with which."""
+
+    start: int = 0
+    below: int | None = None
+    sequences: Sequence[int] | None = None
 
 
 @decides(Redrive)

@@ -52,7 +52,9 @@ def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[l
         ):
             message.due = message.due or now
         if message.duplicate_keys:
-            if original := _original(state, message, len(new_message.keys), new_keys, now):
+            if original := _original(
+                state, message, len(new_message.duplicate_keys), new_keys, now
+            ):
                 replies.append(SendReply(original, True))
                 continue
             for digest, _ in message.duplicate_keys:
@@ -107,7 +109,7 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
         message.deliveries = (
             new_message.deliveries if most is None else min(new_message.deliveries, most - 1)
         )
-    if new_message.keys or settings.duplicate_window_ms:
+    if new_message.duplicate_keys or settings.duplicate_window_ms:
         message.duplicate_keys = _duplicate_keys(state, new_message)
     return message
 
@@ -116,7 +118,7 @@ def _duplicate_keys(state: QueueState, new_message: NewMessage) -> list[tuple[by
     epoch = state.totals.duplicate_epoch
     keys = [
         (name_digest(f"key {epoch}", key), max(0, min(window, LONGEST_MS)))
-        for key, window in new_message.keys
+        for key, window in new_message.duplicate_keys
     ]
     if new_message.detect_duplicates and (window := state.settings.duplicate_window_ms):
         keys.append((name_digest(f"id {epoch}", new_message.message_id), window))

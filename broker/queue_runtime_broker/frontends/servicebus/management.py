@@ -14,6 +14,7 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.administration import Purge
 from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.handle import QueueHandle
@@ -225,7 +226,7 @@ class Management:
             ]
             start = entries[-1].sequence + 1
         removed = (
-            await self._queue.run(cmd.Purge(dead, sequences=to_delete[:count])) if to_delete else 0
+            await self._queue.run(Purge(dead, sequences=to_delete[:count])) if to_delete else 0
         )
         return {"message-count": Int(removed)}
 

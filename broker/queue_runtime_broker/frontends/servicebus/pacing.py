@@ -44,7 +44,7 @@ class Pacing:
         return 1 if self._releasing else MAX_BATCH_MESSAGES
 
     def on_credit(self) -> None:
-        """A receive call has started, so the client keeps the messages that it reads from now on."""
+        """A receive call has started, so the client keeps the messages that it reads next."""
         self._between_calls = self._releasing = False
         self._newest = None
 

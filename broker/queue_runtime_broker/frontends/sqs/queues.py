@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from queue_runtime.errors import QueueExists, QueueNotFound
-from queue_runtime_broker.core.commands import Describe, ResetDuplicates
+from queue_runtime_broker.core.commands import Describe
+from queue_runtime_broker.core.decisions.administration import ResetDuplicates
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect, sqs_name

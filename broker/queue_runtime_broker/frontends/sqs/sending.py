@@ -101,7 +101,7 @@ def _prepared(
         mapping.to_content(content, data, fifo),
         size=size,
         delay_ms=_delay(queue, message.delay_seconds) * 1000,
-        keys=keys,
+        duplicate_keys=keys,
         detect_duplicates=False,
     )
     if fifo and (held_until := data_of(queue.settings).held_until):

@@ -6,6 +6,7 @@ import pytest
 
 from queue_runtime._model.arguments import Action
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.administration import ResetDuplicates
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
 
@@ -75,7 +76,7 @@ async def test_a_waiter_keeps_its_place_when_its_commit_loses_a_race(start, cloc
     queue = await make(await start(unnotified))
     first = await parked(queue.receive(cmd.Receive(), 60))
     second = await parked(queue.receive(cmd.Receive(), 60))
-    await (await start()).queue("q").run(cmd.ResetDuplicates())
+    await (await start()).queue("q").run(ResetDuplicates())
     await queue.run(sending("a"))
     await settle_down()
     assert (first.done(), second.done()) == (True, False)

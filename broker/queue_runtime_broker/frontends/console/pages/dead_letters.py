@@ -7,7 +7,8 @@ from aiohttp import web
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.commands import FindDeadLetters, Peek, Purge, Redrive
+from queue_runtime_broker.core.commands import Peek
+from queue_runtime_broker.core.decisions.administration import FindDeadLetters, Purge, Redrive
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.console.page_request import (
     PAGE_ROWS,
