@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from queue_runtime._model.clock import Clock
+from queue_runtime._model.limits import MAX_REASON_LENGTH
 from queue_runtime.errors import ConnectionFailed, QueueExists, StorageError, Throttled
 from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo
 
@@ -44,6 +45,11 @@ def is_last_base(snapshot: int, snapshots: Iterable[SnapshotInfo], first_kept: i
     if own is None or first_kept <= 1:
         return False
     return not any(first_kept <= position <= own for position in positions.values())
+
+
+def storable_reason(reason: str) -> str:
+    """A reason may quote a bad value, and drivers reject a NUL or a lone surrogate."""
+    return reason[:MAX_REASON_LENGTH].replace("\0", "?").encode(errors="replace").decode()
 
 
 def name_taken(name: str) -> QueueExists:

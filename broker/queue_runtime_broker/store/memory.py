@@ -3,15 +3,18 @@
 import asyncio
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from heapq import nsmallest
 
 from queue_runtime._model.clock import Clock
 from queue_runtime.errors import ConnectionFailed
-from queue_runtime_broker.store import common
+from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.memory_outbox import MemoryOutbox
+from queue_runtime_broker.store.outbox import OutboxCounts, OutboxRow, RefusedRow
 from queue_runtime_broker.store.protocol import (
     EMPTY_HEAD,
+    FORMAT_LEVEL,
     Append,
     BodyRow,
     CatalogChange,
@@ -96,6 +99,14 @@ class MemoryDatabase:
         self.catalog: dict[str, CatalogRow] = {}
         self.unerased: set[int] = set()
         self.watchers: list[tuple[MemoryStore, common.Watcher]] = []
+        self.format_level = FORMAT_LEVEL
+        self.outbox = MemoryOutbox()
+
+    def commit_outbox(self, rows: Iterable[OutboxRow]) -> None:
+        """Commit an application's transaction, whose rows came from `outbox.new_row`."""
+        self.outbox.waiting.update((row.id, row) for row in rows)
+        for _, changed in self.watchers:
+            asyncio.get_running_loop().call_soon(changed, None)
 
     def change_catalog(self, changes: Sequence[CatalogChange]) -> None:
         """All of the changes, or none."""
@@ -125,6 +136,7 @@ class MemoryStore:
 
     def __init__(self, clock: Clock | None = None, database: MemoryDatabase | None = None) -> None:
         self.database = database or MemoryDatabase()
+        self.format_level = self.database.format_level
         self._clock = clock
         self._closed = False
 
@@ -144,18 +156,23 @@ class MemoryStore:
     def watch(self, changed: common.Watcher) -> None:
         self.database.watchers.append((self, changed))
 
+    async def require_level(self, level: int, feature: str) -> None:
+        if self.format_level < level:
+            verdicts.check_level(self._read_level(), level, feature)
+
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
-        verdicts = []
-        for append in appends:
-            stream = self._stream(append.stream)
-            if append.row is not None and stream.contenders:
-                verdicts.append(Verdict.BUSY)
-            elif stream.head != append.expected:
-                verdicts.append(Verdict.CONFLICT)
-            else:
+        appends = verdicts.screened(appends, self._read_level())
+        own = [
+            Verdict.BUSY
+            if (append.writes or append.link) and self._stream(append.stream).contenders
+            else self._check(append)
+            for append in appends
+        ]
+        final = verdicts.worst_of_links(appends, own)
+        for append, verdict in zip(appends, final, strict=True):
+            if verdict is Verdict.ACCEPTED:
                 self._write(append)
-                verdicts.append(Verdict.ACCEPTED)
-        return verdicts
+        return final
 
     @asynccontextmanager
     async def locked(self, streams: Sequence[int]) -> AsyncIterator[Transaction]:
@@ -273,6 +290,44 @@ class MemoryStore:
         self._check_open()
         return sorted(self.database.unerased)
 
+    async def read_outbox(
+        self, max_rows: int, max_bytes: int, held_back: Collection[str] = ()
+    ) -> list[OutboxRow]:
+        return self._outbox().read(max_rows, max_bytes, held_back)
+
+    async def refuse_outbox(self, ids: Collection[int], reason: str) -> int:
+        return self._outbox().refuse(ids, common.storable_reason(reason), self.now())
+
+    async def list_refused(
+        self, queue: str | None = None, after: int = 0, limit: int = 100
+    ) -> list[RefusedRow]:
+        return self._outbox().list_refused(queue, after, limit)
+
+    async def retry_refused(self, ids: Collection[int]) -> int:
+        rows = self._outbox().take_refused(ids)
+        self.database.commit_outbox(rows)
+        return len(rows)
+
+    async def delete_refused(self, ids: Collection[int]) -> int:
+        return len(self._outbox().take_refused(ids))
+
+    async def count_outbox(self) -> dict[str, OutboxCounts]:
+        return self._outbox().count()
+
+    def _outbox(self) -> MemoryOutbox:
+        self._read_level()
+        return self.database.outbox
+
+    def _read_level(self) -> int:
+        self._check_open()
+        self.format_level = self.database.format_level
+        return self.format_level
+
+    def _check(self, append: Append) -> Verdict:
+        current = self._stream(append.stream).head == append.expected
+        waiting = all(row_id in self.database.outbox.waiting for row_id in append.outbox_ids)
+        return Verdict.ACCEPTED if current and waiting else Verdict.CONFLICT
+
     def _check_open(self) -> None:
         if self._closed:
             raise ConnectionFailed("the store is closed")
@@ -282,6 +337,8 @@ class MemoryStore:
         return self.database.streams[stream]
 
     def _write(self, append: Append) -> None:
+        for row_id in set(append.outbox_ids):
+            del self.database.outbox.waiting[row_id]
         if append.row is None:
             return
         self._stream(append.stream).write(append)
@@ -314,7 +371,9 @@ class _MemoryTransaction:
         self, appends: Sequence[Append], catalog: Sequence[CatalogChange] = ()
     ) -> Verdict:
         store = self._store
-        if any(store._stream(append.stream).head != append.expected for append in appends):
+        level = store._read_level()
+        verdicts.check_level(level, verdicts.level_needed(appends), "this write")
+        if Verdict.CONFLICT in map(store._check, verdicts.screened(appends, level)):
             return Verdict.CONFLICT
         if catalog:
             store.database.change_catalog(catalog)

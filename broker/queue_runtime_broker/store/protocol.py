@@ -12,8 +12,10 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-FORMAT_LEVEL = 1
-"""The stored format that this release writes. Every append checks it against the database's."""
+from queue_runtime_broker.store.outbox import Outbox
+
+FORMAT_LEVEL = 2
+"""The newest stored format, which a new database gets. This release runs on older ones too."""
 
 
 class Head(NamedTuple):
@@ -73,12 +75,27 @@ class Append(Struct, frozen=True):
     """Distinct numbers under which `read_marked` finds this row."""
     skew: int = 0
     """How far the row's time is meant to be ahead of `Store.now`."""
+    link: int = 0
+    """Appends of one call that share a nonzero link (a 64-bit integer) all get the worst verdict
+    among them, so all are written or none is. A member without a row keeps its head from moving
+    until the commit, so it can be BUSY."""
+    level: int = 1
+    """The format level that the row needs. If the database is below it, as after a restore,
+    nothing is written: `append` says CONFLICT, and `Transaction.commit` raises `Unsupported`."""
+    outbox_ids: Collection[int] = ()
+    """Outbox rows to delete in the same transaction. Unless all still wait, it is a CONFLICT."""
+
+    @property
+    def writes(self) -> bool:
+        return self.row is not None or bool(self.outbox_ids)
 
 
 class Verdict(Enum):
+    """From best to worst."""
+
     ACCEPTED = auto()
     CONFLICT = auto()
-    """The head is not the expected one."""
+    """The head is not the expected one, or an outbox row is gone."""
     BUSY = auto()
     """Someone else holds the stream's lock."""
     CLOCK = auto()
@@ -156,9 +173,17 @@ class Transaction(LogReader, Protocol):
         """Write all of it durably, or none of it and return the first refusal. Called once."""
 
 
-class Store(LogReader, Protocol):
+class Store(LogReader, Outbox, Protocol):
     has_own_clock: bool
     """Whether the database's clock may be another machine's."""
+    format_level: int
+    """The database's level as last seen. Every append brings it up to date."""
+
+    async def require_level(self, level: int, feature: str) -> None:
+        """Raise `Unsupported`, naming `feature`, if the database is below `level`.
+
+        Does no I/O unless `format_level` is lower.
+        """
 
     async def close(self) -> None: ...
 

@@ -186,7 +186,7 @@ async def test_comparing_a_head_starts_no_transaction(postgres_url, opened):
     stream = Stream(await opened(postgres_url))
     connection = await stream.store._pool.connect()
     await connection.execute("BEGIN")
-    await stream.store._call_append(connection, [Append(stream.id, stream.head)], commits=False)
+    await stream.store._call_append(connection, [Append(stream.id, stream.head)], 2, commits=False)
     locks = "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'"
     assert tuple(*await connection.fetch(f"SELECT txid_current_if_assigned(), ({locks})")) == (
         None,
@@ -294,9 +294,9 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
         ("SELECT qrt_read_log_v1($1, 15000, 0, 2, 1000)", [stream.id]),
         (
             appends.APPEND_MANY,
-            [1, None, None, *appends.arguments_for_many([refused])[0]],
+            [2, None, None, *appends.arguments_for_many([refused])[0]],
         ),
-        (appends.APPEND_ONE, [1, None, None, *appends.arguments_for_one(refused, refused.row)[0]]),
+        (appends.APPEND_ONE, [2, None, None, *appends.arguments_for_one(refused, refused.row)[0]]),
         *(
             call.render(postgres_store._DIALECT)
             for call in (

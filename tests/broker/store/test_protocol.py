@@ -6,39 +6,13 @@ import secrets
 import pytest
 from msgspec.structs import replace
 
-from queue_runtime._model.clock import ManualClock
 from queue_runtime.errors import ConnectionFailed, QueueExists, Throttled
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.memory import MemoryDatabase, MemoryStore
 from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, BodyRow, Head, Verdict
 from queue_runtime_broker.store.sql import procedures
 from tests.support.stores import Stream, eventually
 
 ACCEPTED, CONFLICT = Verdict.ACCEPTED, Verdict.CONFLICT
-
-
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture
-def clock():
-    return ManualClock(1_000_000)
-
-
-@pytest.fixture
-def connect(kind, request, opened, clock):
-    """Each call gives what another process would have."""
-    database = MemoryDatabase()
-
-    async def in_memory():
-        return MemoryStore(clock, database)
-
-    if kind == "memory":
-        return in_memory
-    url = request.getfixturevalue("sqlite_url" if kind == "sqlite" else "shared_postgres_url")
-    return lambda: opened(url, clock)
 
 
 @pytest.fixture

@@ -10,19 +10,22 @@ from typing import Any
 from msgspec import json
 
 from queue_runtime._support.postgres.schemas import quoted
+from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import Append, LogRow
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 # Arrays of integers travel as text, as the driver spends a microsecond on each element of a list.
-APPEND_MANY = """
-    SELECT qrt_append_v1(
-        $1, $2, $3,
-        $4::text::bigint[], $5::text::bigint[], $6, $7::text::bigint[], $8::text::bigint[],
-        $9, $10, $11, $12,
-        $13::text::integer[], $14::text::bigint[], $15::text::bigint[], $16::text::bigint[],
-        $17, $18, $19::text::integer[], $20::text::bigint[]
-    )
+_MANY = """
+    $1, $2, $3,
+    $4::text::bigint[], $5::text::bigint[], $6, $7::text::bigint[], $8::text::bigint[],
+    $9, $10, $11, $12,
+    $13::text::integer[], $14::text::bigint[], $15::text::bigint[], $16::text::bigint[],
+    $17, $18, $19::text::integer[], $20::text::bigint[]
 """
+APPEND_MANY = f"SELECT qrt_append_v1({_MANY})"
+APPEND_LINKED = f"""SELECT qrt_append_v2(
+    {_MANY}, $21::text::bigint[], $22::text::integer[], $23::text::bigint[]
+)"""
 _INTEGER_ARRAYS = (0, 1, 3, 4, 9, 10, 11, 12, 15, 16)
 APPEND_ONE = """
     SELECT qrt_append_one_v1(
@@ -32,13 +35,28 @@ APPEND_ONE = """
 """
 
 
-def append_many_in(schema: str) -> str:
-    """`APPEND_MANY` for a session without our search path, at no cost in round trips.
+def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> tuple[str, list[Any], int]:
+    """The cheapest statement that can make these appends. At level 1 it ignores links."""
+    if level > 1 and any(append.link or append.outbox_ids for append in appends):
+        sql, (values, size) = APPEND_LINKED, arguments_for_many(appends)
+        values += _link_arguments(appends)
+    elif len(appends) == 1 and (row := appends[0].row) and not pool.pooled:
+        return APPEND_ONE, *arguments_for_one(appends[0], row)
+    else:
+        sql, (values, size) = APPEND_MANY, arguments_for_many(appends)
+    if pool.pooled and pool.schema is not None:
+        # The session lacks our search path. The server evaluates WHERE before it calls the
+        # function, so setting the path there costs no round trip.
+        values.append(quoted(pool.schema))
+        sql = sql.replace("qrt_append", f"{quoted(pool.schema)}.qrt_append")
+        sql += f" WHERE set_config('search_path', ${len(values) + 3}, true) IS NOT NULL"
+    return sql, values, size
 
-    The last argument is the path. The server evaluates WHERE before it calls the function.
-    """
-    call = APPEND_MANY.replace("qrt_append_v1", f"{quoted(schema)}.qrt_append_v1")
-    return f"{call} WHERE set_config('search_path', $21, true) IS NOT NULL"
+
+def _link_arguments(appends: Sequence[Append]) -> list[str]:
+    owners = [owner for owner, append in enumerate(appends, 1) for _ in append.outbox_ids]
+    ids = [row_id for append in appends for row_id in append.outbox_ids]
+    return [_array_text(array) for array in ([append.link for append in appends], owners, ids)]
 
 
 def arguments_for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:

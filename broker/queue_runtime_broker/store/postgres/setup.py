@@ -11,10 +11,9 @@ from queue_runtime._support.postgres import schemas
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.store.postgres import errors
 from queue_runtime_broker.store.postgres.pool import Pool
-from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.urls import PostgresAddress
-from queue_runtime_migrations import REVISIONS, VERSION_TABLE
+from queue_runtime_migrations import VERSION_TABLE
 
 log = logging.getLogger("queue_runtime.broker")
 
@@ -37,16 +36,19 @@ async def prepare(pool: Pool, *, upgrading: bool = False) -> versions.Upgrade:
     tables = await _find_tables(pool)
     rows = await pool.read(versions.READ_REVISION) if VERSION_TABLE in tables else []
     revision = rows[0][0] if rows else None
+    if revision is not None:
+        # An upgrade may have committed since the tables were listed.
+        tables = await _find_tables(pool)
     versions.check_revision(tables, revision, upgrading=upgrading)
-    done = versions.Upgrade(revision, REVISIONS[-1])
-    if upgrading or revision != REVISIONS[-1]:
+    if not upgrading and revision is not None:
+        done = versions.Upgrade(revision, revision)
+    else:
         if revision is None and pool.schema is not None:
             await _warn_of_other_schemas(pool)
         # Alembic blocks, so it gets a thread and an event loop of its own.
         done = await asyncio.to_thread(lambda: asyncio.run(_migrate(pool, upgrading)))
     ((level,),) = await pool.read("SELECT max(level) FROM qrt_format")
-    if level != FORMAT_LEVEL:
-        raise versions.wrong_format_level(level)
+    versions.checked_level(level)
     return done
 
 

@@ -1,29 +1,22 @@
 """The store on PostgreSQL. An append is one call to an SQL function, in one round trip."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, cast
 
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from queue_runtime._model.clock import Clock
-from queue_runtime._support.postgres.schemas import quoted
-from queue_runtime.errors import ConnectionFailed, QueueError
+from queue_runtime.errors import ConnectionFailed, QueueError, StorageError
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors, setup
-from queue_runtime_broker.store.postgres.appends import (
-    APPEND_MANY,
-    APPEND_ONE,
-    append_many_in,
-    arguments_for_many,
-    arguments_for_one,
-)
+from queue_runtime_broker.store.postgres.appends import statement_for
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
+from queue_runtime_broker.store.postgres.outbox import OutboxPoller
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
 from queue_runtime_broker.store.protocol import (
-    FORMAT_LEVEL,
     Append,
     CatalogChange,
     Head,
@@ -36,6 +29,7 @@ from queue_runtime_broker.store.sql.base import SqlStore
 from queue_runtime_broker.store.sql.procedures import Procedure, T
 from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.urls import PostgresAddress
+from queue_runtime_broker.store.verdicts import check_level, level_needed, screened, worst_of_links
 
 IDLE_HOLDER_SECONDS = 10.0
 """The server ends a session that holds locks and is idle this long. A lock wait lasts longer."""
@@ -47,6 +41,10 @@ _BYTES_PER_MILLISECOND = 1_000
 _DIALECT = cast(Any, PGDialect_asyncpg)(paramstyle="numeric_dollar")
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _VERDICTS = (Verdict.ACCEPTED, Verdict.CONFLICT, Verdict.BUSY, Verdict.CLOCK)
+_SHARE_LOCKS = """
+    SELECT stream FROM unnest($1::bigint[]) AS stream
+    WHERE NOT pg_try_advisory_xact_lock_shared(stream)
+"""
 _READ_LOG = (
     "SELECT * FROM qrt_read_log_v1"
     f"($1, $2, $3, {common.MIN_LOG_ROWS_PER_READ}, {common.MAX_LOG_ROWS_PER_READ})"
@@ -61,6 +59,7 @@ class PostgresStore(SqlStore):
         self._clock = clock
         self._database_clock = DatabaseClock()
         self._wakeups = Wakeups(pool, self._database_clock)
+        self._outbox = OutboxPoller(pool)
         self._needs_explicit_begin = False
 
     @classmethod
@@ -72,6 +71,7 @@ class PostgresStore(SqlStore):
             await setup.prepare(store._pool)
             if writing:
                 await setup.check_writable(store._pool)
+            await store._read_level()
             await store.ping()
         except BaseException:
             await store.close()
@@ -101,12 +101,14 @@ class PostgresStore(SqlStore):
         self._wakeups.watch(changed)
 
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
-        writes = any(append.row is not None for append in appends)
-        may_retry = not writes
+        if level_needed(appends) > self.format_level:
+            await self._read_level()
+        may_retry = not any(append.writes for append in appends)
         while True:
             connection = await self._pool.acquire(self._pool.appending)
+            level = self.format_level
             try:
-                verdicts = await self._append_unlocked(connection, appends, writes)
+                verdicts = await self._append_unlocked(connection, screened(appends, level), level)
                 break
             except errors.NotReadCommitted:
                 if self._needs_explicit_begin:
@@ -116,6 +118,10 @@ class PostgresStore(SqlStore):
                 if not may_retry:
                     raise
                 may_retry = False
+            except StorageError:
+                # Nothing was written. After an upgrade or a restore, go on at the new level.
+                if await self._read_level() == level:
+                    raise
             finally:
                 self._pool.release(connection, self._pool.appending)
         self._announce(appends, verdicts)
@@ -123,8 +129,8 @@ class PostgresStore(SqlStore):
 
     @asynccontextmanager
     async def locked(self, streams: Sequence[int]) -> AsyncIterator[Transaction]:
-        async with self._holding(streams) as connection:
-            yield _PostgresTransaction(self, connection)
+        async with self._holding(streams) as (connection, level):
+            yield _PostgresTransaction(self, connection, level)
 
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
         return [LogRow(*row) for row in await self._pool.read(_READ_LOG, stream, start, max_bytes)]
@@ -137,40 +143,68 @@ class PostgresStore(SqlStore):
         sql, values = query.render(_DIALECT)
         return await self._pool.read(sql, *values)
 
-    async def _write(self, stream: int, procedure: Procedure[T]) -> T:
-        async with self._holding([stream]) as connection:
+    async def _write(self, stream: int | None, procedure: Procedure[T]) -> T:
+        async with self._holding([] if stream is None else [stream]) as (connection, _):
             result = await _run(connection, procedure)
             await connection.execute("COMMIT", commits=True)
             return result
 
+    async def _poll_outbox(self, max_rows: int, held_back: Collection[str]) -> Rows:
+        return await self._outbox.poll(max_rows, held_back)
+
     async def _append_unlocked(
-        self, connection: Connection, appends: Sequence[Append], writes: bool
+        self, connection: Connection, appends: Sequence[Append], level: int
     ) -> list[Verdict]:
+        if level == 1 and any(append.link for append in appends):
+            return await self._append_linked_at_level_1(connection, appends)
+        writes = any(append.writes for append in appends)
         if not self._needs_explicit_begin:
-            return await self._call_append(connection, appends, commits=writes)
+            return await self._call_append(connection, appends, level, commits=writes)
         # Through a pooler, a session's default isolation level cannot be overridden.
         await connection.execute(_BEGIN)
-        verdicts = await self._call_append(connection, appends, commits=False)
+        verdicts = await self._call_append(connection, appends, level, commits=False)
         await connection.execute("COMMIT", commits=writes)
         return verdicts
 
-    async def _call_append(
-        self, connection: Connection, appends: Sequence[Append], *, commits: bool
+    async def _append_linked_at_level_1(
+        self, connection: Connection, appends: Sequence[Append]
     ) -> list[Verdict]:
-        if len(appends) == 1 and (row := appends[0].row) and not self._pool.pooled:
-            sql, (values, size) = APPEND_ONE, arguments_for_one(appends[0], row)
-        else:
-            sql, (values, size) = APPEND_MANY, arguments_for_many(appends)
-            if self._pool.pooled and (schema := self._pool.schema) is not None:
-                sql, values = append_many_in(schema), [*values, quoted(schema)]
+        """The function knows no links. If it writes part of one, roll back and leave that out."""
+        final = [Verdict.ACCEPTED] * len(appends)
+        while left := [i for i, verdict in enumerate(final) if verdict is Verdict.ACCEPTED]:
+            batch = [appends[index] for index in left]
+            await connection.execute(_BEGIN)
+            busy: set[int] = set()
+            if compared := [each.stream for each in batch if each.link and each.row is None]:
+                busy = {stream for (stream,) in await connection.fetch(_SHARE_LOCKS, compared)}
+            answers = await self._call_append(connection, batch, 1, commits=False)
+            own = [
+                Verdict.BUSY if append.link and append.stream in busy else answer
+                for append, answer in zip(batch, answers, strict=True)
+            ]
+            for index, verdict in zip(left, worst_of_links(batch, own), strict=True):
+                final[index] = verdict
+            written = [
+                index
+                for index, answer in zip(left, answers, strict=True)
+                if answer is Verdict.ACCEPTED and appends[index].writes
+            ]
+            if all(final[index] is Verdict.ACCEPTED for index in written):
+                await connection.execute("COMMIT", commits=bool(written))
+                break
+            await connection.execute("ROLLBACK")
+        return final
+
+    async def _call_append(
+        self, connection: Connection, appends: Sequence[Append], level: int, *, commits: bool
+    ) -> list[Verdict]:
+        sql, values, size = statement_for(appends, level, self._pool)
         skews = [append.skew for append in appends if append.row is not None] or [0]
         ahead = _MAX_AHEAD_MS + max(skews)
         behind = _MAX_BEHIND_MS + size // _BYTES_PER_MILLISECOND - min(skews)
         tolerances = (ahead, behind) if self._clock is None else (None, None)
         asked_at = uptime_ms()
-        rows = await connection.fetch(
-            sql, FORMAT_LEVEL, *tolerances, *values, size=size, commits=commits
-        )
+        rows = await connection.fetch(sql, level, *tolerances, *values, size=size, commits=commits)
         *codes, reading = rows[0][0]
         self._database_clock.observe(reading, asked_at)
         return [_VERDICTS[code] for code in codes]
@@ -183,10 +217,10 @@ class PostgresStore(SqlStore):
         )
 
     @asynccontextmanager
-    async def _holding(self, streams: Sequence[int]) -> AsyncIterator[Connection]:
-        connection = await self._lock(streams)
+    async def _holding(self, streams: Sequence[int]) -> AsyncIterator[tuple[Connection, int]]:
+        connection, level = await self._lock(streams)
         try:
-            yield connection
+            yield connection, level
             await _roll_back(connection)
         except Exception:
             await _roll_back(connection)
@@ -194,24 +228,28 @@ class PostgresStore(SqlStore):
         finally:
             self._pool.release(connection, self._pool.locking)
 
-    async def _lock(self, streams: Sequence[int]) -> Connection:
-        lock = _locking(streams)
+    async def _lock(self, streams: Sequence[int]) -> tuple[Connection, int]:
+        """Also returns the format level, which no upgrade can change until the transaction ends."""
         retried = False
         while True:
             connection = await self._pool.acquire(self._pool.locking)
+            level = self.format_level
             try:
-                await connection.execute(f"{self._pool.begin(_BEGIN)}; {lock}")
-                return connection
+                await connection.execute(f"{self._pool.begin(_BEGIN)}; {_locking(streams, level)}")
+                return connection, level
             except BaseException as error:
                 self._pool.release(connection, self._pool.locking)
+                if isinstance(error, StorageError) and await self._read_level() != level:
+                    continue
                 if retried or not isinstance(error, ConnectionFailed):
                     raise
                 retried = True
 
 
 class _PostgresTransaction:
-    def __init__(self, store: PostgresStore, connection: Connection) -> None:
+    def __init__(self, store: PostgresStore, connection: Connection, level: int) -> None:
         self._store = store
+        self._level = level
         self._connection = connection
 
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
@@ -221,14 +259,17 @@ class _PostgresTransaction:
     async def commit(
         self, appends: Sequence[Append], catalog: Sequence[CatalogChange] = ()
     ) -> Verdict:
-        verdicts = await self._store._call_append(self._connection, appends, commits=False)
+        level = self._level
+        check_level(level, level_needed(appends), "this write")
+        appends = screened(appends, level)
+        verdicts = await self._store._call_append(self._connection, appends, level, commits=False)
         for verdict in verdicts:
             if verdict is not Verdict.ACCEPTED:
                 return verdict
         for change in catalog:
             if change.guard:
                 # This lock comes last and its holder waits for no other, so there is no deadlock.
-                await self._connection.execute(_locking([change.guard.lock]))
+                await self._connection.execute(_locking([change.guard.lock], level))
             try:
                 await _run(self._connection, procedures.change_catalog([change]))
             except errors.NameRace:
@@ -238,11 +279,11 @@ class _PostgresTransaction:
         return Verdict.ACCEPTED
 
 
-def _locking(streams: Sequence[int]) -> str:
+def _locking(streams: Sequence[int], level: int) -> str:
     # Everyone locks in one order, so there is no deadlock.
     ordered = ",".join(f"{stream:d}" for stream in sorted(set(streams)))
     return (
-        f"SELECT qrt_lock_v1({FORMAT_LEVEL}, '{{{ordered}}}', "
+        f"SELECT qrt_lock_v1({level:d}, '{{{ordered}}}', "
         f"{common.LOCK_WAIT_SECONDS * 1000:.0f}, {IDLE_HOLDER_SECONDS * 1000:.0f})"
     )
 

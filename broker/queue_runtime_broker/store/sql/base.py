@@ -1,8 +1,17 @@
 """The part of a store that is the same on SQLite and PostgreSQL: all but appends and log reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
+from queue_runtime.errors import StorageError
+from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.outbox import (
+    OUTBOX_LEVEL,
+    OutboxCounts,
+    OutboxRow,
+    RefusedRow,
+    choose_batch,
+)
 from queue_runtime_broker.store.protocol import (
     BodyRow,
     CatalogRow,
@@ -12,7 +21,7 @@ from queue_runtime_broker.store.protocol import (
     SnapshotInfo,
     Space,
 )
-from queue_runtime_broker.store.sql import procedures, queries
+from queue_runtime_broker.store.sql import outbox, procedures, queries, versions
 from queue_runtime_broker.store.sql.procedures import (
     LARGEST_INTEGER,
     ROWS_PER_STEP,
@@ -25,6 +34,8 @@ from queue_runtime_broker.store.sql.schema import id_hash
 
 
 class SqlStore(ABC):
+    format_level: int
+
     @abstractmethod
     def now(self) -> int: ...
 
@@ -35,8 +46,21 @@ class SqlStore(ABC):
     async def _read(self, query: BoundQuery) -> Rows: ...
 
     @abstractmethod
-    async def _write(self, stream: int, procedure: Procedure[T]) -> T:
-        """Run it as one durable transaction that holds the stream's lock."""
+    async def _write(self, stream: int | None, procedure: Procedure[T]) -> T:
+        """Run it as one durable transaction that holds the stream's lock, if one is given."""
+
+    @abstractmethod
+    async def _poll_outbox(self, max_rows: int, held_back: Collection[str]) -> Rows:
+        """The id and size of the first rows of each queue, which share `max_rows`."""
+
+    async def require_level(self, level: int, feature: str) -> None:
+        if self.format_level < level:
+            verdicts.check_level(await self._read_level(), level, feature)
+
+    async def _read_level(self) -> int:
+        ((level,),) = await self._read(queries.read_level())
+        self.format_level = versions.checked_level(level)
+        return self.format_level
 
     async def space(self) -> Space | None:
         """A database server does not tell how much of its disk is free."""
@@ -173,6 +197,58 @@ class SqlStore(ABC):
 
     async def unerased_streams(self) -> list[int]:
         return [stream for (stream,) in await self._read(queries.list_deleted())]
+
+    async def read_outbox(
+        self, max_rows: int, max_bytes: int, held_back: Collection[str] = ()
+    ) -> list[OutboxRow]:
+        # A batch is empty only if nothing waits, and not because another drainer just took it.
+        while sizes := await self._outbox_rows(lambda: self._poll_outbox(max_rows, held_back)):
+            ids = choose_batch(sizes, max_rows, max_bytes)
+            if rows := await self._read(outbox.read_waiting(ids=ids)):
+                return outbox.waiting_from(rows)
+        return []
+
+    async def refuse_outbox(self, ids: Collection[int], reason: str) -> int:
+        reason = common.storable_reason(reason)
+        return await self._change_outbox(ids, lambda some: outbox.refuse(some, reason, self.now()))
+
+    async def list_refused(
+        self, queue: str | None = None, after: int = 0, limit: int = 100
+    ) -> list[RefusedRow]:
+        if not _is_storable(queue or ""):
+            return []
+        query = outbox.list_refused(queue=queue, after=after, limit=limit)
+        return outbox.refused_from(await self._outbox_rows(lambda: self._read(query)))
+
+    async def retry_refused(self, ids: Collection[int]) -> int:
+        return await self._change_outbox(ids, lambda some: outbox.remove_refused(some, retry=True))
+
+    async def delete_refused(self, ids: Collection[int]) -> int:
+        return await self._change_outbox(ids, lambda some: outbox.remove_refused(some, retry=False))
+
+    async def count_outbox(self) -> dict[str, OutboxCounts]:
+        return outbox.counts_from(await self._outbox_rows(lambda: self._read(outbox.count_rows())))
+
+    async def _outbox_rows(self, read: Callable[[], Awaitable[Rows]]) -> Rows:
+        """No rows if the database has no outbox, whether not yet or no longer."""
+        if self.format_level < OUTBOX_LEVEL and await self._read_level() < OUTBOX_LEVEL:
+            return []
+        try:
+            return await read()
+        except StorageError:
+            if await self._read_level() < OUTBOX_LEVEL:
+                return []
+            raise
+
+    async def _change_outbox(
+        self, ids: Collection[int], step: Callable[[list[int]], Procedure[int]]
+    ) -> int:
+        if await self._read_level() < OUTBOX_LEVEL:
+            return 0
+        ordered, changed = sorted(set(ids)), 0
+        for first in range(0, len(ordered), ROWS_PER_STEP):
+            changed += await self._write(None, step(ordered[first : first + ROWS_PER_STEP]))
+        return changed
 
 
 def _is_storable(text: str) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, text
 
-from queue_runtime_broker.store.sql.schema import format_level
+from queue_runtime_broker.store.sql.schema import VIEWS, format_level
 from queue_runtime_migrations import VERSION_TABLE
 
 _VERSION_TABLES = {VERSION_TABLE, format_level.name}
 _LIST_FUNCTIONS = text("""
     SELECT CAST(CAST(function.oid AS regprocedure) AS text)
     FROM pg_proc AS function JOIN pg_namespace AS space ON space.oid = pronamespace
-    WHERE proname ~ '^qrt_.*_v[0-9]+$' AND nspname = current_schema()
+    WHERE proname ~ '^qrt_(send|.*_v[0-9]+)$' AND nspname = current_schema()
 """)
 
 
@@ -26,8 +26,9 @@ def were_emptied(connection: Connection, tables: Collection[str]) -> bool:
 
 
 def drop(connection: Connection, tables: Collection[str]) -> None:
-    """Drop these tables, and the view and functions that would stop a new set-up."""
-    connection.exec_driver_sql("DROP VIEW IF EXISTS qrt_events")
+    """Drop these tables, and the views and functions that would stop a new set-up."""
+    for view in VIEWS:
+        connection.exec_driver_sql(f"DROP VIEW IF EXISTS {view}")
     if connection.dialect.name == "postgresql":
         for signature in connection.execute(_LIST_FUNCTIONS).scalars().all():
             connection.exec_driver_sql(f"DROP FUNCTION {signature}")

@@ -21,6 +21,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from queue_runtime_broker.store.sql.schema import (
     deleted,
+    format_level,
     log,
     marks,
     messages,
@@ -61,14 +62,14 @@ class BoundQuery(NamedTuple):
         return sql, [self.values.get(name, default) for name, default in parameters]
 
 
-class _Among(FunctionElement[bool]):
+class Among(FunctionElement[bool]):
     """`column IN values AND condition`, with the list as one parameter so the SQL never changes."""
 
     inherit_cache = True
 
 
-@compiles(_Among)
-def _among_array(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(Among)
+def _among_array(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     # Given `= ANY` and stale statistics, PostgreSQL reads the whole stream and filters it.
     # OFFSET 0 keeps the subquery apart, so that it probes the index once for each value.
     column, values, condition = (compiler.process(each, **options) for each in element.clauses)
@@ -79,8 +80,8 @@ def _among_array(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
     )
 
 
-@compiles(_Among, "sqlite")
-def _among_json(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(Among, "sqlite")
+def _among_json(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     column, values, condition = (compiler.process(each, **options) for each in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({values})) AND {condition}"
 
@@ -100,8 +101,10 @@ def _delete(table: Table, *conditions: ColumnElement[bool]) -> Query:
 _LIMIT = bindparam("limit", type_=BigInteger)
 _OF_LOG = log.c.stream == bindparam("stream")
 _OF_MESSAGES = messages.c.stream == bindparam("stream")
-_OF_NUMBERS = _Among(messages.c.number, bindparam("numbers"), _OF_MESSAGES)
+_OF_NUMBERS = Among(messages.c.number, bindparam("numbers"), _OF_MESSAGES)
 _OF_MARKED_ROWS = (marks.c.stream == bindparam("stream")) & _in_range(marks.c.position)
+
+read_level = Query(select(func.max(format_level.c.level)))
 
 list_queues = Query(select(queues).order_by(queues.c.name))
 find_queue = Query(select(queues).where(*_matching(queues, "name")))
@@ -143,13 +146,11 @@ list_marked = Query(
 )
 read_rows = Query(
     select(log.c.position, log.c.time, log.c.commit_id, log.c.events, log.c.checksum).where(
-        _Among(log.c.position, bindparam("positions"), _OF_LOG)
+        Among(log.c.position, bindparam("positions"), _OF_LOG)
     )
 )
 delete_rows = _delete(log, _in_range(log.c.position))
-delete_marks = Query(
-    marks.delete().where(_Among(marks.c.mark, bindparam("marks"), _OF_MARKED_ROWS))
-)
+delete_marks = Query(marks.delete().where(Among(marks.c.mark, bindparam("marks"), _OF_MARKED_ROWS)))
 delete_all_marks = _delete(marks)
 
 read_bodies = Query(

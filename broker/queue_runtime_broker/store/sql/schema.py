@@ -6,9 +6,22 @@ from collections.abc import Collection
 from typing import Any
 from zlib import crc32
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
 
 metadata = MetaData()
+
+_NAME = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _primary(name: str, kind: Any = BigInteger) -> Column[Any]:
@@ -26,7 +39,7 @@ deleted = Table("qrt_deleted", metadata, _primary("stream"))
 queues = Table(
     "qrt_queues",
     metadata,
-    _primary("name", Text().with_variant(Text(collation="C"), "postgresql")),
+    _primary("name", _NAME),
     *_columns(BigInteger, "stream"),
     *_columns(LargeBinary, "settings"),
     *_columns(BigInteger, "created_at", "updated_at"),
@@ -73,6 +86,46 @@ slices = Table(
     *_columns(BigInteger, "written_at"),
     *_columns(LargeBinary, "data"),
 )
+
+
+def _message_columns() -> list[Column[Any]]:
+    labels = "session_id", "correlation_id", "content_type", "subject", "reply_to"
+    return [
+        *_columns(_NAME, "queue"),
+        *_columns(BigInteger, "created_at", "size"),
+        *(Column(name, BigInteger) for name in ("ttl_ms", "delay_ms", "scheduled_for")),
+        *_columns(Text, "message_id"),
+        *(Column(name, Text) for name in (*labels, "properties")),
+        *_columns(LargeBinary, "body"),
+    ]
+
+
+outbox = Table(
+    "qrt_outbox",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), Identity(), primary_key=True),
+    # On PostgreSQL this defaults to the inserting transaction's id. On SQLite it is null.
+    Column("transaction_id", BigInteger),
+    *_message_columns(),
+    Index("qrt_outbox_by_queue", "queue", "id"),
+    Index(
+        "qrt_outbox_by_transaction",
+        "transaction_id",
+        sqlite_where=text("transaction_id IS NOT NULL"),
+    ),
+)
+
+refused = Table(
+    "qrt_outbox_refused",
+    metadata,
+    _primary("id"),
+    *_columns(BigInteger, "refused_at"),
+    *_columns(Text, "reason"),
+    *_message_columns(),
+)
+
+VIEWS = frozenset({"qrt_events", "qrt_send"})
+"""`qrt_send` is a view on SQLite only."""
 
 
 def id_hash(stream: int, message_id: str | None) -> int | None:

@@ -21,6 +21,8 @@ _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",
     "checkpoint_fullfsync = ON",
+    # The writer makes the checkpoints: see checkpoints.py.
+    "wal_autocheckpoint = 0",
     "cache_size = -16384",
     # Some builds overwrite every freed page, so that deleting takes as much room as it frees.
     "secure_delete = FAST",
@@ -53,7 +55,7 @@ class ForkSafeConnection:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """The caller holds the lock file, which then covers the commit's checkpoint too."""
+        """The caller holds the lock file."""
         with self.connected() as connection:
             connection.execute("BEGIN IMMEDIATE")
             try:
@@ -87,7 +89,7 @@ class ForkSafeConnection:
             cached_statements=512,
         )
         try:
-            for pragma in (*_PRAGMAS, *space.wal_pragmas(self.path)):
+            for pragma in (*_PRAGMAS, f"journal_size_limit = {space.wal_limit(self.path)}"):
                 connection.execute(f"PRAGMA {pragma}")
         except BaseException:
             connection.close()

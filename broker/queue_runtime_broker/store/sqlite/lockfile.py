@@ -7,6 +7,8 @@ one connection's checkpoint from racing with another's commit.
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakSet
 
@@ -77,6 +79,17 @@ class LockFile:
             raise errors.translated(error, self._database) from error
         if not self._held:
             raise common.lock_not_granted()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold it for a while, and leave it as it was."""
+        was_held = self._held
+        self.acquire()
+        try:
+            yield
+        finally:
+            if not was_held:
+                self.release()
 
     def release(self) -> None:
         if self._held:

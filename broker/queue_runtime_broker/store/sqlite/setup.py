@@ -12,12 +12,11 @@ from sqlalchemy.exc import DBAPIError
 
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.sql import versions
 from queue_runtime_broker.store.sqlite import errors
 from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
-from queue_runtime_migrations import REVISIONS, VERSION_TABLE
+from queue_runtime_migrations import VERSION_TABLE
 
 
 async def prepare(path: Path, *, upgrading: bool = False) -> versions.Upgrade:
@@ -34,11 +33,18 @@ async def is_set_up(path: Path) -> bool:
 
 def read_revision(handle: ForkSafeConnection, *, upgrading: bool) -> str | None:
     """None if the database has nothing of ours. Raises if this release must not use it."""
-    tables = [name for (name,) in handle.execute("SELECT name FROM sqlite_master")]
+    tables = _list_tables(handle)
     rows = handle.execute(versions.READ_REVISION) if VERSION_TABLE in tables else []
     revision = rows[0][0] if rows else None
+    if revision is not None:
+        # An upgrade may have committed since the tables were listed.
+        tables = _list_tables(handle)
     versions.check_revision(tables, revision, upgrading=upgrading)
     return revision
+
+
+def _list_tables(handle: ForkSafeConnection) -> list[str]:
+    return [name for (name,) in handle.execute("SELECT name FROM sqlite_master")]
 
 
 def _prepare(path: Path, upgrading: bool) -> versions.Upgrade:
@@ -51,13 +57,13 @@ def _prepare(path: Path, upgrading: bool) -> versions.Upgrade:
         if handle.execute("PRAGMA journal_mode") != [("wal",)]:
             lock.acquire()
             _switch_to_wal(handle)
-        upgrade = versions.Upgrade(revision, REVISIONS[-1])
-        if upgrading or revision != REVISIONS[-1]:
+        if upgrading or revision is None:
             lock.acquire()
             upgrade = _migrate(handle, upgrading)
+        else:
+            upgrade = versions.Upgrade(revision, revision)
         ((level,),) = handle.execute("SELECT max(level) FROM qrt_format")
-        if level != FORMAT_LEVEL:
-            raise versions.wrong_format_level(level)
+        versions.checked_level(level)
         return upgrade
 
 

@@ -14,20 +14,15 @@ BYTES_IN_USE = """
 """
 
 _LARGEST_RESERVE = 128 * MIB
-_PAGE_BYTES = 4096
 
 
 def _reserve(disk_size: int) -> int:
     return min(disk_size // 6, _LARGEST_RESERVE) or _LARGEST_RESERVE
 
 
-def wal_pragmas(path: Path) -> tuple[str, str]:
+def wal_limit(path: Path) -> int:
     """The log comes out of the reserve, so on a small disk it is checkpointed sooner."""
-    reserve = _reserve(shutil.disk_usage(path.parent).total)
-    return (
-        f"wal_autocheckpoint = {max(1, reserve // 8 // _PAGE_BYTES)}",
-        f"journal_size_limit = {reserve // 2}",
-    )
+    return _reserve(shutil.disk_usage(path.parent).total) // 8
 
 
 def measure(path: Path, bytes_in_use: int) -> Space:
@@ -39,7 +34,7 @@ def measure(path: Path, bytes_in_use: int) -> Space:
         raise errors.translated(error, path) from error
     reserve, wal_size = _reserve(disk.total), 0
     with suppress(FileNotFoundError):
-        # SQLite reuses the log's file up to `journal_size_limit`, so that much counts as free.
+        # SQLite reuses the log's file or cuts it back, so it counts as free, within reason.
         wal_size = min(Path(f"{path}-wal").stat().st_size, reserve // 2)
     # Pages in use that are still only in the log count against the file, which must take them.
     return Space(max(0, disk.free + wal_size + file_size - bytes_in_use), reserve)

@@ -8,9 +8,9 @@ from typing import Any, cast
 from msgspec import json
 from sqlalchemy.dialects import sqlite
 
-from queue_runtime_broker.store import common
-from queue_runtime_broker.store.protocol import EMPTY_HEAD, FORMAT_LEVEL, Append, Head, Verdict
-from queue_runtime_broker.store.sql import versions
+from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Verdict
+from queue_runtime_broker.store.sql import outbox, versions
 from queue_runtime_broker.store.sql.procedures import Procedure, T
 from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
@@ -50,9 +50,26 @@ READ_LOG = f"""
     ORDER BY position
 """
 
+WAITING_QUEUES = """
+    WITH RECURSIVE waiting (queue) AS (
+        SELECT min(queue) FROM qrt_outbox
+        UNION ALL
+        SELECT (SELECT min(queue) FROM qrt_outbox WHERE queue > waiting.queue)
+        FROM waiting WHERE queue IS NOT NULL
+    )
+    SELECT queue FROM waiting WHERE queue IS NOT NULL
+"""
 
-def as_json(numbers: Sequence[int]) -> str:
-    return json.encode(list(numbers)).decode()
+# Takes the queues, and how many rows each may have.
+FIRST_WAITING = """
+    SELECT waiting.id, waiting.size
+    FROM json_each(?1) AS wanted CROSS JOIN qrt_outbox AS waiting
+    WHERE waiting.id IN (SELECT id FROM qrt_outbox WHERE queue = wanted.value ORDER BY id LIMIT ?2)
+"""
+
+
+def as_json(values: Sequence[int | str]) -> str:
+    return json.encode(list(values)).decode()
 
 
 def render(query: BoundQuery) -> tuple[str, list[Any]]:
@@ -64,22 +81,34 @@ def heads_from(rows: Rows) -> dict[int, Head]:
     return {stream: Head(position, checksum) for stream, position, checksum, _ in rows if position}
 
 
-def verdicts_from(rows: Rows, appends: Sequence[Append]) -> list[Verdict]:
-    """`rows` is the answer to `HEADS`."""
-    if rows and rows[0][3] != FORMAT_LEVEL:
-        raise versions.wrong_format_level(rows[0][3])
-    heads = heads_from(rows)
-    return [
+def read_level(connection: Connection) -> int:
+    (level,) = connection.execute("SELECT max(level) FROM qrt_format").fetchone()
+    return versions.checked_level(level)
+
+
+def compare_heads(rows: Rows, appends: Sequence[Append]) -> tuple[int, list[Verdict]]:
+    """The format level, and each append's own verdict. `rows` is the answer to `HEADS`."""
+    level, heads = versions.checked_level(rows[0][3]), heads_from(rows)
+    return level, [
         Verdict.ACCEPTED
         if heads.get(each.stream, EMPTY_HEAD) == each.expected
         else Verdict.CONFLICT
-        for each in appends
+        for each in verdicts.screened(appends, level)
     ]
 
 
-def check_heads(connection: Connection, appends: Sequence[Append]) -> list[Verdict]:
+def check_appends(connection: Connection, appends: Sequence[Append]) -> tuple[int, list[Verdict]]:
+    """The format level, and each append's final verdict."""
+    if not appends:
+        return read_level(connection), []
     streams = as_json([append.stream for append in appends])
-    return verdicts_from(connection.execute(HEADS, (streams,)).fetchall(), appends)
+    level, own = compare_heads(connection.execute(HEADS, (streams,)).fetchall(), appends)
+    for index, append in enumerate(appends):
+        if append.outbox_ids and own[index] is Verdict.ACCEPTED:
+            ids = list(set(append.outbox_ids))
+            if len(connection.execute(*render(outbox.lock_waiting(ids=ids))).fetchall()) < len(ids):
+                own[index] = Verdict.CONFLICT
+    return level, verdicts.worst_of_links(appends, own)
 
 
 def insert(connection: Connection, appends: Sequence[Append]) -> None:
@@ -87,6 +116,8 @@ def insert(connection: Connection, appends: Sequence[Append]) -> None:
     messages: list[Any] = []
     marks: list[Any] = []
     for append in appends:
+        if append.outbox_ids:
+            connection.execute(*render(outbox.delete_waiting(ids=list(append.outbox_ids))))
         stream, row = append.stream, append.row
         if row is None:
             continue
@@ -103,9 +134,6 @@ def insert(connection: Connection, appends: Sequence[Append]) -> None:
 
 
 def run(connection: Connection, procedure: Procedure[T]) -> T:
-    (level,) = connection.execute("SELECT max(level) FROM qrt_format").fetchone()
-    if level != FORMAT_LEVEL:
-        raise versions.wrong_format_level(level)
     try:
         query = next(procedure)
         while True:

@@ -5,7 +5,7 @@ SQLite has one writer at a time, so the lock of any stream is the lock of all of
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from sqlite3 import Connection
@@ -14,7 +14,8 @@ from typing import Any, Self, cast
 import aiosqlite
 
 from queue_runtime._model.clock import Clock
-from queue_runtime_broker.store import common
+from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.outbox import share_of
 from queue_runtime_broker.store.protocol import (
     Append,
     CatalogChange,
@@ -53,10 +54,16 @@ class SqliteStore(SqlStore):
             # Made on the writer's thread, aiosqlite's own thread is a daemon too.
             reader = await writer.run(lambda: aiosqlite.Connection(lambda: handle, 64))
             await writer.run(writer.poll_for_changes)
-            return cls(writer, await reader, clock)
+            store = cls(writer, await reader, clock)
         except BaseException:
             writer.close()
             raise
+        try:
+            await store._read_level()
+        except BaseException:
+            await store.close()
+            raise
+        return store
 
     async def close(self) -> None:
         if self._closed or os.getpid() != self._process:
@@ -82,15 +89,19 @@ class SqliteStore(SqlStore):
         self._writer.watchers.append(changed)
 
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
-        if all(append.row is None for append in appends):
+        if not appends:
+            return []
+        if not any(append.writes for append in appends):
             streams = statements.as_json([append.stream for append in appends])
-            return statements.verdicts_from(await self._fetch(statements.HEADS, streams), appends)
+            heads = await self._fetch(statements.HEADS, streams)
+            self.format_level, own = statements.compare_heads(heads, appends)
+            return verdicts.worst_of_links(appends, own)
 
         def write(connection: Connection) -> list[Verdict]:
-            verdicts = statements.check_heads(connection, appends)
-            judged = zip(appends, verdicts, strict=True)
-            statements.insert(connection, [a for a, v in judged if v is Verdict.ACCEPTED])
-            return verdicts
+            self.format_level, final = statements.check_appends(connection, appends)
+            checked = zip(appends, final, strict=True)
+            statements.insert(connection, [a for a, v in checked if v is Verdict.ACCEPTED])
+            return final
 
         return await self._transact(write)
 
@@ -116,8 +127,20 @@ class SqliteStore(SqlStore):
         sql, values = statements.render(query)
         return await self._fetch(sql, *values)
 
-    async def _write(self, stream: int, procedure: Procedure[T]) -> T:
-        return await self._transact(lambda connection: statements.run(connection, procedure))
+    async def _write(self, stream: int | None, procedure: Procedure[T]) -> T:
+        def write(connection: Connection) -> T:
+            self.format_level = statements.read_level(connection)
+            return statements.run(connection, procedure)
+
+        return await self._transact(write)
+
+    async def _poll_outbox(self, max_rows: int, held_back: Collection[str]) -> Rows:
+        waiting = await self._fetch(statements.WAITING_QUEUES)
+        queues = [queue for (queue,) in waiting if queue not in held_back]
+        if not queues:
+            return []
+        share = share_of(max_rows, len(queues))
+        return await self._fetch(statements.FIRST_WAITING, statements.as_json(queues), share)
 
     async def _fetch(self, sql: str, *values: Any) -> Rows:
         common.check_usable(self._closed, self._process)
@@ -156,7 +179,10 @@ class _SqliteTransaction:
         self, appends: Sequence[Append], catalog: Sequence[CatalogChange] = ()
     ) -> Verdict:
         def write(connection: Connection) -> Verdict:
-            if Verdict.CONFLICT in statements.check_heads(connection, appends):
+            level, final = statements.check_appends(connection, appends)
+            self._store.format_level = level
+            verdicts.check_level(level, verdicts.level_needed(appends), "this write")
+            if Verdict.CONFLICT in final:
                 return Verdict.CONFLICT
             if catalog:
                 statements.run(connection, procedures.change_catalog(catalog))

@@ -13,6 +13,7 @@ from typing import Any
 from queue_runtime.errors import QueueError, StorageError
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.sql.procedures import T
+from queue_runtime_broker.store.sqlite.checkpoints import Checkpoints
 from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
 
@@ -30,6 +31,7 @@ class Writer:
         self.handle = ForkSafeConnection(path)
         self.lock = LockFile(path)
         self.watchers: list[common.Watcher] = []
+        self._checkpoints = Checkpoints(self.handle, self.lock)
         self._inode = path.stat().st_ino
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
@@ -63,6 +65,7 @@ class Writer:
 
     def poll_for_changes(self) -> None:
         """`data_version` moves only when some other connection commits."""
+        before = self._seen
         with suppress(QueueError), self.handle.connected() as connection:
             seen = connection, connection.execute("PRAGMA data_version").fetchall()[0][0]
             if seen != self._seen and self._seen is not None:
@@ -70,13 +73,18 @@ class Writer:
                 for changed in self.watchers:
                     self._on_loop(changed, None)
             self._seen = seen
+        if self._seen != before:
+            # An application may leave its checkpoints to the broker.
+            self._checkpoints.run_if_due()
 
     def _transact(self, work: Callable[[Connection], T]) -> T:
         self.lock.acquire()
         try:
             self.check_file()
             with self.handle.transaction() as connection:
-                return work(connection)
+                result = work(connection)
+            self._checkpoints.run_if_due()
+            return result
         finally:
             self.lock.release()
 
@@ -112,6 +120,7 @@ class Writer:
     def _stop(self) -> None:
         self._running = False
         try:
+            self._checkpoints.close()
             self.handle.close()
         finally:
             self.lock.close()
