@@ -319,7 +319,7 @@ class TestRule6Versions:
     async def test_an_upgrade_stops_a_running_node_from_writing(self, url, node):
         (old,) = await join(await node(url))
         await sql(url, "UPDATE qrt_format SET level = 3")
-        with pytest.raises(StorageError, match="format level 2"):
+        with pytest.raises(StorageError, match="format level 3"):
             await send(old, "refused")
         assert await sql(url, "SELECT count(*) FROM qrt_messages") == [(0,)]
 
