@@ -4,18 +4,23 @@ These are the commands that several parts of the broker know. One that only its 
 decision know, such as `Purge`, is declared beside that decision in `decisions/`.
 """
 
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from queue_runtime._model.arguments import Action, Request
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
+from queue_runtime.errors import Throttled
 from queue_runtime_broker.core.events import Event
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import Entry
 
 R = TypeVar("R")
+
+
+class Superseded(Throttled):
+    """What a command was made from has changed since it was read. Read it again."""
 
 
 class Command(Struct, Generic[R], kw_only=True):
@@ -96,6 +101,13 @@ class Send(Command[list[SendReply]]):
     new_messages: Sequence[NewMessage]
     max_messages: int = MAX_BATCH_MESSAGES
     """A protocol that bounds its batches in bytes may raise this."""
+
+
+class SendFromOutbox(Send, kw_only=True):
+    """A send whose commit also deletes these rows of the outbox. It is never decided twice: if its
+    commit is refused, it raises `Superseded`, because another process may have taken the rows."""
+
+    outbox_ids: Sequence[int]
 
 
 class CancelScheduled(Command[None]):
@@ -271,10 +283,10 @@ class Describe(Command[Summary]):
     pass
 
 
-class MoveOut(Command[bool]):
+class MoveOut(Command[None]):
     """Remove these ready messages for the queue `to`, or with a `note` dead-letter them.
 
-    Replies False, doing nothing, if any has changed since it was seen.
+    Raises `Superseded` if any has changed since it was seen.
     """
 
     seen: Sequence[Entry]
@@ -286,5 +298,29 @@ class Configure(Command[None]):
     settings: Settings
 
 
+class Reconfigure(Command[None]):
+    """Change the settings as a step of a linked call. `change` must be pure, and may raise."""
+
+    change: Callable[[Settings], Settings]
+
+
 class Delete(Command[None]):
     pass
+
+
+# Several queues
+
+
+class Step(NamedTuple):
+    queue: str
+    command: Command[Any]
+
+
+class Linked(Command[list[Any]]):
+    """Steps on any queues that take effect in order, all or nothing. Replies with their replies."""
+
+    steps: Sequence[Step]
+
+
+class Transaction(Linked):
+    """A client's sends, settlements, cancellations and session states, recorded as one."""

@@ -118,6 +118,25 @@ class Removed(MessageEvent, tag="removed"):
     to: str | None = None
 
 
+class TransactionPart(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    queue: str
+    action: str
+    """`send`, `cancel_scheduled`, `set_state`, or a settlement such as `complete`."""
+    sequences: Sequence[int] = ()
+    session: str | None = None
+
+
+class TransactionCommitted(MessageEvent, tag="transaction_committed"):
+    """Earlier events of this row belong to a transaction. Each of its queues logs one of these.
+
+    `sequences` are its messages in this queue, and `parts` is all that it did, in every queue.
+    It needs format level 2.
+    """
+
+    id: str
+    parts: list[TransactionPart]
+
+
 class SessionEvent(Event):
     session: str
 
@@ -183,4 +202,5 @@ AnyEvent = (
     | SessionExpired
     | SessionStateSet
     | OutcomeRecorded
+    | TransactionCommitted
 )

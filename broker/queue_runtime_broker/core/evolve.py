@@ -30,6 +30,7 @@ from queue_runtime_broker.core.state.records import (
 )
 from queue_runtime_broker.core.tokens import session_hash
 
+_ONLY_FOR_HISTORY = (ev.Suppressed, ev.TransactionCommitted)
 _OTHER_REASON_CODES = range(3, 256)
 _OUTCOME_SWEEP_MS = 60_000
 
@@ -45,7 +46,7 @@ def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
         state.put_session(subqueue, _changed_session(state, session, event, now))
         state.reindex_session(subqueue)
         return (subqueue,)
-    if isinstance(event, ev.MessageEvent) and kind is not ev.Suppressed:
+    if isinstance(event, ev.MessageEvent) and kind not in _ONLY_FOR_HISTORY:
         entries = state.remove_entries(event.sequences)
         _MESSAGE_CHANGES[kind](state, entries, event, now)
         if state.settings.sessions:

@@ -1,6 +1,6 @@
-"""Changes that reach beyond one stream: a queue's name and settings, and moves between queues."""
+"""Creating, changing and deleting queues, each in one commit over the log and the catalog."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -9,11 +9,11 @@ from msgspec import Struct
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import Actor, NewMessage
+from queue_runtime_broker.core.commands import Actor
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import Entry
 from queue_runtime_broker.engine.commit.admission import closed
+from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
@@ -27,6 +27,8 @@ R = TypeVar("R")
 
 Change = Callable[[Settings], Settings]
 """Runs under the queue's lock, perhaps more than once, so it must be pure. It may raise."""
+
+_Work = Callable[[Round], tuple[R, CatalogChange | None]]
 
 _ATTEMPTS = 10
 
@@ -47,7 +49,7 @@ def info_of(row: CatalogRow) -> QueueInfo:
     return QueueInfo(row.name, row.stream, settings, row.created_at, row.updated_at)
 
 
-def _checked(name: str, settings: Settings) -> Settings:
+def checked_settings(name: str, settings: Settings) -> Settings:
     settings.definition(name)
     for target in (settings.forward_to, settings.forward_dead_letters_to):
         if target is not None and checked_queue_name(target) == name:
@@ -65,116 +67,77 @@ def _name_guard(name: str) -> NameGuard:
     )
 
 
-def _row(round: Round) -> CatalogRow:
-    settings, totals = msgspec.json.encode(round.state.settings), round.state.totals
-    name, stream = round.stream.name, round.replica.stream_id
-    return CatalogRow(name, stream, settings, totals.created_at, totals.updated_at)
-
-
-def _reconfigure(round: Round, change: Change, actor: str) -> list[CatalogChange]:
-    settings = _checked(round.stream.name, change(round.state.settings))
-    if settings == round.state.settings:
-        return []
-    round.execute(cmd.Configure(settings), Actor(actor))
-    round.stream.waiters.wake_all()
-    return [CatalogChange("update", _row(round))]
-
-
 class Catalog:
     def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
         self._runtime = runtime
-        self._disk = runtime.disk
         self._scheduler = scheduler
 
     async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
-        def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
-            rounds[0].execute(cmd.Configure(settings), Actor(actor))
-            return _row(rounds[0]), [CatalogChange("create", _row(rounds[0]), _name_guard(name))]
+        def configure(round: Round) -> tuple[CatalogRow, CatalogChange | None]:
+            round.execute(cmd.Configure(settings), Actor(actor))
+            row = round.catalog_row()
+            return row, CatalogChange("create", row, _name_guard(name))
 
-        _checked(name, settings)
+        checked_settings(name, settings)
         if self._runtime.closing:
             raise closed()
         await self._runtime.log_clock.refresh()
         stream = Stream(name)
         stream.attach(Replica(self._runtime.random_id()))
-        return info_of(await self._commit([stream], configure))
+        return info_of(await self._commit(stream, configure))
 
     async def update(self, name: str, change: Change, actor: str) -> QueueInfo:
-        def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
-            changes = _reconfigure(rounds[0], change, actor)
-            return _row(rounds[0]), changes
+        def configure(round: Round) -> tuple[CatalogRow, CatalogChange | None]:
+            settings = checked_settings(name, change(round.state.settings))
+            if settings == round.state.settings:
+                return round.catalog_row(), None
+            round.execute(cmd.Configure(settings), Actor(actor))
+            round.stream.waiters.wake_all()
+            return round.catalog_row(), CatalogChange("update", round.catalog_row())
 
-        return info_of(await self._exclusively([name], configure))
+        return info_of(await self._exclusively(name, configure))
 
     async def delete(
         self, name: str, actor: str, only_if: Callable[[QueueState], bool] = lambda state: True
     ) -> int | None:
         """Return the id of the deleted stream, whose rows are still to be erased."""
 
-        def tombstone(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
-            if not only_if(rounds[0].state):
-                return None, []
-            rounds[0].execute(cmd.Delete(), Actor(actor))
-            return rounds[0].replica.stream_id, [CatalogChange("delete", _row(rounds[0]))]
+        def tombstone(round: Round) -> tuple[int | None, CatalogChange | None]:
+            if not only_if(round.state):
+                return None, None
+            round.execute(cmd.Delete(), Actor(actor))
+            return round.replica.stream_id, CatalogChange("delete", round.catalog_row())
 
-        return await self._exclusively([name], tombstone)
+        return await self._exclusively(name, tombstone)
 
-    async def transfer(
-        self,
-        source: str,
-        target: str,
-        moves: Sequence[tuple[Entry, NewMessage]],
-        actor: str,
-        change: Change | None,
-    ) -> bool:
-        def move(rounds: list[Round]) -> tuple[bool, list[CatalogChange]]:
-            taken = cmd.MoveOut([entry for entry, _ in moves], to=target)
-            if not rounds[0].execute(taken, Actor(actor)):
-                return False, []
-            rounds[1].execute(cmd.Send([new_message for _, new_message in moves]), Actor(actor))
-            return True, _reconfigure(rounds[0], change, actor) if change else []
-
-        if source == target:
-            raise InvalidArgument(f"queue {source!r} cannot move messages to itself")
-        size = sum(len(new_message.payload) for _, new_message in moves)
-        self._disk.admit(size)
-        moved = await self._exclusively([source, target], move)
-        self._disk.wrote(size)
-        return moved
-
-    async def _exclusively(
-        self, names: list[str], work: Callable[[list[Round]], tuple[R, list[CatalogChange]]]
-    ) -> R:
+    async def _exclusively(self, name: str, work: _Work[R]) -> R:
         if self._runtime.closing:
             raise closed()
-        async with self._scheduler.owning(names) as streams:
+        async with self._scheduler.owning([name]) as (stream,):
             try:
-                return await self._commit(streams, work)
+                return await self._commit(stream, work)
             finally:
-                for stream in streams:
-                    stream.mark_used(self._runtime.loop.time())
-                    if stream.replica is not None and stream.replica.state.totals.deleted:
-                        stream.drop_replica()
-                        stream.timer.cancel()
+                stream.mark_used(self._runtime.loop.time())
+                if stream.replica is not None and stream.replica.state.totals.deleted:
+                    stream.drop_replica()
+                    stream.timer.cancel()
 
-    async def _commit(
-        self, streams: list[Stream], work: Callable[[list[Round]], tuple[R, list[CatalogChange]]]
-    ) -> R:
+    async def _commit(self, stream: Stream, work: _Work[R]) -> R:
         results: list[R] = []
 
-        def decide(rounds: list[Round]) -> list[CatalogChange]:
+        def decide(linked: LinkedRounds) -> list[CatalogChange]:
             # Many lapsed deadlines take commits of their own first.
-            if not all(round.expire() for round in rounds):
+            if not linked.rounds[0].expire():
                 return []
-            result, changes = work(rounds)
+            result, change = work(linked.rounds[0])
             results.append(result)
-            return changes
+            return [change] if change else []
 
         refusals = 0
         while refusals < _ATTEMPTS:
             results.clear()
-            if not await commit_locked(self._runtime, streams, decide):
+            if not await commit_locked(self._runtime, [stream], decide):
                 refusals += 1
             elif results:
                 return results[0]
-        raise Throttled(f"queue {streams[0].name!r} kept changing under the call; try again")
+        raise Throttled(f"queue {stream.name!r} kept changing under the call; try again")

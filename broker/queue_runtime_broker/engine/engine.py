@@ -3,15 +3,18 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
 
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime.errors import InvalidArgument, QueueError
-from queue_runtime_broker.core.commands import NewMessage, Summary
+from queue_runtime_broker.core.commands import Summary, Transaction
 from queue_runtime_broker.core.decisions.administration import summarize
+from queue_runtime_broker.core.decisions.transactions import check_limits
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.core.state.records import Entry
+from queue_runtime_broker.engine.background.auto_forwarding import AutoForwarding
 from queue_runtime_broker.engine.background.eviction import Eviction
 from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder
@@ -21,6 +24,7 @@ from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.commit.admission import Admission, closed
 from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
@@ -59,16 +63,25 @@ class Engine:
         self.log_clock = runtime.log_clock
         self.disk = runtime.disk
         scheduler = Scheduler(runtime, self._on_committed)
-        runtime.spawn(Committer(runtime, scheduler).run())
-        self._admission = Admission(runtime, scheduler)
+        self._links = LinkScheduler(runtime, scheduler)
+        runtime.spawn(Committer(runtime, scheduler, self._links).run())
+        self._admission = Admission(runtime, scheduler, self._links)
         self._catalog = Catalog(runtime, scheduler)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)
-        self._forwarder = Forwarder(runtime, scheduler, self._catalog, self.queue)
-        self._follower = Follower(runtime, scheduler, self._forwarder.watched)
-        self._eviction = Eviction(runtime, self._retention, self._forwarder.watched)
+        self.forwarder = Forwarder(runtime, scheduler, self._admission)
+        auto_forwarding = AutoForwarding(runtime, self.forwarder, self.queue)
+        self.forwarder.add_route(auto_forwarding)
+        self._forwarding_under_way = partial(self.forwarder.under_way, auto_forwarding)
+        self._follower = Follower(runtime, scheduler, self.forwarder.watched)
+        self._eviction = Eviction(runtime, self._retention, self.forwarder.watched)
         self._housekeeping = Housekeeping(
-            runtime, scheduler, self._catalog, self.history_limits, self._retention, self._forwarder
+            runtime,
+            scheduler,
+            self._catalog,
+            self.history_limits,
+            self._retention,
+            self._forwarding_under_way,
         )
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
@@ -76,7 +89,7 @@ class Engine:
         self._runtime.spawn(self.log_clock.keep_watch())
         self._follower.start()
         self._eviction.start()
-        self._forwarder.start()
+        self.forwarder.start()
         await self._housekeeping.start()
 
     async def ping(self) -> None:
@@ -87,7 +100,7 @@ class Engine:
     def _on_committed(self, stream: Stream) -> None:
         assert stream.replica is not None
         self._retention.consider(stream.replica)
-        self._forwarder.consider(stream)
+        self.forwarder.consider(stream)
 
     def queue(self, name: str, actor: str = "", reply_quota: Quota | None = None) -> QueueHandle:
         """The queue of exactly that name. Does no I/O.
@@ -97,7 +110,7 @@ class Engine:
         if name not in self._runtime.streams:
             self._check_could_exist(name)
         return QueueHandle(
-            self._runtime, self._admission, self._forwarder.under_way, name, actor, reply_quota
+            self._runtime, self._admission, self._forwarding_under_way, name, actor, reply_quota
         )
 
     def _check_could_exist(self, name: str) -> None:
@@ -167,22 +180,21 @@ class Engine:
         if stream := await self._catalog.delete(name, actor):
             self._housekeeping.erase(stream)
 
-    async def transfer(
-        self,
-        source: str,
-        target: str,
-        moves: Sequence[tuple[Entry, NewMessage]],
-        actor: str = "",
-        change: Change | None = None,
-    ) -> bool:
-        """In one transaction: remove each entry (from a `PeekNext` peek) from `source`, send its
-        new message to `target`, and apply `change` to the source's settings.
+    async def transact(self, transaction: Transaction, actor: str = "") -> list[Any]:
+        """Commit steps on any queues, all or nothing, and return each step's reply.
 
-        Returns False, having done nothing, if somebody else got to one of the entries first.
+        A refusal names the queue of the step that was refused.
         """
-        self._check_could_exist(source)
-        self._check_could_exist(target)
-        return await self._catalog.transfer(source, target, moves, actor, change)
+        check_limits(transaction)
+        if self.store.format_level < 2:
+            await self.store.require_level(2, "transactions")
+        runtime = self._runtime
+        with ExitStack() as observed:
+            for queue, command in transaction.steps:
+                if queue not in runtime.streams:
+                    self._check_could_exist(queue)
+                observed.enter_context(runtime.observer.call(actor, queue, command))
+            return await self._admission.run_linked(transaction, actor)
 
     async def maintain(self, limits: Limits | None = None) -> dict[str, QueueError]:
         """`qrt db prune`: do all housekeeping now, and return the queues at which it failed.
@@ -216,12 +228,13 @@ class Engine:
             await runtime.cancel_tasks()
             for stream in runtime.streams.values():
                 stream.close(closed())
+            self._links.close(closed())
             await self.store.close()
 
     async def _finish_work(self) -> None:
         streams = self._runtime.streams
         await asyncio.sleep(0)
-        while any(stream.owned for stream in streams.values()):
+        while self._links.scheduled or any(stream.owned for stream in streams.values()):
             await asyncio.sleep(0.002)
         with suppress(QueueError):
             await self.log_clock.save()

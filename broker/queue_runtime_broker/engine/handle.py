@@ -49,7 +49,7 @@ class QueueHandle:
         self,
         runtime: Runtime,
         admission: Admission,
-        forwarded: Callable[[str], Awaitable[None] | None],
+        forwarded: Callable[[str], Awaitable[object] | None],
         name: str,
         actor: str,
         reply_quota: Quota | None,
@@ -100,6 +100,7 @@ class QueueHandle:
                 self.name, command, self._actor, wait, stop, self._release_messages
             )
             try:
+                # Messages that this receive dead-lettered should have arrived when it returns.
                 if forwarding := self._forwarded(self.name):
                     await forwarding
                 deliveries = await self._with_bodies(call)

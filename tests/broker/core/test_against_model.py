@@ -214,9 +214,9 @@ def test_rolling_back_restores_the_state_exactly(seed):
     for _ in range(100):
         history.step()
     before = restored(capture(history.state))
-    history.state.begin()
+    savepoint = history.state.savepoint()
     for _ in range(60):
         history.step()
     assert differences(before, history.state) != []
-    history.state.rollback()
+    history.state.rollback_to(savepoint)
     assert differences(before, history.state) == []

@@ -37,6 +37,7 @@ EVENT_FIELDS = {
     "session_expired": "session by",
     "session_state_set": "session number size by",
     "answered": "slot number values salt session repeated by",
+    "transaction_committed": "sequences id parts by",
 }
 SENT_MESSAGE_FIELDS = [
     "size",
@@ -113,5 +114,6 @@ def test_request_slots_keep_their_digests():
         "Settle": cmd.Settle,
         "AcceptSession": cmd.AcceptSession,
         "SetSessionState": cmd.SetSessionState,
+        "Transaction": cmd.Transaction,
     }.items():
         assert slot_of(command, "native:dev", "s") == name_digest(f"{name} native:dev", "s")

@@ -1,5 +1,7 @@
 """A store whose methods a test can delay or fail, and an engine on virtual time."""
 
+import asyncio
+
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.faults.simulated.cluster import SkewedClock
@@ -29,6 +31,22 @@ class HookedStore(MemoryStore):
             return await method(*arguments, **options)
 
         return call
+
+
+class GatedStore(MemoryStore):
+    """Counts appends, and holds them back while `gate` is shut."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gate, self.appends, self.failure = asyncio.Event(), [], None
+        self.gate.set()
+
+    async def append(self, appends):
+        await self.gate.wait()
+        if self.failure:
+            raise self.failure
+        self.appends.append(appends)
+        return await super().append(appends)
 
 
 def raising(error):

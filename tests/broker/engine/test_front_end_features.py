@@ -148,10 +148,10 @@ async def test_a_transfer_is_all_or_nothing(engine):
     await source.run(sending("a", "b"))
     moves = [(d.entry, encode_content(d.content)) for d in await source.peek(cmd.PeekNext(2))]
     with pytest.raises(QueueFull):
-        await engine.transfer("q", "target", moves)
+        await engine.forwarder.move("q", "target", moves)
     await source.receive(cmd.Receive())
-    assert not await engine.transfer("q", "target", moves[:1])
-    assert await engine.transfer("q", "target", moves[1:])
+    assert not await engine.forwarder.move("q", "target", moves[:1])
+    assert await engine.forwarder.move("q", "target", moves[1:])
     assert (await held(source), await held(target)) == (["a"], ["b"])
 
 

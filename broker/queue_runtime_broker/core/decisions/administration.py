@@ -13,7 +13,9 @@ from queue_runtime_broker.core.commands import (
     Delete,
     Describe,
     MoveOut,
+    Reconfigure,
     Summary,
+    Superseded,
 )
 from queue_runtime_broker.core.decisions.guards import (
     LAST_SEQUENCE,
@@ -48,6 +50,11 @@ def configure(state: QueueState, command: Configure, now: int, actor: Actor) -> 
     if state.totals.created_at and command.settings.sessions != state.settings.sessions:
         raise InvalidArgument("sessions cannot be turned on or off; create another queue")
     return Decision([ev.Configured(command.settings)], None)
+
+
+@decides(Reconfigure)
+def reconfigure(state: QueueState, command: Reconfigure, now: int, actor: Actor) -> Decision[None]:
+    return configure(state, Configure(command.change(state.settings)), now, actor)
 
 
 @decides(Delete)
@@ -143,14 +150,13 @@ def redrive(state: QueueState, command: Redrive, now: int, actor: Actor) -> Deci
 
 
 @decides(MoveOut)
-def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Decision[bool]:
+def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Decision[None]:
     found = find_all(state, [entry.sequence for entry in command.seen])
     if list(found.values()) != list(command.seen) or any(e.status != READY for e in command.seen):
-        return Decision([], False)
+        raise Superseded("the messages to move have changed")
     if command.note is None:
-        return Decision([ev.Removed(list(found), "moved", command.to)], True)
-    refusal = dead_letter(command.seen, command.note)
-    return Decision(refusal.events, True, refusal.writes)
+        return Decision([ev.Removed(list(found), "moved", command.to)], None)
+    return dead_letter(command.seen, command.note)
 
 
 @decides(Describe)

@@ -4,6 +4,7 @@ A client has a pool of slots. It runs one call at a time in each, and numbers th
 latest outcome of each slot is all that a queue needs to remember.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +28,7 @@ _STORED_NAMES: dict[type, str] = {
     cmd.Settle: "Settle",
     cmd.AcceptSession: "AcceptSession",
     cmd.SetSessionState: "SetSessionState",
+    cmd.Transaction: "Transaction",
 }
 """The commands that can carry a request. Logged slots are hashed from these names."""
 
@@ -59,14 +61,21 @@ def _check_room(state: QueueState, now: int) -> None:
             )
 
 
+def send_values(replies: Iterable[SendReply]) -> tuple[int, ...]:
+    return tuple([-sent.sequence if sent.duplicate else sent.sequence for sent in replies])
+
+
+def send_replies(values: Iterable[int]) -> list[SendReply]:
+    return [SendReply(abs(value), value < 0) for value in values]
+
+
 def outcome_events(
     slot: bytes, number: int, command: Command[Any], reply: Any, actor: Actor
 ) -> list[OutcomeRecorded]:
     if reply is None:
         return [OutcomeRecorded(slot, number)] if not isinstance(command, cmd.AcceptSession) else []
     if isinstance(command, cmd.Send):
-        signed = [-sent.sequence if sent.duplicate else sent.sequence for sent in reply]
-        return [OutcomeRecorded(slot, number, tuple(signed))]
+        return [OutcomeRecorded(slot, number, send_values(reply))]
     if isinstance(command, cmd.Receive) and reply and not command.consume:
         sequences = tuple([ref.entry.sequence for ref in reply])
         return [OutcomeRecorded(slot, number, sequences, actor.salt)]
@@ -82,7 +91,7 @@ def repeat(
     if isinstance(command, cmd.Send):
         if len(outcome.values) != len(command.new_messages):
             raise InvalidArgument("this idempotency key was used for a batch of another size")
-        return Decision([], [SendReply(abs(value), value < 0) for value in outcome.values])
+        return Decision([], send_replies(outcome.values))
     if not isinstance(command, (cmd.Receive, cmd.AcceptSession)):
         return Decision([], None)
     again = _locks_again(state, command, now, outcome)

@@ -17,6 +17,7 @@ from queue_runtime_broker.core.commands import (
     Decision,
     NewMessage,
     Send,
+    SendFromOutbox,
     SendReply,
 )
 from queue_runtime_broker.core.decisions.guards import (
@@ -34,6 +35,7 @@ from queue_runtime_broker.core.tokens import name_digest
 
 
 @decides(Send)
+@decides(SendFromOutbox)
 def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[list[SendReply]]:
     check_sending(state.settings)
     check_batch(command.new_messages, "messages", command.max_messages)

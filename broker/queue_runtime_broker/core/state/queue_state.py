@@ -43,13 +43,14 @@ _pack_timer = MESSAGE_DEADLINE.pack
 _pack_entry = ENTRY.pack
 _unpack_entry = ENTRY.unpack
 
+Savepoint = tuple[int, Settings, Totals]
+
 
 class QueueState:
     def __init__(self) -> None:
         self.settings = Settings()
         self.totals = Totals(statuses=[0] * (DEFERRED + 1))
         self._journal: Journal = []
-        self._saved = self.settings, self.totals
         journal = self._journal
 
         self.messages = Table(ENTRY.size, 8, journal)
@@ -99,21 +100,21 @@ class QueueState:
             + len(self.sessions.values)
         )
 
-    def begin(self) -> None:
-        """Mark the point that `rollback` returns to."""
-        self._journal.clear()
-        self._saved = self.settings, self.totals
+    def savepoint(self) -> Savepoint:
+        """Mark a point that `rollback_to` can return to, until the next `commit`."""
+        saved = len(self._journal), self.settings, self.totals
         self.totals = copy(self.totals)
         self.totals.statuses = self.totals.statuses.copy()
+        return saved
 
     def commit(self) -> None:
         self._journal.clear()
 
-    def rollback(self) -> None:
-        for undo, subject, previous in self._journal[::-1]:
+    def rollback_to(self, savepoint: Savepoint) -> None:
+        length, self.settings, self.totals = savepoint
+        for undo, subject, previous in reversed(self._journal[length:]):
             undo(subject, previous)
-        self._journal.clear()
-        self.settings, self.totals = self._saved
+        del self._journal[length:]
 
     def find(self, sequence: int) -> Entry | None:
         """Return a copy of the message's entry, which the caller may change."""

@@ -1,62 +1,78 @@
-"""Moves messages, or dead letters, on to the queue that the settings name."""
+"""Runs the background tasks that move messages from one queue to another.
+
+A *route* says which queues have something to move, and moves one batch at a time. Auto-forwarding
+is a route, and a front end may add its own, as SQS does for message move tasks.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypeVar
-
-from msgspec.structs import replace
+from typing import Protocol, TypeVar
 
 from queue_runtime.errors import PermanentError, QueueError, QueueFull
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, READY
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.state.records import Entry
 from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
-from queue_runtime_broker.engine.catalog import Catalog, info_of
+from queue_runtime_broker.engine.catalog import Change, checked_settings, info_of
+from queue_runtime_broker.engine.commit.admission import Admission
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.content import Delivery, Origin, encode_amendment, encode_content
-from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.runtime import Runtime
 
 logger = logging.getLogger("queue_runtime.broker")
 
 T = TypeVar("T")
 
-_BATCH = 100
-_MAX_HOPS = 4
-_MAX_DEAD_LETTER_HOPS = 16
+BATCH = 100
 _RETRY_SECONDS = 2
+_SEARCH_SECONDS = 60
 _LONGEST_WAIT_SECONDS = 1
+
+Moves = Sequence[tuple[Entry, cmd.NewMessage]]
+"""Entries from a `PeekNext` of the source, each with the message to send in its place."""
+
+
+class Route(Protocol):
+    def applies_to(self, settings: Settings) -> bool: ...
+
+    def has_work(self, state: QueueState) -> bool: ...
+
+    async def move_batch(self, source: str) -> bool:
+        """Return False, or raise a `QueueError`, to be called again after a pause."""
 
 
 class Forwarder:
-    def __init__(
-        self,
-        runtime: Runtime,
-        scheduler: Scheduler,
-        catalog: Catalog,
-        queue: Callable[[str], QueueHandle],
-    ) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler, admission: Admission) -> None:
         self._runtime = runtime
         self._scheduler = scheduler
-        self._catalog = catalog
-        self._queue = queue
-        self._running: dict[str, asyncio.Task[None]] = {}
-        self._paused: set[str] = set()
+        self._admission = admission
+        self._routes: list[Route] = []
+        self._running: dict[tuple[str, Route], asyncio.Task[None]] = {}
+        self._paused: set[tuple[str, Route]] = set()
+        self._started = False
         self.watched: set[str] = set()
         """A server keeps forwarding queues loaded, as another process may leave a backlog."""
 
+    def add_route(self, route: Route) -> None:
+        self._routes.append(route)
+        if self._started:
+            self._runtime.spawn(retry_until_done(self._load_all))
+
     def start(self) -> None:
         if (runtime := self._runtime).options.server:
+            self._started = True
             runtime.spawn(retry_until_done(self._load_all))
+            runtime.spawn(every(_SEARCH_SECONDS, self._load_all))
             runtime.spawn(every(runtime.options.poll_seconds, self._reload_watched))
+
+    # Finding work
 
     async def _load_all(self) -> None:
         for queue in map(info_of, await self._runtime.store.list_queues()):
-            if queue.settings.forwards:
+            if any(route.applies_to(queue.settings) for route in self._routes):
                 await retry_until_done(partial(self._scheduler.load, queue.name))
 
     async def _reload_watched(self) -> None:
@@ -73,90 +89,79 @@ class Forwarder:
             raise
 
     def consider(self, stream: Stream) -> None:
-        """Start forwarding, if the stream has something to forward."""
-        name = stream.name
-        if stream.replica is None or not stream.replica.state.settings.forwards:
-            self.watched.discard(name)
+        """Start a task for each route that has something to move from the stream."""
+        if stream.replica is None:
             return
-        if self._runtime.options.server:
-            self.watched.add(name)
-        if name in self._running or name in self._paused or self._runtime.closing:
-            return
-        if self._backlog(name) is not None:
-            self._running[name] = self._runtime.spawn(self._forward_all(name))
+        name, settings = stream.name, stream.replica.state.settings
+        self.watched.discard(name)
+        for route in self._routes:
+            if not route.applies_to(settings):
+                continue
+            if self._runtime.options.server:
+                self.watched.add(name)
+            busy = (name, route) in self._running or (name, route) in self._paused
+            if not busy and self._has_work(name, route):
+                self._running[name, route] = self._runtime.spawn(self._run(name, route))
 
-    def under_way(self, name: str) -> Awaitable[None] | None:
-        """A receive that dead-lettered messages awaits this, so that they arrive first."""
-        task = self._running.get(name)
-        return None if task is None else self._wait_for(task)
-
-    async def _wait_for(self, task: asyncio.Task[None]) -> None:
-        await asyncio.wait([task], timeout=_LONGEST_WAIT_SECONDS)
-
-    def _backlog(self, name: str) -> tuple[str, bool] | None:
-        """The queue to forward to now, if any, and whether it is dead letters that go there."""
+    def _has_work(self, name: str, route: Route) -> bool:
         stream = self._runtime.streams.get(name)
-        if stream is None or stream.replica is None:
-            return None
-        state = stream.replica.state
-        settings = state.settings
-        ready = state.session_queue.count if settings.sessions else state.totals.statuses[READY]
-        if settings.forward_to and ready:
-            return settings.forward_to, False
-        if (
-            settings.forward_dead_letters_to
-            and state.dead.count
-            and state.ready_index.first(DEAD_SUBQUEUE)
-        ):
-            return settings.forward_dead_letters_to, True
-        return None
+        if self._runtime.closing or stream is None or stream.replica is None:
+            return False
+        return route.has_work(stream.replica.state)
 
-    async def _forward_all(self, name: str) -> None:
+    # Moving
+
+    async def _run(self, name: str, route: Route) -> None:
         try:
-            while backlog := self._backlog(name):
-                if not await self._forward_some(name, *backlog):
-                    self._pause(name)
+            while self._has_work(name, route):
+                if not await route.move_batch(name):
+                    self._pause(name, route)
                     break
         except QueueError as error:
             logger.warning("queue %r keeps what it cannot forward: %s", name, error)
-            self._pause(name)
+            self._pause(name, route)
         finally:
-            del self._running[name]
+            del self._running[name, route]
 
-    def _pause(self, name: str) -> None:
+    def _pause(self, name: str, route: Route) -> None:
         def resume() -> None:
-            self._paused.discard(name)
+            self._paused.discard((name, route))
             if stream := self._runtime.streams.get(name):
                 # A queue with a backlog to forward is not idle, or nothing would bring it back.
                 stream.mark_used(self._runtime.loop.time())
                 self.consider(stream)
 
-        self._paused.add(name)
+        self._paused.add((name, route))
         self._runtime.loop.call_later(_RETRY_SECONDS, resume)
 
-    async def _forward_some(self, name: str, target: str, dead: bool) -> bool:
-        """False if nothing at the front can go anywhere."""
-        source, settings = self._queue(name), await self._queue(target).settings()
-        room = min(_BATCH, settings.max_messages)
-        front = await source.peek(cmd.PeekNext(room, dead))
-        moves = []
-        for delivery in front:
-            if dead:
-                if _hops(delivery) < _MAX_DEAD_LETTER_HOPS:
-                    moves.append((delivery.entry, _onward(name, delivery, settings)))
-            elif refusal := _refusal(delivery, settings):
-                await source.run(cmd.MoveOut([delivery.entry], note=encode_amendment(*refusal)))
-            else:
-                moves.append((delivery.entry, _onward(name, delivery, settings)))
-        if moves:
-            await move_what_fits(
-                moves, partial(self._catalog.transfer, name, target, actor="", change=None)
-            )
-        return bool(moves) or not (front and dead)
+    def under_way(self, route: Route, name: str) -> Awaitable[object] | None:
+        """If the route is moving from that queue, something to await for up to a second."""
+        task = self._running.get((name, route))
+        return None if task is None else asyncio.wait([task], timeout=_LONGEST_WAIT_SECONDS)
+
+    async def move(
+        self, source: str, target: str, moves: Moves, actor: str = "", change: Change | None = None
+    ) -> bool:
+        """Move the messages and apply `change` to the source's settings, all or nothing.
+
+        Returns False, having done nothing, if another caller got to one of the messages first.
+        """
+        steps = [
+            cmd.Step(source, cmd.MoveOut([entry for entry, _ in moves], to=target)),
+            cmd.Step(target, cmd.Send([message for _, message in moves])),
+        ]
+        if change is not None:
+            reconfigure = cmd.Reconfigure(lambda old: checked_settings(source, change(old)))
+            steps.append(cmd.Step(source, reconfigure))
+        try:
+            await self._admission.run_linked(cmd.Linked(steps), actor)
+        except cmd.Superseded:
+            return False
+        return True
 
 
 async def move_what_fits(moves: list[T], move: Callable[[list[T]], Awaitable[object]]) -> None:
-    """Move the first messages, or as many of them as the target has room for, but at least one."""
+    """Move all of the messages, or as many of the first as the target has room for."""
     while len(moves) > 1:
         try:
             await move(moves)
@@ -164,38 +169,3 @@ async def move_what_fits(moves: list[T], move: Callable[[list[T]], Awaitable[obj
         except QueueFull:
             moves = moves[: len(moves) // 2]
     await move(moves)
-
-
-def _hops(delivery: Delivery) -> int:
-    return delivery.content.origin.hops if delivery.content.origin else 0
-
-
-def _largest_message(target: Settings) -> int:
-    return min(target.max_message_bytes, target.max_bytes or target.max_message_bytes)
-
-
-def _refusal(delivery: Delivery, target: Settings) -> tuple[str, str] | None:
-    if _hops(delivery) >= _MAX_HOPS:
-        return "MaxTransferHopCountExceeded", f"Already forwarded {_MAX_HOPS} times."
-    if target.sessions and delivery.content.session_id is None:
-        return "SessionIdMissing", "The queue it is forwarded to needs a session id."
-    if delivery.entry.size > _largest_message(target):
-        return "MessageTooLarge", "Too large for the queue it is forwarded to."
-    return None
-
-
-def _onward(source: str, delivery: Delivery, target: Settings) -> NewMessage:
-    entry, content = delivery.entry, delivery.content
-    reason = delivery.dead_letter_reason, delivery.dead_letter_description
-    origin = Origin(source, entry.sequence, _hops(delivery) + 1, *reason)
-    content = replace(content, origin=origin, scheduled_for=0)
-    if not entry.dead:
-        return encode_content(content, size=entry.size)
-    # A dead letter has nowhere else to go, so none of the target's rules may drop or refuse it.
-    content.ttl_ms = None
-    if target.sessions and content.session_id is None:
-        content.session_id = ""
-    size = min(entry.size, _largest_message(target))
-    new_message = encode_content(content, size=size, detect_duplicates=False)
-    new_message.deliveries = entry.deliveries if target.max_delivery_count is None else 0
-    return new_message

@@ -14,7 +14,6 @@ from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
-from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.retention import BASES_PER_HISTORY, Retention
 from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
@@ -58,7 +57,7 @@ class Housekeeping:
         catalog: Catalog,
         limits: HistoryLimits,
         retention: Retention,
-        forwarder: Forwarder,
+        forwarding_under_way: Callable[[str], Awaitable[object] | None],
     ) -> None:
         self._runtime = runtime
         self._disk = runtime.disk
@@ -66,7 +65,7 @@ class Housekeeping:
         self._catalog = catalog
         self._limits = limits
         self._retention = retention
-        self._forwarder = forwarder
+        self._forwarding_under_way = forwarding_under_way
         self._scheduler = scheduler
         self._started = False
         self._busy = asyncio.Lock()
@@ -212,7 +211,7 @@ class Housekeeping:
 
     async def _wait_for_forwarding(self, name: str) -> None:
         """A server forwards in the background. A client waits, as it may be about to close."""
-        while not self._runtime.options.server and (forwarding := self._forwarder.under_way(name)):
+        while not self._runtime.options.server and (forwarding := self._forwarding_under_way(name)):
             await forwarding
             if self._out_of_time():
                 return

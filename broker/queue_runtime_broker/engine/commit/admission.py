@@ -10,42 +10,66 @@ from queue_runtime_broker.core.commands import (
     Actor,
     Command,
     Describe,
+    Linked,
     Receive,
     Send,
     SetSessionState,
+    Transaction,
 )
 from queue_runtime_broker.engine.commit.call import Call
+from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
+
+_NEED_A_SALT = (Receive, AcceptSession, Transaction)
 
 
 def closed() -> ConnectionFailed:
     return ConnectionFailed("the broker is shutting down")
 
 
+def _bytes_to_store(command: Command[Any]) -> int:
+    if isinstance(command, Send):
+        return sum([len(message.payload) for message in command.new_messages])
+    if isinstance(command, Linked):
+        return sum([_bytes_to_store(step.command) for step in command.steps])
+    return len(command.state or b"") if isinstance(command, SetSessionState) else 0
+
+
 class Admission:
-    def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler, links: LinkScheduler) -> None:
         self._runtime = runtime
         self._disk = runtime.disk
         self._scheduler = scheduler
+        self._links = links
         options, overloaded = runtime.options, "the broker is overloaded: {used:,}"
         self._calls = Quota(options.max_pending_calls, f"{overloaded} calls are under way")
         self._bytes = Quota(options.max_pending_bytes, f"{overloaded} bytes await a commit")
 
     def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
         """Queue the command behind all submitted before it. The caller must call `finish`."""
+        call = self._admit(command, actor, wait)
+        self._enqueue(self._runtime.stream(name), call)
+        return call
+
+    async def run_linked(self, linked: Linked, actor: str) -> list[Any]:
+        """Linked calls have no order among themselves or with other calls that are under way."""
+        call = self._admit(linked, actor, wait=False)
+        self._links.submit(call, linked)
+        try:
+            replies: list[Any] = await call.future
+        finally:
+            self.finish(call)
+        return replies
+
+    def _admit(self, command: Command[Any], actor: str, wait: bool) -> Call:
         runtime, calls = self._runtime, self._calls
         if runtime.closing:
             raise closed()
-        size, salt = 0, b""
-        if isinstance(command, Send):
-            size = sum([len(new_message.payload) for new_message in command.new_messages])
-        elif isinstance(command, (Receive, AcceptSession)):
-            salt = runtime.random(16)
-        elif isinstance(command, SetSessionState):
-            size = len(command.state or b"")
+        size = _bytes_to_store(command)
+        salt = runtime.random(16) if isinstance(command, _NEED_A_SALT) else b""
         # Long polls get half the room, so that they cannot keep out the sends that would end them.
         if calls.used >= (calls.limit // 2 if wait else calls.limit):
             raise calls.refusal()
@@ -56,7 +80,6 @@ class Admission:
         calls.add(1)
         call = Call(command, Actor(actor, salt), runtime.loop.create_future(), size)
         call.may_wait = wait
-        self._enqueue(runtime.stream(name), call)
         return call
 
     def finish(self, call: Call) -> None:

@@ -21,6 +21,11 @@ The committer never waits for a single stream. A stream that has to load, catch 
 process, wait for the database's lock or learn the outcome of a commit does so in a task of its
 own, which `scheduler.py` starts.
 
+A *linked call* has steps on several streams. It waits in the ready queue too (`link_scheduler.py`),
+and ties the rounds of its streams together. The store gives linked rounds one verdict, and they are
+committed, rolled back or recovered as one. A step that is refused undoes its call alone, back to a
+savepoint in each round (`linked.py`).
+
 What a failure leads to:
 
     The store says           The round is              The stream then
@@ -42,19 +47,25 @@ from queue_runtime.errors import (
     OutcomeUnknown,
     TransientError,
 )
+from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
+from queue_runtime_broker.engine.commit.linked import LinkedCalls, LinkedRounds
 from queue_runtime_broker.engine.commit.loading import catch_up, mark_contended
 from queue_runtime_broker.engine.commit.recovery import interrupted, resolve_unknown_outcome
-from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.round import Budget, Round
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
-from queue_runtime_broker.engine.commit.stream import COMMITTING
+from queue_runtime_broker.engine.commit.stream import COMMITTING, Stream
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import Verdict
 
+_Group = dict[Stream, LinkedRounds]
+"""The streams of one commit. Streams that are linked share their value."""
+
 
 class Committer:
-    def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler, links: LinkScheduler) -> None:
         self._runtime = runtime
         self._scheduler = scheduler
+        self._links = links
 
     async def run(self) -> None:
         task = asyncio.current_task()
@@ -65,85 +76,129 @@ class Committer:
                 await asyncio.sleep(0)
             else:
                 await self._scheduler.wait_until_ready()
-            rounds: list[Round] = []
+            group: _Group = {}
             try:
-                self._decide_group(rounds)
-                if rounds:
-                    await self._commit_group(rounds)
+                self._decide(group)
+                await self._commit(group)
             except (Exception, asyncio.CancelledError) as error:
                 if task.cancelling():
                     raise
                 self._runtime.failures.report("the committer", error)
-                self._abort_group(rounds)
+                self._abort(group)
 
-    def _decide_group(self, rounds: list[Round]) -> None:
-        runtime = self._runtime
-        budget = runtime.budget()
-        while self._scheduler.ready and not budget.spent():
-            stream = self._scheduler.ready.popleft()
+    def _decide(self, group: _Group) -> None:
+        ready, budget = self._scheduler.ready, self._runtime.budget()
+        while ready and not (budget.spent() or budget.extended):
+            entry, _ = ready.popitem(last=False)
+            if isinstance(entry, LinkedCalls):
+                self._decide_linked_calls(group, entry, budget)
+                continue
+            linked = self._join(group, entry, budget)
+            try:
+                linked.rounds[0].run_calls()
+            except Exception as error:
+                self._fail(group, linked, error)
+
+    def _decide_linked_calls(self, group: _Group, calls: LinkedCalls, budget: Budget) -> None:
+        if (streams := self._links.streams_to_commit(calls)) is None:
+            return
+        try:
+            linked, *others = dict.fromkeys([self._join(group, each, budget) for each in streams])
+            for other in others:
+                linked.absorb(other)
+                group.update(dict.fromkeys(other.streams(), linked))
+            linked.run_calls(calls)
+        except Exception as error:
+            calls.fail_pending(error)
+            self._fail(group, group[streams[0]], error)
+        finally:
+            self._links.finish(calls)
+
+    def _join(self, group: _Group, stream: Stream, budget: Budget) -> LinkedRounds:
+        """Open a round on the stream, unless it has one in this commit already."""
+        if stream not in group:
+            self._scheduler.ready.pop(stream, None)
             stream.join_commit()
             assert stream.replica is not None
-            rounds.append(round := Round(stream, stream.replica, runtime.log_clock, budget))
-            try:
-                round.run_calls()
-                round.seal(runtime.random(16))
-            except Exception as error:
-                round.rollback(error)
-                self._scheduler.fail(stream, error)
-                rounds.pop()
+            round = Round(stream, stream.replica, self._runtime.log_clock, budget)
+            group[stream] = LinkedRounds([round])
+        return group[stream]
 
-    async def _commit_group(self, rounds: list[Round]) -> None:
-        runtime = self._runtime
+    async def _commit(self, group: _Group) -> None:
+        runtime, sealed, appends = self._runtime, [], []
+        for linked in dict.fromkeys(group.values()):
+            try:
+                appends += linked.seal(runtime.random(16))
+                sealed.append(linked)
+            except Exception as error:
+                self._fail(group, linked, error)
+        if not sealed:
+            return
         try:
-            verdicts = await runtime.store.append([round.append for round in rounds])
+            verdicts = await runtime.store.append(appends)
         except asyncio.CancelledError:
-            for round in rounds:
-                round.rollback(interrupted())
+            for linked in sealed:
+                linked.rollback(interrupted())
             raise
         except Exception as error:
-            for round in rounds:
-                self._after_failed_commit(round, error, alone=len(rounds) == 1)
+            for linked in sealed:
+                self._after_failed_append(group, linked, error, alone=len(appends) == 1)
             return
-        for round, verdict in zip(rounds, verdicts, strict=True):
-            stream = round.stream
-            if verdict is Verdict.ACCEPTED:
-                round.commit(runtime.bodies)
-                self._scheduler.release(stream)
-                continue
-            round.rollback()
+        first = 0
+        for linked in sealed:
+            self._conclude(linked, verdicts[first])
+            first += len(linked.rounds)
+
+    def _conclude(self, linked: LinkedRounds, verdict: Verdict) -> None:
+        runtime, scheduler = self._runtime, self._scheduler
+        if verdict is Verdict.ACCEPTED:
+            linked.commit(runtime.bodies)
+            for round in linked.rounds:
+                scheduler.release(round.stream)
+            return
+        linked.rollback()
+        for stream in linked.streams():
             mark_contended(runtime, stream)
             if verdict is Verdict.CONFLICT:
                 # Catch up before taking the lock, because there may be a long way to go.
-                self._scheduler.run_in_own_task(stream, catch_up(runtime, stream, runtime.store))
+                scheduler.run_in_own_task([stream], catch_up(runtime, stream, runtime.store))
             else:
-                self._scheduler.release(stream)
+                scheduler.release(stream)
 
-    def _after_failed_commit(self, round: Round, error: Exception, *, alone: bool) -> None:
-        if isinstance(error, OutcomeUnknown) and round.append.row is not None:
-            self._scheduler.run_in_own_task(
-                round.stream, resolve_unknown_outcome(self._runtime, [round])
-            )
+    def _after_failed_append(
+        self, group: _Group, linked: LinkedRounds, error: Exception, *, alone: bool
+    ) -> None:
+        if isinstance(error, OutcomeUnknown) and linked.has_rows():
+            recovery = resolve_unknown_outcome(self._runtime, linked)
+            self._scheduler.run_in_own_task(linked.streams(), recovery)
         elif isinstance(error, OutcomeUnknown) or not (alone or isinstance(error, TransientError)):
             # A read can simply be repeated, and a fault of one stream must not fail the others.
-            round.rollback()
-            mark_contended(self._runtime, round.stream)
-            self._scheduler.release(round.stream)
+            self._conclude(linked, Verdict.BUSY)
         else:
-            round.rollback(error)
-            self._scheduler.fail(round.stream, error)
+            self._fail(group, linked, error)
 
-    def _abort_group(self, rounds: list[Round]) -> None:
+    def _fail(self, group: _Group, linked: LinkedRounds, error: Exception) -> None:
+        linked.rollback(error)
+        for stream in linked.streams():
+            del group[stream]
+            self._scheduler.fail(stream, error)
+
+    def _abort(self, group: _Group) -> None:
         """After a fault in the committer itself, trust no replica that it holds, and leave no call
         unanswered. The queues load again on their next call."""
-        for round in rounds:
-            if round.stream.phase is COMMITTING:
-                round.fail_calls(OutcomeUnknown("the broker failed during the commit"))
+        error = ConnectionFailed("the broker failed before this call's turn came")
+        for stream, linked in group.items():
+            if stream.phase is COMMITTING:
+                linked.fail_calls(OutcomeUnknown("the broker failed during the commit"))
         for stream in list(self._runtime.streams.values()):
             if stream.phase is COMMITTING:
-                stream.fail(ConnectionFailed("the broker failed before this call's turn came"))
+                stream.fail(error)
                 self._scheduler.release(stream)
         while self._scheduler.ready:
-            (stream := self._scheduler.ready.popleft()).join_commit()
-            self._scheduler.fail(
-                stream, ConnectionFailed("the broker failed before this call's turn came")
-            )
+            entry, _ = self._scheduler.ready.popitem(last=False)
+            if isinstance(entry, LinkedCalls):
+                entry.fail_pending(error)
+                self._links.finish(entry)
+            else:
+                entry.join_commit()
+                self._scheduler.fail(entry, error)

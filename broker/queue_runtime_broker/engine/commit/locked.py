@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 
 from queue_runtime.errors import OutcomeUnknown
+from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.commit.loading import catch_up, load
 from queue_runtime_broker.engine.commit.recovery import (
     conclude,
     interrupted,
     resolve_unknown_outcome,
+    roll_back,
 )
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange, Verdict
 
-Decide = Callable[[list[Round]], Sequence[CatalogChange]]
+Decide = Callable[[LinkedRounds], Sequence[CatalogChange]]
 """Runs commands in one round per stream, and says how the catalog changes with them."""
 
 
@@ -24,7 +26,7 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
     The caller owns the streams.
     """
     replicas = [stream.replica or await load(runtime, stream) for stream in streams]
-    rounds: list[Round] = []
+    linked = LinkedRounds([])
     catalog: Sequence[CatalogChange] = ()
     try:
         async with runtime.store.locked([replica.stream_id for replica in replicas]) as transaction:
@@ -32,24 +34,23 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
                 if replica.head.position and not await catch_up(runtime, stream, transaction):
                     return False
             clock, budget = runtime.log_clock, runtime.budget()
-            rounds = [Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)]
-            catalog = decide(rounds)
-            appends = [round.seal(runtime.random(16)) for round in rounds]
+            linked.rounds = [
+                Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)
+            ]
+            catalog = decide(linked)
+            appends = linked.seal(runtime.random(16))
             verdict = Verdict.ACCEPTED
-            if any(append.row for append in appends):
+            if linked.has_rows():
                 verdict = await transaction.commit(appends, catalog)
     except OutcomeUnknown:
-        if not rounds:
+        if not linked.rounds:
             raise
-        return await resolve_unknown_outcome(runtime, rounds, catalog)
+        return await resolve_unknown_outcome(runtime, linked, catalog)
     except Exception as error:
-        for round in rounds:
-            round.rollback(error)
+        linked.rollback(error)
         raise
     except BaseException:
-        for round in rounds:
-            round.rollback(interrupted())
-            # The commit may land although this task was cancelled.
-            round.stream.mark_stale()
+        # The commit may land although this task was cancelled.
+        roll_back(linked, interrupted())
         raise
-    return conclude(runtime, rounds, verdict)
+    return conclude(runtime, linked, verdict)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown, QueueError, Throttled
-from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange, Transaction, Verdict
 
@@ -13,22 +13,33 @@ def interrupted() -> OutcomeUnknown:
     return OutcomeUnknown("the broker stopped during the commit")
 
 
-def conclude(runtime: Runtime, rounds: Sequence[Round], verdict: Verdict) -> bool:
+def not_attempted(error: Exception) -> Exception:
+    """The error for calls that were still pending behind a commit that failed with `error`."""
+    if isinstance(error, OutcomeUnknown):
+        return ConnectionFailed("the database failed before this call's turn came")
+    return error
+
+
+def roll_back(linked: LinkedRounds, error: Exception | None = None) -> None:
+    linked.rollback(error)
+    for round in linked.rounds:
+        round.stream.mark_stale()
+
+
+def conclude(runtime: Runtime, linked: LinkedRounds, verdict: Verdict) -> bool:
     """Commit the rounds, or roll them back to be decided again. True if they were committed."""
-    for round in rounds:
-        if verdict is Verdict.ACCEPTED:
-            round.commit(runtime.bodies)
-        else:
-            round.rollback()
-            round.stream.mark_stale()
+    if verdict is Verdict.ACCEPTED:
+        linked.commit(runtime.bodies)
+    else:
+        roll_back(linked)
     return verdict is Verdict.ACCEPTED
 
 
 async def resolve_unknown_outcome(
-    runtime: Runtime, rounds: Sequence[Round], catalog: Sequence[CatalogChange] = ()
+    runtime: Runtime, linked: LinkedRounds, catalog: Sequence[CatalogChange] = ()
 ) -> bool:
     """Learn whether the rounds' commit landed, and repeat it if it still can. False if it never
-    will. The caller owns the streams, and the rounds were sent as all or nothing."""
+    will. The caller owns the streams."""
     deadline, pause = runtime.loop.time() + runtime.options.doubt_seconds, 0.05
     verdict: Verdict | None = None
     cause = "its place in the log has been pruned"
@@ -36,9 +47,9 @@ async def resolve_unknown_outcome(
         while True:
             try:
                 async with runtime.store.locked(
-                    [r.replica.stream_id for r in rounds]
+                    [r.replica.stream_id for r in linked.rounds]
                 ) as transaction:
-                    verdict = await commit_outcome(transaction, rounds, catalog)
+                    verdict = await commit_outcome(transaction, linked, catalog)
                 break
             except (ConnectionFailed, Throttled) as error:
                 if runtime.loop.time() + pause > deadline:
@@ -52,19 +63,17 @@ async def resolve_unknown_outcome(
     finally:
         unknown = OutcomeUnknown(f"the change may or may not have been committed: {cause}")
         if verdict is None:
-            for round in rounds:
-                round.rollback(unknown)
-                round.stream.mark_stale()
+            roll_back(linked, unknown)
     if verdict is None:
         raise unknown
-    return conclude(runtime, rounds, verdict)
+    return conclude(runtime, linked, verdict)
 
 
 async def commit_outcome(
-    transaction: Transaction, rounds: Sequence[Round], catalog: Sequence[CatalogChange]
+    transaction: Transaction, linked: LinkedRounds, catalog: Sequence[CatalogChange]
 ) -> Verdict | None:
     """None if pruning has removed the evidence. Any one row tells the outcome of them all."""
-    appends = [round.append for round in rounds]
+    appends = [round.append for round in linked.rounds]
     pruned = False
     for append in appends:
         if append.row is None:

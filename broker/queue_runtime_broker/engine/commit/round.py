@@ -7,11 +7,14 @@ the callers, or `rollback` restores the state from its journal.
 
 import logging
 from collections import deque
-from typing import Any, TypeVar
+from itertools import starmap
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.batching import batch_key, decide_batch
+from queue_runtime_broker.core.batching import ActorCommand, batch_key, decide_batch
 from queue_runtime_broker.core.commands import (
     AcceptSession,
     Actor,
@@ -20,11 +23,14 @@ from queue_runtime_broker.core.commands import (
     Decision,
     PeekNext,
     Receive,
+    SendFromOutbox,
+    Superseded,
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import Event
+from queue_runtime_broker.core.events import Event, TransactionCommitted
 from queue_runtime_broker.core.evolve import evolve
+from queue_runtime_broker.core.state import queue_state
 from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.commit.wall_time import command_in_log_time, reply_in_wall_time
@@ -32,7 +38,7 @@ from queue_runtime_broker.engine.log_clock import LogClock
 from queue_runtime_broker.engine.persistence.bodies import Bodies, row_of
 from queue_runtime_broker.engine.persistence.log import marks_of, row_after, steps_of
 from queue_runtime_broker.engine.persistence.replica import Replica
-from queue_runtime_broker.store.protocol import Append
+from queue_runtime_broker.store.protocol import Append, CatalogRow
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -47,19 +53,28 @@ _TAKES_FROM_THE_FRONT = (Receive, AcceptSession, PeekNext)
 class Budget:
     """What is left of a commit's size. The command that crosses the limit is the last."""
 
-    __slots__ = ("_full", "size", "steps")
+    __slots__ = ("_full", "extended", "size", "steps")
 
     def __init__(self, steps: int, size: int) -> None:
         self.steps = steps
         self.size = size
+        self.extended = False
+        """Once the budget is extended, no further stream may join the commit."""
         self._full = steps, size
 
     def spent(self) -> bool:
         return self.steps <= 0 or self.size <= 0
 
-    def fresh_half(self) -> "Budget":
+    def extend_by_half(self) -> None:
         steps, size = self._full
-        return Budget(max(1, steps // 2), max(1, size // 2))
+        self.steps, self.size, self.extended = max(1, steps // 2), max(1, size // 2), True
+
+
+class Savepoint(NamedTuple):
+    state: queue_state.Savepoint
+    events: int
+    writes: int
+    steps: int
 
 
 class Round:
@@ -70,7 +85,7 @@ class Round:
         self.now = max(clock.now(replica.stream_id), replica.time)
         self._skew = clock.skew(replica.stream_id)
         self.append = Append(replica.stream_id, replica.head)
-        self._budget = budget
+        self.budget = budget
         self._events: list[Event] = []
         self._writes: list[BodyWrite] = []
         self._calls: list[Call] = []
@@ -78,7 +93,10 @@ class Round:
         self._steps = 0
         self._interleaving = False
         self._bytes_stored = self.state.totals.bytes_stored
-        self.state.begin()
+        self._settings = self.state.settings
+        self._outbox_ids: list[int] = []
+        self._format_level = 1
+        self._start = self.state.savepoint()
 
     def expire(self) -> bool:
         """Apply lapsed deadlines, and say whether the round has room for another command.
@@ -86,25 +104,53 @@ class Round:
         Normally no command is decided until every lapsed deadline is applied. When very many lapse
         together, each round applies a full share of them and then gives calls half a share.
         """
-        while not self._budget.spent():
+        while not self.budget.spent():
             if self._interleaving:
                 return True
             if not (events := expire(self.state, self.now)):
                 self.replica.overdue_rounds = 0
                 return True
-            self._record(events)
-            if self._budget.spent():
+            self.record(events)
+            if self.budget.spent():
                 self.replica.overdue_rounds += 1
                 if self.replica.overdue_rounds > ROUNDS_BEFORE_INTERLEAVING:
-                    self._budget = self._budget.fresh_half()
+                    self.budget.extend_by_half()
                     self._interleaving = self.state.is_overdue(self.now)
         return False
 
     def execute(self, command: Command[R], actor: Actor) -> R:
         """Run a command that has no `Call`. Use this only after `expire` has returned True."""
-        decision = decide(self.state, command, self.now, actor)
+        decision = decide(self.state, command_in_log_time(command, self._skew), self.now, actor)
         self._adopt(decision)
         return decision.reply
+
+    def execute_all(self, commands: list[ActorCommand]) -> list[Any]:
+        """`execute` each of these commands of one type, as a batch where that is possible."""
+        if len(commands) > 1:
+            keys, counts = zip(*starmap(batch_key, commands), strict=True)
+            if all(counts) and len(set(keys)) == 1:
+                batch = [(command_in_log_time(each, self._skew), actor) for each, actor in commands]
+                if decision := decide_batch(self.state, batch, counts, self.now):
+                    self._adopt(decision)
+                    return decision.reply
+        return list(starmap(self.execute, commands))
+
+    def savepoint(self) -> Savepoint:
+        return Savepoint(self.state.savepoint(), len(self._events), len(self._writes), self._steps)
+
+    def rollback_to(self, savepoint: Savepoint) -> None:
+        """Undo what was executed since the savepoint. The budget that it used stays used."""
+        self.state.rollback_to(savepoint.state)
+        del self._events[savepoint.events :], self._writes[savepoint.writes :]
+        self._steps = savepoint.steps
+
+    def changed_settings(self) -> bool:
+        return self.state.settings is not self._settings
+
+    def catalog_row(self) -> CatalogRow:
+        settings, totals = msgspec.json.encode(self.state.settings), self.state.totals
+        name, stream_id = self.stream.name, self.replica.stream_id
+        return CatalogRow(name, stream_id, settings, totals.created_at, totals.updated_at)
 
     def run_calls(self) -> None:
         """Decide the stream's pending calls and woken waiters, as far as the budget goes."""
@@ -127,7 +173,7 @@ class Round:
             if not call.future.done() and not self._try(call):
                 if call.may_wait:
                     waiters.park(call)
-                    self._budget.steps -= 1
+                    self.budget.steps -= 1
                 else:
                     postponed.append(call)
             pending.popleft()
@@ -137,20 +183,20 @@ class Round:
     def _run_batch(self, pending: deque[Call]) -> int:
         """Decide the like calls at the front as one. Return how many must go singly instead."""
         kind, _ = batch_key(pending[0].command, pending[0].actor)
-        steps, size = min(self._budget.steps, MAX_BATCH_MESSAGES), self._budget.size
-        asks, counts = [], []
+        steps, size = min(self.budget.steps, MAX_BATCH_MESSAGES), self.budget.size
+        batch, counts = [], []
         for call in pending:
             other, count = batch_key(call.command, call.actor)
             if other != kind or not 0 < count <= steps or size <= 0 or call.future.done():
                 break
-            asks.append((command_in_log_time(call.command, self._skew), call.actor))
+            batch.append((command_in_log_time(call.command, self._skew), call.actor))
             counts.append(count)
             steps, size = steps - count, size - call.size
-        decision = decide_batch(self.state, asks, counts, self.now) if len(asks) > 1 else None
+        decision = decide_batch(self.state, batch, counts, self.now) if len(batch) > 1 else None
         if decision is None:
-            return len(asks) or 1
+            return len(batch) or 1
         self._adopt(decision)
-        self._budget.steps -= len(decision.reply)
+        self.budget.steps -= len(decision.reply)
         for reply in decision.reply:
             call = pending.popleft()
             call.reply, call.error = reply, None
@@ -188,10 +234,12 @@ class Round:
             if self._interleaving and self._depends_on_deadlines(call.command, decision.reply):
                 return False
             self._adopt(decision)
+            if type(command) is SendFromOutbox:
+                self._outbox_ids += command.outbox_ids
             if call.may_wait and not decision.reply:
                 return False
             call.reply, call.error = decision.reply, None
-        self._budget.steps -= 1
+        self.budget.steps -= 1
         self._calls.append(call)
         return True
 
@@ -205,21 +253,23 @@ class Round:
 
     def _adopt(self, decision: Decision[Any]) -> None:
         if decision.events:
-            self._record(decision.events)
+            self.record(decision.events)
         if decision.writes:
             self._writes += decision.writes
-            self._budget.size -= sum([len(write.payload) for write in decision.writes])
+            self.budget.size -= sum([len(write.payload) for write in decision.writes])
 
-    def _record(self, events: list[Event]) -> None:
+    def record(self, events: list[Event]) -> None:
         steps, wake = 0, self.stream.waiters.wake
         for event in events:
             wake(evolve(self.state, event, self.now))
             steps += steps_of(event)
+            if type(event) is TransactionCommitted:
+                self._format_level = 2
         self._events += events
         self._steps += steps
-        self._budget.steps -= steps
+        self.budget.steps -= steps
 
-    def seal(self, commit_id: bytes) -> Append:
+    def seal(self, commit_id: bytes, link: int = 0) -> Append:
         """With no events, the append only checks that the replies came from the latest state."""
         if self._events:
             stream, head = self.replica.stream_id, self.replica.head
@@ -230,7 +280,12 @@ class Round:
                 [row_of(stream, write) for write in self._writes],
                 marks_of(self._events),
                 self._skew,
+                link=link,
+                level=self._format_level,
+                outbox_ids=self._outbox_ids,
             )
+        elif link:
+            self.append = Append(self.replica.stream_id, self.replica.head, link=link)
         return self.append
 
     def commit(self, bodies: Bodies) -> None:
@@ -255,7 +310,7 @@ class Round:
 
     def rollback(self, error: Exception | None = None) -> None:
         """The append did not happen. The calls fail with `error`, or else are decided again."""
-        self.state.rollback()
+        self.state.rollback_to(self._start)
         if error is None:
             self._requeue_calls()
         else:
@@ -271,7 +326,9 @@ class Round:
         """Put each call back where it was, so that a waiter keeps its place."""
         served_waiters = set(self._served_waiters)
         for call in reversed(self._calls):
-            if call.may_wait and call in served_waiters:
+            if type(call.command) is SendFromOutbox:
+                call.fail(Superseded("another process may have sent these rows of the outbox"))
+            elif call.may_wait and call in served_waiters:
                 self.stream.waiters.park(call, first=True)
             else:
                 self.stream.pending.appendleft(call)

@@ -6,22 +6,21 @@ the ready queue, from which the committer takes it.
 
 import asyncio
 import logging
-from collections import deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from queue_runtime.errors import (
-    ConnectionFailed,
-    OutcomeUnknown,
     QueueError,
     QueueNotFound,
     TransientError,
 )
+from queue_runtime_broker.engine.commit.linked import LinkedCalls, LinkedRounds
 from queue_runtime_broker.engine.commit.loading import catch_up, load
 from queue_runtime_broker.engine.commit.locked import commit_locked
-from queue_runtime_broker.engine.commit.round import Round
+from queue_runtime_broker.engine.commit.recovery import not_attempted
 from queue_runtime_broker.engine.commit.stream import Step, Stream
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
@@ -38,8 +37,9 @@ class Scheduler:
         """`on_committed` is called whenever a loaded stream has no uncommitted changes."""
         self._runtime = runtime
         self._on_committed = on_committed
-        self.ready: deque[Stream] = deque()
+        self.ready: OrderedDict[Stream | LinkedCalls, None] = OrderedDict()
         self._has_ready = asyncio.Event()
+        self._after_release: dict[Stream, list[Callable[[], None]]] = {}
 
     def schedule(self, stream: Stream) -> None:
         """Start the stream's next step. If it has an owner, that happens when it is released."""
@@ -49,14 +49,13 @@ class Scheduler:
         match stream.next_step(runtime.loop.time()):
             case Step.GROUP_COMMIT:
                 stream.enqueue()
-                self.ready.append(stream)
-                self._has_ready.set()
+                self.add_ready(stream)
             case Step.LOAD:
-                self.run_in_own_task(stream, self._load(stream))
+                self.run_in_own_task([stream], self._load(stream))
             case Step.LOCKED_COMMIT:
-                self.run_in_own_task(stream, self._commit_contended(stream))
+                self.run_in_own_task([stream], self._commit_contended(stream))
             case Step.CATCH_UP:
-                self.run_in_own_task(stream, catch_up(runtime, stream, runtime.store))
+                self.run_in_own_task([stream], catch_up(runtime, stream, runtime.store))
 
     @asynccontextmanager
     async def owning(self, names: Sequence[str]) -> AsyncIterator[list[Stream]]:
@@ -84,6 +83,13 @@ class Scheduler:
         async with self.loaded(name):
             pass
 
+    def add_ready(self, entry: Stream | LinkedCalls) -> None:
+        self.ready[entry] = None
+        self._has_ready.set()
+
+    def after_release(self, stream: Stream, callback: Callable[[], None]) -> None:
+        self._after_release.setdefault(stream, []).append(callback)
+
     async def wait_until_ready(self) -> None:
         self._has_ready.clear()
         await self._has_ready.wait()
@@ -99,6 +105,8 @@ class Scheduler:
         stream.release()
         if not retry_at:
             self.schedule(stream)
+        for callback in self._after_release.pop(stream, ()):
+            callback()
         self._runtime.forget_if_unused(stream)
 
     # Deadlines
@@ -122,19 +130,24 @@ class Scheduler:
 
     # Steps in a task of their own
 
-    def run_in_own_task(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
-        stream.make_exclusive()
-        task = self._runtime.spawn(self._run_and_release(stream, step))
+    def run_in_own_task(self, streams: list[Stream], step: Coroutine[Any, Any, object]) -> None:
+        for stream in streams:
+            stream.make_exclusive()
+        task = self._runtime.spawn(self._run_and_release(streams, step))
         # The step never starts if the task is cancelled first.
         task.add_done_callback(lambda _: step.close())
 
-    async def _run_and_release(self, stream: Stream, step: Coroutine[Any, Any, object]) -> None:
+    async def _run_and_release(
+        self, streams: list[Stream], step: Coroutine[Any, Any, object]
+    ) -> None:
         try:
             await step
         except Exception as error:
-            self.fail(stream, error)
+            for stream in streams:
+                self.fail(stream, error)
         else:
-            self.release(stream)
+            for stream in streams:
+                self.release(stream)
 
     async def _load(self, stream: Stream) -> None:
         if error := stream.why_stopped(self._runtime.loop.time()):
@@ -143,8 +156,8 @@ class Scheduler:
             await load(self._runtime, stream)
 
     async def _commit_contended(self, stream: Stream) -> None:
-        def run_calls(rounds: list[Round]) -> Sequence[CatalogChange]:
-            rounds[0].run_calls()
+        def run_calls(linked: LinkedRounds) -> Sequence[CatalogChange]:
+            linked.rounds[0].run_calls()
             return ()
 
         await commit_locked(self._runtime, [stream], run_calls)
@@ -156,9 +169,7 @@ class Scheduler:
         runtime = self._runtime
         if isinstance(error, TransientError):
             logger.warning("queue %r cannot commit: %s", stream.name, error)
-            if isinstance(error, OutcomeUnknown):
-                error = ConnectionFailed("the database failed before this call's turn came")
-            stream.fail_pending(error)
+            stream.fail_pending(not_attempted(error))
             retry_at = runtime.now() + _RETRY_MS
             if (stream.take_due() or stream.waiters) and stream.replica is None:
                 self._set_timer(stream, retry_at)

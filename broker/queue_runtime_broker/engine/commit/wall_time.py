@@ -1,12 +1,14 @@
 """Callers speak the wall clock's time and the core its stream's. `skew` is the second minus the
 first. Zero stands for "none" in both, and stays zero."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import Entry
+
+C = TypeVar("C", bound=cmd.Command[Any])
 
 _TIMES: dict[type, tuple[str, ...]] = {
     cmd.NewMessage: ("scheduled_for", "enqueued_at"),
@@ -18,7 +20,7 @@ _TIMES: dict[type, tuple[str, ...]] = {
 }
 
 
-def command_in_log_time(command: cmd.Command[Any], skew: int) -> cmd.Command[Any]:
+def command_in_log_time(command: C, skew: int) -> C:
     if not (skew and isinstance(command, cmd.Send)):
         return command
     return replace(

@@ -1,6 +1,5 @@
 """From an HTTP request to an action and back: protocol, signature, dispatch and errors."""
 
-import functools
 import logging
 import re
 import time
@@ -33,7 +32,7 @@ from queue_runtime_broker.frontends.sqs import (
 )
 from queue_runtime_broker.frontends.sqs.config import SqsSection
 from queue_runtime_broker.frontends.sqs.declared import declare_queues
-from queue_runtime_broker.frontends.sqs.mover import Mover
+from queue_runtime_broker.frontends.sqs.move_route import MoveTaskRoute
 from queue_runtime_broker.frontends.sqs.query_names import NAMES
 from queue_runtime_broker.frontends.sqs.service import Service, SqsRequest
 
@@ -50,7 +49,7 @@ _FORM = "application/x-www-form-urlencoded"
 _QUERY_PATH = re.compile(r"/|/([0-9]+|queue)/[^/]+/?")
 
 
-def _actions(mover: Mover) -> dict[str, _Action]:
+def _actions() -> dict[str, _Action]:
     return {
         "AddPermission": (shapes.AddPermission, permissions.add_permission),
         "CancelMessageMoveTask": (shapes.CancelMessageMoveTask, move_tasks.cancel),
@@ -83,7 +82,7 @@ def _actions(mover: Mover) -> dict[str, _Action]:
         "SetQueueAttributes": (shapes.SetQueueAttributes, queues.set_queue_attributes),
         "StartMessageMoveTask": (
             shapes.StartMessageMoveTask,
-            functools.partial(move_tasks.start, mover),
+            move_tasks.start,
         ),
         "TagQueue": (shapes.TagQueue, tags.tag_queue),
         "UntagQueue": (shapes.UntagQueue, tags.untag_queue),
@@ -95,19 +94,15 @@ class SqsFrontend(Frontend):
         self._access = context.access
         self.bytes = Quota.for_setting("sqs.max_pending_bytes", section.max_pending_bytes)
         self._service = Service(context, section, self.bytes)
-        self._mover = Mover(self._service)
-        self._actions = _actions(self._mover)
+        self._actions = _actions()
         self._request_ids = Ids()
 
     async def start(self) -> None:
         await declare_queues(self._service)
-        self._mover.start()
+        self._service.context.engine.forwarder.add_route(MoveTaskRoute(self._service))
 
     async def drain(self) -> None:
         self._service.context.engine.end_waits()
-
-    async def close(self) -> None:
-        await self._mover.close()
 
     def claims(self, request: web.BaseRequest) -> bool:
         if "X-Amz-Target" in request.headers:

@@ -12,7 +12,7 @@ from queue_runtime_broker.frontends.aws.errors import invalid_parameter, missing
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes
-from queue_runtime_broker.frontends.sqs.mover import Mover, running_task, with_task
+from queue_runtime_broker.frontends.sqs.move_route import running_task, with_task
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.queues import dead_letter_sources
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
@@ -26,7 +26,7 @@ class _Handle(msgspec.Struct, rename="camel"):
     source_arn: str
 
 
-async def start(mover: Mover, request: SqsRequest, params: shapes.StartMessageMoveTask) -> Reply:
+async def start(request: SqsRequest, params: shapes.StartMessageMoveTask) -> Reply:
     source = await _queue(request, "SourceArn", params.source_arn, Right.MANAGE)
     if (rate := params.max_number_of_messages_per_second) is not None:
         errors.in_range("MaxNumberOfMessagesPerSecond", rate, 1, _MAX_RATE)
@@ -50,7 +50,7 @@ async def start(mover: Mover, request: SqsRequest, params: shapes.StartMessageMo
             )
         return with_data(settings, tasks=(task, *data_of(settings).tasks)[:_REMEMBERED])
 
-    mover.ensure_running(source.name, await request.update(source, begin))
+    await request.update(source, begin)
     return {"TaskHandle": _handle_of(task, request.arn_prefix + source.sqs_name)}
 
 

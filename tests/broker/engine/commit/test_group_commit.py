@@ -14,22 +14,7 @@ from queue_runtime.errors import (
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
-
-
-class GatedStore(MemoryStore):
-    """Counts appends, and holds them back while `gate` is shut."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.gate, self.appends, self.failure = asyncio.Event(), [], None
-        self.gate.set()
-
-    async def append(self, appends):
-        await self.gate.wait()
-        if self.failure:
-            raise self.failure
-        self.appends.append(appends)
-        return await super().append(appends)
+from tests.broker.engine.hooks import GatedStore
 
 
 @pytest.fixture

@@ -1,37 +1,28 @@
-"""Runs message move tasks.
+"""Message move tasks, as a route for the engine's forwarder.
 
 A task lives in its source queue's settings, and each batch moves in the same transaction that
 counts it. So a task survives a crash, and any number of servers may run the same one.
 """
 
-import asyncio
-import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from queue_runtime._model.clock import sleep
-from queue_runtime.errors import QueueError, QueueNotFound, TransientError, Unauthorized
-from queue_runtime_broker.core.commands import Describe, NewMessage, PeekNext
+from queue_runtime.errors import QueueError, TransientError, Unauthorized
+from queue_runtime_broker.core.commands import Describe, NewMessage, PeekNext, Superseded
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.background.forwarding import move_what_fits
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine.background.forwarding import BATCH, move_what_fits
 from queue_runtime_broker.engine.content import Delivery, encode_content
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, mapping
 from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import Service
 
-logger = logging.getLogger("queue_runtime.broker")
-
-_BATCH = 100
 _LONGEST_TASK_MS = 36 * 3600 * 1000
-_RETRY_SECONDS = 2
-_ADOPT_SECONDS = 60
-
-
-class _Overtaken(Exception):
-    """The task was cancelled, or another server has advanced it."""
 
 
 def running_task(settings: Settings) -> MoveTask | None:
@@ -42,56 +33,27 @@ def running_task(settings: Settings) -> MoveTask | None:
 def with_task(settings: Settings, task: MoveTask, **changes: Any) -> Settings:
     """`settings` with these changes to its running task, which must still be `task`."""
     if running_task(settings) != task:
-        raise _Overtaken
+        raise Superseded("the task was cancelled, or another server has advanced it")
     return with_data(settings, tasks=(replace(task, **changes), *data_of(settings).tasks[1:]))
 
 
-class Mover:
+class MoveTaskRoute:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._engine = service.context.engine
-        self._runners: dict[str, asyncio.Task[None]] = {}
 
-    def start(self) -> None:
-        self._runners[""] = asyncio.create_task(self._adopt_for_ever())
+    def applies_to(self, settings: Settings) -> bool:
+        return running_task(settings) is not None
 
-    async def close(self) -> None:
-        runners = list(self._runners.values())
-        for runner in runners:
-            runner.cancel()
-        await asyncio.gather(*runners, return_exceptions=True)
+    def has_work(self, state: QueueState) -> bool:
+        return self.applies_to(state.settings)
 
-    def ensure_running(self, source: str, settings: Settings) -> None:
-        task = running_task(settings)
-        if task is not None and task.id not in self._runners:
-            runner = self._runners[task.id] = asyncio.create_task(self._run(source, task.id))
-            runner.add_done_callback(lambda _: self._runners.pop(task.id))
-
-    async def _adopt_for_ever(self) -> None:
-        """Take up tasks that a restart, or another server's death, has left behind."""
-        while True:
-            try:
-                for info in await self._engine.list_queues():
-                    self.ensure_running(info.name, info.settings)
-            except QueueError as error:
-                logger.warning("cannot look for message move tasks: %s", error)
-            await asyncio.sleep(_ADOPT_SECONDS)
-
-    async def _run(self, source: str, task_id: str) -> None:
-        while True:
-            try:
-                summary = await self._engine.queue(source).run(Describe())
-                task = running_task(summary.settings)
-                if task is None or task.id != task_id:
-                    return
+    async def move_batch(self, source: str) -> bool:
+        summary = await self._engine.queue(source).run(Describe())
+        if task := running_task(summary.settings):
+            with suppress(Superseded):
                 await self._step(source, task)
-            except _Overtaken:
-                continue
-            except QueueNotFound:
-                return
-            except QueueError as error:
-                logger.warning("the move task of queue %r will try again: %s", source, error)
-                await asyncio.sleep(_RETRY_SECONDS)
+        return True
 
     async def _step(self, source: str, task: MoveTask) -> None:
         now = self._engine.log_clock.now()
@@ -99,7 +61,7 @@ class Mover:
             return await self._end(source, task, "The task did not finish within 36 hours.")
         if now < task.next_at:
             return await sleep(self._service.context.clock, (task.next_at - now) / 1000)
-        room = min(_BATCH, task.rate or _BATCH, task.to_move - task.moved)
+        room = min(BATCH, task.rate or BATCH, task.to_move - task.moved)
         front = await self._engine.queue(source).peek(PeekNext(room)) if room else []
         if not front:
             return await self._end(source, task, None)
@@ -126,7 +88,7 @@ class Mover:
             "next_at": now + len(batch) * 1000 // task.rate if task.rate else 0,
             "status": "COMPLETED" if moved == task.to_move else "RUNNING",
         }
-        await self._engine.transfer(
+        await self._engine.forwarder.move(
             source,
             target,
             [(delivery.entry, self._as_new(delivery)) for delivery in batch],
