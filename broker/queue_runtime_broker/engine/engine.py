@@ -20,6 +20,7 @@ from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
+from queue_runtime_broker.engine.background.outbox import OutboxDrainer
 from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.commit.admission import Admission, closed
@@ -83,6 +84,7 @@ class Engine:
             self._retention,
             self._forwarding_under_way,
         )
+        self._outbox = OutboxDrainer(runtime, self._admission, self.queue)
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:
@@ -91,6 +93,7 @@ class Engine:
         self._eviction.start()
         self.forwarder.start()
         await self._housekeeping.start()
+        await self._outbox.start()
 
     async def ping(self) -> None:
         """Raise unless the database answers and the engine itself is working."""

@@ -133,6 +133,7 @@ class MemoryDatabase:
 
 class MemoryStore:
     has_own_clock = False
+    announces_outbox = True
 
     def __init__(self, clock: Clock | None = None, database: MemoryDatabase | None = None) -> None:
         self.database = database or MemoryDatabase()

@@ -176,6 +176,8 @@ class Transaction(LogReader, Protocol):
 class Store(LogReader, Outbox, Protocol):
     has_own_clock: bool
     """Whether the database's clock may be another machine's."""
+    announces_outbox: bool
+    """Whether an application's commit to the outbox calls the watchers."""
     format_level: int
     """The database's level as last seen. Every append brings it up to date."""
 

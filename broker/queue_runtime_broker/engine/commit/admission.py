@@ -44,6 +44,7 @@ class Admission:
         self._disk = runtime.disk
         self._scheduler = scheduler
         self._links = links
+        self.long_polls = 0
         options, overloaded = runtime.options, "the broker is overloaded: {used:,}"
         self._calls = Quota(options.max_pending_calls, f"{overloaded} calls are under way")
         self._bytes = Quota(options.max_pending_bytes, f"{overloaded} bytes await a commit")
@@ -129,6 +130,7 @@ class Admission:
         timer = self._runtime.loop.call_later(wait, end_wait) if wait > 0 else None
         if stop is not None:
             stop.add_done_callback(end_wait)
+        self.long_polls += wait > 0
         try:
             await call.future
         except asyncio.CancelledError:
@@ -136,6 +138,7 @@ class Admission:
             call.release_undelivered()
             raise
         finally:
+            self.long_polls -= wait > 0
             self.finish(call)
             if timer is not None:
                 timer.cancel()

@@ -53,6 +53,7 @@ _READ_LOG = (
 
 class PostgresStore(SqlStore):
     has_own_clock = True
+    announces_outbox = False
 
     def __init__(self, pool: Pool, clock: Clock | None) -> None:
         self._pool = pool

@@ -36,6 +36,7 @@ from queue_runtime_broker.store.sqlite.writer import Writer
 
 class SqliteStore(SqlStore):
     has_own_clock = False
+    announces_outbox = True
 
     def __init__(self, writer: Writer, reader: aiosqlite.Connection, clock: Clock | None) -> None:
         self._writer = writer
