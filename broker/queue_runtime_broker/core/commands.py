@@ -5,7 +5,7 @@ decision know, such as `Purge`, is declared beside that decision in `decisions/`
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -25,6 +25,9 @@ class Superseded(Throttled):
 
 class Command(Struct, Generic[R], kw_only=True):
     """`R` is the type of the reply."""
+
+    format_level: ClassVar[int] = 1
+    """The database's format level that its events need."""
 
     request: Request | None = None
     """A repeat of the same request by the same actor gets the first outcome, for five minutes."""
@@ -324,3 +327,5 @@ class Linked(Command[list[Any]]):
 
 class Transaction(Linked):
     """A client's sends, settlements, cancellations and session states, recorded as one."""
+
+    format_level = 2

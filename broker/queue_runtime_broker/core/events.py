@@ -4,7 +4,7 @@ An event's time is that of its log row. `by` is `protocol:key name`, or empty fo
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
@@ -14,6 +14,9 @@ EVENTS_VERSION = 1
 
 
 class Event(Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True, gc=False):
+    format_level: ClassVar[int] = 1
+    """The database's format level that allows this event. Older releases read only level 1."""
+
     by: str = ""
 
 
@@ -130,8 +133,9 @@ class TransactionCommitted(MessageEvent, tag="transaction_committed"):
     """Earlier events of this row belong to a transaction. Each of its queues logs one of these.
 
     `sequences` are its messages in this queue, and `parts` is all that it did, in every queue.
-    It needs format level 2.
     """
+
+    format_level = 2
 
     id: str
     parts: list[TransactionPart]
@@ -204,3 +208,7 @@ AnyEvent = (
     | OutcomeRecorded
     | TransactionCommitted
 )
+
+
+def format_level_of(event: Event) -> int:
+    return event.settings.format_level if type(event) is Configured else event.format_level

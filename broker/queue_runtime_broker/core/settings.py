@@ -1,7 +1,7 @@
 """A queue's settings: those of `QueueDefinition`, and those that only front ends reach."""
 
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import UNSET, Struct
+from msgspec.structs import astuple, replace
 
 from queue_runtime._model import limits
 from queue_runtime._model.definitions import QueueDefinition
@@ -12,10 +12,14 @@ MAX_OUTCOMES = 500_000
 MAX_AMENDMENTS = 1_000
 MAX_PROTOCOL_DATA_BYTES = 256 * 1024
 OUTCOME_WINDOW_MS = 5 * 60 * 1000
+_LEVEL_1_FIELDS = 16
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Stored by field name, defaults included, so an older release cannot read a new field."""
+    """Stored by field name, defaults included, so an older release cannot read a new field.
+
+    A field of format level 2 therefore has the default `UNSET`, which is false and is not stored.
+    """
 
     sessions: bool = False
     lock_ms: int = 30_000
@@ -36,6 +40,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     receive_enabled: bool = True
     protocol_data: dict[str, bytes] = {}
     """What each front end stores about the queue, by protocol. The core never reads it."""
+
+    @property
+    def format_level(self) -> int:
+        """The database's format level that allows these settings."""
+        return 1 if all(value is UNSET for value in astuple(self)[_LEVEL_1_FIELDS:]) else 2
 
     @property
     def forwards(self) -> bool:

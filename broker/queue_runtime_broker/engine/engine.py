@@ -189,8 +189,7 @@ class Engine:
         A refusal names the queue of the step that was refused.
         """
         check_limits(transaction)
-        if self.store.format_level < 2:
-            await self.store.require_level(2, "transactions")
+        await self.store.require_level(transaction.format_level, "transactions")
         runtime = self._runtime
         with ExitStack() as observed:
             for queue, command in transaction.steps:

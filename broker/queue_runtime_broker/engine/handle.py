@@ -63,6 +63,8 @@ class QueueHandle:
 
     async def run(self, command: Command[R]) -> R:
         """Run any command whose reply needs no bodies, such as `Send`, `Settle` or `Describe`."""
+        if command.format_level > 1:
+            await self._runtime.store.require_level(command.format_level, "this call")
         with self._runtime.observer.call(self._actor, self.name, command):
             call = self._admission.submit(self.name, command, self._actor)
             try:

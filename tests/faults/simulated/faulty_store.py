@@ -24,6 +24,8 @@ class FaultyStore:
         self._inner = MemoryStore(clock, database)
         self._loop = asyncio.get_running_loop()
         self.now = self._inner.now
+        self.has_own_clock, self.announces_outbox = False, True
+        self.format_level = self._inner.format_level
 
     def __getattr__(self, name):
         return lambda *arguments, **options: self.call(

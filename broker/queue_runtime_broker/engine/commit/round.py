@@ -28,7 +28,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import Event, TransactionCommitted
+from queue_runtime_broker.core.events import Event, format_level_of
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state import queue_state
 from queue_runtime_broker.engine.commit.call import Call
@@ -95,7 +95,6 @@ class Round:
         self._bytes_stored = self.state.totals.bytes_stored
         self._settings = self.state.settings
         self._outbox_ids: list[int] = []
-        self._format_level = 1
         self._start = self.state.savepoint()
 
     def expire(self) -> bool:
@@ -263,8 +262,6 @@ class Round:
         for event in events:
             wake(evolve(self.state, event, self.now))
             steps += steps_of(event)
-            if type(event) is TransactionCommitted:
-                self._format_level = 2
         self._events += events
         self._steps += steps
         self.budget.steps -= steps
@@ -281,7 +278,7 @@ class Round:
                 marks_of(self._events),
                 self._skew,
                 link=link,
-                level=self._format_level,
+                level=max(map(format_level_of, self._events)),
                 outbox_ids=self._outbox_ids,
             )
         elif link:
