@@ -1,6 +1,18 @@
 """The outbox: messages that applications have committed in their own transactions.
 
-An application adds a row with `qrt_send`, which is a function on PostgreSQL and a view on SQLite.
+An application adds a row with `qrt_send`, which takes `queue`, `body`, and optionally `session_id`,
+`message_id`, `properties`, `correlation_id`, `content_type`, `subject`, `reply_to`, `ttl`, `delay`
+and `scheduled_for`.
+
+- On PostgreSQL it is a function that returns the message id. `ttl` and `delay` are intervals, and a
+  bytes parameter needs a cast to bytea. `properties` is jsonb, which holds no NUL and respells
+  numbers, so a float is only sure to stay one as `{"type": "float", "value": "1e+16"}`. The errors
+  are 42704 (no such queue), 55000 (sending is off), 54000 (too large) and 22023 (any other).
+- On SQLite it is a view to insert into, which returns no id. `ttl` and `delay` are seconds, and
+  `scheduled_for` is ISO 8601 text, in UTC unless it has an offset. Errors are constraint errors.
+
+Every error's text starts with `qrt_send: `.
+
 A drainer calls `read_outbox`, sends the rows, and puts their ids in `Append.outbox_ids`. The append
 deletes them in its own transaction, so each row is sent once however many drainers there are.
 After a CONFLICT or an error, a drainer must discard the rows that it holds and read again.

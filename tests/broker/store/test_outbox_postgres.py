@@ -107,6 +107,15 @@ async def test_in_its_own_schema_through_a_pooler(postgres_server, postgres_url,
         await queue.store.close()
 
 
+async def test_a_dump_keeps_its_waiting_rows_in_order(queue, postgres_server, postgres_url, opened):
+    await qrt_send(postgres_url, queue.name, "dumped")
+    copy, dump = postgres_server.create_database(), postgres_server.run("pg_dump", postgres_url)
+    postgres_server.run("psql", "-Xq", "-v", "ON_ERROR_STOP=1", copy, input=dump)
+    await qrt_send(copy, queue.name, "later")
+    queue.store = await opened(copy)
+    assert await drain(queue) == ["dumped", "later"]
+
+
 @pytest.mark.parametrize("noticed", ["by the new index", "by the next full search"])
 async def test_rows_restored_from_another_server_are_found(
     queue, application, monkeypatch, noticed

@@ -8,7 +8,7 @@ import pytest
 from queue_runtime.errors import DataDamaged, StorageError, Throttled
 from queue_runtime_broker.store.opening import upgrade_database
 from queue_runtime_broker.store.protocol import BodyRow
-from queue_runtime_broker.store.sql import queries
+from queue_runtime_broker.store.sql import outbox, queries
 from queue_runtime_broker.store.sqlite import statements
 from queue_runtime_broker.store.urls import sqlite_path
 from tests.support.stores import Stream, run_python, sql
@@ -137,6 +137,8 @@ async def test_no_query_scans_a_table_that_grows(sqlite_url):
     await upgrade_database(sqlite_url)
     shared = [query() for query in vars(queries).values() if isinstance(query, queries.Query)]
     calls = [(statements.HEADS, ["[1]"]), (statements.READ_LOG, [1, 1, 1])]
+    shared += outbox.read_waiting(), outbox.delete_waiting(), outbox.list_refused()
+    calls += (statements.WAITING_QUEUES, []), (statements.FIRST_WAITING, ['["q"]', 1])
     with closing(sqlite3.connect(sqlite_path(sqlite_url))) as connection:
         steps = [
             row[3]
@@ -145,5 +147,13 @@ async def test_no_query_scans_a_table_that_grows(sqlite_url):
         ]
     assert any("qrt_messages_by_id" in step for step in steps)
     scanned = {step.split()[1] for step in steps if step.startswith("SCAN")}
-    assert scanned <= {"qrt_queues", "qrt_deleted", "wanted", "taken", "json_each"}
+    assert scanned <= {
+        "qrt_queues",
+        "qrt_deleted",
+        "wanted",
+        "taken",
+        "json_each",
+        "queues",
+        "CONSTANT",
+    }
     assert not any("TEMP B-TREE" in step for step in steps)

@@ -51,13 +51,13 @@ READ_LOG = f"""
 """
 
 WAITING_QUEUES = """
-    WITH RECURSIVE waiting (queue) AS (
+    WITH RECURSIVE queues (queue) AS (
         SELECT min(queue) FROM qrt_outbox
         UNION ALL
-        SELECT (SELECT min(queue) FROM qrt_outbox WHERE queue > waiting.queue)
-        FROM waiting WHERE queue IS NOT NULL
+        SELECT (SELECT min(queue) FROM qrt_outbox WHERE queue > queues.queue)
+        FROM queues WHERE queue IS NOT NULL
     )
-    SELECT queue FROM waiting WHERE queue IS NOT NULL
+    SELECT queue FROM queues WHERE queue IS NOT NULL
 """
 
 # Takes the queues, and how many rows each may have.
