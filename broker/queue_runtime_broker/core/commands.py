@@ -52,6 +52,7 @@ class BodyWrite(Struct, gc=False):
     revision: int
     message_id: str | None
     payload: bytes
+    blob_id: int = 0
 
 
 class Decision(Struct, Generic[R]):
@@ -83,6 +84,9 @@ class NewMessage(Struct, gc=False):
     deliveries: int = 0
     deferred: bool = False
     dead_letter: "Amendment | None" = None
+
+    blob_id: int = 0
+    """Copies that are committed together with one nonzero, random id store their payload once."""
 
 
 class Amendment(Struct, gc=False):

@@ -63,7 +63,9 @@ def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[l
                 new_keys[digest] = sequence, message.enqueued_at or now
         admitted.append(message)
         replies.append(SendReply(sequence))
-        writes.append(BodyWrite(sequence, 0, new_message.message_id, new_message.payload))
+        writes.append(
+            BodyWrite(sequence, 0, new_message.message_id, new_message.payload, new_message.blob_id)
+        )
         if note := new_message.dead_letter:
             writes.append(BodyWrite(sequence, 1, None, note.payload))
             placements += ev.Amended([sequence]), ev.DeadLettered([sequence], note.reason, True)
