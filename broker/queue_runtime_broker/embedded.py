@@ -24,6 +24,8 @@ async def open_provider(url: str, options: ProviderOptions) -> "EmbeddedProvider
 
 
 class EmbeddedProvider(BrokerOperations):
+    """A provider on an engine that somebody else owns, such as the server's for the console."""
+
     async def settle(
         self,
         source: Source,
@@ -42,7 +44,9 @@ class EmbeddedProvider(BrokerOperations):
 
 
 class _InProcessProvider(EmbeddedProvider):
-    """Owns its engine. No reply gets lost within a process, so most requests stay out of the log.
+    """What `connect` opens for a database URL. It owns its engine.
+
+    No reply gets lost within a process, so most requests stay out of the log.
 
     The engine raises `OutcomeUnknown` only after trying for long to learn a commit's outcome.
     A retry of that request gets the same error, because running it again might do it twice.

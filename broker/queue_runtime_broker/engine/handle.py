@@ -57,6 +57,7 @@ class QueueHandle:
         self._runtime = runtime
         self._admission = admission
         self._forwarded = forwarded
+        """Gives something to await while the named queue is forwarding messages, or else None."""
         self._actor = actor
         self._reply_quota = reply_quota
         self.name = name

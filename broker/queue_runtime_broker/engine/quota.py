@@ -54,6 +54,7 @@ class Quota:
         self.used += amount
 
     def give(self, amount: int = 1) -> None:
+        """Give back what `take` or `add` counted."""
         self.used -= amount
 
     @contextmanager

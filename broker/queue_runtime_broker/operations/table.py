@@ -1,4 +1,7 @@
-"""The table of operations, which the embedded provider, the socket and HTTP all call.
+"""The table of operations: the `@entry` methods of `BrokerOperations`.
+
+The embedded provider, the console, and the native socket and HTTP API call them. The SQS and
+Service Bus front ends do not: they build the core's commands themselves.
 
 A new operation goes in four files. Declare it on `Provider` in the shim's `_providers/protocol.py`,
 with an unused code; retries, encryption, tracing and the socket follow from its signature. Add an
@@ -77,7 +80,7 @@ class BrokerOperations(Provider):
         return await (await self.queue(queue)).run(command)
 
     async def _run_once(self, queue: str, command: cmd.Command[R], request: Request | None) -> R:
-        """A repeat of `request` gets the first outcome."""
+        """Run the command unless `request` is a retry, which gets the first attempt's outcome."""
         command.request = request
         return await (await self.queue(queue)).run(command)
 

@@ -24,6 +24,7 @@ from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 
 _NEED_A_SALT = (Receive, AcceptSession, Transaction)
+"""These make lock tokens. The core has no randomness, so they bring their own random bytes."""
 
 
 def closed() -> ConnectionFailed:

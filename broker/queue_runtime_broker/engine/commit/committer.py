@@ -3,8 +3,12 @@
 Theory of operation
 -------------------
 
-A call is appended to its stream's pending calls, and the stream joins the ready queue. The
-committer repeats four steps:
+A *stream* is one queue's log, and the `Stream` object that schedules work on it. Its *head* is the
+log's last row. Its *replica* is this process's copy of the queue's state, which may be behind the
+log if another process writes too. A *call* is a command with the future that its caller awaits.
+
+A call is added to its stream's pending calls, and the stream joins the ready queue
+(`Scheduler.ready`). The committer repeats four steps:
 
 1. It takes streams from the ready queue until the commit's budget is spent, and opens a `Round` on
    each. A round decides the stream's calls and applies their events in memory.
@@ -19,14 +23,15 @@ without events still has its head checked, so no reply rests on a stale replica.
 
 The committer never waits for a single stream. A stream that has to load, catch up with another
 process, wait for the database's lock or learn the outcome of a commit does so in a task of its
-own, which `scheduler.py` starts.
+own, which `scheduler.py` starts. So not every commit passes through here: a stream that commits
+under its lock runs the same rounds in `locked.py`.
 
 A *linked call* has steps on several streams. It waits in the ready queue too (`link_scheduler.py`),
 and ties the rounds of its streams together. The store gives linked rounds one verdict, and they are
 committed, rolled back or recovered as one. A step that is refused undoes its call alone, back to a
 savepoint in each round (`linked.py`).
 
-What a failure leads to:
+What a failure leads to (`Verdict` in `store/protocol.py` explains the first three words):
 
     The store says           The round is              The stream then
     -----------------------  ------------------------  ------------------------------------------
@@ -58,7 +63,7 @@ from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import Verdict
 
 _Group = dict[Stream, LinkedRounds]
-"""The streams of one commit. Streams that are linked share their value."""
+"""The streams of one commit. Linked streams share one `LinkedRounds`; any other has its own."""
 
 
 class Committer:
@@ -173,6 +178,7 @@ class Committer:
             self._scheduler.run_in_own_task(linked.streams(), recovery)
         elif isinstance(error, OutcomeUnknown) or not (alone or isinstance(error, TransientError)):
             # A read can simply be repeated, and a fault of one stream must not fail the others.
+            # Treating it as BUSY makes each stream try again alone, under its lock.
             self._conclude(linked, Verdict.BUSY)
         else:
             self._fail(group, linked, error)

@@ -21,6 +21,7 @@ def not_attempted(error: Exception) -> Exception:
 
 
 def roll_back(linked: LinkedRounds, error: Exception | None = None) -> None:
+    """Undo the rounds, and have their streams read the log before they decide anything more."""
     linked.rollback(error)
     for round in linked.rounds:
         round.stream.mark_stale()

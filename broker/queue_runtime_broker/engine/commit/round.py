@@ -51,7 +51,11 @@ _TAKES_FROM_THE_FRONT = (Receive, AcceptSession, PeekNext)
 
 
 class Budget:
-    """What is left of a commit's size. The command that crosses the limit is the last."""
+    """What is left of a commit's size. The command that crosses the limit is the last.
+
+    `size` is bytes of bodies. `steps` counts work: one for each call, and one for each message that
+    an event changes. It has nothing to do with a stream's `Step` or the steps of a linked call.
+    """
 
     __slots__ = ("_full", "extended", "size", "steps")
 
@@ -84,6 +88,7 @@ class Round:
         self.state = replica.state
         self.now = max(clock.now(replica.stream_id), replica.time)
         self._skew = clock.skew(replica.stream_id)
+        """Log time minus wall time. Commands and replies hold wall time, and the state log time."""
         self.append = Append(replica.stream_id, replica.head)
         self.budget = budget
         self._events: list[Event] = []
@@ -92,6 +97,7 @@ class Round:
         self._served_waiters: list[Call] = []
         self._steps = 0
         self._interleaving = False
+        """Whether calls are being decided although some lapsed deadlines are not applied yet."""
         self._bytes_stored = self.state.totals.bytes_stored
         self._settings = self.state.settings
         self._outbox_ids: list[int] = []
@@ -157,7 +163,9 @@ class Round:
         stream.take_due()
         # Waiters that the last commit had no room for go first, or a flood would starve them.
         self._serve_waiters()
+        # These calls cannot be answered until all lapsed deadlines are applied, in a later round.
         postponed: list[Call] = []
+        # This many calls at the front could not be batched, and are decided one at a time.
         singly = 0
         while self.expire() and pending:
             call = pending[0]
@@ -180,7 +188,10 @@ class Round:
         self._serve_waiters()
 
     def _run_batch(self, pending: deque[Call]) -> int:
-        """Decide the like calls at the front as one. Return how many must go singly instead."""
+        """Decide the calls at the front that share a `batch_key` as one command.
+
+        Return 0 if that was done, and otherwise how many calls to decide one at a time.
+        """
         kind, _ = batch_key(pending[0].command, pending[0].actor)
         steps, size = min(self.budget.steps, MAX_BATCH_MESSAGES), self.budget.size
         batch, counts = [], []
@@ -267,7 +278,10 @@ class Round:
         self.budget.steps -= steps
 
     def seal(self, commit_id: bytes, link: int = 0) -> Append:
-        """With no events, the append only checks that the replies came from the latest state."""
+        """End the round, and return what the store must append for it.
+
+        With no events, the append only checks that the replies came from the latest state.
+        """
         if self._events:
             stream, head = self.replica.stream_id, self.replica.head
             self.append = Append(

@@ -1,4 +1,8 @@
-"""The long polls that are parked on one queue."""
+"""The long polls that are parked on one queue.
+
+A *waiter* is a call that found nothing and may wait. Waking it only marks it to be decided again
+in the stream's next round; its caller hears nothing until a round with an answer is committed.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator

@@ -66,6 +66,7 @@ def mark_of(sequence: int) -> int:
 
 
 def marks_of(events: Iterable[Event]) -> set[int]:
+    """The index entries for a log row, by which history finds the rows that touch a message."""
     marks: set[int] = set()
     for event in events:
         if isinstance(event, MessageEvent):

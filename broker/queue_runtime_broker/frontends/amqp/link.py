@@ -53,6 +53,7 @@ class Arrived:
     message_format: int
     settled: bool
     state: Any
+    """The transfer's delivery state, which a sender sets to put the message in a transaction."""
     size: int = 0
     payload: bytes | None = None
     """None if the message was over the link's size limit, and so was not kept."""

@@ -30,6 +30,7 @@ from queue_runtime_broker.frontends.native.routing import (
 from queue_runtime_broker.frontends.native.socket import SHUTTING_DOWN, Socket
 
 _REQUEST_BYTES = 1_024
+"""What each request counts against the byte quota, besides its body."""
 
 
 class NativeFrontend(Frontend):

@@ -21,6 +21,8 @@ def calls_in(arguments: object) -> int:
 
 
 class Load:
+    """The native front end's quotas, which HTTP requests and sockets share."""
+
     def __init__(self, section: NativeSection) -> None:
         self.calls = Quota.for_setting("native.max_calls", section.max_calls)
         self.long_polls = Quota.for_setting("native.max_long_polls", section.max_long_polls)

@@ -76,7 +76,9 @@ class Socket:
         self._arriving = 0
         """Bytes set aside for the record that is being collected."""
         self._unchecked = False
+        """Whether that record has yet to be checked against its queue's size limit."""
         self._refusal: QueueError = Throttled()
+        """The answer to the record that is being dropped, which is sent once it has ended."""
         self._progress = asyncio.Event()
         self._large_replies = asyncio.Semaphore(MAX_LARGE_REPLIES)
         self._backed_up: asyncio.TimerHandle | None = None
@@ -198,6 +200,7 @@ class Socket:
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
             raise InvalidArgument(f"the call is malformed: {error}") from None
         size = len(payload)
+        # Long polls have a quota of their own, so that they cannot keep out sends.
         calls = 0 if entry.operation.wait_of(arguments) else 1
         self._load.bytes.take(size)
         try:

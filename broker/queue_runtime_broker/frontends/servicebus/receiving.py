@@ -87,20 +87,20 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
             if self.peer.sessions.get(held_as) is held:
                 del self.peer.sessions[held_as]
             # A message may have crashed the receiver, so after an abrupt end its delivery counts.
-            self.transport.commit(
+            self.transport.spawn_request(
                 self._close_session(cmd.CloseSession(held, self.peer.ended_abruptly))
             )
 
     def on_disposed(self, disposed: Disposed) -> None:
         if self._pacing is None:
-            self.transport.commit(self._settle(disposed))
+            self.transport.spawn_request(self._settle(disposed))
             return
         released = isinstance(disposed.state, p.Released)
         returned = released or isinstance(disposed.state, p.Modified)
         self._pacing.on_outcome(disposed.tag, self.transport.loop.time(), released=released)
         self._returning += returned
         self._overtaken |= returned
-        self.transport.commit(self._settle_in_order(disposed, self._pacing, returned))
+        self.transport.spawn_request(self._settle_in_order(disposed, self._pacing, returned))
         self.on_change()
 
     def _on_request(self) -> None:

@@ -17,7 +17,9 @@ from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_tran
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.messages import new_message_from
 
+SINGLE_FORMAT = 0
 BATCH_FORMAT = 0x80013700
+"""Microsoft's format for a batch: each data section of the body is a whole encoded message."""
 MAX_BATCH_BYTES = MIB
 SENDER_CREDIT = 1_000
 
@@ -41,11 +43,11 @@ class ProducerLink(LinkHandler[IncomingLink]):
         )
 
     def on_arrived(self, arrived: Arrived) -> None:
-        self.transport.commit(self._store(arrived), arrived.size)
+        self.transport.spawn_request(self._store(arrived), arrived.size)
 
     async def _store(self, arrived: Arrived) -> None:
         try:
-            await self.queue.run(Send(self._new_messages(arrived), MAX_SECTIONS))
+            await self.queue.run(Send(self._new_messages(arrived), max_messages=MAX_SECTIONS))
         except Exception as error:
             refusal = amqp_error(error)
             self.link.settle(arrived, p.Rejected(p.error_of(refusal)))
@@ -64,7 +66,7 @@ class ProducerLink(LinkHandler[IncomingLink]):
                 f"the queue's limit is {self._max_message_bytes:,}"
             )
         now = self.peer.context.engine.now()
-        if arrived.message_format == 0:
+        if arrived.message_format == SINGLE_FORMAT:
             return [new_message_from(arrived.payload, now)]
         if arrived.message_format != BATCH_FORMAT:
             raise Unsupported(f"message format {arrived.message_format:#x} is not implemented")

@@ -32,7 +32,7 @@ class AmqpTransport(asyncio.Protocol):
         self.tasks: set[asyncio.Task[Any]] = set()
         self.pending_calls = Quota(MAX_PENDING_CALLS)
         self._pending_bytes = Quota(MAX_PENDING_BYTES)
-        self._commit_sizes: dict[asyncio.Task[Any], int] = {}
+        self._request_sizes: dict[asyncio.Task[Any], int] = {}
         self._transport: asyncio.Transport | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._advance_scheduled = False
@@ -60,9 +60,9 @@ class AmqpTransport(asyncio.Protocol):
         task.add_done_callback(self._task_done)
         return task
 
-    def commit(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
+    def spawn_request(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
         """Spawn work that the peer asked for. It is finished even if the peer leaves."""
-        self._commit_sizes[self.spawn(work)] = size
+        self._request_sizes[self.spawn(work)] = size
         self.pending_calls.add(1)
         self._pending_bytes.add(size)
 
@@ -153,7 +153,7 @@ class AmqpTransport(asyncio.Protocol):
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
-        if (size := self._commit_sizes.pop(task, None)) is not None:
+        if (size := self._request_sizes.pop(task, None)) is not None:
             self.pending_calls.give()
             self._pending_bytes.give(size)
         if not self._reading:

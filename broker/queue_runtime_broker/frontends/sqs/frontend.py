@@ -41,8 +41,10 @@ logger = logging.getLogger("queue_runtime.broker")
 # Room for a full message in which JSON spends six bytes on every one, as Go's does on "<".
 MAX_REQUEST_BYTES = 6 * MIB + 256 * 1024
 _REQUEST_BYTES = 1024
+"""What each request counts against the byte quota, besides its body."""
 
 _Take = Callable[[int], None]
+"""Counts bytes against the quota until the request is answered, or raises `Throttled`."""
 _Action = tuple[type[Shape], Callable[[SqsRequest, Any], Awaitable[Reply | None]]]
 
 _FORM = "application/x-www-form-urlencoded"

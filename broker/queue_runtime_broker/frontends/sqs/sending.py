@@ -78,7 +78,9 @@ def _prepared(
     size = _checked_size(queue, message, body)
     message_id = request.service.ids.next()
     reply = {"MessageId": message_id, "MD5OfMessageBody": attributes.md5(body)}
-    data = mapping.MessageData(1, None if request.key is ANYONE else request.key.name)
+    data = mapping.MessageData(
+        version=1, sender=None if request.key is ANYONE else request.key.name
+    )
     if message.message_attributes:
         attributes.check(message.message_attributes)
         data.attributes = attributes.without_lists(message.message_attributes)

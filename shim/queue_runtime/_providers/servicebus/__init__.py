@@ -1,6 +1,6 @@
 """The provider for `servicebus://` URLs and Azure connection strings.
 
-Start at `provider`. It administers queues through `admin`, sends through `sending`, and receives
+Start at `provider`. It administers queues through `queue_admin`, sends through `sending`, and
 receives through `receiving` and `sessions`. `delays`, `purge`, `redrive` and `relaying` emulate
 what Service Bus lacks. `links` holds the AMQP connections. `envelope` and `codec` convert messages.
 """

@@ -42,7 +42,10 @@ async def send(request: PageRequest) -> web.Response:
 
 
 def _request_id(once: str, values: dict[str, str]) -> Request:
-    """A double click sends one message. Going back and editing the form sends another."""
+    """`once` is a random value in each rendered form, so a double click sends one message.
+
+    The values count too, so that going back and editing the form sends another.
+    """
     return Request(hashlib.sha256(json.dumps([once, values]).encode()).hexdigest()[:32], 0)
 
 
