@@ -51,6 +51,7 @@ def _exported(cls):
 MADE_BY_THE_LIBRARY = {
     *("Capabilities", "Client", "Context", "DeadLetters", "Health", "HistoryEvent", "HistoryPage"),
     *("PastQueue", "Queue", "QueueHealth", "ReceivedMessage", "Receiver", "Resources", "Session"),
+    "Transaction",
 }
 
 

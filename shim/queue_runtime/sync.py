@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from queue_runtime._client import client, loop_thread, receivers
 from queue_runtime._client import connect as connecting
 from queue_runtime._client import queue as queues
+from queue_runtime._client import transaction as transactions
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker import worker
 from queue_runtime._worker.handlers import Handler, WorkerBackoff
@@ -22,7 +23,16 @@ from queue_runtime._worker.signals import stop_on_sigterm
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.strategies import SessionStrategy
 
-__all__ = ["Client", "DeadLetters", "Queue", "Receiver", "Session", "Worker", "connect"]
+__all__ = [
+    "Client",
+    "DeadLetters",
+    "Queue",
+    "Receiver",
+    "Session",
+    "Transaction",
+    "Worker",
+    "connect",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,6 +61,16 @@ def _consumed(argument: object) -> object:
         argument, list | str | bytes | bytearray | memoryview | dict
     )
     return list(argument) if is_lazy else argument  # type: ignore[call-overload]
+
+
+def _buffering(method: Callable[..., object]) -> Callable[..., None]:
+    """Such a method does no I/O, so it runs in the caller's thread."""
+
+    @functools.wraps(method)
+    def call(self: _Facade[Any], /, *arguments: Any, **keywords: Any) -> None:
+        method(self._async, *arguments, **keywords)
+
+    return call
 
 
 def _forwarded(member: Any) -> Any:
@@ -119,6 +139,27 @@ class Queue(Receiver[queues.Queue]):
         return None if session is None else Session(session)
 
 
+class Transaction(_Facade[transactions.Transaction]):
+    results = _forwarded(transactions.Transaction.results)
+    send = _buffering(transactions.Transaction.send)
+    send_batch = _buffering(transactions.Transaction.send_batch)
+    cancel_scheduled = _buffering(transactions.Transaction.cancel_scheduled)
+    complete = _buffering(transactions.Transaction.complete)
+    complete_batch = _buffering(transactions.Transaction.complete_batch)
+    abandon = _buffering(transactions.Transaction.abandon)
+    release = _buffering(transactions.Transaction.release)
+    dead_letter = _buffering(transactions.Transaction.dead_letter)
+    defer = _buffering(transactions.Transaction.defer)
+    set_state = _buffering(transactions.Transaction.set_state)
+
+    def __enter__(self) -> Self:
+        self._async._begin()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        loop_thread.wait_for(self._async.__aexit__(kind))
+
+
 class Client(_Facade[client.Client]):
     capabilities = _forwarded(client.Client.capabilities)
     create_queue = _blocking(client.Client.create_queue)
@@ -137,6 +178,10 @@ class Client(_Facade[client.Client]):
 
     def queue(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Queue:
         return Queue(self._async.queue(name, session_strategy=session_strategy))
+
+    def transaction(self) -> Transaction:
+        """Use with `with`: sends and settlements on any queues, all or nothing."""
+        return Transaction(self._async.transaction())
 
     def close(self) -> None:
         _open_clients.discard(self._async)

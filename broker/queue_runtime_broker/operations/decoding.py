@@ -4,10 +4,12 @@ A `Message` checks its own fields when it is built, so they are not checked agai
 """
 
 from collections.abc import Sequence, Sized
+from typing import Any
 
 from queue_runtime._model import limits, validation
 from queue_runtime._model.arguments import Action, Relay, Settlement, Source
 from queue_runtime._model.messages import Message, new_message_id, relayed_size
+from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, Step
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
@@ -46,6 +48,18 @@ def settle_command(receipts: Sequence[str | None], settlement: Settlement) -> cm
     if action is Action.DEAD_LETTER:
         command.note = encode_amendment(settlement.reason, settlement.description)
     return command
+
+
+def step_command(step: Step, now: int) -> cmd.Command[Any]:
+    if isinstance(step, SendStep):
+        return send_command(step.messages, None, now)
+    if isinstance(step, CancelStep):
+        check_sequence_numbers(step.sequence_numbers)
+        return cmd.CancelScheduled(step.sequence_numbers)
+    if isinstance(step, SettleStep):
+        check_source(step.source)
+        return settle_command(step.receipts, step.settlement)
+    return cmd.SetSessionState(session_lock(step.source), step.state)
 
 
 def lock_token(receipt: str | None, name: str = "a receipt") -> bytes:

@@ -1,7 +1,7 @@
 """The engine's replies, as the values that a provider returns."""
 
 from queue_runtime._model.definitions import QueueStats
-from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
 from queue_runtime_broker.engine.content import Delivery
@@ -35,6 +35,13 @@ def received_of(delivery: Delivery) -> ReceivedMessage:
         description,
         "locked" if token else delivery.state,
     )
+
+
+def send_results(command: cmd.Send, replies: list[cmd.SendReply]) -> list[SendResult]:
+    return [
+        SendResult(new_message.message_id, reply.sequence, reply.duplicate)
+        for new_message, reply in zip(command.new_messages, replies, strict=True)
+    ]
 
 
 def stats_of(summary: cmd.Summary) -> QueueStats:

@@ -32,6 +32,7 @@ from queue_runtime._model.history import (
     ReplayStep,
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.steps import Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import InvalidArgument, QueueExists
@@ -48,7 +49,7 @@ from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.travel import summary_at
 from queue_runtime_broker.operations import decoding
 from queue_runtime_broker.operations.entries import entry
-from queue_runtime_broker.operations.replies import received_of, stats_of
+from queue_runtime_broker.operations.replies import received_of, send_results, stats_of
 
 R = TypeVar("R")
 
@@ -170,11 +171,7 @@ class BrokerOperations(Provider):
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         command = decoding.send_command(messages, relays, self.engine.now())
-        replies = await self._run_once(queue, command, request)
-        return [
-            SendResult(new_message.message_id, reply.sequence, reply.duplicate)
-            for new_message, reply in zip(command.new_messages, replies, strict=True)
-        ]
+        return send_results(command, await self._run_once(queue, command, request))
 
     @entry("send", route="POST cancel-scheduled")
     async def cancel_scheduled(
@@ -283,6 +280,25 @@ class BrokerOperations(Provider):
         decoding.check_id("after", after)
         sessions = await self._run(queue, cmd.ListSessions(limit, after))
         return [session.session_id for session in sessions]
+
+    # Transactions
+
+    @entry(None)
+    async def transact(self, steps: Sequence[Step], request: Request | None) -> list[SendResult]:
+        """Each step needs its own right. The request is recorded even when embedded, so that a
+        retry after `OutcomeUnknown` learns the outcome."""
+        now = self.engine.now()
+        commands = [
+            cmd.Step((await self.queue(step.queue)).name, decoding.step_command(step, now))
+            for step in steps
+        ]
+        transaction = cmd.Transaction(commands, request=request)
+        replies = await self.engine.transact(transaction, self._actor)
+        results = []
+        for (_, command), reply in zip(commands, replies, strict=True):
+            if isinstance(command, cmd.Send):
+                results += send_results(command, reply)
+        return results
 
     # History
 

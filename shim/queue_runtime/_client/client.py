@@ -8,6 +8,7 @@ from queue_runtime._client.connection import Connection
 from queue_runtime._client.health import Health, check
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import Receiver, batch_of
+from queue_runtime._client.transaction import Transaction
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime.errors import InvalidArgument
@@ -41,6 +42,10 @@ class Client:
         `session_strategy` gives a session id to each message sent without one.
         """
         return Queue(self._connection, name, session_strategy)
+
+    def transaction(self) -> Transaction:
+        """Use with `async with`: sends and settlements on any queues, all or nothing."""
+        return Transaction(self._connection)
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         """Do nothing if an equal queue exists; raise `QueueExists` if a different one does."""

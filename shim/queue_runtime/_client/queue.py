@@ -75,21 +75,7 @@ class Queue(Receiver):
         """
         if atomic is not None and validation.flag("atomic", atomic):
             self._connection.capabilities.require("atomic_batch")
-        batch, size = [], 0
-        for index, given in enumerate(batch_of("messages", messages)):
-            try:
-                message = self._prepared(given)
-            except InvalidArgument as error:
-                raise InvalidArgument(f"messages[{index}]: {error}") from error.__cause__
-            batch.append(message)
-            size += len(message.body)
-            if message.properties:
-                size += properties.size_of(message.properties)
-        if size > MAX_BATCH_BYTES:
-            raise MessageTooLarge(
-                f"a batch of {size:,} bytes is over the limit of {MAX_BATCH_BYTES:,}"
-            )
-        if not batch:
+        if not (batch := self._prepared_batch(messages)):
             return []
         provider = await self._connection.provider()
         with self._connection.requests.borrow() as request:
@@ -172,10 +158,27 @@ class Queue(Receiver):
                 on_progress(step)
         return count
 
-    def _prepared(self, given: Message | bytes | str) -> Message:
+    def _prepared_batch(self, messages: Iterable[Message | bytes | str]) -> list[Message]:
+        batch, size = [], 0
+        for index, given in enumerate(batch_of("messages", messages)):
+            try:
+                message = self._prepared(given)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"messages[{index}]: {error}") from error.__cause__
+            batch.append(message)
+            size += len(message.body)
+            if message.properties:
+                size += properties.size_of(message.properties)
+        if size > MAX_BATCH_BYTES:
+            raise MessageTooLarge(
+                f"a batch of {size:,} bytes is over the limit of {MAX_BATCH_BYTES:,}"
+            )
+        return batch
+
+    def _prepared(self, given: Message | bytes | str, default_id: str | None = None) -> Message:
         message = Message._copy_of(given) if isinstance(given, Message) else Message(given)
         if message.message_id is None:
-            message.message_id = new_message_id()
+            message.message_id = default_id or new_message_id()
         if self._session_strategy is not None and message.session_id is None:
             message.session_id = session_id_for(message, self._session_strategy)
         return message

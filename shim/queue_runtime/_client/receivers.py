@@ -54,7 +54,24 @@ def sequence_numbers_of(given: SequenceNumbers) -> list[int]:
     return numbers
 
 
-def _check_locked(message: object) -> None:
+def dead_lettering(reason: str, description: str | None) -> Settlement:
+    validation.text("reason", reason, MAX_REASON_LENGTH, empty=False)
+    if description is not None:
+        validation.text("description", description, MAX_REASON_LENGTH)
+    return Settlement(Action.DEAD_LETTER, 0, reason, description)
+
+
+def state_bytes(state: object) -> bytes | None:
+    if isinstance(state, str):
+        return validation.utf8("state", state)
+    if isinstance(state, bytes | bytearray | memoryview):
+        return bytes(state)
+    if state is not None:
+        raise InvalidArgument(f"state must be bytes, str or None, not {type(state).__name__}")
+    return None
+
+
+def check_locked(message: object) -> None:
     if not isinstance(message, ReceivedMessage):
         raise InvalidArgument(f"expected a ReceivedMessage, not {type(message).__name__}")
     if message.receipt is None:
@@ -118,10 +135,7 @@ class Receiver:
         self, message: ReceivedMessage, reason: str, description: str | None = None
     ) -> None:
         """Move a message to the queue's dead letters."""
-        validation.text("reason", reason, MAX_REASON_LENGTH, empty=False)
-        if description is not None:
-            validation.text("description", description, MAX_REASON_LENGTH)
-        await self._settle([message], Settlement(Action.DEAD_LETTER, 0, reason, description))
+        await self._settle([message], dead_lettering(reason, description))
 
     async def defer(self, message: ReceivedMessage) -> None:
         """Set a message aside until `receive_deferred` asks for its sequence number."""
@@ -129,7 +143,7 @@ class Receiver:
 
     async def renew(self, message: ReceivedMessage) -> datetime:
         """Extend a message's lock. Returns the new end, which `locked_until` also shows."""
-        _check_locked(message)
+        check_locked(message)
         until = await (await self._connection.provider()).renew(self._source, message)
         message.locked_until = until
         if self._source.session is not None:
@@ -138,7 +152,7 @@ class Receiver:
 
     async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
         for message in messages:
-            _check_locked(message)
+            check_locked(message)
         await self._connection.settle(self._source, messages, settlement)
 
 
@@ -215,12 +229,7 @@ class Session(Receiver):
 
     async def set_state(self, state: bytes | str | None) -> None:
         """Keep bytes with the session; they outlive its messages. None clears them."""
-        if isinstance(state, str):
-            state = validation.utf8("state", state)
-        elif isinstance(state, bytes | bytearray | memoryview):
-            state = bytes(state)
-        elif state is not None:
-            raise InvalidArgument(f"state must be bytes, str or None, not {type(state).__name__}")
+        state = state_bytes(state)
         provider = await self._connection.provider()
         with self._connection.requests.borrow() as request:
             await provider.set_session_state(self._source, state, request)

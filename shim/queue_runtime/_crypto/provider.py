@@ -20,6 +20,7 @@ from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.steps import SendStep, SettleStep, StateStep, Step
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import InvalidArgument, QueueError
 
@@ -98,16 +99,46 @@ class EncryptingProvider(ProviderWrapper):
         settlement: Settlement,
         request: Request,
     ) -> None:
-        stored = [as_stored(message) for message in messages]
-        replays = None if source.dead_letters else self._replays
-        if replays:
-            await replays.before_settling(source, stored, settlement)
+        stored = await self._before_settling(source, messages, settlement)
         await self.inner.settle(source, stored, settlement, request)
-        if replays and settlement.action is Action.COMPLETE:
+        await self._after_settling(source, stored, settlement)
+
+    async def _before_settling(
+        self, source: Source, messages: Sequence[ReceivedMessage], settlement: Settlement
+    ) -> list[ReceivedMessage]:
+        """Returns the messages as the provider stores them."""
+        stored = [as_stored(message) for message in messages]
+        if self._replays and not source.dead_letters:
+            await self._replays.before_settling(source, stored, settlement)
+        return stored
+
+    async def _after_settling(
+        self, source: Source, stored: Sequence[ReceivedMessage], settlement: Settlement
+    ) -> None:
+        if self._replays and not source.dead_letters and settlement.action is Action.COMPLETE:
             try:
-                await replays.after_completing(source, stored)
+                await self._replays.after_completing(source, stored)
             except QueueError as error:
                 self._reporter.failed(source.queue, "record completed nonces", error)
+
+    async def transact(self, steps: Sequence[Step], request: Request) -> list[SendResult]:
+        stored = [await self._stored_step(step) for step in steps]
+        results = await self.inner.transact(stored, request)
+        for step in stored:
+            if isinstance(step, SettleStep):
+                await self._after_settling(step.source, step.messages, step.settlement)
+        return results
+
+    async def _stored_step(self, step: Step) -> Step:
+        if isinstance(step, SendStep):
+            return SendStep(step.queue, await self._encryptor.encrypt(step.messages))
+        if isinstance(step, SettleStep):
+            stored = await self._before_settling(step.source, step.messages, step.settlement)
+            return SettleStep(step.source, step.receipts, step.settlement, stored)
+        if isinstance(step, StateStep) and step.state is not None:
+            state = await self._encryptor.encrypt_state(_session_id(step.source), step.state)
+            return StateStep(step.source, state)
+        return step
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
         stored = as_stored(message)

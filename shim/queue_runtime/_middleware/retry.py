@@ -13,6 +13,7 @@ from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.resilience import Circuit, CircuitBreaker, RetryPolicy
+from queue_runtime._model.steps import SendStep, SettleStep, Step
 from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import (
@@ -199,12 +200,28 @@ class RetryingProvider(ProviderWrapper):
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         results = await self._call("send", queue, self.inner.send, queue, messages, request, relays)
+        self._count_sent(queue, messages)
+        return results
+
+    async def transact(self, steps: Sequence[Step], request: Request) -> list[SendResult]:
+        """Its duration, errors and retries are counted under the queue of its first step."""
+        self.capabilities.require("transactions")
+        results = await self._call(
+            "transaction", steps[0].queue, self.inner.transact, steps, request
+        )
+        for step in steps:
+            if isinstance(step, SendStep):
+                self._count_sent(step.queue, step.messages)
+            elif isinstance(step, SettleStep):
+                self.metrics[step.queue].settled[step.settlement.action] += len(step.receipts)
+        return results
+
+    def _count_sent(self, queue: str, messages: Sequence[Message]) -> None:
         queue_metrics = self.metrics[queue]
         queue_metrics.sent += len(messages)
         observe = queue_metrics.message_bytes.observe
         for message in messages:
             observe(len(message.body))
-        return results
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request

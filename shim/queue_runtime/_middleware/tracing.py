@@ -4,6 +4,7 @@ This module is imported only once the application has set a tracer provider.
 """
 
 from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from time import time_ns
 from typing import Any
@@ -13,10 +14,10 @@ from opentelemetry.trace import SpanKind
 
 from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Relay, Request, Settlement, Source
-from queue_runtime._model.limits import MAX_PROPERTIES
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.steps import SendStep, SettleStep, Step
 from queue_runtime._providers.protocol import Provider
-from queue_runtime.telemetry.tracing import context_of, current_context_fields, start_span
+from queue_runtime.telemetry.tracing import add_current_context, context_of, start_span
 
 
 class TracingProvider(ProviderWrapper):
@@ -32,13 +33,31 @@ class TracingProvider(ProviderWrapper):
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
         with start_span(self._scheme, queue, "send", "send", SpanKind.PRODUCER, messages):
-            carrier = current_context_fields()
-            for message in messages:
-                # A forwarded message keeps the context it was created in; the span links to it.
-                has_room = len(message.properties) + len(carrier) <= MAX_PROPERTIES
-                if has_room and "traceparent" not in message.properties:
-                    message.properties = {**message.properties, **carrier}
+            # A forwarded message keeps the context it was created in; the span links to it.
+            add_current_context(messages)
             return await self.inner.send(queue, messages, request, relays)
+
+    async def transact(self, steps: Sequence[Step], request: Request) -> list[SendResult]:
+        """One span, with a child for each send and settlement. They all end with the commit."""
+        settled = [m for step in steps if isinstance(step, SettleStep) for m in step.messages]
+        with ExitStack() as spans:
+            whole = self._settling("transaction", Source(steps[0].queue), settled)
+            parent = trace.set_span_in_context(spans.enter_context(whole))
+            for step in steps:
+                if isinstance(step, SendStep):
+                    name, kind, span_kind = "send", "send", SpanKind.PRODUCER
+                elif isinstance(step, SettleStep):
+                    name, kind, span_kind = step.settlement.action.value, "settle", SpanKind.CLIENT
+                else:
+                    continue
+                spans.enter_context(
+                    start_span(
+                        self._scheme, step.queue, name, kind, span_kind, step.messages, parent
+                    )
+                )
+                if isinstance(step, SendStep):
+                    add_current_context(step.messages)
+            return await self.inner.transact(steps, request)
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request

@@ -29,7 +29,15 @@ FEATURES: Mapping[str, str] = {
     "queue_limits": "`max_messages` and `max_bytes`",
     "exact_stats": "`stats()` is exact and has every count",
     "history": "Message history, time travel and replay",
+    "transactions": "`client.transaction()`: sends and settlements, all or nothing",
+    "worker_send": "`context.send` commits with the message's completion",
 }
+
+SENT_BEFORE_COMPLETION = (
+    "sent just before the completion, so a crash between the two sends it again; "
+    "its id is the same on every delivery"
+)
+"""How a provider without transactions emulates `worker_send`."""
 
 
 class Support(StrEnum):

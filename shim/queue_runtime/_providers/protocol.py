@@ -27,6 +27,7 @@ from queue_runtime._model.history import (
     ReplayStep,
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.steps import Step
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
 from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
@@ -198,6 +199,13 @@ class Provider:
     @operation(35)
     async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
         """Ids of sessions with messages or state, in a stable order, following `after`."""
+        raise NotImplementedError
+
+    # Transactions
+
+    @operation(44, changes=True, feature="transactions", label="transaction", layout=calls.Transact)
+    async def transact(self, steps: Sequence[Step], request: Request) -> list[SendResult]:
+        """Take every step in order, or none. Returns a result for each message sent."""
         raise NotImplementedError
 
     # History

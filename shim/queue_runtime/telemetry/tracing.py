@@ -12,6 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from queue_runtime._model.limits import MAX_PROPERTIES
 from queue_runtime._model.messages import Message, ReceivedMessage
 
 _SYSTEMS = {"sqs": "aws_sqs", "servicebus": "servicebus"}
@@ -29,11 +30,14 @@ def context_of(message: Message) -> Context:
     return _propagator.extract(carrier, Context())
 
 
-def current_context_fields() -> dict[str, str]:
-    """The current context, as the properties that carry it in a message."""
+def add_current_context(messages: Sequence[Message]) -> None:
+    """Put the current context in each message's properties, unless it carries one already."""
     carrier: dict[str, str] = {}
     _propagator.inject(carrier)
-    return carrier
+    for message in messages:
+        has_room = len(message.properties) + len(carrier) <= MAX_PROPERTIES
+        if has_room and "traceparent" not in message.properties:
+            message.properties = {**message.properties, **carrier}
 
 
 def _links(messages: Sequence[Message]) -> list[Link]:

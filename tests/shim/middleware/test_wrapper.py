@@ -10,7 +10,7 @@ from queue_runtime._protocols.native.operation import OPERATIONS
 WITH_BODIES = [
     name
     for name, operation in OPERATIONS.items()
-    if any(kind in str(operation.signature) for kind in ("Message", "bytes"))
+    if any(kind in str(operation.signature) for kind in ("Message", "bytes", "steps."))
 ]
 
 

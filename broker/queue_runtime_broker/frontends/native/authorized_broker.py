@@ -1,13 +1,14 @@
 """The table of operations, as one access key may use it."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Any
 
 from queue_runtime._model.arguments import Request, SessionLock, Source
 from queue_runtime._model.definitions import QueueDefinition, checked_queue_name
 from queue_runtime._model.history import ReplayQuery, ReplayStep
-from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.messages import ReceivedMessage, SendResult
+from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.operation import Arguments
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.engine.engine import Engine
@@ -58,6 +59,12 @@ class AuthorizedBroker(BrokerOperations):
 
     async def list_queues(self) -> list[QueueDefinition]:
         return [queue for queue in await super().list_queues() if self._key.covers(queue.name)]
+
+    async def transact(self, steps: Sequence[Step], request: Request | None) -> list[SendResult]:
+        for step in steps:
+            sends = isinstance(step, SendStep | CancelStep)
+            self.require(Right.SEND if sends else Right.LISTEN, step.queue)
+        return await super().transact(steps, request)
 
     async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
         self.require(Right.SEND, query.to or queue)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from queue_runtime._model.arguments import Action, Relay, Request, Settlement, Source
 from queue_runtime._model.messages import Message, ReceivedMessage
+from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, StateStep, Step
 from queue_runtime._protocols.native.values import Batch, Place, Sent, Value
 
 
@@ -98,3 +99,71 @@ class Renew(Layout):
 
     def arguments(self) -> tuple[Source, str | None]:
         return self.place.source(), self.receipt
+
+
+# Each step travels as its tag, its queue and what it acts on. A server checks the size of a large
+# call by these three, so they stay in this order.
+
+
+class _Sending(Value, tag="send"):
+    queue: str
+    messages: Batch[Sent]
+
+    def step(self) -> Step:
+        return SendStep(self.queue, [sent.message() for sent in self.messages])
+
+
+class _Cancelling(Value, tag="cancel_scheduled"):
+    queue: str
+    sequence_numbers: Batch[int]
+
+    def step(self) -> Step:
+        return CancelStep(self.queue, self.sequence_numbers)
+
+
+class _Settling(Value, tag="settle"):
+    place: Place
+    receipts: Batch[str | None]
+    action: Action
+    delay: float = 0
+    reason: str | None = None
+    description: str | None = None
+
+    def step(self) -> Step:
+        settlement = Settlement(self.action, self.delay, self.reason, self.description)
+        return SettleStep(self.place.source(), self.receipts, settlement)
+
+
+class _SettingState(Value, tag="set_state"):
+    place: Place
+    state: bytes | None
+
+    def step(self) -> Step:
+        return StateStep(self.place.source(), self.state)
+
+
+_WireStep = _Sending | _Cancelling | _Settling | _SettingState
+
+
+def _wire_step(step: Step) -> _WireStep:
+    if isinstance(step, SendStep):
+        return _Sending(step.queue, list(map(Sent.of, step.messages)))
+    if isinstance(step, CancelStep):
+        return _Cancelling(step.queue, list(step.sequence_numbers))
+    place = Place.of(step.source)
+    if isinstance(step, StateStep):
+        return _SettingState(place, step.state)
+    how = step.settlement
+    return _Settling(place, list(step.receipts), how.action, how.delay, how.reason, how.description)
+
+
+class Transact(Layout):
+    steps: Batch[_WireStep]
+    request: Request
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], request: Request) -> Self:
+        return cls(list(map(_wire_step, steps)), request)
+
+    def arguments(self) -> tuple[list[Step], Request]:
+        return [each.step() for each in self.steps], self.request

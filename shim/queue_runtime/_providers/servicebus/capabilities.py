@@ -1,6 +1,6 @@
 """What Service Bus can do, by tier."""
 
-from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._model.capabilities import SENT_BEFORE_COMPLETION, Capabilities
 from queue_runtime._providers.servicebus import limits
 
 
@@ -17,6 +17,7 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "max_duplicate_window_seconds": limits.LONGEST_DUPLICATE_WINDOW_SECONDS,
         },
         emulated={
+            "worker_send": SENT_BEFORE_COMPLETION,
             "abandon_delay": "a copy is scheduled; in a session, or without the rights for that, "
             "this client keeps the lock, so the delay ends early if it stops",
             "redrive": "each message is copied back, then completed in the dead letters",
@@ -26,6 +27,8 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "queue_limits": "Service Bus bounds a queue only by size, so `max_bytes` must be "
             "1 to 5 whole GiB (on Premium also 10, 20, 40 or 80); for others, use the broker",
             "exact_stats": "Service Bus counts locked and deferred messages as active",
+            "transactions": "the Python SDK has none; use `context.send` in a worker, "
+            "or the broker",
             "history": "Service Bus keeps none; use the broker",
         },
     )

@@ -1,6 +1,6 @@
 """What SQS can do by itself, and with a broker as its `state`."""
 
-from queue_runtime._model.capabilities import Capabilities
+from queue_runtime._model.capabilities import SENT_BEFORE_COMPLETION, Capabilities
 from queue_runtime._providers.sqs import limits
 
 _USE_STATE = "connect with `state=`, the URL of a broker that the consumers share"
@@ -12,6 +12,7 @@ _LIMITS = {
     "retention_seconds": limits.RETENTION_SECONDS,
 }
 _NEVER = {
+    "transactions": "SQS has none; use `context.send` in a worker, or the broker",
     "atomic_batch": "SQS accepts or refuses each message alone; see `BatchFailed.outcomes`",
     "queue_limits": "SQS never refuses a send because a queue is full; use the broker",
     "exact_stats": "SQS's counts are approximate, and it does not count sessions",
@@ -39,7 +40,7 @@ _EMULATED_DIRECTLY = {
 DIRECT = Capabilities(
     "SQS",
     limits=_LIMITS | {"duplicate_window_seconds": limits.DUPLICATE_WINDOW_SECONDS},
-    emulated=_EMULATED_DIRECTLY,
+    emulated=_EMULATED_DIRECTLY | {"worker_send": SENT_BEFORE_COMPLETION},
     unsupported=_NEVER
     | dict.fromkeys(_NEED_STATE, _USE_STATE)
     | {
@@ -55,6 +56,7 @@ BROKER_BACKED = Capabilities(
     emulated=dict.fromkeys(
         (*_NEED_STATE, *_EMULATED_DIRECTLY, "lock_renewal", "abandon_delay", "duplicate_detection"),
         _IN_STATE,
-    ),
+    )
+    | {"worker_send": SENT_BEFORE_COMPLETION},
     unsupported=_NEVER | {"history": "SQS keeps none; ask the `state` broker, by its own URL"},
 )
