@@ -8,6 +8,7 @@ from pathlib import Path
 
 import queue_runtime as qr
 from benchmarks.harness import BODY, Result, main, run_async
+from tests.support.moto import CREDENTIALS_FILE, sqs_url
 from tests.support.server import ServerProcess
 
 SMALL, LARGE = 10_000, 100_000
@@ -37,13 +38,13 @@ def peak_megabytes(old: ServerProcess, new: ServerProcess, route: str, count: in
     run_async(fill(old.url, name, count))
     source = {
         "broker": old.url,
-        "sqs": f"sqs://us-east-1?endpoint={old.url}",
+        "sqs": sqs_url(old.url),
         "azure": f"Endpoint=sb://localhost:{old.port};SharedAccessKeyName=dev;"
         "SharedAccessKey=dev;UseDevelopmentEmulator=true",
     }[route]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "QUEUE_"))} | {
-        "AWS_ACCESS_KEY_ID": "dev",
-        "AWS_SECRET_ACCESS_KEY": "dev",
+        "AWS_SHARED_CREDENTIALS_FILE": str(CREDENTIALS_FILE),
+        "AWS_CONFIG_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     command = [sys.executable, "-c", _MEASURED, "migrate", "--from", source, "--to", new.url, name]

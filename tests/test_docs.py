@@ -8,6 +8,7 @@ import re
 import shlex
 from unittest.mock import patch
 
+import boto3
 import pytest
 
 import queue_runtime as qr
@@ -85,8 +86,11 @@ def test_the_local_broker_guide_sends_through_both_sdks():
         (variables,) = qrt("env", "--json", "--data-dir", server.data_dir, "--url", server.url).json
         assert variables["AWS_ENDPOINT_URL_SQS"] == server.url
         os.environ.update(variables)
-        for _, source in code_blocks(guide, "py"):
-            exec(source, {})
+        # The guide's boto3 client gets these credentials directly, so that it searches for none.
+        session = boto3.Session(variables["AWS_ACCESS_KEY_ID"], variables["AWS_SECRET_ACCESS_KEY"])
+        with patch("boto3.DEFAULT_SESSION", session):
+            for _, source in code_blocks(guide, "py"):
+                exec(source, {})
         queues, peeked, log = run_commands(code_blocks(guide, "sh")[-1][1])
     assert "invoices" in queues
     assert "welcome" in peeked

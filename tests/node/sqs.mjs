@@ -5,7 +5,15 @@ import { randomUUID } from "node:crypto";
 import { QueueDoesNotExist, SQS } from "@aws-sdk/client-sqs";
 
 assert.match(process.env.AWS_ENDPOINT_URL_SQS ?? "", /^http:\/\/127\.0\.0\.1:/);
-const sqs = new SQS({ maxAttempts: 1 });
+// They are passed explicitly, so that the SDK never searches for credentials.
+const sqs = new SQS({
+  endpoint: process.env.AWS_ENDPOINT_URL_SQS,
+  credentials: {
+    accessKeyId: process.env.AWS_ACCESS_KEY_ID,
+    secretAccessKey: process.env.AWS_SECRET_ACCESS_KEY,
+  },
+  maxAttempts: 1,
+});
 
 const { QueueUrl } = await sqs.createQueue({
   QueueName: `node-${randomUUID()}.fifo`,

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import subprocess
 import sys
+from pathlib import Path
 
 import boto3
 from botocore.config import Config
@@ -34,6 +35,9 @@ server.start()
 print(server.get_host_and_port()[1], flush=True)
 sys.stdin.read()
 """
+
+CREDENTIALS_FILE = Path(__file__).with_name("aws_credentials")
+"""Holds the profile that `sqs_url` names."""
 
 _session = functools.cache(boto3.Session)
 

@@ -3,7 +3,6 @@ import re
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import boto3
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -12,6 +11,7 @@ from queue_runtime._model.clock import ManualClock
 from queue_runtime_broker.frontends.common.access import Key
 from tests.support.documents import ROOT
 from tests.support.server import ServerThread
+from tests.support.sqs_frontend import sqs_client
 
 
 def scrape(server, key=None):
@@ -37,7 +37,7 @@ def test_queues_and_traffic_are_counted_for_every_protocol(tmp_path):
         client.create_queue(qr.QueueDefinition("jobs", max_messages=50, max_bytes=9999))
         jobs = client.queue("jobs")
         jobs.send_batch(["done", "dead", "waits"])
-        sqs = boto3.client("sqs", endpoint_url=server.url)
+        sqs = sqs_client(server.url)
         sqs.send_message(QueueUrl=sqs.get_queue_url(QueueName="jobs")["QueueUrl"], MessageBody="x")
         done, dead = jobs.receive(2)
         jobs.complete(done)

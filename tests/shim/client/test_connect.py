@@ -9,6 +9,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._client import connection
 from queue_runtime._client.options import resolve
+from tests.support.moto import sqs_url
 
 AZURE = "Endpoint=sb://ns.example/;SharedAccessKeyName=n;SharedAccessKey=hunter2?timeout=3"
 
@@ -93,7 +94,7 @@ def test_tls_takes_a_context_or_a_flag():
         ("memory://", {"crypto": "hunter2"}, "CryptoConfig"),
         ("memory://", {"tls": "absent.pem"}, "absent.pem.*No such file"),
         ("memory://", {"tls": __file__}, "no PEM certificate"),
-        ("sqs://us-east-1?endpoint=http://127.0.0.1:1", {"state": AZURE}, "URL of a broker"),
+        (sqs_url("http://127.0.0.1:1"), {"state": AZURE}, "URL of a broker"),
     ],
 )
 async def test_a_bad_option_is_named_and_no_secret_is(url, options, cause):

@@ -13,7 +13,8 @@ import queue_runtime as qr
 from tests.support import sqs_proxy as faults
 from tests.support.moto import sqs_url
 
-LOCAL = "endpoint=http://127.0.0.1:1"
+ENDPOINT = "endpoint=http://127.0.0.1:1"
+LOCAL = f"{ENDPOINT}&profile=testing"
 
 
 @pytest.mark.parametrize(
@@ -23,11 +24,14 @@ LOCAL = "endpoint=http://127.0.0.1:1"
         (f"sqs://localhost:9324?{LOCAL}", "only a region"),
         (f"sqs://us-east-1/orders?{LOCAL}", "only a region"),
         (f"sqs://us-east-1?endpiont=x&{LOCAL}", "endpiont"),
-        (f"sqs://us-east-1?profile=nobody&{LOCAL}", "nobody"),
+        (f"sqs://us-east-1?profile=nobody&{ENDPOINT}", "nobody"),
         (f"sqs://not_a_region?{LOCAL}", "region"),
-        ("sqs://us-east-1?endpoint=127.0.0.1:1", "endpoint must be"),
-        ("sqs://us-east-1?endpoint=http://me:hunter2@127.0.0.1:1", "endpoint must be"),
-        ("sqs://us-east-1?endpoint=http://127.0.0.1:port", "SQS URL"),
+        ("sqs://us-east-1?profile=testing&endpoint=127.0.0.1:1", "endpoint must be"),
+        (
+            "sqs://us-east-1?profile=testing&endpoint=http://me:hunter2@127.0.0.1:1",
+            "endpoint must be",
+        ),
+        ("sqs://us-east-1?profile=testing&endpoint=http://127.0.0.1:port", "SQS URL"),
     ],
 )
 async def test_a_bad_url_is_explained(url, cause):
@@ -38,7 +42,7 @@ async def test_a_bad_url_is_explained(url, cause):
 
 async def test_options_that_boto3_cannot_take_are_refused():
     with pytest.raises(qr.InvalidArgument, match=r"boto3\.Session"):
-        await qr.connect(f"sqs://us-east-1?{LOCAL}", credential="secret")
+        await qr.connect(f"sqs://us-east-1?{ENDPOINT}", credential="secret")
     with pytest.raises(qr.Unsupported, match="CA file"):
         await qr.connect(f"sqs://us-east-1?{LOCAL}", tls=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
