@@ -26,6 +26,7 @@ RULES = (
     "lost",
     "invented",
     "torn_batch",
+    "torn_transaction",
     "came_back",
     "two_holders",
     "wrong_receipt",
@@ -110,6 +111,70 @@ class _Checker:
                     if not any(copy.body in self.seen for copy in self._copies(send)):
                         yield send, f"{send.body} did not arrive with the rest of its batch"
 
+    def torn_transaction(self):
+        for transaction in self.history.transactions:
+            done = next(self._signs_of_commit(transaction), None)
+            if done and (undone := next(self._signs_of_rollback(transaction), None)):
+                yield f"in the transaction begun at {transaction.call.start:.3f}, {done} but {undone}"
+
+    def _signs_of_commit(self, transaction):
+        if self.stands(transaction.call):
+            yield "the commit was acknowledged"
+        for delivery in self._arrivals(transaction):
+            yield f"{delivery.subject} arrived"
+        for delivery in transaction.completed:
+            others = set(self._attempts(delivery.subject, COMPLETE)) - {transaction.call}
+            if self.stands(delivery.call) and not (others or self._may_be_unseen(delivery.queue)):
+                yield f"{delivery.subject} was completed"
+        for write in transaction.state_writes:
+            if any(read.value == write.value for read in self._reads(write)):
+                yield f"the state {write.value} was set"
+
+    def _signs_of_rollback(self, transaction):
+        call = transaction.call
+        if call.outcome == REFUSED:
+            yield "the commit was refused"
+        for send in transaction.sends:
+            arrived = any(copy.body in self.seen for copy in self._copies(send))
+            if not (arrived or self._may_be_unseen(send.queue)):
+                yield f"{send.body} never arrived"
+        for delivery in transaction.completed:
+            if self.stands(delivery.call) and self._was_delivered_again(delivery):
+                yield f"{delivery.subject} was delivered again"
+        proofs = [call, *(delivery.call for delivery in self._arrivals(transaction))]
+        for write in transaction.state_writes:
+            older = [None, *(w.value for w in self.history.state_writes if w.call.before(call))]
+            for read in self._reads(write):
+                if read.value in older and any(proof.before(read.call) for proof in proofs):
+                    yield f"the state {write.value} was not set"
+
+    def _arrivals(self, transaction):
+        deliveries = (d for send in transaction.sends for d in self.seen.get(send.body, ()))
+        return [delivery for delivery in deliveries if self.stands(delivery.call)]
+
+    def _reads(self, write):
+        return [
+            read
+            for read in self.history.state_reads
+            if (read.queue, read.session) == (write.queue, write.session) and self.stands(read.call)
+        ]
+
+    def _may_be_unseen(self, queue):
+        """Whether a message can have been left in the queue, or removed with no client seeing it."""
+        rules, removals = self.history.rules, self.history.removals
+        return bool(self.history.leftovers) or any(
+            queue in (removal.queue, rules[removal.queue].fed_by) for removal in removals
+        )
+
+    def _was_delivered_again(self, delivery):
+        alike = self.by_place[delivery.subject, delivery.queue, delivery.dead]
+        return any(
+            delivery.call.before(other.call)
+            or (other in alike and not _may_follow(other, delivery))
+            for other in self.seen[delivery.subject]
+            if other is not delivery and self.stands(other.call)
+        )
+
     def invented(self):
         for delivery in self.history.deliveries:
             send = self.sends.get(delivery.subject)
@@ -179,6 +244,8 @@ class _Checker:
             if later is None or delivery.dead:
                 continue
             for send in sessions.get((later.queue, later.session), ()):
+                if send.through_outbox and not later.through_outbox:
+                    continue
                 in_batch = send.call is later.call and place[send] < place[later]
                 if (in_batch or send.call.before(later.call)) and not (
                     self._may_be_gone(send, delivery) or self._held_first(send, delivery, place)

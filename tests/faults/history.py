@@ -46,6 +46,8 @@ class Send:
     expires: bool = False
     duplicate: bool | None = None
     """None if the protocol does not say."""
+    through_outbox: bool = False
+    """Its call is the application's SQL transaction, and it is enqueued some time after that."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,6 +108,16 @@ class StateAccess:
     value: str | None
 
 
+@dataclass(eq=False)
+class Transaction:
+    """Its parts share its call. Each is also recorded as it would be on its own."""
+
+    call: Call
+    sends: list[Send] = field(default_factory=list)
+    completed: list[Delivery] = field(default_factory=list)
+    state_writes: list[StateAccess] = field(default_factory=list)
+
+
 @dataclass
 class History:
     now: Callable[[], float] = field(repr=False)
@@ -115,6 +127,7 @@ class History:
     session_locks: list[Lock] = field(default_factory=list)
     state_writes: list[StateAccess] = field(default_factory=list)
     state_reads: list[StateAccess] = field(default_factory=list)
+    transactions: list[Transaction] = field(default_factory=list)
     unheard: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     """By queue, the receives that may have locked messages which no client saw."""
     removals: list[Removal] = field(default_factory=list)

@@ -8,7 +8,13 @@ from queue_runtime.errors import Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core import decide, evolve
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.decisions import idempotency, receiving, sending, settling
+from queue_runtime_broker.core.decisions import (
+    idempotency,
+    receiving,
+    sending,
+    settling,
+    transactions,
+)
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.embedded import EmbeddedProvider
@@ -16,7 +22,12 @@ from queue_runtime_broker.engine.background.housekeeping import Housekeeping
 from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.commit import recovery
 from queue_runtime_broker.engine.commit.deadline_timer import DeadlineTimer
+from queue_runtime_broker.engine.commit.linked import LinkedRounds
+from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.store import verdicts
+from queue_runtime_broker.store.memory import MemoryStore
+from queue_runtime_broker.store.memory_outbox import MemoryOutbox
 from queue_runtime_broker.store.protocol import Verdict
 from tests.faults.checker import RULES
 from tests.faults.simulated.simulation import simulate
@@ -76,6 +87,82 @@ def a_batch_is_sent_in_parts(patch):
         return results
 
     patch.setattr(EmbeddedProvider, "send", send)
+
+
+@caught_as("torn_transaction")
+def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
+    commit_outcome = recovery.commit_outcome
+
+    async def singly(transaction, linked, catalog):
+        for round in linked.rounds:
+            verdict = await commit_outcome(transaction, LinkedRounds([round]), catalog)
+        return verdict
+
+    patch.setattr(recovery, "commit_outcome", singly)
+
+
+@caught_as("torn_transaction")
+def the_members_of_a_link_get_their_own_verdicts(patch):
+    patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
+
+
+@caught_as("torn_transaction")
+def the_steps_before_a_refused_one_are_kept(patch):
+    patch.setattr(Round, "rollback_to", lambda *_: None)
+
+
+@caught_as("duplicated")
+def a_retried_transaction_runs_again(patch):
+    patch.setattr(transactions, "earlier_replies", lambda *_: None)
+
+
+@caught_as("invented")
+def the_drainer_sees_uncommitted_rows(patch):
+    new_row = MemoryOutbox.new_row
+
+    def visible_at_once(outbox, *arguments, **fields):
+        row = new_row(outbox, *arguments, **fields)
+        outbox.waiting[row.id] = row
+        return row
+
+    patch.setattr(MemoryOutbox, "new_row", visible_at_once)
+
+
+@caught_as("lost")
+def the_drainer_keeps_an_id_cursor(patch):
+    read = MemoryOutbox.read
+
+    def after_cursor(outbox, *arguments):
+        rows = read(outbox, *arguments)
+        rows = [row for row in rows if row.id > getattr(outbox, "cursor", 0)]
+        if rows:
+            outbox.cursor = rows[0].id - 1
+        return rows
+
+    patch.setattr(MemoryOutbox, "read", after_cursor)
+
+
+@caught_as("duplicated")
+def two_drainers_send_the_same_row(patch):
+    append = MemoryStore._write
+
+    def check_head(store, one):
+        current = store.database.streams[one.stream].head == one.expected
+        return Verdict.ACCEPTED if current else Verdict.CONFLICT
+
+    def write(store, one):
+        append(
+            store, replace(one, outbox_ids=store.database.outbox.waiting.keys() & one.outbox_ids)
+        )
+
+    patch.setattr(MemoryStore, "_check", check_head)
+    patch.setattr(MemoryStore, "_write", write)
+
+
+@caught_as("out_of_order")
+def the_outbox_is_read_newest_first(patch):
+    read = MemoryOutbox.read
+    patch.setattr(MemoryOutbox, "read", lambda *arguments: read(*arguments)[::-1])
 
 
 @caught_as("came_back")

@@ -13,12 +13,19 @@ SEEDS_PER_TEST = 75
 WORK = (
     "dead letters seen",
     "duplicates dropped",
+    "format levels raised",
     "grouped deliveries",
     "late settlements accepted",
     "late settlements refused",
     "logs pruned",
+    "outbox rows committed",
+    "outbox rows committed out of id order",
+    "outbox rows rolled back",
     "received and deleted",
     "short-lived processes",
+    "transactions committed",
+    "transactions refused",
+    "transactions unanswered",
 )
 
 

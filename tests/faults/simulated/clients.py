@@ -98,9 +98,16 @@ class Client:
     # Sending
 
     async def send(self, queue, *, sessions, timed):
-        weather, call = self._weather, self._history.begin()
-        messages, sends = [], []
-        for _ in range(weather.choice((1, 1, 3))):
+        call = self._history.begin()
+        messages, sends = self._compose(call, queue, sessions=sessions, timed=timed)
+        results = await self.call(call, lambda p, request: p.send(queue, messages, request))
+        for send, result in zip(sends, results, strict=True):
+            send.duplicate = result.duplicate
+
+    def _compose(self, call, queue, *, sessions, timed, counts=(1, 1, 3)):
+        """New messages, and their records in the history."""
+        weather, messages, sends = self._weather, [], []
+        for _ in range(weather.choice(counts)):
             body = f"m{len(self._history.sends)}"
             reused = self._history.rules[queue].detects_duplicates and weather.random() < 0.3
             message_id = f"id{weather.randrange(4)}" if reused else body
@@ -120,9 +127,7 @@ class Client:
             messages.append(message)
             sends.append(send)
             self._history.sends.append(send)
-        results = await self.call(call, lambda p, request: p.send(queue, messages, request))
-        for send, result in zip(sends, results, strict=True):
-            send.duplicate = result.duplicate
+        return messages, sends
 
     async def redrive(self, queue):
         # It has no request, so an unanswered attempt may take effect after the answered one.
@@ -173,8 +178,11 @@ class Client:
         if action is None or (action is Action.DEAD_LETTER and source.dead_letters):
             return
         delay = weather.choice((0, 0, 0.5)) if action is Action.ABANDON else 0
-        settlement, call = Settlement(action, delay, "a reason"), self._history.begin()
-        delivery.endings.append((action.value, call))
+        await self._settle(source, message, delivery, Settlement(action, delay, "a reason"))
+
+    async def _settle(self, source, message, delivery, settlement):
+        call = self._history.begin()
+        delivery.endings.append((settlement.action.value, call))
         await self.call(call, lambda p, request: p.settle(source, [message], settlement, request))
 
     # Sessions

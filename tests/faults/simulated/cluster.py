@@ -8,6 +8,7 @@ from queue_runtime.errors import ConnectionFailed, QueueError
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.store.memory import MemoryDatabase
+from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from tests.faults.simulated.faulty_store import FaultyStore
 from tests.faults.simulated.loop import Process
 
@@ -93,6 +94,8 @@ class Cluster:
     def __init__(self, weather):
         self.weather = weather
         self.database = MemoryDatabase()
+        if weather.random() < 0.15:
+            self.database.format_level = 1
         self.options = _options(weather)
         self.clocks = [SkewedClock() for _ in range(weather.choice((1, 2, 2, 3)))]
         """One for each machine."""
@@ -115,6 +118,9 @@ class Cluster:
         troubles, end = [], loop.time() + seconds
         while loop.time() < end:
             await asyncio.sleep(weather.uniform(0.1, 0.7))
+            if self.database.format_level < FORMAT_LEVEL and loop.time() > end - seconds / 2:
+                self.database.format_level = FORMAT_LEVEL
+                weather.struck["format levels raised"] += 1
             if self.clock_steps:
                 self._step_clock()
             if nodes := self.servers + self._short_lived:

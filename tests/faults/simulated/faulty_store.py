@@ -5,6 +5,7 @@ import contextvars
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown, QueueError, Throttled
+from queue_runtime_broker.store import verdicts
 from queue_runtime_broker.store.memory import MemoryStore
 from queue_runtime_broker.store.protocol import Verdict
 
@@ -25,7 +26,14 @@ class FaultyStore:
         self._loop = asyncio.get_running_loop()
         self.now = self._inner.now
         self.has_own_clock, self.announces_outbox = False, True
-        self.format_level = self._inner.format_level
+
+    @property
+    def format_level(self):
+        return self._inner.format_level
+
+    async def require_level(self, level, feature):
+        if self.format_level < level:
+            await self.call(lambda: self._inner.require_level(level, feature))
 
     def __getattr__(self, name):
         return lambda *arguments, **options: self.call(
@@ -67,8 +75,16 @@ class FaultyStore:
     async def append(self, appends):
         await self._reach()
         if self.weather.strikes("commit is refused"):
-            return [self.weather.choice((Verdict.BUSY, Verdict.CLOCK)) for _ in appends]
+            return await self._refuse_some(appends)
         return await self.commit(lambda: self._inner.append(appends), AsyncExitStack())
+
+    async def _refuse_some(self, appends):
+        """A link is refused whole if any of its members is. The other appends go ahead."""
+        choices = Verdict.ACCEPTED, Verdict.BUSY, Verdict.CLOCK
+        drawn = verdicts.worst_of_links(appends, [self.weather.choice(choices) for _ in appends])
+        kept = [a for a, verdict in zip(appends, drawn, strict=True) if verdict is Verdict.ACCEPTED]
+        stored = iter(await self.commit(lambda: self._inner.append(kept), AsyncExitStack()))
+        return [next(stored) if verdict is Verdict.ACCEPTED else verdict for verdict in drawn]
 
     async def commit(self, write, locks):
         """A commit that lands late keeps `locks` until then, as a real transaction does."""

@@ -16,7 +16,8 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.faults.checker import Violation, check
-from tests.faults.history import History, Rules
+from tests.faults.history import OK, REFUSED, UNKNOWN, History, Rules
+from tests.faults.simulated.applications import Application
 from tests.faults.simulated.clients import LOCK_SECONDS, Client
 from tests.faults.simulated.cluster import Cluster
 from tests.faults.simulated.front_ends import FrontEndClient
@@ -47,6 +48,7 @@ _LAYOUTS = [
     {"grouped": _queue(sessions=True, dead_letter_on_receive=True)},
 ]
 _FED_BY = {"outlet": "inlet", "morgue": "source"}
+_UNTIMED = ("ordered", "grouped", "inlet")
 
 
 @dataclass
@@ -70,12 +72,19 @@ def simulate(seed):
             history.surprises.append(str(error))
     history.surprises += loop.errors
     logs = [stream.log for stream in run.cluster.database.streams.values() if stream.log]
+    outbox = Counter(send.call.outcome for send in history.sends if send.through_outbox)
+    transactions = Counter(transaction.call.outcome for transaction in history.transactions)
     work = {
         "messages sent": len(history.sends),
         "deliveries": len(history.deliveries),
         "dead letters seen": sum(delivery.dead for delivery in history.deliveries),
         "duplicates dropped": sum(bool(send.duplicate) for send in history.sends),
         "grouped deliveries": sum(delivery.grouped for delivery in history.deliveries),
+        "outbox rows committed": outbox[OK],
+        "outbox rows rolled back": outbox[REFUSED],
+        "transactions committed": transactions[OK],
+        "transactions refused": transactions[REFUSED],
+        "transactions unanswered": transactions[UNKNOWN],
         "logs pruned": sum(log[0].position > 1 for log in logs),
     }
     fingerprint = [log[-1].checksum for log in logs]
@@ -103,8 +112,18 @@ class _Run:
         self._weather = weather
         self._history = history
         self._queues = {}
-        for layout in weather.sample(_LAYOUTS, weather.choice((1, 1, 2))):
+        self._transacting = weather.random() < 0.4
+        self._using_outbox = weather.random() < 0.4
+        for layout in weather.sample(
+            _LAYOUTS, 2 if self._transacting else weather.choice((1, 1, 2))
+        ):
             self._queues |= layout
+        self._targets = {
+            name: {"sessions": settings.sessions, "timed": name not in _UNTIMED}
+            for name, settings in self._queues.items()
+            if name not in _FED_BY
+        }
+        """The queues that clients send to, and what their messages may have."""
         self._clients = []
         self._like_sqs = weather.random() < 0.5
         # Most runs go without, since an unanswered receive-and-delete can hide a lost message.
@@ -130,7 +149,8 @@ class _Run:
         await self._inspect()
 
     def _start(self, step, going, pause):
-        client = FrontEndClient(f"client{len(self._clients)}", self.cluster, self._history)
+        name = f"client{len(self._clients)}"
+        client = Application(name, self.cluster, self._history, self._targets, self._transacting)
         self._clients.append(asyncio.create_task(client.repeat(step, going, pause)))
 
     def _consumers(self, name, wait):
@@ -161,12 +181,12 @@ class _Run:
     async def _work(self):
         weather, end = self._weather, self._history.now() + _STORM_SECONDS
         start = partial(self._start, going=lambda: self._history.now() < end)
-        for name, settings in self._queues.items():
-            if name not in _FED_BY:
-                timed = name not in ("ordered", "grouped", "inlet")
-                send = partial(Client.send, queue=name, sessions=settings.sessions, timed=timed)
-                start(send, pause=1)
-                start(send, pause=weather.choice((0.5, 2)))
+        for name in self._queues:
+            if name in self._targets:
+                send = partial(Client.send, queue=name, **self._targets[name])
+                start(send, pause=2 if self._transacting or self._using_outbox else 1)
+                if not (self._transacting or self._using_outbox):
+                    start(send, pause=weather.choice((0.5, 2)))
             wait = weather.choice((0, 1, 3))
             live, dead = self._consumers(name, wait)
             if live:
@@ -178,6 +198,11 @@ class _Run:
                 start(dead, pause=3)
             if live and weather.random() < 0.4:
                 start(partial(Client.redrive, queue=name), pause=3)
+        for _ in range(2):
+            if self._transacting:
+                start(Application.send_in_transaction, pause=2)
+            if self._using_outbox:
+                start(Application.send_through_outbox, pause=1.5)
         if weather.random() < 0.5:
             start(self._administer, pause=1)
         await asyncio.gather(*self._clients)
@@ -245,6 +270,8 @@ class _Run:
             stats = await cluster.call(lambda provider, name=name: provider.stats(name))
             if any(astuple(stats)[:5]):
                 history.leftovers[name] = stats
+        if unsent := cluster.database.outbox.count():
+            history.leftovers["the outbox"] = unsent
         had_servers = bool(cluster.servers)
         await cluster.close()
         if not (had_servers or history.leftovers):

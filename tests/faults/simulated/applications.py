@@ -1,0 +1,97 @@
+"""A client that also uses transactions, and sends through the outbox."""
+
+import asyncio
+
+from queue_runtime._model.arguments import Action
+from queue_runtime.errors import Unsupported
+from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.operations import decoding
+from queue_runtime_broker.store.outbox import OUTBOX_LEVEL
+from tests.faults import history as seen
+from tests.faults.simulated.front_ends import FrontEndClient
+
+
+class Application(FrontEndClient):
+    def __init__(self, name, cluster, history, targets, transacting):
+        super().__init__(name, cluster, history)
+        self._targets = targets
+        self._transacting = transacting
+
+    # Transactions
+
+    async def send_in_transaction(self):
+        transaction = seen.Transaction(self._history.begin())
+        await self._commit(transaction, self._sends(transaction, self._weather.choice((2, 3))))
+
+    async def _settle(self, source, message, delivery, settlement):
+        """As a step of a pipeline does: settle the input, send the output and note the progress."""
+        weather, history = self._weather, self._history
+        if weather.calm or not self._transacting or weather.random() < 0.5:
+            await super()._settle(source, message, delivery, settlement)
+            return
+        transaction = seen.Transaction(call := history.begin())
+        delivery.endings.append((settlement.action.value, call))
+        if settlement.action is Action.COMPLETE:
+            transaction.completed.append(delivery)
+        others = [(source.queue, lambda _: decoding.settle_command([message.receipt], settlement))]
+        if source.session and weather.random() < 0.5:
+            value, lock = f"v{len(history.state_writes)}", decoding.session_lock(source)
+            write = seen.StateAccess(call, source.queue, lock.session_id, value)
+            history.state_writes.append(write)
+            transaction.state_writes.append(write)
+            others.append((source.queue, lambda _: cmd.SetSessionState(lock, value.encode())))
+        steps = self._sends(transaction, 1)
+        for step in others:
+            steps.insert(weather.randint(0, len(steps)), step)
+        await self._commit(transaction, steps)
+
+    def _sends(self, transaction, count):
+        """Steps, each as a queue and a function from a node's time to the command."""
+        steps = []
+        for queue in self._weather.choices(list(self._targets), k=count):
+            traits = self._targets[queue]
+            messages, sends = self._compose(transaction.call, queue, **traits, counts=(1,))
+            transaction.sends += sends
+            steps.append((queue, lambda now, m=messages: decoding.send_command(m, None, now)))
+        return steps
+
+    async def _commit(self, transaction, steps):
+        def work(provider, request):
+            engine = provider.engine
+            commands = [cmd.Step(queue, command(engine.now())) for queue, command in steps]
+            return engine.transact(cmd.Transaction(commands, request=request), "simulation")
+
+        self._history.transactions.append(transaction)
+        too_early = self._cluster.database.format_level < cmd.Transaction.format_level
+        replies = await self.call(transaction.call, work, expected=Unsupported if too_early else ())
+        results = [result for reply in replies for result in reply or ()]
+        for send, result in zip(transaction.sends, results, strict=True):
+            send.duplicate = result.duplicate
+
+    # The outbox
+
+    async def send_through_outbox(self):
+        """One SQL transaction. It stays open for a while, so that others commit later ids first."""
+        weather, database = self._weather, self._cluster.database
+        if database.format_level < OUTBOX_LEVEL:
+            return
+        call, queue = self._history.begin(), weather.choice(list(self._targets))
+        _, sends = self._compose(
+            call, queue, sessions=self._targets[queue]["sessions"], timed=False
+        )
+        rows = []
+        for send in sends:
+            send.through_outbox = True
+            now = round(self._cluster.clocks[0].now() * 1000)
+            fields = queue, send.body.encode(), send.message_id, now
+            rows.append(database.outbox.new_row(*fields, session_id=send.session))
+            await asyncio.sleep(weather.choice((0, weather.moment(), weather.delay() / 3)))
+        if weather.random() < 0.25:
+            self._history.finish(call, seen.REFUSED)
+            return
+        weather.struck["outbox rows committed out of id order"] += any(
+            other.through_outbox and other.call.outcome == seen.OK
+            for other in self._history.sends[self._history.sends.index(sends[-1]) :]
+        )
+        database.commit_outbox(rows)
+        self._history.finish(call)
