@@ -29,6 +29,7 @@ class LinkedCalls:
         """The calls change settings, and only a locked commit can update the catalog."""
         self.pending: deque[Call] = deque()
         self.times_postponed = 0
+        self.commits_filled = 0
         self._on_pending = on_pending
 
     def submit(self, call: Call) -> None:
@@ -64,6 +65,7 @@ class LinkedRounds:
         """Decide linked calls as far as the budget goes, and then each stream's own calls."""
         rounds = {r.stream.name: r for r in self.rounds if r.stream.name in calls.names}
         pending, budget, singly = calls.pending, self.rounds[0].budget, 0
+        decided_before = len(self._calls)
         while pending and all(round.expire() for round in rounds.values()):
             if pending[0].future.done():
                 pending.popleft()
@@ -75,7 +77,14 @@ class LinkedRounds:
             singly = max(0, singly - 1)
             budget.steps -= len(batch)
             self._calls += [(calls, pending.popleft()) for _ in batch]
-        for round in rounds.values():
+        in_turn = deque(rounds.values())
+        if budget.spent() and not budget.extended and len(self._calls) > decided_before:
+            # The streams have left the ready queue for this commit, so linked calls that fill every
+            # commit would starve their own calls. They take turns to be first in the extra room.
+            budget.extend_by_half()
+            in_turn.rotate(-calls.commits_filled)
+            calls.commits_filled += 1
+        for round in in_turn:
             round.run_calls()
 
     def seal(self, commit_id: bytes) -> list[Append]:

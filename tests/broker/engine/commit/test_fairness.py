@@ -135,3 +135,15 @@ async def test_a_message_that_can_never_fit_its_target_does_not_block_forwarding
     assert await held(target) == ["small"]
     (refused,) = await source.peek(cmd.Peek(dead=True))
     assert refused.dead_letter_reason == "MessageTooLarge"
+
+
+async def test_a_flood_of_transactions_leaves_room_for_each_queues_own_calls(start):
+    engine = await start(commit_steps=4)
+    queues = [await make(engine, name) for name in "ab"]
+    steps = [cmd.Step(name, sending("x")) for name in "ab"]
+    flood = [asyncio.create_task(engine.transact(cmd.Transaction(steps))) for _ in range(100)]
+    await flood[0]
+    flood += [asyncio.create_task(queues[0].run(sending("y"))) for _ in range(200)]
+    summary = await queues[1].run(cmd.Describe())
+    assert summary.active < 10
+    await asyncio.gather(*flood)
