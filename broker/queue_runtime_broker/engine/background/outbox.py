@@ -110,17 +110,23 @@ class OutboxDrainer:
             self._busy_until = runtime.loop.time() + _BUSY_FOR_SECONDS
         except Superseded:
             # Leave the rows to the other drainer for a while, so that the two do not keep racing.
-            await asyncio.sleep(runtime.options.contention_seconds * runtime.random(1)[0] / 255)
+            await self._pause(rows, runtime.options.contention_seconds * runtime.random(1)[0] / 255)
         except Exception as error:
             if not isinstance(error, QueueError):
                 runtime.failures.report("draining the outbox", error)
             elif queue not in self._held_back and not runtime.closing:
                 logger.warning("the outbox keeps its messages for queue %r: %s", queue, error)
             self._held_back.add(queue)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await self._pause(rows, _RETRY_SECONDS)
         finally:
             del self._sending[queue]
             self._wake.set()
+
+    async def _pause(self, rows: list[OutboxRow], seconds: float) -> None:
+        """These rows may have filled the last read, so read the other queues' rows meanwhile."""
+        rows.clear()
+        self._wake.set()
+        await asyncio.sleep(seconds)
 
     async def _send(self, queue: str, rows: list[OutboxRow]) -> None:
         """Send the first of the rows, as many as the queue takes, or refuse the very first."""

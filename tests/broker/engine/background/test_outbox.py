@@ -6,7 +6,7 @@ from queue_runtime.errors import OutcomeUnknown
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.store.memory import MemoryStore
-from tests.broker.engine.helpers import bodies, held, make, settling
+from tests.broker.engine.helpers import bodies, held, make, sending, settling
 from tests.broker.engine.hooks import in_virtual_time
 from tests.faults.simulated.cluster import SkewedClock
 
@@ -120,3 +120,15 @@ async def test_a_delay_lasts_its_length(engine, store):
     commit(store, "q", "a", delay_ms=30_000)
     assert await queue.receive(cmd.Receive(), wait=29) == []
     assert bodies(await queue.receive(cmd.Receive(), wait=2)) == ["a"]
+
+
+@in_virtual_time
+async def test_full_queues_whose_rows_fill_every_read_hold_back_no_other(engine, store):
+    for name in ("full1", "full2", "full3"):
+        await (await make(engine, name, max_messages=1)).run(sending("first"))
+        commit(store, name, *["x" * 200_000] * 25)
+    other = await make(engine, "other")
+    commit(store, "other", "y" * 200_000)
+    await engine.start()
+    await asyncio.sleep(0.5)
+    assert len(await held(other)) == 1
