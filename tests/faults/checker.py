@@ -115,7 +115,7 @@ class _Checker:
         for transaction in self.history.transactions:
             done = next(self._signs_of_commit(transaction), None)
             if done and (undone := next(self._signs_of_rollback(transaction), None)):
-                yield f"in the transaction begun at {transaction.call.start:.3f}, {done} but {undone}"
+                yield f"in the transaction of {transaction.call.start:.3f}, {done} but {undone}"
 
     def _signs_of_commit(self, transaction):
         if self.stands(transaction.call):
@@ -160,7 +160,7 @@ class _Checker:
         ]
 
     def _may_be_unseen(self, queue):
-        """Whether a message can have been left in the queue, or removed with no client seeing it."""
+        """Whether a message can have been left in the queue, or removed without being seen."""
         rules, removals = self.history.rules, self.history.removals
         return bool(self.history.leftovers) or any(
             queue in (removal.queue, rules[removal.queue].fed_by) for removal in removals
