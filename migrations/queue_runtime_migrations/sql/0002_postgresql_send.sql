@@ -60,6 +60,7 @@ CREATE FUNCTION qrt_send(
 AS $qrt_send$
 DECLARE
     target text;
+    described text;
     settings jsonb;
     data bytea;
     size bigint;
@@ -67,21 +68,39 @@ DECLARE
 BEGIN
     SELECT q.name, convert_from(q.settings, 'UTF8')::jsonb INTO target, settings
     FROM @schema@.qrt_queues AS q WHERE q.name = queue;
-    IF NOT FOUND AND queue NOT LIKE '%.fifo' THEN
+    IF NOT FOUND AND queue NOT LIKE '%.fifo' AND queue NOT LIKE 'topic:%' THEN
         SELECT q.name, convert_from(q.settings, 'UTF8')::jsonb INTO target, settings
         FROM @schema@.qrt_queues AS q WHERE q.name = queue || '.fifo';
     END IF;
     IF target IS NULL THEN
+        SELECT q.name, convert_from(q.settings, 'UTF8')::jsonb INTO target, settings
+        FROM @schema@.qrt_queues AS q WHERE q.name = 'topic:' || queue;
+    END IF;
+    IF target IS NULL THEN
+        IF length(queue) <= 266 AND queue ~ '^topic:[A-Za-z0-9_-][A-Za-z0-9_./-]*$' THEN
+            RAISE undefined_object USING MESSAGE =
+                format('qrt_send: there is no topic %L', substr(queue, 7));
+        END IF;
         IF length(queue) <= 260 AND queue ~ '^[A-Za-z0-9_-][A-Za-z0-9_./-]*$' THEN
-            RAISE undefined_object USING MESSAGE = format('qrt_send: there is no queue %L', queue);
+            RAISE undefined_object USING MESSAGE =
+                format('qrt_send: there is no queue %L, and no topic of that name', queue);
         END IF;
         -- The text is not repeated, because it may be a connection string or a body.
         RAISE invalid_parameter_value USING MESSAGE =
             'qrt_send: that is not a queue name: use up to 260 letters, digits, "_", "-", "." and "/"';
     END IF;
+    IF settings ->> 'topic' <> '' THEN
+        RAISE wrong_object_type USING MESSAGE = format(
+            'qrt_send: %L is a subscription: send to its topic, %L', target, settings ->> 'topic'
+        );
+    END IF;
+    described := CASE
+        WHEN target LIKE 'topic:%' THEN format('the topic %L', substr(target, 7))
+        ELSE format('the queue %L', target)
+    END;
     IF settings ->> 'send_enabled' = 'false' THEN
         RAISE object_not_in_prerequisite_state USING MESSAGE =
-            format('qrt_send: sending to the queue %L is turned off', target);
+            format('qrt_send: sending to %s is turned off', described);
     END IF;
 
     IF pg_typeof(body) = 'bytea'::regtype THEN
@@ -118,8 +137,8 @@ BEGIN
     END IF;
     IF size > (settings ->> 'max_message_bytes')::bigint THEN
         RAISE program_limit_exceeded USING MESSAGE = format(
-            'qrt_send: the message is %s bytes; the max_message_bytes of the queue %L is %s',
-            size, target, settings ->> 'max_message_bytes'
+            'qrt_send: the message is %s bytes; the max_message_bytes of %s is %s',
+            size, described, settings ->> 'max_message_bytes'
         );
     END IF;
 

@@ -12,8 +12,14 @@ BEGIN
     SELECT CASE
         WHEN length(CAST('a' AS BLOB)) <> 1 THEN
             RAISE(ABORT, 'qrt_send: the database must be in UTF-8')
-        WHEN NEW.queue IS NULL OR length(NEW.queue) > 260
-            OR NEW.queue NOT GLOB '[A-Za-z0-9_-]*' OR NEW.queue GLOB '*[^A-Za-z0-9_./-]*' THEN
+        WHEN NOT EXISTS (SELECT 1 FROM qrt_queues WHERE name = NEW.queue) AND (
+            SELECT name IS NULL OR length(name) > 260
+                OR name NOT GLOB '[A-Za-z0-9_-]*' OR name GLOB '*[^A-Za-z0-9_./-]*'
+            FROM (
+                SELECT CASE WHEN NEW.queue GLOB 'topic:*' THEN substr(NEW.queue, 7) ELSE NEW.queue END
+                    AS name
+            )
+        ) THEN
             RAISE(ABORT, 'qrt_send: that is not a queue name: use up to 260 letters, digits, "_", "-", "." and "/"')
         WHEN typeof(NEW.body) NOT IN ('text', 'blob') THEN
             RAISE(ABORT, 'qrt_send: body must be text or a blob, and not null')
@@ -90,10 +96,14 @@ BEGIN
     )
     SELECT
         CASE
+            WHEN target.name IS NULL AND NEW.queue GLOB 'topic:*' THEN
+                RAISE(ABORT, 'qrt_send: there is no topic of that name')
             WHEN target.name IS NULL THEN
-                RAISE(ABORT, 'qrt_send: there is no queue of that name')
+                RAISE(ABORT, 'qrt_send: there is no queue of that name, and no topic')
+            WHEN json_extract(CAST(target.settings AS TEXT), '$.topic') <> '' THEN
+                RAISE(ABORT, 'qrt_send: that is a subscription: send to its topic')
             WHEN NOT json_extract(CAST(target.settings AS TEXT), '$.send_enabled') THEN
-                RAISE(ABORT, 'qrt_send: sending to this queue is turned off')
+                RAISE(ABORT, 'qrt_send: sending to this queue or topic is turned off')
             WHEN NEW.session_id IS NULL
                 AND json_extract(CAST(target.settings AS TEXT), '$.sessions') THEN
                 RAISE(ABORT, 'qrt_send: this queue has sessions, so each message needs a session_id')
@@ -105,7 +115,7 @@ BEGIN
                     ELSE length(rtrim(json_extract(value, '$.value'), '=')) * 3 / 4
                 END) FROM json_each(NEW.properties)
             ) > json_extract(CAST(target.settings AS TEXT), '$.max_message_bytes') THEN
-                RAISE(ABORT, 'qrt_send: the message is larger than the max_message_bytes of the queue')
+                RAISE(ABORT, 'qrt_send: the message is larger than the max_message_bytes of the queue or topic')
             ELSE target.name
         END,
         round((julianday('now') - 2440587.5) * 86400000),
@@ -117,6 +127,10 @@ BEGIN
         CAST(NEW.body AS BLOB)
     FROM (SELECT 1) LEFT JOIN qrt_queues AS target ON target.name = coalesce(
         (SELECT name FROM qrt_queues WHERE name = NEW.queue),
-        CASE WHEN NEW.queue NOT GLOB '*.fifo' THEN NEW.queue || '.fifo' END
+        (
+            SELECT name FROM qrt_queues WHERE name = NEW.queue || '.fifo'
+                AND NEW.queue NOT GLOB '*.fifo' AND NEW.queue NOT GLOB 'topic:*'
+        ),
+        'topic:' || NEW.queue
     );
 END;

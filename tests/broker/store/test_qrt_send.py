@@ -2,15 +2,18 @@
 
 import json
 import math
+import secrets
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
+import msgspec
 import pytest
 
 from queue_runtime._model import limits, properties
+from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.store.outbox import OutboxRow
 from tests.support.outbox import SEND_ERRORS, new_queue, qrt_send
-from tests.support.stores import sql
+from tests.support.stores import Stream, sql
 
 TYPED = {
     "é": "tëxt",
@@ -158,3 +161,52 @@ async def test_text_that_is_not_utf_8_does_not_stop_reading_on_sqlite(sqlite_url
     values = f"'{queue.name}', '', CAST(x'ff' AS TEXT)"
     await sql(sqlite_url, f"INSERT INTO qrt_send (queue, body, message_id) VALUES ({values})")
     assert [row.message_id for row in await waiting(queue)] == ["\udcff"]
+
+
+async def new_topic(store, name=None, **settings):
+    topic = Stream(store)
+    topic.name = f"topic:{name or secrets.token_hex(6)}"
+    await topic.change_catalog("create", topic.name, msgspec.json.encode(Settings(**settings)))
+    return topic
+
+
+async def test_a_topic_is_reached_by_its_bare_name_or_its_prefix(url, store):
+    topic = await new_topic(store, secrets.token_hex(130))
+    await qrt_send(url, topic.name.removeprefix("topic:"), "bare")
+    await qrt_send(url, topic.name, "prefixed")
+    assert [row.body for row in await waiting(topic)] == [b"bare", b"prefixed"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".fifo"])
+async def test_a_bare_name_prefers_a_queue_to_a_topic(url, store, suffix):
+    queue = await new_queue(store, suffix)
+    name = queue.name.removesuffix(".fifo")
+    topic = await new_topic(store, name)
+    await qrt_send(url, name, "bare")
+    await qrt_send(url, topic.name, "prefixed")
+    assert [row.body for row in await waiting(queue)] == [b"bare"]
+    assert [row.body for row in await waiting(topic)] == [b"prefixed"]
+
+
+async def test_a_send_to_a_topic_is_checked(url, store):
+    small = await new_topic(store, max_message_bytes=1024)
+    closed = await new_topic(store, send_enabled=False)
+    for name, cause in [
+        (small.name, "max_message_bytes of the .*topic"),
+        (closed.name, "topic.* is turned off"),
+        (f"topic:{(await new_queue(store)).name}", "there is no topic"),
+        ("topic:", "not a queue name"),
+        ("topic:a b", "not a queue name"),
+        (f"topic:{small.name}", "not a queue name"),
+    ]:
+        with pytest.raises(SEND_ERRORS, match=f"qrt_send: .*{cause}"):
+            await qrt_send(url, name, "x" * 1025)
+
+
+async def test_a_subscription_is_refused_in_favour_of_its_topic(url, store):
+    subscription = Stream(store)
+    subscription.name = f"{secrets.token_hex(130)}/subscriptions/billing"
+    await subscription.change_catalog("create", subscription.name, b'{"topic": "events"}')
+    with pytest.raises(SEND_ERRORS, match="is a subscription: send to its topic"):
+        await qrt_send(url, subscription.name)
+    assert await waiting(subscription) == []
