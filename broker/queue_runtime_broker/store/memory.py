@@ -16,6 +16,7 @@ from queue_runtime_broker.store.protocol import (
     EMPTY_HEAD,
     FORMAT_LEVEL,
     Append,
+    BlobPart,
     BodyRow,
     CatalogChange,
     CatalogRow,
@@ -36,6 +37,8 @@ class MemoryStream:
         self.log: list[LogRow] = []
         self.marks: dict[int, list[int]] = {}
         self.bodies: dict[int, list[BodyRow]] = {}
+        self.parts: dict[int, BlobPart] = {}
+        """Copies refer to one bytes object, which is freed with the last of them."""
         self.numbers_by_id: dict[str, list[int]] = {}
         self.snapshots: dict[int, SnapshotInfo] = {}
         self.slices: dict[int, dict[int, bytes]] = {}
@@ -62,6 +65,8 @@ class MemoryStream:
         self.log.append(append.row)
         for mark in append.marks:
             self.marks.setdefault(mark, []).append(append.row.position)
+        for part in append.parts:
+            self.parts[part.number] = part
         for body in append.bodies:
             self.bodies.setdefault(body.number, []).append(body)
             if body.message_id is not None:
@@ -73,6 +78,7 @@ class MemoryStream:
         self.slices_written_at.pop(snapshot, None)
 
     def drop_body(self, number: int) -> None:
+        self.parts.pop(number, None)
         for body in self.bodies.pop(number, ()):
             if body.message_id is not None:
                 self.numbers_by_id[body.message_id].remove(number)
@@ -205,9 +211,18 @@ class MemoryStore:
         bodies = self._stream(stream).bodies
         return [body for number in dict.fromkeys(numbers) for body in bodies.get(number, ())]
 
+    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
+        parts = self._stream(stream).parts
+        return [parts[number] for number in dict.fromkeys(numbers) if number in parts]
+
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
         rows = await self.read_bodies(stream, numbers)
-        return [Label(row.number, row.message_id, len(row.data)) for row in rows if row.message_id]
+        in_blobs = {part.number: len(part.data) for part in await self.read_parts(stream, numbers)}
+        return [
+            Label(row.number, row.message_id, len(row.data) + in_blobs.get(row.number, 0))
+            for row in rows
+            if row.message_id
+        ]
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         numbers = sorted(self._stream(stream).numbers_by_id.get(message_id, ()))
@@ -283,7 +298,7 @@ class MemoryStore:
             if stream not in self.database.unerased:
                 return
             del stored.log[:-1]
-            stored.marks, stored.bodies, stored.numbers_by_id = {}, {}, {}
+            stored.marks, stored.bodies, stored.parts, stored.numbers_by_id = {}, {}, {}, {}
             stored.snapshots, stored.slices, stored.slices_written_at = {}, {}, {}
             self.database.unerased.discard(stream)
 

@@ -16,6 +16,7 @@ from queue_runtime_broker.store.outbox import Outbox
 
 FORMAT_LEVEL = 2
 """The newest stored format, which a new database gets. This release runs on older ones too."""
+BLOB_LEVEL = 2
 
 
 class Head(NamedTuple):
@@ -56,8 +57,24 @@ class BodyRow(Struct, frozen=True, gc=False):
     data: bytes
 
 
+class BlobPart(Struct, frozen=True, gc=False):
+    """The bytes of a message that are kept in a blob, at offset `start`, and not in its row.
+
+    A blob consists of its distinct parts, without gaps. They are all written by one append or one
+    link, under an id that is never used again. The blob is removed with its last part.
+    """
+
+    number: int
+    blob: int
+    start: int
+    data: bytes
+
+
 class Label(NamedTuple):
-    """A stored message's id and size, which can be read without its body."""
+    """A stored message's id and size, which can be read without its body.
+
+    The size is that of its row and its part of a blob together.
+    """
 
     number: int
     message_id: str
@@ -84,6 +101,8 @@ class Append(Struct, frozen=True):
     nothing is written: `append` says CONFLICT, and `Transaction.commit` raises `Unsupported`."""
     outbox_ids: Collection[int] = ()
     """Outbox rows to delete in the same transaction. Unless all still wait, it is a CONFLICT."""
+    parts: Sequence[BlobPart] = ()
+    """At most one for each message in `bodies`. They need `BLOB_LEVEL`, whatever `level` says."""
 
     @property
     def writes(self) -> bool:
@@ -221,6 +240,9 @@ class Store(LogReader, Outbox, Protocol):
     async def read_bodies(self, stream: int, numbers: Sequence[int]) -> list[BodyRow]:
         """Every revision of those numbers that exists, in any order."""
 
+    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
+        """The parts of those messages that have one whose blob exists, in any order."""
+
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
         """The labels of those messages that are stored, in any order."""
 
@@ -269,7 +291,7 @@ class Store(LogReader, Outbox, Protocol):
         """
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
-        """Remove every revision of `numbers`, unless `base` is no longer published."""
+        """Remove every revision and part of `numbers`, unless `base` is no longer published."""
 
     async def trim_log(self, stream: int, keep: int) -> None:
         """Remove the rows before position `keep`, of a stream that needs no snapshot."""

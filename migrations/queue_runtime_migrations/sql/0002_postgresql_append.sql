@@ -1,5 +1,5 @@
--- qrt_append_v1 with links and outbox rows. It decides every verdict, and has that function write.
--- A link of 0 is none. An owner is an index into streams.
+-- qrt_append_v1 with links, outbox rows and blobs. It decides every verdict, and has that function
+-- write the log and the messages. A link of 0 is none. An owner is an index into streams.
 CREATE FUNCTION qrt_append_v2(
     format_level integer, max_ahead_ms bigint, max_behind_ms bigint,
     streams bigint[], expected_positions bigint[], expected_checksums bytea[],
@@ -8,7 +8,10 @@ CREATE FUNCTION qrt_append_v2(
     body_owners integer[], numbers bigint[], revisions bigint[], id_hashes bigint[],
     message_ids text[], bodies bytea[],
     mark_owners integer[], mark_keys bigint[],
-    links bigint[], outbox_owners integer[], outbox_ids bigint[]
+    links bigint[], outbox_owners integer[], outbox_ids bigint[],
+    blob_owners integer[], blob_ids bigint[], blobs bytea[],
+    part_owners integer[], part_numbers bigint[], part_blobs bigint[], part_starts integer[],
+    part_sizes integer[]
 ) RETURNS bigint[] LANGUAGE plpgsql VOLATILE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -84,5 +87,16 @@ BEGIN
         positions, times, commit_ids, checksums, packed_marks, event_lists,
         body_owners, numbers, revisions, id_hashes, message_ids, bodies, mark_owners, mark_keys
     );
+    IF blob_ids IS NOT NULL THEN
+        INSERT INTO qrt_blobs (id, data)
+        SELECT id, data
+        FROM (SELECT unnest(blob_owners), unnest(blob_ids), unnest(blobs)) AS blob (owner, id, data)
+        WHERE verdicts[owner] = 0;
+        INSERT INTO qrt_blob_parts (stream, number, blob, start, size)
+        SELECT streams[owner], number, blob, start, size
+        FROM unnest(part_owners, part_numbers, part_blobs, part_starts, part_sizes)
+            AS part (owner, number, blob, start, size)
+        WHERE verdicts[owner] = 0;
+    END IF;
     RETURN verdicts || clock;
 END $$;

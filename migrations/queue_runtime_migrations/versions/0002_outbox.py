@@ -1,4 +1,4 @@
-"""Format level 2: linked appends, the outbox and `qrt_send`."""
+"""Format level 2: linked appends, blobs, the outbox and `qrt_send`."""
 
 from importlib.resources import files
 from typing import Any
@@ -17,6 +17,10 @@ def upgrade() -> None:
     if op.get_bind().dialect.name == "postgresql":
         schema = _enter_schema()
         _create_tables(sa.text("txid_current()"))
+        # As for qrt_messages, compressing costs more than writing.
+        op.execute(
+            "ALTER TABLE qrt_blobs ALTER data SET STORAGE EXTERNAL, SET (toast_tuple_target = 8160)"
+        )
         for script in ("append", "outbox", "send", "grants", "level"):
             _run(f"postgresql_{script}", schema)
     else:
@@ -62,6 +66,20 @@ def _create_tables(current_transaction: sa.TextClause | None) -> None:
         sa.Column("reason", sa.Text, nullable=False),
         *_message_columns(),
     )
+    op.create_table(
+        "qrt_blobs",
+        sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "qrt_blob_parts",
+        sa.Column("stream", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("blob", sa.BigInteger, nullable=False),
+        *(sa.Column(name, sa.Integer, nullable=False) for name in ("start", "size")),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("qrt_blob_parts_by_blob", "qrt_blob_parts", ["blob"])
 
 
 def _message_columns() -> list[sa.Column[Any]]:

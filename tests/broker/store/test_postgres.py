@@ -17,7 +17,7 @@ from queue_runtime.errors import (
 from queue_runtime_broker.store.postgres import appends, pool
 from queue_runtime_broker.store.postgres import store as postgres_store
 from queue_runtime_broker.store.protocol import Append, BodyRow, Head, LogRow, Verdict
-from queue_runtime_broker.store.sql import queries
+from queue_runtime_broker.store.sql import blobs, queries
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import PostgresServer
 from tests.support.proxy import Proxy
@@ -301,6 +301,9 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
             call.render(postgres_store._DIALECT)
             for call in (
                 queries.read_bodies(stream=stream.id, numbers=[19_999]),
+                blobs.read_parts(stream=stream.id, numbers=[19_999]),
+                blobs.lock_blobs(ids=[19_999]),
+                blobs.delete_unused(ids=[19_999]),
                 queries.find_messages(stream=stream.id, id_hash=5, message_id="id", limit=9),
                 queries.list_body_numbers(stream=stream.id, first=9000, last=2**62, limit=9),
                 queries.first_row_from(stream=stream.id, start=15_000),
@@ -327,6 +330,8 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
     await connection.execute(
         f"""INSERT INTO qrt_log SELECT {stream.id}, n, n, '', '', '', 'events' {many};
         INSERT INTO qrt_messages SELECT {stream.id}, n, 0, n, 'id', '' {many};
+        INSERT INTO qrt_blobs SELECT n, '' {many};
+        INSERT INTO qrt_blob_parts SELECT {stream.id}, n, n, 0, 0 {many};
         INSERT INTO qrt_marks SELECT {stream.id}, n, n {many};
         DELETE FROM qrt_log WHERE position < 10000"""
     )

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import json
 
 from queue_runtime._support.postgres.schemas import quoted
+from queue_runtime_broker.store.blobs import blobs_of
 from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import Append, LogRow
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
@@ -24,7 +25,10 @@ _MANY = """
 """
 APPEND_MANY = f"SELECT qrt_append_v1({_MANY})"
 APPEND_LINKED = f"""SELECT qrt_append_v2(
-    {_MANY}, $21::text::bigint[], $22::text::integer[], $23::text::bigint[]
+    {_MANY}, $21::text::bigint[], $22::text::integer[], $23::text::bigint[],
+    $24::text::integer[], $25::text::bigint[], $26,
+    $27::text::integer[], $28::text::bigint[], $29::text::bigint[], $30::text::integer[],
+    $31::text::integer[]
 )"""
 _INTEGER_ARRAYS = (0, 1, 3, 4, 9, 10, 11, 12, 15, 16)
 APPEND_ONE = """
@@ -37,9 +41,11 @@ APPEND_ONE = """
 
 def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> tuple[str, list[Any], int]:
     """The cheapest statement that can make these appends. At level 1 it ignores links."""
-    if level > 1 and any(append.link or append.outbox_ids for append in appends):
+    if level > 1 and any(append.link or append.outbox_ids or append.parts for append in appends):
         sql, (values, size) = APPEND_LINKED, arguments_for_many(appends)
-        values += _link_arguments(appends)
+        blob_values, blob_size = _blob_arguments(appends)
+        values += *_link_arguments(appends), *blob_values
+        size += blob_size
     elif len(appends) == 1 and (row := appends[0].row) and not pool.pooled:
         return APPEND_ONE, *arguments_for_one(appends[0], row)
     else:
@@ -57,6 +63,19 @@ def _link_arguments(appends: Sequence[Append]) -> list[str]:
     owners = [owner for owner, append in enumerate(appends, 1) for _ in append.outbox_ids]
     ids = [row_id for append in appends for row_id in append.outbox_ids]
     return [_array_text(array) for array in ([append.link for append in appends], owners, ids)]
+
+
+def _blob_arguments(appends: Sequence[Append]) -> tuple[list[Any], int]:
+    parts = [
+        (owner, part.number, part.blob, part.start, len(part.data))
+        for owner, append in enumerate(appends, 1)
+        for part in append.parts
+    ]
+    if not parts:
+        return [None] * 8, 0
+    owners, ids, data = zip(*blobs_of(appends), strict=True)
+    part_columns = map(_array_text, zip(*parts, strict=True))
+    return [_array_text(owners), _array_text(ids), data, *part_columns], sum(map(len, data))
 
 
 def arguments_for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:

@@ -13,6 +13,8 @@ from queue_runtime_broker.store.outbox import (
     choose_batch,
 )
 from queue_runtime_broker.store.protocol import (
+    BLOB_LEVEL,
+    BlobPart,
     BodyRow,
     CatalogRow,
     Head,
@@ -21,7 +23,7 @@ from queue_runtime_broker.store.protocol import (
     SnapshotInfo,
     Space,
 )
-from queue_runtime_broker.store.sql import outbox, procedures, queries, versions
+from queue_runtime_broker.store.sql import blobs, outbox, procedures, queries, versions
 from queue_runtime_broker.store.sql.procedures import (
     LARGEST_INTEGER,
     ROWS_PER_STEP,
@@ -97,9 +99,17 @@ class SqlStore(ABC):
         rows = await self._read(queries.read_bodies(stream=stream, numbers=list(numbers)))
         return [BodyRow(*row) for row in rows]
 
+    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
+        query = blobs.read_parts(stream=stream, numbers=list(numbers))
+        rows = await self._rows_from_level(BLOB_LEVEL, lambda: self._read(query))
+        return [BlobPart(*row) for row in rows if row[-1] is not None]
+
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
         rows = await self._read(queries.read_labels(stream=stream, numbers=list(numbers)))
-        return [Label(*row) for row in rows]
+        query = blobs.list_parts(stream=stream, numbers=list(numbers))
+        parts = await self._rows_from_level(BLOB_LEVEL, lambda: self._read(query))
+        in_blobs = {number: size for number, _, size in parts}
+        return [Label(n, message_id, size + in_blobs.get(n, 0)) for n, message_id, size in rows]
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         if not _is_storable(message_id):
@@ -230,13 +240,16 @@ class SqlStore(ABC):
         return outbox.counts_from(await self._outbox_rows(lambda: self._read(outbox.count_rows())))
 
     async def _outbox_rows(self, read: Callable[[], Awaitable[Rows]]) -> Rows:
-        """No rows if the database has no outbox, whether not yet or no longer."""
-        if self.format_level < OUTBOX_LEVEL and await self._read_level() < OUTBOX_LEVEL:
+        return await self._rows_from_level(OUTBOX_LEVEL, read)
+
+    async def _rows_from_level(self, level: int, read: Callable[[], Awaitable[Rows]]) -> Rows:
+        """No rows if the database lacks the tables of `level`, whether not yet or no longer."""
+        if self.format_level < level and await self._read_level() < level:
             return []
         try:
             return await read()
         except StorageError:
-            if await self._read_level() < OUTBOX_LEVEL:
+            if await self._read_level() < level:
                 return []
             raise
 

@@ -10,8 +10,14 @@ from typing import TypeVar
 from msgspec.structs import asdict
 
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, Head, SnapshotInfo
-from queue_runtime_broker.store.sql import queries
+from queue_runtime_broker.store.protocol import (
+    BLOB_LEVEL,
+    CatalogChange,
+    CatalogRow,
+    Head,
+    SnapshotInfo,
+)
+from queue_runtime_broker.store.sql import blobs, queries
 from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sql.schema import unpack_marks
 
@@ -156,8 +162,17 @@ def _drop_bodies(stream: int, numbers: list[int]) -> Procedure[int]:
     sizes = dict.fromkeys(numbers, 0)
     for number, size in (yield queries.list_body_sizes(stream=stream, numbers=numbers)):
         sizes[number] += size
+    blob_of: dict[int, int] = {}
+    ((level,),) = yield queries.read_level()
+    if level >= BLOB_LEVEL:
+        # Any part may be its blob's last, so each counts in full.
+        for number, blob, size in (yield blobs.list_parts(stream=stream, numbers=numbers)):
+            sizes[number] += size
+            blob_of[number] = blob
     count = _fitting(sizes.values())
     yield queries.delete_bodies(stream=stream, numbers=numbers[:count])
+    if dropped := {number: blob_of[number] for number in numbers[:count] if number in blob_of}:
+        yield from blobs.drop_parts(stream, dropped)
     return count
 
 

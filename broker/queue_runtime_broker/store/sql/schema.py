@@ -68,6 +68,18 @@ messages = Table(
     Index("qrt_messages_by_id", "id_hash", "number", sqlite_where=text("id_hash IS NOT NULL")),
 )
 
+blobs = Table("qrt_blobs", metadata, _primary("id"), *_columns(LargeBinary, "data"))
+
+blob_parts = Table(
+    "qrt_blob_parts",
+    metadata,
+    _primary("stream"),
+    _primary("number"),
+    *_columns(BigInteger, "blob"),
+    *_columns(Integer, "start", "size"),
+    Index("qrt_blob_parts_by_blob", "blob"),
+)
+
 snapshots = Table(
     "qrt_snapshots",
     metadata,

@@ -11,13 +11,20 @@ import queue_runtime_migrations
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.sql import leftovers
-from queue_runtime_broker.store.sql.schema import VIEWS, metadata, outbox, refused
+from queue_runtime_broker.store.sql.schema import (
+    VIEWS,
+    blob_parts,
+    blobs,
+    metadata,
+    outbox,
+    refused,
+)
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
 
 OUR_TABLES = frozenset({VERSION_TABLE, *VIEWS, *metadata.tables})
 READ_REVISION = f"SELECT * FROM {VERSION_TABLE}"
 
-_TABLES_NOT_YET_IN = {"0001": {outbox.name, refused.name}}
+_TABLES_NOT_YET_IN = {"0001": {outbox.name, refused.name, blobs.name, blob_parts.name}}
 
 # Alembic keeps the running migration in module globals.
 _alembic_lock = threading.Lock()

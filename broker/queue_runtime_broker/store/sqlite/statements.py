@@ -9,6 +9,7 @@ from msgspec import json
 from sqlalchemy.dialects import sqlite
 
 from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.blobs import blobs_of
 from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Verdict
 from queue_runtime_broker.store.sql import outbox, versions
 from queue_runtime_broker.store.sql.procedures import Procedure, T
@@ -23,6 +24,8 @@ _ROWS_PER_INSERT = 128
 _LOG = "qrt_log (stream, position, time, commit_id, checksum, marks, events)"
 _MESSAGES = "qrt_messages (stream, number, revision, id_hash, message_id, data)"
 _MARKS = "qrt_marks (stream, mark, position)"
+_BLOBS = "qrt_blobs (id, data)"
+_PARTS = "qrt_blob_parts (stream, number, blob, start, size)"
 
 HEADS = """
     SELECT wanted.value, log.position, log.checksum, (SELECT max(level) FROM qrt_format)
@@ -115,6 +118,7 @@ def insert(connection: Connection, appends: Sequence[Append]) -> None:
     log: list[Any] = []
     messages: list[Any] = []
     marks: list[Any] = []
+    parts: list[Any] = []
     for append in appends:
         if append.outbox_ids:
             connection.execute(*render(outbox.delete_waiting(ids=list(append.outbox_ids))))
@@ -128,9 +132,15 @@ def insert(connection: Connection, appends: Sequence[Append]) -> None:
             messages += stream, body.number, body.revision, hashed, body.message_id, body.data
         for mark in append.marks:
             marks += stream, mark, row.position
+        for part in append.parts:
+            parts += stream, part.number, part.blob, part.start, len(part.data)
     _insert_values(connection, _LOG, log)
     _insert_values(connection, _MESSAGES, messages)
     _insert_values(connection, _MARKS, marks)
+    if parts:
+        blobs = [value for blob in blobs_of(appends) for value in (blob.id, blob.data)]
+        _insert_values(connection, _BLOBS, blobs)
+        _insert_values(connection, _PARTS, parts)
 
 
 def run(connection: Connection, procedure: Procedure[T]) -> T:
