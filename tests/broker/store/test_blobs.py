@@ -5,6 +5,7 @@ import secrets
 
 from msgspec.structs import replace
 
+from queue_runtime_broker.store.postgres import store as postgres_store
 from queue_runtime_broker.store.protocol import BlobPart, BodyRow, Head, Label, Verdict
 from queue_runtime_broker.store.sql import procedures
 from tests.support.stores import Stream, sql
@@ -67,12 +68,19 @@ async def test_a_pruning_step_counts_the_bytes_in_blobs(sqlite_url, opened):
 
 
 async def test_processes_that_prune_at_once_leave_no_blob(postgres_url, opened):
-    streams = [Stream(await opened(postgres_url)) for _ in range(3)]
-    await share(streams, [BlobPart(n, secrets.randbits(62), 0, b"data") for n in range(100)])
-    bases = [await stream.snapshot(1) for stream in streams]
-    for first in range(0, 100, 10):
-        numbers = range(first, first + 10)
-        await asyncio.gather(
-            *(s.store.delete_bodies(s.id, b, numbers) for s, b in zip(streams, bases, strict=True))
-        )
+    first, second = [Stream(await opened(postgres_url)) for _ in range(2)]
+    await share([first, second], [BlobPart(1, 7, 0, b"data")])
+    step = procedures.delete_bodies(first.id, await first.snapshot(1), [1])
+    base = await second.snapshot(1)
+    waiting = """
+        SELECT 1 FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event_type = 'Lock'
+    """
+    async with first.store._holding([first.id]) as (connection, _):
+        await postgres_store._run(connection, step)
+        pruning = asyncio.create_task(second.store.delete_bodies(second.id, base, [1]))
+        while not (pruning.done() or await sql(postgres_url, waiting)):
+            await asyncio.sleep(0.01)
+        await connection.execute("COMMIT", commits=True)
+    assert await pruning
     assert await sql(postgres_url, "SELECT id FROM qrt_blobs") == []

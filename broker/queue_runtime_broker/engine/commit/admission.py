@@ -20,6 +20,7 @@ from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.persistence.bodies import size_of
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 
@@ -31,11 +32,11 @@ def closed() -> ConnectionFailed:
     return ConnectionFailed("the broker is shutting down")
 
 
-def _bytes_to_store(command: Command[Any]) -> int:
+def _bytes_to_store(command: Command[Any], blob_ids: set[int]) -> int:
     if isinstance(command, Send):
-        return sum([len(message.payload) for message in command.new_messages])
+        return size_of(command.new_messages, blob_ids)
     if isinstance(command, Linked):
-        return sum([_bytes_to_store(step.command) for step in command.steps])
+        return sum([_bytes_to_store(step.command, blob_ids) for step in command.steps])
     return len(command.state or b"") if isinstance(command, SetSessionState) else 0
 
 
@@ -70,7 +71,7 @@ class Admission:
         runtime, calls = self._runtime, self._calls
         if runtime.closing:
             raise closed()
-        size = _bytes_to_store(command)
+        size = _bytes_to_store(command, set())
         salt = runtime.random(16) if isinstance(command, _NEED_A_SALT) else b""
         # Long polls get half the room, so that they cannot keep out the sends that would end them.
         if calls.used >= (calls.limit // 2 if wait else calls.limit):

@@ -133,7 +133,7 @@ class Committer:
         runtime, sealed, appends = self._runtime, [], []
         for linked in dict.fromkeys(group.values()):
             try:
-                appends += linked.seal(runtime.random(16))
+                appends += linked.seal(runtime.random(16), runtime.store.format_level)
                 sealed.append(linked)
             except Exception as error:
                 self._fail(group, linked, error)

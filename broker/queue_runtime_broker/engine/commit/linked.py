@@ -12,8 +12,8 @@ from queue_runtime_broker.core.decisions import transactions
 from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.round import Budget, Round
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.persistence.bodies import Bodies
-from queue_runtime_broker.store.protocol import Append
+from queue_runtime_broker.engine.persistence.bodies import Bodies, shared_payloads
+from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -87,9 +87,11 @@ class LinkedRounds:
         for round in in_turn:
             round.run_calls()
 
-    def seal(self, commit_id: bytes) -> list[Append]:
+    def seal(self, commit_id: bytes, format_level: int) -> list[Append]:
         link = self.rounds[0].replica.stream_id if len(self.rounds) > 1 else 0
-        return [round.seal(commit_id, link) for round in self.rounds]
+        copies = [write for round in self.rounds for write in round.writes if write.blob_id]
+        shared = shared_payloads(copies, commit_id) if copies and format_level >= BLOB_LEVEL else {}
+        return [round.seal(commit_id, link, shared) for round in self.rounds]
 
     def has_rows(self) -> bool:
         return any(round.append.row is not None for round in self.rounds)

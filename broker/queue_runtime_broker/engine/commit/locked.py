@@ -38,7 +38,7 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
                 Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)
             ]
             catalog = decide(linked)
-            appends = linked.seal(runtime.random(16))
+            appends = linked.seal(runtime.random(16), runtime.store.format_level)
             verdict = Verdict.ACCEPTED
             if linked.has_rows():
                 verdict = await transaction.commit(appends, catalog)

@@ -7,6 +7,7 @@ the callers, or `rollback` restores the state from its journal.
 
 import logging
 from collections import deque
+from collections.abc import Mapping
 from itertools import starmap
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,7 +36,7 @@ from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.commit.wall_time import command_in_log_time, reply_in_wall_time
 from queue_runtime_broker.engine.log_clock import LogClock
-from queue_runtime_broker.engine.persistence.bodies import Bodies, row_of
+from queue_runtime_broker.engine.persistence.bodies import Bodies, SharedPayload, rows_of, size_of
 from queue_runtime_broker.engine.persistence.log import marks_of, row_after, steps_of
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.store.protocol import Append, CatalogRow
@@ -57,13 +58,15 @@ class Budget:
     an event changes. It has nothing to do with a stream's `Step` or the steps of a linked call.
     """
 
-    __slots__ = ("_full", "extended", "size", "steps")
+    __slots__ = ("_full", "blob_ids", "extended", "size", "steps")
 
     def __init__(self, steps: int, size: int) -> None:
         self.steps = steps
         self.size = size
         self.extended = False
         """Once the budget is extended, no further stream may join the commit."""
+        self.blob_ids: set[int] = set()
+        """The shared payloads that have been counted."""
         self._full = steps, size
 
     def spent(self) -> bool:
@@ -92,7 +95,7 @@ class Round:
         self.append = Append(replica.stream_id, replica.head)
         self.budget = budget
         self._events: list[Event] = []
-        self._writes: list[BodyWrite] = []
+        self.writes: list[BodyWrite] = []
         self._calls: list[Call] = []
         self._served_waiters: list[Call] = []
         self._steps = 0
@@ -141,12 +144,12 @@ class Round:
         return list(starmap(self.execute, commands))
 
     def savepoint(self) -> Savepoint:
-        return Savepoint(self.state.savepoint(), len(self._events), len(self._writes), self._steps)
+        return Savepoint(self.state.savepoint(), len(self._events), len(self.writes), self._steps)
 
     def rollback_to(self, savepoint: Savepoint) -> None:
         """Undo what was executed since the savepoint. The budget that it used stays used."""
         self.state.rollback_to(savepoint.state)
-        del self._events[savepoint.events :], self._writes[savepoint.writes :]
+        del self._events[savepoint.events :], self.writes[savepoint.writes :]
         self._steps = savepoint.steps
 
     def changed_settings(self) -> bool:
@@ -265,8 +268,8 @@ class Round:
         if decision.events:
             self.record(decision.events)
         if decision.writes:
-            self._writes += decision.writes
-            self.budget.size -= sum([len(write.payload) for write in decision.writes])
+            self.writes += decision.writes
+            self.budget.size -= size_of(decision.writes, self.budget.blob_ids)
 
     def record(self, events: list[Event]) -> None:
         steps, wake = 0, self.stream.waiters.wake
@@ -277,23 +280,25 @@ class Round:
         self._steps += steps
         self.budget.steps -= steps
 
-    def seal(self, commit_id: bytes, link: int = 0) -> Append:
+    def seal(self, commit_id: bytes, link: int, shared: Mapping[int, SharedPayload]) -> Append:
         """End the round, and return what the store must append for it.
 
         With no events, the append only checks that the replies came from the latest state.
         """
         if self._events:
             stream, head = self.replica.stream_id, self.replica.head
+            rows, parts = rows_of(stream, self.writes, shared)
             self.append = Append(
                 stream,
                 head,
                 row_after(stream, head, self.now, commit_id, self._events),
-                [row_of(stream, write) for write in self._writes],
+                rows,
                 marks_of(self._events),
                 self._skew,
                 link=link,
                 level=max(map(format_level_of, self._events)),
                 outbox_ids=self._outbox_ids,
+                parts=parts,
             )
         elif link:
             self.append = Append(self.replica.stream_id, self.replica.head, link=link)
@@ -304,8 +309,8 @@ class Round:
         replica = self.replica
         if self.append.row is not None:
             replica.advance(self.append.row, self._steps, self._bytes_stored)
-        if self._writes:
-            sent = [(w.number, w.payload) for w in self._writes if w.message_id is not None]
+        if self.writes:
+            sent = [(w.number, w.payload) for w in self.writes if w.message_id is not None]
             bodies.remember(replica, sent)
         for call in self._calls:
             if call.error is not None:

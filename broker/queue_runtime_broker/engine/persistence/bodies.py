@@ -1,23 +1,30 @@
-"""Message bodies: checksummed in the store, and cached up to a size."""
+"""Message bodies: checksummed in the store, and cached up to a size.
+
+A row holds a checksum and then the payload. If copies share the payload, it is in a blob, and each
+copy's row holds only the checksum.
+"""
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from struct import Struct as Layout
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.commands import BodyWrite
+from queue_runtime_broker.core.commands import BodyWrite, NewMessage
 from queue_runtime_broker.core.decisions.receiving import upcoming
 from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, Entry
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.store.protocol import BodyRow, Store
+from queue_runtime_broker.store.protocol import BlobPart, BodyRow, Store
 
 _ADDRESS = Layout(">QqI")
+_CHECKSUM_BYTES = 4
 _ENTRY_OVERHEAD = 250
+_SHARED_FROM_BYTES = 2_000
+"""The cache looks for copies only among payloads of this size or more."""
 _READ_AHEAD_MESSAGES = 640
 _READ_AHEAD_BYTES = 2 * 1024 * 1024
 
@@ -31,18 +38,83 @@ def _checksum(stream: int, number: int, revision: int, payload: bytes) -> bytes:
     return crc32(payload, crc32(_ADDRESS.pack(stream, number, revision))).to_bytes(4)
 
 
-def row_of(stream: int, write: BodyWrite) -> BodyRow:
+def _checksum_of_copy(stream: int, number: int, payload_crc: int) -> bytes:
+    """The payload comes first, so that its CRC is computed once for all its copies."""
+    return crc32(_ADDRESS.pack(stream, number, 0), payload_crc).to_bytes(4)
+
+
+def _row_of(stream: int, write: BodyWrite) -> BodyRow:
     checksum = _checksum(stream, write.number, write.revision, write.payload)
     return BodyRow(write.number, write.revision, write.message_id, checksum + write.payload)
+
+
+def size_of(bodies: Iterable[BodyWrite | NewMessage], counted: set[int]) -> int:
+    """The bytes to store. A shared payload counts once, and its id is then added to `counted`."""
+    size = 0
+    for body in bodies:
+        if body.blob_id:
+            if body.blob_id in counted:
+                continue
+            counted.add(body.blob_id)
+        size += len(body.payload)
+    return size
+
+
+class SharedPayload(NamedTuple):
+    blob: int
+    payload: bytes
+    crc: int
+
+
+def shared_payloads(copies: Iterable[BodyWrite], commit_id: bytes) -> dict[int, SharedPayload]:
+    """By `blob_id`, the payloads that occur more than once among one link's `copies`.
+
+    Blobs take their stored ids from the commit's. So a message that is sent again never refers to
+    a blob of an earlier commit, which another process might be removing.
+    """
+    first: dict[int, bytes] = {}
+    shared: dict[int, SharedPayload] = {}
+    for copy in copies:
+        if copy.blob_id not in first:
+            first[copy.blob_id] = copy.payload
+        elif copy.blob_id not in shared:
+            blob = (int.from_bytes(commit_id) + len(shared)) % 2**63
+            payload = first[copy.blob_id]
+            shared[copy.blob_id] = SharedPayload(blob, payload, crc32(payload))
+    return shared
+
+
+def rows_of(
+    stream: int, writes: Sequence[BodyWrite], shared: Mapping[int, SharedPayload]
+) -> tuple[list[BodyRow], list[BlobPart]]:
+    if not shared:
+        return [_row_of(stream, write) for write in writes], []
+    rows, parts = [], []
+    for write in writes:
+        found = shared.get(write.blob_id)
+        if found is None or found.payload != write.payload:
+            rows.append(_row_of(stream, write))
+            continue
+        checksum = _checksum_of_copy(stream, write.number, found.crc)
+        rows.append(BodyRow(write.number, 0, write.message_id, checksum))
+        parts.append(BlobPart(write.number, found.blob, 0, found.payload))
+    return rows, parts
 
 
 async def read_payloads(store: Store, stream: int, numbers: Sequence[int]) -> Payloads:
     """Read what is stored under `numbers`, leaving out whatever fails its checksum."""
     payloads = {}
+    copies: dict[int, bytes] = {}
     for row in await store.read_bodies(stream, numbers):
-        payload = row.data[4:]
-        if row.data[:4] == _checksum(stream, row.number, row.revision, payload):
+        checksum, payload = row.data[:_CHECKSUM_BYTES], row.data[_CHECKSUM_BYTES:]
+        if not payload and row.message_id is not None:
+            copies[row.number] = checksum
+        elif checksum == _checksum(stream, row.number, row.revision, payload):
             payloads[row.number, row.revision] = payload
+    if copies:
+        for part in await store.read_parts(stream, list(copies)):
+            if copies[part.number] == _checksum_of_copy(stream, part.number, crc32(part.data)):
+                payloads[part.number, 0] = part.data
     return payloads
 
 
@@ -67,6 +139,8 @@ class Bodies:
             max_reading, "the broker is overloaded: it is reading {used:,} bytes"
         )
         self._cache: OrderedDict[_CacheKey, bytes] = OrderedDict()
+        self._copies: dict[int, int] = {}
+        """How many entries hold each large payload, by its `id`. Its bytes count only once."""
         self._reading: dict[_CacheKey, asyncio.Event] = {}
 
     def remember(self, replica: Replica, payloads: Iterable[tuple[int, bytes]]) -> None:
@@ -75,15 +149,29 @@ class Bodies:
             key = serial, number
             if key not in cache:
                 cache[key] = payload
-                self._size += len(payload) + _ENTRY_OVERHEAD
+                size = len(payload)
+                if size >= _SHARED_FROM_BYTES and self._count_copies(payload, 1) > 1:
+                    size = 0
+                self._size += size + _ENTRY_OVERHEAD
         while self._size > self._capacity:
-            self._size -= len(cache.popitem(last=False)[1]) + _ENTRY_OVERHEAD
+            self._release(cache.popitem(last=False)[1])
+
+    def _release(self, payload: bytes) -> None:
+        size = len(payload)
+        if size >= _SHARED_FROM_BYTES and self._count_copies(payload, -1):
+            size = 0
+        self._size -= size + _ENTRY_OVERHEAD
+
+    def _count_copies(self, payload: bytes, change: int) -> int:
+        if count := self._copies.pop(id(payload), 0) + change:
+            self._copies[id(payload)] = count
+        return count
 
     def take(self, replica: Replica, entry: Entry) -> list[bytes] | None:
         payload = self._cache.pop((replica.serial, entry.sequence), None)
         if payload is None:
             return None
-        self._size -= len(payload) + _ENTRY_OVERHEAD
+        self._release(payload)
         if entry.sequence == replica.read_ahead_trigger:
             replica.read_ahead_trigger = 0
             self._spawn(self._continue_read_ahead(replica, replica.read_ahead_subqueue))
