@@ -169,7 +169,7 @@ async def test_plain_sqs_gets_no_scheduled_message_of_a_session_early(connect):
 async def test_a_long_schedule_leaves_sqs_still_scheduled(connect):
     source, target = await connect("sqs"), await connect("memory")
     await m.fill(source, "q", [])
-    with patch("queue_runtime._providers.sqs.limits.LONGEST_DELAY_SECONDS", 0):
+    with patch("queue_runtime._protocols.sqs.limits.LONGEST_DELAY_SECONDS", 0):
         await source.queue("q").send(qr.Message("x", delay=3600))
 
     (report,) = await migration.migrate(source, target)

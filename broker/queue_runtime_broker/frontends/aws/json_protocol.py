@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from queue_runtime_broker.frontends.aws import text
+from queue_runtime._protocols.sqs import text
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo
 from queue_runtime_broker.frontends.aws.shapes import Reply, Shape
 from queue_runtime_broker.frontends.common.http import has_more_values

@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 import msgspec
 
 from queue_runtime._model.body_text import ALWAYS_TEXT_BYTES
-from queue_runtime_broker.frontends.aws import text
+from queue_runtime._protocols.sqs import text
 from queue_runtime_broker.frontends.aws.errors import (
     AwsError,
     echo,

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from queue_runtime._protocols.sqs.limits import BATCH_ENTRIES
 from queue_runtime_broker.frontends.aws.errors import AwsError
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.sqs import errors
 from queue_runtime_broker.frontends.sqs.shapes import Entry
 
-MAX_ENTRIES = 10
 ENTRY_ID = re.compile(r"[A-Za-z0-9_-]{1,80}")
 
 E = TypeVar("E", bound=Entry)
@@ -19,10 +19,10 @@ def checked(action: str, entries: list[E] | None) -> list[E]:
     if not entries:
         message = f"There should be at least one {action}RequestEntry in the request."
         raise errors.legacy("EmptyBatchRequest", message)
-    if len(entries) > MAX_ENTRIES:
+    if len(entries) > BATCH_ENTRIES:
         raise errors.legacy(
             "TooManyEntriesInBatchRequest",
-            f"Maximum number of entries per request are {MAX_ENTRIES}. "
+            f"Maximum number of entries per request are {BATCH_ENTRIES}. "
             f"You have sent {len(entries)}.",
         )
     seen = set()

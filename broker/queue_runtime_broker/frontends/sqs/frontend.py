@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.sqs.limits import MESSAGE_BYTES
 from queue_runtime.errors import MessageTooLarge, QueueError
 from queue_runtime_broker.engine.quota import SMALL_REPLY_BYTES, Quota
 from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, signature
@@ -39,7 +39,7 @@ from queue_runtime_broker.frontends.sqs.service import Service, SqsRequest
 logger = logging.getLogger("queue_runtime.broker")
 
 # Room for a full message in which JSON spends six bytes on every one, as Go's does on "<".
-MAX_REQUEST_BYTES = 6 * MIB + 256 * 1024
+MAX_REQUEST_BYTES = 6 * MESSAGE_BYTES + 256 * 1024
 _REQUEST_BYTES = 1024
 """What each request counts against the byte quota, besides its body."""
 
@@ -191,7 +191,7 @@ class SqsFrontend(Frontend):
         except MessageTooLarge:
             if action == "SendMessageBatch":
                 raise sending.batch_too_long(f"over {MAX_REQUEST_BYTES}", 413) from None
-            raise errors.message_too_long(MIB, 413) from None
+            raise errors.message_too_long(MESSAGE_BYTES, 413) from None
         if claim is not None:
             signature.verify(claim, request, body, key.secret)
         return SqsRequest(self._service, key, request), body

@@ -12,9 +12,9 @@ from queue_runtime._model.body_text import decoded_slices
 from queue_runtime._model.messages import Message
 from queue_runtime._protocols.sqs import envelope
 from queue_runtime._protocols.sqs.names import group_id_of
+from queue_runtime._protocols.sqs.text import is_legal_utf8
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.engine.content import Content, Delivery
-from queue_runtime_broker.frontends.aws.text import is_legal_utf8
 from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText
 from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from queue_runtime_broker.frontends.aws import text
+from queue_runtime._protocols.sqs import text
+from queue_runtime._protocols.sqs.limits import MAX_ATTRIBUTES
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, invalid_parameter
 from queue_runtime_broker.frontends.sqs import errors
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
 
-MAX_ATTRIBUTES = 10
 TRACE_HEADER = "AWSTraceHeader"
 
 _MAX_NAME_LENGTH = 256

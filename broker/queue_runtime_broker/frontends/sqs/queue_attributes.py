@@ -10,32 +10,26 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.sqs import limits, text
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.names import sqs_name
-from queue_runtime_broker.frontends.aws import text
 from queue_runtime_broker.frontends.aws.errors import echo
 from queue_runtime_broker.frontends.sqs import errors, names
 from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 
-MAX_DELAY = 900
-MAX_WAIT = 20
-MAX_VISIBILITY = 43_200
-
 T = TypeVar("T")
 
-_MAX_RETENTION = 1_209_600
 _DEFAULT_RETENTION = 345_600
 _LONGEST_TEXT = 20_480
 
 _RANGES = {
-    "DelaySeconds": (0, MAX_DELAY),
+    "DelaySeconds": (0, limits.LONGEST_DELAY_SECONDS),
     "KmsDataKeyReusePeriodSeconds": (60, 86_400),
-    "MaximumMessageSize": (1_024, MIB),
-    "MessageRetentionPeriod": (60, _MAX_RETENTION),
-    "ReceiveMessageWaitTimeSeconds": (0, MAX_WAIT),
-    "VisibilityTimeout": (0, MAX_VISIBILITY),
+    "MaximumMessageSize": (1_024, limits.MESSAGE_BYTES),
+    "MessageRetentionPeriod": (60, limits.RETENTION_SECONDS),
+    "ReceiveMessageWaitTimeSeconds": (0, limits.LONGEST_POLL_SECONDS),
+    "VisibilityTimeout": (0, limits.LONGEST_LOCK_SECONDS),
 }
 _CHOICES = {
     "ContentBasedDeduplication": ("true", "false"),
@@ -188,7 +182,7 @@ def _with_redrive(settings: Settings, policy: str, target: str | None) -> Settin
 
 def configured(settings: Settings, arn_prefix: str) -> dict[str, str]:
     """The attributes that can be set, as they stand."""
-    retention = math.ceil(settings.ttl_ms / 1000) if settings.ttl_ms else _MAX_RETENTION
+    retention = math.ceil(settings.ttl_ms / 1000) if settings.ttl_ms else limits.RETENTION_SECONDS
     attributes = {
         "VisibilityTimeout": str(math.ceil(settings.lock_ms / 1000)),
         "MaximumMessageSize": str(max_message_size(settings)),
@@ -213,7 +207,7 @@ def delay(settings: Settings) -> int:
 
 
 def max_message_size(settings: Settings) -> int:
-    return min(settings.max_message_bytes, MIB)
+    return min(settings.max_message_bytes, limits.MESSAGE_BYTES)
 
 
 def statistics(summary: Summary) -> dict[str, str]:

@@ -3,15 +3,19 @@
 import hashlib
 
 from queue_runtime._model.arguments import Request
+from queue_runtime._protocols.sqs.limits import (
+    BATCH_ENTRIES,
+    LONGEST_LOCK_SECONDS,
+    LONGEST_POLL_SECONDS,
+)
 from queue_runtime_broker.core.commands import Receive
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.long_text import LongText, off_loop_if_long
-from queue_runtime_broker.frontends.sqs import batches, errors, mapping, receipts, shapes
+from queue_runtime_broker.frontends.sqs import errors, mapping, receipts, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY, MAX_WAIT
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
 from queue_runtime_broker.frontends.sqs.sending import check_token, sequence_number
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
@@ -43,9 +47,11 @@ def _to_sqs_with_md5(delivery: Delivery) -> tuple[mapping.SqsMessage, str]:
 def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
     command = Receive(grouped=queue.settings.sessions)
     if (count := params.max_number_of_messages) is not None:
-        command.max_messages = errors.in_range("MaxNumberOfMessages", count, 1, batches.MAX_ENTRIES)
+        command.max_messages = errors.in_range("MaxNumberOfMessages", count, 1, BATCH_ENTRIES)
     if (seconds := params.visibility_timeout) is not None:
-        command.lock_ms = errors.in_range("VisibilityTimeout", seconds, 0, MAX_VISIBILITY) * 1000
+        command.lock_ms = (
+            errors.in_range("VisibilityTimeout", seconds, 0, LONGEST_LOCK_SECONDS) * 1000
+        )
     if (attempt := params.receive_request_attempt_id) is not None and command.grouped:
         check_token("ReceiveRequestAttemptId", attempt)
         command.request = Request(attempt, 0)
@@ -55,7 +61,7 @@ def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
 def _wait(queue: Queue, params: shapes.ReceiveMessage) -> int:
     if params.wait_time_seconds is None:
         return int(data_of(queue.settings).attributes.get("ReceiveMessageWaitTimeSeconds", 0))
-    return errors.in_range("WaitTimeSeconds", params.wait_time_seconds, 0, MAX_WAIT)
+    return errors.in_range("WaitTimeSeconds", params.wait_time_seconds, 0, LONGEST_POLL_SECONDS)
 
 
 def _message(

@@ -2,21 +2,23 @@
 
 import hashlib
 
-from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.sqs import text
+from queue_runtime._protocols.sqs.limits import (
+    DUPLICATE_WINDOW_SECONDS,
+    LONGEST_DELAY_SECONDS,
+    MESSAGE_BYTES,
+)
 from queue_runtime._protocols.sqs.names import FIFO_ID
 from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
 from queue_runtime_broker.engine.content import Content, encode_content
-from queue_runtime_broker.frontends.aws import text
 from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import ANYONE, Right
 from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_DELAY, delay, max_message_size
+from queue_runtime_broker.frontends.sqs.queue_attributes import delay, max_message_size
 from queue_runtime_broker.frontends.sqs.queue_data import data_of
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
-
-_DEDUPLICATION_WINDOW_MS = 5 * 60 * 1000
 
 
 async def send_message(request: SqsRequest, message: shapes.SendMessage) -> Reply:
@@ -54,7 +56,9 @@ async def send_message_batch(request: SqsRequest, batch: shapes.SendMessageBatch
 
 
 def batch_too_long(sent: object, status: int = 400) -> AwsError:
-    message = f"Batch requests cannot be longer than {MIB} bytes. You have sent {sent} bytes."
+    message = (
+        f"Batch requests cannot be longer than {MESSAGE_BYTES} bytes. You have sent {sent} bytes."
+    )
     return errors.legacy("BatchRequestTooLong", message, status)
 
 
@@ -62,7 +66,7 @@ def _check_whole_batch(
     queue: Queue, entries: list[shapes.SendMessage], bodies: list[bytes]
 ) -> None:
     size = sum(map(len, bodies)) + sum(attributes.size_of(e.message_attributes) for e in entries)
-    if size > MIB:
+    if size > MESSAGE_BYTES:
         raise batch_too_long(size)
     if queue.settings.sessions:
         for entry in entries:
@@ -94,7 +98,7 @@ def _prepared(
     keys = []
     if fifo := queue.settings.sessions:
         data.deduplication_id, key = _deduplication(queue, message, body)
-        keys.append((key, _DEDUPLICATION_WINDOW_MS))
+        keys.append((key, DUPLICATE_WINDOW_SECONDS * 1000))
     elif message.message_deduplication_id is not None:
         raise errors.wrong_queue_type("MessageDeduplicationId", message.message_deduplication_id)
     now = request.engine.now()
@@ -126,8 +130,8 @@ def _checked_size(queue: Queue, message: shapes.SendMessage, body: bytes) -> int
 
 
 def _delay(queue: Queue, asked: int | None) -> int:
-    if asked and not 0 <= asked <= MAX_DELAY:
-        reason = f"DelaySeconds must be >= 0 and <= {MAX_DELAY}."
+    if asked and not 0 <= asked <= LONGEST_DELAY_SECONDS:
+        reason = f"DelaySeconds must be >= 0 and <= {LONGEST_DELAY_SECONDS}."
         raise errors.invalid_value("DelaySeconds", asked, reason)
     if asked and queue.settings.sessions:
         raise errors.wrong_queue_type("DelaySeconds", asked)

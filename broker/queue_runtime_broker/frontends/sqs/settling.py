@@ -9,6 +9,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from queue_runtime._model.arguments import Action
+from queue_runtime._protocols.sqs.limits import LONGEST_LOCK_SECONDS
 from queue_runtime.errors import LockLost, QueueError
 from queue_runtime_broker.core.commands import Peek, Renew, Settle
 from queue_runtime_broker.core.tokens import sequence_of
@@ -16,7 +17,6 @@ from queue_runtime_broker.frontends.aws.errors import AwsError, missing_paramete
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, receipts, shapes
-from queue_runtime_broker.frontends.sqs.queue_attributes import MAX_VISIBILITY
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 
@@ -99,9 +99,9 @@ async def _change(
 def _checked_visibility(seconds: int | None, held_ms: int) -> int:
     if seconds is None:
         raise missing_parameter("VisibilityTimeout")
-    errors.in_range("VisibilityTimeout", seconds, 0, MAX_VISIBILITY)
-    if seconds and held_ms // 1000 + seconds > MAX_VISIBILITY:
-        limit = f"the limit [{MAX_VISIBILITY} seconds]"
+    errors.in_range("VisibilityTimeout", seconds, 0, LONGEST_LOCK_SECONDS)
+    if seconds and held_ms // 1000 + seconds > LONGEST_LOCK_SECONDS:
+        limit = f"the limit [{LONGEST_LOCK_SECONDS} seconds]"
         reason = f"Total VisibilityTimeout for the message is beyond {limit}"
         raise errors.invalid_value("VisibilityTimeout", seconds, reason)
     return seconds * 1000

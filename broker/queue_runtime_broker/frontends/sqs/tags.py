@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from queue_runtime._protocols.sqs import text
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.aws import text
 from queue_runtime_broker.frontends.aws.errors import invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right

@@ -10,6 +10,7 @@ Attributes have boto3's shape: `{"DataType": …, "StringValue": str}` or `"Bina
 import base64
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, NamedTuple
@@ -20,11 +21,12 @@ from queue_runtime._model import properties as typed
 from queue_runtime._model.limits import MAX_DELIVERY_COUNT
 from queue_runtime._model.messages import Message, relayed_message
 from queue_runtime._model.properties import Properties, PropertyValue
+from queue_runtime._protocols.sqs.limits import MAX_ATTRIBUTES
+from queue_runtime._protocols.sqs.text import is_legal, is_legal_utf8
 from queue_runtime.errors import InvalidArgument
 
 ATTRIBUTE = "queue-runtime"
 VERSION = 1
-MAX_ATTRIBUTES = 10
 PLAIN_ATTRIBUTES = 7
 """Of SQS's ten, one is the envelope and two are left for tracing agents."""
 
@@ -32,8 +34,6 @@ EMPTY_BODY = "-"
 
 Attributes = dict[str, dict[str, Any]]
 
-_FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_FORBIDDEN_BYTES = bytes(set(range(0x20)) - set(b"\t\n\r"))
 _ATTRIBUTE_NAME = re.compile(r"(?!(?i:aws|amazon)\.)[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 _YEAR_10000 = 253_402_300_800
 _Time = Annotated[float, msgspec.Meta(ge=0, lt=_YEAR_10000)]
@@ -174,15 +174,9 @@ def _sendable(attribute: Mapping[str, Any]) -> dict[str, Any]:
 def _body_as_text(body: bytes) -> tuple[str, Literal["text", "base64", "empty"]]:
     if not body:
         return EMPTY_BODY, "empty"
-    # Several times faster than the regular expression, on what may be a megabyte.
-    if len(body.translate(None, _FORBIDDEN_BYTES)) == len(body):
-        try:
-            text = body.decode()
-        except UnicodeDecodeError:
-            pass
-        else:
-            if "\ufffe" not in text and "\uffff" not in text:
-                return text, "text"
+    if is_legal_utf8(body):
+        with suppress(UnicodeDecodeError):
+            return body.decode(), "text"
     return base64.b64encode(body).decode(), "base64"
 
 
@@ -212,7 +206,7 @@ def _is_attribute_name(name: str) -> bool:
 
 
 def _plain_attribute(value: PropertyValue) -> dict[str, Any] | None:
-    if isinstance(value, str) and value and not _FORBIDDEN_CHARACTER.search(value):
+    if isinstance(value, str) and value and is_legal(value):
         return {"DataType": "String", "StringValue": value}
     if isinstance(value, bytes) and value:
         return {"DataType": "Binary", "BinaryValue": value}

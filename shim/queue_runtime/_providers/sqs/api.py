@@ -18,10 +18,10 @@ from botocore.exceptions import NoCredentialsError
 
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.uptime import ClockWithUptime, is_system
+from queue_runtime._protocols.sqs.limits import BATCH_ENTRIES, LONGEST_POLL_SECONDS
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.sqs import failures
-from queue_runtime._providers.sqs.limits import BATCH_ENTRIES, LONGEST_POLL_SECONDS
 from queue_runtime.errors import (
     ConnectionFailed,
     CredentialsExpired,

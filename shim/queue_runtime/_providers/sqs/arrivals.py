@@ -8,10 +8,9 @@ from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs import envelope, limits
 from queue_runtime._protocols.sqs.envelope import Envelope, Packed, UnreadableEnvelope
 from queue_runtime._protocols.sqs.names import digest
-from queue_runtime._providers.sqs import limits
 
 MAX_DELIVERIES = "MaxDeliveryCountExceeded"
 EXPIRED = "TTLExpiredException"
@@ -142,3 +141,8 @@ class Arrival:
                 break
             changes[name] = changes[name][: len(changes[name]) // 2]
         return envelope.verbatim(self.packed)
+
+
+def transfer_lock_seconds(lock_duration: float) -> float:
+    """How long to hide a message while copying it elsewhere. A crash delays it by this much."""
+    return min(max(lock_duration, 2), 30)

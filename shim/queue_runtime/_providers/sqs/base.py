@@ -3,9 +3,9 @@
 import contextlib
 
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.protocol import Provider
-from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
 from queue_runtime._providers.sqs.failures import AccessDenied, PurgedRecently

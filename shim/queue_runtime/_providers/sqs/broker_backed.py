@@ -16,10 +16,11 @@ from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.outcomes import Outcome
 from queue_runtime._providers.protocol import Provider
-from queue_runtime._providers.sqs import limits, sending
+from queue_runtime._providers.sqs import sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
 from queue_runtime._providers.sqs.capabilities import BROKER_BACKED

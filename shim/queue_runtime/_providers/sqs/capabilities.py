@@ -1,7 +1,7 @@
 """What SQS can do by itself, and with a broker as its `state`."""
 
 from queue_runtime._model.capabilities import SENT_BEFORE_COMPLETION, Capabilities
-from queue_runtime._providers.sqs import limits
+from queue_runtime._protocols.sqs import limits
 
 _USE_STATE = "connect with `state=`, the URL of a broker that the consumers share"
 _IN_STATE = "done by the `state` broker"

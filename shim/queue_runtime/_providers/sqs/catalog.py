@@ -9,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH
-from queue_runtime._providers.sqs import capabilities, layout, limits
+from queue_runtime._providers.sqs import capabilities, layout
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.failures import AccessDenied
 from queue_runtime._providers.sqs.layout import Queue

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import (
     FIFO_SUFFIX,
     MAX_QUEUE_NAME_LENGTH,
     QUEUE_NAME,
     fifo_name,
 )
-from queue_runtime._providers.sqs import limits
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 TAG = "queue-runtime"

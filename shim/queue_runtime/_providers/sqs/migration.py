@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, relayed_size
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, fifo_name
 from queue_runtime._providers.migration import (
     IGNORE_REPEATS,
@@ -15,7 +16,7 @@ from queue_runtime._providers.migration import (
     NoSurvey,
     QueueReader,
 )
-from queue_runtime._providers.sqs import capabilities, layout, limits, sending
+from queue_runtime._providers.sqs import capabilities, layout, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
 from queue_runtime._providers.sqs.polling import Poller

@@ -14,8 +14,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
-from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api, Reply
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime.errors import ConnectionFailed, QueueError

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.migration import LockedMessage
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.sqs import layout, limits
+from queue_runtime._providers.sqs import layout
 from queue_runtime._providers.sqs.api import Api
-from queue_runtime._providers.sqs.arrivals import Arrival
+from queue_runtime._providers.sqs.arrivals import Arrival, transfer_lock_seconds
 from queue_runtime._providers.sqs.catalog import Catalog
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime._providers.sqs.polling import Poller
@@ -33,7 +34,7 @@ class SqsQueueReader:
         self._queue = queue
         self.definition = queue.definition
         self.limit_was_lifted = False
-        self.lock_seconds = limits.transfer_lock_seconds(queue.definition.lock_duration)
+        self.lock_seconds = transfer_lock_seconds(queue.definition.lock_duration)
         self.shares_dead_letters_with: Sequence[str] = ()
         self.lacks_its_state = False
 

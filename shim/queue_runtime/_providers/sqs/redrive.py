@@ -7,7 +7,7 @@ envelope. Receiving from a dead-letter queue costs nothing: it has no limit on d
 import secrets
 from collections.abc import Sequence
 
-from queue_runtime._providers.sqs import limits
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime._providers.sqs.catalog import Catalog
 from queue_runtime._providers.sqs.layout import Queue

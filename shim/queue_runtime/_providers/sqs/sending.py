@@ -10,14 +10,16 @@ from queue_runtime._model import properties
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, SendResult
-from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs import envelope, limits
 from queue_runtime._protocols.sqs.names import digest, group_id_of
 from queue_runtime._providers.outcomes import Outcome, raise_failures
-from queue_runtime._providers.sqs import capabilities, limits
+from queue_runtime._providers.sqs import capabilities
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueError
 
+_REASON_BYTES = 1024
+"""What a send leaves free, so that the message still fits once it has a dead-letter reason."""
 _UNFINISHED_BATCHES = 10_000
 
 
@@ -69,7 +71,7 @@ def prepare(
         capabilities.DIRECT.require("session_scheduling")
     packed = envelope.pack(message, due=due, **_history(relay))
     size = packed.size
-    most = min(queue.wire_bytes, limits.MESSAGE_BYTES - (0 if dead else limits.REASON_BYTES))
+    most = min(queue.wire_bytes, limits.MESSAGE_BYTES - (0 if dead else _REASON_BYTES))
     if size > most:
         raise MessageTooLarge(
             f"message {message.message_id!r} is {size:,} bytes as SQS carries it, where a binary "

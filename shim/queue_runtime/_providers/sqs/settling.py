@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from queue_runtime._model.arguments import Action, Request, Settlement
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.sqs import capabilities, limits
+from queue_runtime._providers.sqs import capabilities
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import MAX_DELIVERIES
 from queue_runtime._providers.sqs.locks import Lock

@@ -14,10 +14,10 @@ from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
+from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.protocol import Provider
-from queue_runtime._providers.sqs import limits
 from queue_runtime._providers.sqs.api import Api
-from queue_runtime._providers.sqs.arrivals import Arrival
+from queue_runtime._providers.sqs.arrivals import Arrival, transfer_lock_seconds
 from queue_runtime._providers.sqs.polling import Poller
 from queue_runtime.errors import InvalidArgument, LockLost, MessageTooLarge, QueueError
 
@@ -60,7 +60,7 @@ class StateTransfer:
             self.url,
             limits.BATCH_ENTRIES,
             wait,
-            limits.transfer_lock_seconds(self.target.lock_duration),
+            transfer_lock_seconds(self.target.lock_duration),
         )
         if arrivals:
             commit = asyncio.create_task(self._commit_and_delete(arrivals))
