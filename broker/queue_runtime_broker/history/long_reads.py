@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from queue_runtime.errors import Throttled
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.quota import Quota
 
 AT_ONCE = 2
 """Each read may hold a second copy of a queue's state."""
@@ -20,19 +20,15 @@ _CACHE_SECONDS = 60
 class LongReads:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(AT_ONCE)
-        self._admitted = 0
+        self._admitted = Quota(AT_ONCE + MAX_WAITING, "too many reads of history are under way")
         self._cache: dict[Hashable, tuple[Any, asyncio.TimerHandle]] = {}
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
-        if self._admitted >= AT_ONCE + MAX_WAITING:
-            raise Throttled("too many reads of history are under way")
-        self._admitted += 1
-        try:
+        with self._admitted.lease() as take:
+            take(1)
             async with self._slots:
                 yield
-        finally:
-            self._admitted -= 1
 
     def put(self, key: Hashable, value: object) -> None:
         """Cache a value for the next page of a read, which recomputes it if it is gone."""

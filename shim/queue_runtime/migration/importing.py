@@ -55,10 +55,8 @@ async def import_queues(
     With `fresh` the messages count as newly sent: their time to live starts again, an earlier
     import does not make them repeats, and session state is overwritten.
     """
-    endpoint, limiter = (
-        await MigrationEndpoint.of(target),
-        tasks.RateLimiter(planning.checked_rate(rate)),
-    )
+    endpoint = await MigrationEndpoint.of(target)
+    limiter = tasks.RateLimiter(planning.checked_rate(rate))
     on_progress = on_progress or (lambda report: None)
     with _reading(file, endpoint, fresh) as reader:
         plans = await _plan(reader, endpoint, queues, planning.checked_age(max_message_age))

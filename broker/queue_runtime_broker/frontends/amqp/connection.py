@@ -50,7 +50,6 @@ class Connection:
         self.sessions: dict[int, Session] = {}
         self.link_count = 0
         self.unsettled_count = 0
-        self.output_bytes = 0
         self._container_id = container_id
         self._mechanisms = mechanisms
         self._on_output = on_output
@@ -85,7 +84,6 @@ class Connection:
     def take_output(self) -> bytes:
         output = b"".join(self._output)
         self._output.clear()
-        self.output_bytes = 0
         return output
 
     def reset_read_timeouts(self, now: float) -> None:
@@ -129,7 +127,6 @@ class Connection:
     def write(self, data: bytes) -> None:
         if not self.closed:
             self._output.append(data)
-            self.output_bytes += len(data)
             if len(self._output) == 1:
                 self._on_output()
 

@@ -1,7 +1,7 @@
 """AMQP values as the property values that every protocol can read, and back."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -10,9 +10,8 @@ from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.amqp import types as t
 from queue_runtime_broker.frontends.amqp.codec import encode
+from queue_runtime_broker.history.times import ms_of, time_of
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
 _SHARED = frozenset({str, int, float, bool, bytes, UUID, type(None)})
 
 
@@ -25,7 +24,7 @@ def neutral(value: Any) -> PropertyValue:
         return neutral(value.value)
     if isinstance(value, t.Timestamp):
         try:
-            return _EPOCH + value * _MILLISECOND
+            return time_of(value)
         except OverflowError:
             return int(value)
     if isinstance(value, t.Char) and (value < 0xD800 or 0xE000 <= value <= 0x10FFFF):
@@ -65,7 +64,7 @@ def joined_properties(properties: Properties, originals: Mapping[str, Any]) -> d
         if name in originals and _same(neutral(originals[name]), value):
             joined[name] = originals[name]
         elif isinstance(value, datetime):
-            joined[name] = t.Timestamp((value - _EPOCH) // _MILLISECOND)
+            joined[name] = t.Timestamp(ms_of(value))
         else:
             joined[name] = value
     return joined

@@ -1,5 +1,6 @@
 """Keys in a JSON file."""
 
+import codecs
 import os
 import stat
 import sys
@@ -15,7 +16,6 @@ from queue_runtime._support.paths import absolute_path
 from queue_runtime.errors import InvalidArgument, Unauthorized
 
 _MAX_FILE_BYTES = 64 * 1024
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class FileKeyProvider(KeyStore):
@@ -36,7 +36,7 @@ class FileKeyProvider(KeyStore):
                 raise InvalidArgument(f"{self.location} is over {_MAX_FILE_BYTES:,} bytes")
             # Blanks are JSON whitespace, so the one buffer can be parsed whole and then zeroed.
             buffer[size:] = b" " * (len(buffer) - size)
-            if buffer.startswith(_BYTE_ORDER_MARK):
+            if buffer.startswith(codecs.BOM_UTF8):
                 buffer[:3] = b"   "
             return self._decode(buffer)
         finally:

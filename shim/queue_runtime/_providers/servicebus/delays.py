@@ -63,9 +63,8 @@ class DelayedAbandons:
                 raise
         else:
             if delivery.copy is None:
-                await receiver.renew(
-                    [delivery]
-                )  # If the lock is lost, raise before sending a copy.
+                # If the lock is lost, raise before sending a copy.
+                await receiver.renew([delivery])
             if definition is None or not await self._replace(receiver, delivery, due, definition):
                 self._hold(receiver, delivery, due)
 
