@@ -28,10 +28,10 @@ KEYS = {
 _session = functools.cache(boto3.session.Session)
 
 
-def sqs_client(url, key=KEYS["admin"], region="us-east-1"):
+def sqs_client(url, key=KEYS["admin"], region="us-east-1", service="sqs"):
     """A client that does not retry, and leaves all checking to the server."""
     return _session().client(
-        "sqs",
+        service,
         endpoint_url=url,
         region_name=region,
         aws_access_key_id=key.name,

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from queue_runtime_broker.frontends.aws_plugin import PLUGIN as AWS
 from queue_runtime_broker.frontends.common.context import Plugin
 from queue_runtime_broker.frontends.console.plugin import PLUGIN as CONSOLE
 from queue_runtime_broker.frontends.native.plugin import PLUGIN as NATIVE
 from queue_runtime_broker.frontends.servicebus.plugin import PLUGIN as SERVICE_BUS
-from queue_runtime_broker.frontends.sqs.plugin import PLUGIN as SQS
 
 # Keep the console last: it claims every request that the others do not.
 PLUGINS: list[Plugin[Any]] = [
     NATIVE,
     SERVICE_BUS,
-    SQS,
+    AWS,
     CONSOLE,
 ]

@@ -94,9 +94,20 @@ def _header_timestamp(request: web.BaseRequest) -> str:
         return ""
 
 
-def check_claims(
-    claim: Signature, request: web.BaseRequest, service: str, now: float, skew: float
-) -> None:
+def service_of(request: web.BaseRequest) -> str:
+    """The service for which a request claims to be signed. It is empty if there is no claim."""
+    try:
+        return read(request).signer.service
+    except AwsError:
+        return ""
+
+
+def check_service(claim: Signature, service: str) -> None:
+    if claim.signer.service != service:
+        raise _mismatch(f"Credential should be scoped to correct service: '{service}'.")
+
+
+def check_claims(claim: Signature, request: web.BaseRequest, now: float, skew: float) -> None:
     """Check everything that does not need the body, which has not been read yet."""
     signed = claim.signer.header_names
     if "host" not in signed:
@@ -104,8 +115,6 @@ def check_claims(
     # Otherwise a captured request could be replayed as another action with the same input.
     if "X-Amz-Target" in request.headers and "x-amz-target" not in signed:
         raise _mismatch("'X-Amz-Target' must be a 'SignedHeader' in the AWS Authorization.")
-    if claim.signer.service != service:
-        raise _mismatch(f"Credential should be scoped to correct service: '{service}'.")
     signed_at = _seconds(claim.timestamp)
     if claim.signer.day != claim.timestamp[:8]:
         raise _mismatch("Date in Credential scope does not match the date of the request.")

@@ -11,7 +11,6 @@ from queue_runtime_broker.frontends.sqs import errors
 
 _LONGEST_URL = 2_048
 _ARN = re.compile(r"arn:[a-z-]+:sqs:[A-Za-z0-9_-]*:[0-9]*:([^:]+)")
-_PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
 
 
 def check_new(name: str, fifo: bool) -> None:
@@ -42,13 +41,6 @@ def in_url(url: str) -> str:
 @functools.lru_cache(maxsize=1_024)
 def _last_segment(url: str) -> str:
     return unquote(url.rstrip("/").rpartition("/")[2])
-
-
-def arn_prefix(region: str, account_id: str) -> str:
-    partition = next(
-        (name for start, name in _PARTITIONS.items() if region.startswith(start)), "aws"
-    )
-    return f"arn:{partition}:sqs:{region}:{account_id}:"
 
 
 def in_arn(arn: str) -> str | None:

@@ -11,19 +11,20 @@ from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect, has_suffix, sqs_name
 from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.frontends.aws import signature
-from queue_runtime_broker.frontends.aws.errors import AwsError, missing_parameter
+from queue_runtime_broker.frontends.aws.account import Account
+from queue_runtime_broker.frontends.aws.errors import missing_parameter
 from queue_runtime_broker.frontends.aws.ids import Ids
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.sqs import names
-from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
+from queue_runtime_broker.frontends.sqs.config import SqsSection
 
 
 @dataclass(slots=True)
 class Service:
     context: Context
     section: SqsSection
+    account: Account
     bytes: Quota
     """Counts requests in progress, and replies that clients have not yet read."""
     ids: Ids = field(default_factory=Ids)
@@ -96,16 +97,4 @@ class SqsRequest:
 
     @property
     def arn_prefix(self) -> str:
-        section = self.service.section
-        region = section.region or self._signed_region() or DEFAULT_REGION
-        return names.arn_prefix(region, section.account_id)
-
-    def _signed_region(self) -> str | None:
-        try:
-            return (
-                None
-                if self.http_request is None
-                else signature.read(self.http_request).signer.region
-            )
-        except AwsError:
-            return None
+        return self.service.account.arn_prefix("sqs", self.http_request)

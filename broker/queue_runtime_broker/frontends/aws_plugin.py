@@ -1,13 +1,22 @@
-"""How the SQS front end plugs into the server."""
+"""How the AWS front end plugs into the server. The `[sqs]` table configures all its services."""
 
 from queue_runtime_broker.frontends.common.context import Context, Endpoint, Frontend, Plugin
 from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
 
 
 def _create(context: Context, section: SqsSection) -> Frontend:
-    from queue_runtime_broker.frontends.sqs.frontend import SqsFrontend
+    from queue_runtime_broker.engine.quota import Quota
+    from queue_runtime_broker.frontends.aws.account import Account
+    from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
+    from queue_runtime_broker.frontends.sqs.api import SqsApi
+    from queue_runtime_broker.frontends.sqs.service import Service
+    from queue_runtime_broker.frontends.sts import StsApi
 
-    return SqsFrontend(context, section)
+    quota = Quota.for_setting("sqs.max_pending_bytes", section.max_pending_bytes)
+    account = Account(section.account_id, section.region, DEFAULT_REGION)
+    # SQS is first, because its older clients send other versions and may not sign.
+    apis = [SqsApi(Service(context, section, account, quota)), StsApi(account)]
+    return AwsFrontend(context, apis, quota, section.max_clock_skew)
 
 
 def _environment(endpoint: Endpoint, section: SqsSection) -> dict[str, str]:

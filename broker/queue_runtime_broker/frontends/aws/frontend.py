@@ -1,0 +1,183 @@
+"""From an HTTP request to an action and back: service, protocol, signature, dispatch and errors.
+
+Several services share the port, and two may have an action of the same name. So a JSON request is
+for the service that its target header names, and a Query request for the one that its `Version`
+names. Failing that, the signature's scope decides, and then the first service takes the request.
+"""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from queue_runtime._protocols.sqs.limits import MESSAGE_BYTES
+from queue_runtime.errors import MessageTooLarge, QueueError
+from queue_runtime_broker.engine.quota import SMALL_REPLY_BYTES, Quota
+from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, signature
+from queue_runtime_broker.frontends.aws.api import Action, Api
+from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
+from queue_runtime_broker.frontends.aws.ids import Ids
+from queue_runtime_broker.frontends.common.access import ANYONE, Key
+from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.common.http import read_body
+from queue_runtime_broker.frontends.common.long_text import write_reply
+
+logger = logging.getLogger("queue_runtime.broker")
+
+# Room for a full message in which JSON spends six bytes on every one, as Go's does on "<".
+MAX_REQUEST_BYTES = 6 * MESSAGE_BYTES + 256 * 1024
+_REQUEST_BYTES = 1024
+"""What each request counts against the byte quota, besides its body."""
+
+_Take = Callable[[int], None]
+"""Counts bytes against the quota until the request is answered, or raises `Throttled`."""
+
+_FORM = "application/x-www-form-urlencoded"
+_QUERY_PATH = re.compile(r"/|/([0-9]+|queue)/[^/]+/?")
+
+
+@dataclass(slots=True)
+class _Call:
+    """One request, and what is known of it so far."""
+
+    http: web.BaseRequest
+    id: str
+    api: Api
+    """A Query request's service is certain only once its body has been read."""
+    action: str = ""
+    claim: signature.Signature | None = None
+
+
+class AwsFrontend(Frontend):
+    def __init__(
+        self, context: Context, apis: Sequence[Api], quota: Quota, max_clock_skew: float
+    ) -> None:
+        self._context = context
+        self._apis = apis
+        self.bytes = quota
+        self._max_clock_skew = max_clock_skew
+        self._by_name = {api.name: api for api in apis}
+        self._by_version = {api.version: api for api in apis}
+        self._by_target = {api.json_names.target_prefix: api for api in apis if api.json_names}
+        self._request_ids = Ids()
+
+    async def start(self) -> None:
+        for api in self._apis:
+            await api.start()
+
+    async def drain(self) -> None:
+        self._context.engine.end_waits()
+
+    def claims(self, request: web.BaseRequest) -> bool:
+        if "X-Amz-Target" in request.headers:
+            return request.method == "POST"
+        if request.method not in ("GET", "POST"):
+            return False
+        if request.headers.get("Authorization", "").startswith("AWS4-"):
+            return True
+        is_query = "Action" in request.query or _has_form(request)
+        return is_query and _QUERY_PATH.fullmatch(request.rel_url.raw_path) is not None
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        call = _Call(request, self._request_ids.next(), self._apis[0])
+        target = request.headers.get("X-Amz-Target")
+        protocol = query_protocol if target is None else json_protocol
+        headers = {"Content-Type": protocol.CONTENT_TYPE, "x-amzn-RequestId": call.id}
+        try:
+            with self.bytes.lease() as take:
+                if target is None:
+                    pieces = await self._answer_query(call, take)
+                else:
+                    pieces = await self._answer_json(call, target, take)
+            return await self._reply(request, pieces, headers)
+        except AwsError as error:
+            failure = error
+        except QueueError as error:
+            failure = call.api.translated(error)
+        except ConnectionError:
+            raise
+        except Exception:
+            logger.exception("%s request %s failed", call.api.name.upper(), call.id)
+            failure = internal_failure()
+
+        if target is None:
+            body = query_protocol.encode_error(call.api.query_names, failure, call.id)
+        else:
+            names = call.api.json_names
+            body = json_protocol.encode_error(failure, names.error_namespace if names else "")
+            headers["x-amzn-query-error"] = f"{failure.code};{failure.fault}"
+        return web.Response(status=failure.status, body=body, headers=headers)
+
+    async def _reply(
+        self, request: web.BaseRequest, pieces: list[bytes], headers: dict[str, str]
+    ) -> web.StreamResponse:
+        if (size := sum(map(len, pieces))) <= SMALL_REPLY_BYTES:
+            return web.Response(body=b"".join(pieces), headers=headers)
+        # Until the client has read it, a reply counts against the server's memory.
+        with self.bytes.overdraft(size):
+            return await write_reply(request, pieces, headers)
+
+    async def _answer_json(self, call: _Call, target: str, take: _Take) -> list[bytes]:
+        prefix, dot, action = target.rpartition(".")
+        if api := self._by_target.get(prefix + dot):
+            call.api, call.action = api, action
+        else:
+            call.action = target
+        key, body = await self._authenticate(call, take)
+        shape, function = self._action(call)
+        params = json_protocol.decode(body, shape)
+        reply = await function(call.api.request(key, call.http, call.action), params)
+        return await json_protocol.encode(reply)
+
+    async def _answer_query(self, call: _Call, take: _Take) -> list[bytes]:
+        request = call.http
+        call.api = self._by_name.get(signature.service_of(request), call.api)
+        key, body = await self._authenticate(call, take)
+        posted = body.decode(errors="surrogateescape") if request.method == "POST" else ""
+        form = query_protocol.parse_form(request.rel_url.raw_query_string, posted)
+        call.api = self._by_version.get(form.get("Version", ""), call.api)
+        call.action = form.get("Action", "")
+        shape, function = self._action(call)
+        params = query_protocol.decode(call.api.query_names, form, shape)
+        reply = await function(call.api.request(key, request, call.action), params)
+        return await query_protocol.encode(call.api.query_names, call.action, reply, call.id)
+
+    def _action(self, call: _Call) -> Action:
+        if call.claim is not None:
+            signature.check_service(call.claim, call.api.name)
+        if action := call.api.actions.get(call.action):
+            return action
+        if not call.action:
+            raise AwsError("MissingAction", "The request must name an action.")
+        served = ", ".join(name.upper() for name in self._by_name)
+        raise AwsError(
+            "InvalidAction",
+            f"The action {echo(call.action)} is not valid for this endpoint. It serves {served}.",
+        )
+
+    async def _authenticate(self, call: _Call, take: _Take) -> tuple[Key, bytes]:
+        """Authenticate the request and read its body. An unknown key is refused first."""
+        key = ANYONE if self._context.access.open else self._claimed_key(call)
+        try:
+            take(_REQUEST_BYTES)
+            body = await read_body(call.http, MAX_REQUEST_BYTES, take)
+        except MessageTooLarge:
+            raise call.api.too_large(call.action, MAX_REQUEST_BYTES) from None
+        if call.claim is not None:
+            signature.verify(call.claim, call.http, body, key.secret)
+        return key, body
+
+    def _claimed_key(self, call: _Call) -> Key:
+        call.claim = signature.read(call.http)
+        signature.check_claims(call.claim, call.http, time.time(), self._max_clock_skew)
+        key = self._context.access.find(call.claim.signer.key_name)
+        if key is None:
+            raise signature.unknown_key()
+        return key
+
+
+def _has_form(request: web.BaseRequest) -> bool:
+    return request.method == "POST" and request.content_type == _FORM
