@@ -11,9 +11,12 @@ from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
 from queue_runtime_broker.cli.support import output
-from queue_runtime_broker.cli.support.progress import SECONDS_BETWEEN_LINES
+from queue_runtime_broker.cli.support.progress import SECONDS_BETWEEN_LINES, new_bars
+from queue_runtime_broker.history.times import precise
 
 if TYPE_CHECKING:
+    from rich.progress import TaskID
+
     from queue_runtime.migration import Finding, QueuePlan, QueueReport, Refusal
 
 SECONDS_BETWEEN_DRAINED_LINES = 5
@@ -164,7 +167,7 @@ class _ProgressReporter:
         if now - shown_at < (SECONDS_BETWEEN_DRAINED_LINES if done == done_then else 1):
             return
         self._drained_shown[name] = done, now
-        at = report.drained_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        at = precise(report.drained_at)
         self._display.say(f"{name}: the source is drained as of {at}; {report.moved:,} moved")
         if self._as_json:
             output.json_line({"event": "drained", "queue": name, "drained_at": report.drained_at})
@@ -193,20 +196,8 @@ class _Lines:
 
 class _Bars(contextlib.AbstractContextManager["_Bars"]):
     def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        self._progress = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._tasks: dict[str, progress.TaskID] = {}
+        self._progress = new_bars()
+        self._tasks: dict[str, TaskID] = {}
         self._progress.start()
 
     def __exit__(self, *_: object) -> None:

@@ -4,8 +4,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from queue_runtime_broker.cli.support import output
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 SECONDS_BETWEEN_LINES = 2
 
@@ -16,21 +20,26 @@ def progress(verb: str, total: int | None) -> Iterator[Callable[[int], None]]:
     if not sys.stderr.isatty():
         yield _Lines(verb, total).advance
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+    with new_bars() as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda count: bar.advance(task, count)
 
-    with Progress(
-        verb,
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
+
+def new_bars() -> "Progress":
+    """Progress bars on standard error, each labelled with its task's description."""
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(verb, total=total)
-        yield lambda count: bar.advance(task, count)
+    )
 
 
 class _Lines:
