@@ -13,6 +13,7 @@ from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.times import time_of
+from queue_runtime_broker.history.transactions import describe_transactions
 from queue_runtime_broker.store.protocol import LogRow
 
 _TYPES: dict[type[ev.Event], str] = {
@@ -37,17 +38,23 @@ _TYPES: dict[type[ev.Event], str] = {
     ev.SessionClosed: "session_closed",
     ev.SessionExpired: "session_expired",
     ev.SessionStateSet: "session_state_set",
+    ev.TransactionCommitted: "transaction",
 }
 FINAL_TYPES = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "moved"])
 """The event types after which a message is no longer in its queue."""
 
-_IDS_AT_ONCE = 1_000
-
 
 def history_events(
-    row: LogRow, skew: int, sequences: Container[int] | None = None, session: str | None = None
+    row: LogRow,
+    skew: int,
+    sequences: Container[int] | None = None,
+    session: str | None = None,
+    queue: str = "",
 ) -> Iterator[HistoryEvent]:
-    """The row's events. With `sequences`, only those about these messages or about `session`."""
+    """The row's events. With `sequences`, only those about these messages or about `session`.
+
+    `queue` is the row's own, since a transaction may name the same session in another queue.
+    """
     everything = sequences is None
     events = events_of(row)
     for event, following in zip(events, [*events[1:], None], strict=True):
@@ -56,6 +63,15 @@ def history_events(
                 in_session = session is not None and message.session == session
                 if sequences is None or in_session or sequence in sequences:
                     yield _sent_event(row, skew, event, sequence, message)
+        elif isinstance(event, ev.TransactionCommitted):
+            # It is shown once, however many messages it has, because it lists them itself.
+            own = [n for n in event.sequences if sequences is None or n in sequences]
+            in_session = session is not None and any(
+                (part.queue, part.session) == (queue, session) for part in event.parts
+            )
+            if everything or own or in_session:
+                only = own[0] if len(set(own)) == 1 else None
+                yield _history_event(row, skew, event, sequence_number=only)
         elif isinstance(event, ev.MessageEvent):
             # A dead letter's reason is stored as an amendment, which is not shown separately.
             if not (isinstance(event, ev.Amended) and _has_stored_reason(following)):
@@ -105,6 +121,8 @@ def _history_event(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> H
         result.details["ttl"] = event.ttl / 1000
     elif isinstance(event, ev.SessionStateSet):
         result.details["size"] = event.size if event.number else None
+    elif isinstance(event, ev.TransactionCommitted):
+        result.details = {"id": event.id, "parts": event.parts}
     elif isinstance(event, ev.Configured):
         result.details = asdict(event.settings.definition("queue"))
         del result.details["name"]
@@ -151,13 +169,14 @@ class DeliveryCounter:
 
 
 async def add_message_ids(log: QueueLog, events: list[HistoryEvent]) -> None:
-    """Fill in message ids, which are stored with the bodies and not in the log."""
-    numbers = sorted({event.sequence_number for event in events if event.sequence_number})
-    ids: dict[int | None, str] = {}
-    for start in range(0, len(numbers), _IDS_AT_ONCE):
-        labels = await log.store.read_labels(log.stream, numbers[start : start + _IDS_AT_ONCE])
-        ids.update((label.number, label.message_id) for label in labels)
+    """Fill in message ids, which are stored with the bodies and not in the log.
+
+    This also hides the parts of transactions that the reader may not see, so every page needs it.
+    """
+    await describe_transactions(log, events)
+    numbers = {event.sequence_number for event in events if event.sequence_number}
+    ids = await log.message_ids(log.stream, numbers)
     for event in events:
-        event.message_id = ids.get(event.sequence_number)
+        event.message_id = ids.get(event.sequence_number or 0)
         if event.details.get("description", "") is None:
             del event.details["description"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -18,6 +18,10 @@ from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo, Store
 _READ_BYTES = 256 * 1024
 _SLICE_SECONDS = 0.001
 _LAST_TIME = 2**63 - 1
+_IDS_AT_ONCE = 1_000
+
+Covers = Callable[[str], bool]
+"""Whether the reader may know of the queue with this name."""
 
 
 class Pacer:
@@ -48,9 +52,11 @@ class QueueLog:
     now: int
     skew: int
     """Log time minus wall-clock time, in milliseconds. The times above are in log time."""
+    engine: Engine
+    covers: Covers
 
     @classmethod
-    async def of(cls, engine: Engine, name: str) -> "QueueLog":
+    async def of(cls, engine: Engine, name: str, covers: Covers = lambda _: False) -> "QueueLog":
         queue = await engine.directory.find(name, Dialect.NATIVE)
         if queue is None:
             raise no_such_queue(name)
@@ -71,7 +77,17 @@ class QueueLog:
         head = (await store.heads([stream]))[stream].position
         clock = engine.log_clock
         await clock.refresh()
-        return cls(store, queue, base, head, earliest, clock.now(stream), clock.skew(stream))
+        return cls(
+            store,
+            queue,
+            base,
+            head,
+            earliest,
+            clock.now(stream),
+            clock.skew(stream),
+            engine,
+            covers,
+        )
 
     def ms_of(self, time: datetime) -> int:
         return ms_of(time) + self.skew
@@ -82,6 +98,15 @@ class QueueLog:
     @property
     def stream(self) -> int:
         return self.queue.stream
+
+    async def message_ids(self, stream: int, sequences: Collection[int]) -> dict[int, str]:
+        """The ids that are still kept of these messages, in this queue's stream or another."""
+        numbers = sorted(sequences)
+        ids: dict[int, str] = {}
+        for start in range(0, len(numbers), _IDS_AT_ONCE):
+            labels = await self.store.read_labels(stream, numbers[start : start + _IDS_AT_ONCE])
+            ids.update((label.number, label.message_id) for label in labels)
+        return ids
 
     def too_early(self) -> InvalidArgument:
         return InvalidArgument(

@@ -4,7 +4,7 @@ from queue_runtime._model.history import HistoryEvent, HistoryPage, HistoryQuery
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.history.events import add_message_ids, history_events, pruned_event
-from queue_runtime_broker.history.log_reader import QueueLog
+from queue_runtime_broker.history.log_reader import Covers, QueueLog
 from queue_runtime_broker.history.long_reads import long_reads_of
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
 from queue_runtime_broker.history.sessions import session_page
@@ -13,8 +13,10 @@ PAGE_EVENTS = 1_000
 """A page ends with the log row that brings it to this many events."""
 
 
-async def read_history(engine: Engine, queue: str, query: HistoryQuery) -> HistoryPage:
-    log = await QueueLog.of(engine, queue)
+async def read_history(
+    engine: Engine, queue: str, query: HistoryQuery, covers: Covers = lambda _: False
+) -> HistoryPage:
+    log = await QueueLog.of(engine, queue, covers)
     if query.cursor is None:
         after = await log.position_before(query.since)
     else:

@@ -24,7 +24,8 @@ _MAX_SETTLED = 10_000
 class _SessionFilter:
     """Picks out a session's events by tracking which sequence numbers belong to the session."""
 
-    def __init__(self, session_id: str, members: set[int]) -> None:
+    def __init__(self, queue: str, session_id: str, members: set[int]) -> None:
+        self._queue = queue
         self._session_id = session_id
         self._encoded_id = msgspec.json.encode(session_id)
         self._members = members
@@ -39,7 +40,7 @@ class _SessionFilter:
         if not (self._members or self._encoded_id in row.events or b'"suppressed"' in row.events):
             return []
         events = []
-        for event in history_events(row, skew, self, self._session_id):
+        for event in history_events(row, skew, self, self._session_id, self._queue):
             event.session_id = self._session_id
             self._deliveries.count(event)
             events.append(event)
@@ -84,7 +85,7 @@ async def _filter_at(log: QueueLog, session_id: str, position: int) -> _SessionF
         if digest in record and (entry := Entry(*ENTRY.unpack(record))).session == digest:
             members.add(entry.sequence)
         await pacer.throttle()
-    session_filter = _SessionFilter(session_id, members)
+    session_filter = _SessionFilter(log.queue.name, session_id, members)
     async for row in log.rows(replica.head.position, position):
         session_filter.read(row, log.skew)
     return session_filter

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from queue_runtime_broker.frontends.native import history_routes  # noqa: F401 (adds its routes)
+from queue_runtime_broker.frontends.native import history_routes, transaction_routes  # noqa: F401 (they add their routes)
 from queue_runtime_broker.frontends.native.responses import Problem
 from queue_runtime_broker.frontends.native.routes import VERSION
 from queue_runtime_broker.frontends.native.routing import ROUTES, Route
@@ -45,7 +45,7 @@ def document() -> Schema:
         paths.setdefault(route.path, {})[route.method.lower()] = {
             "operationId": route.name,
             "summary": route.summary,
-            "description": f"Needs the {route.right} right." if route.right else "Any key will do.",
+            "description": _rights(route),
             **_request(route, reference[route.arguments], schemas[route.arguments.__name__]),
             "responses": _responses(reference.get(route.result), reference[Problem]),
         }
@@ -59,6 +59,12 @@ def document() -> Schema:
         },
         "security": [{"accessKey": []}, {}],
     }
+
+
+def _rights(route: Route) -> str:
+    if route.run is transaction_routes.transact:
+        return "Needs the send right where it sends or cancels, and listen for its other steps."
+    return f"Needs the {route.right} right." if route.right else "Any key will do."
 
 
 def _request(route: Route, reference: Schema, arguments: Schema) -> Schema:

@@ -12,7 +12,6 @@ import msgspec
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, SendResult
-from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.native import shapes
 from queue_runtime_broker.frontends.native.authorized_broker import RIGHTS
@@ -78,22 +77,11 @@ async def send(call: HttpCall, fields: shapes.MessageFields) -> SendResult:
 @route("POST", f"{QUEUE_PATH}/send-batch", "send", takes_bodies=True, idempotency_key=True)
 async def send_batch(call: HttpCall, batch: shapes.SendBatch) -> shapes.SendResults:
     """Send all of the messages, or none."""
-    messages = []
-    for index, given in enumerate(batch.messages):
-        try:
-            messages.append(given.message())
-        except InvalidArgument as error:
-            raise InvalidArgument(f"messages[{index}]: {error}") from None
-    return shapes.SendResults(await _send(call, messages))
+    return shapes.SendResults(await _send(call, batch.checked_messages()))
 
 
 async def _send(call: HttpCall, messages: list[Message]) -> list[SendResult]:
-    request = call.request()
-    if request is not None:
-        # A repeat has to report the ids that the first attempt stored.
-        for index, message in enumerate(messages):
-            message.message_id = message.message_id or f"{request.slot[:28]}{index:04x}"
-    return await call.broker.send(call.queue, messages, request)
+    return await call.broker.send(call.queue, messages, call.request_to_send(messages))
 
 
 @route("POST", f"{QUEUE_PATH}/receive", idempotency_key=True)

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 from aiohttp import web
 
 from queue_runtime._model.arguments import Request
+from queue_runtime._model.messages import Message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime_broker.frontends.common import documents
@@ -45,6 +46,13 @@ class HttpCall:
         digest = hashlib.sha256(f"{key}\n{self.http.raw_path}\n".encode(errors="backslashreplace"))
         digest.update(self.body)
         return Request(digest.hexdigest()[:32], 0)
+
+    def request_to_send(self, messages: list[Message]) -> Request | None:
+        """Also derives missing ids from it, since a repeat must report the ids first stored."""
+        if (request := self.request()) is not None:
+            for index, message in enumerate(messages):
+                message.message_id = message.message_id or f"{request.slot[:28]}{index:04x}"
+        return request
 
 
 Run = TypeVar("Run", bound=Callable[[HttpCall, Any], Awaitable[Any]])

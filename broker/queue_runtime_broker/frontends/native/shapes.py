@@ -70,6 +70,15 @@ class NewMessage(MessageFields):
 class SendBatch(Arguments):
     messages: list[NewMessage]
 
+    def checked_messages(self) -> list[Message]:
+        messages = []
+        for index, given in enumerate(self.messages):
+            try:
+                messages.append(given.message())
+            except InvalidArgument as error:
+                raise InvalidArgument(f"messages[{index}]: {error}") from None
+        return messages
+
 
 class Side(Arguments):
     dead_letters: bool = False

@@ -36,6 +36,9 @@ async def read_request(
 ) -> bytes:
     if not route.takes_bodies:
         return await read_body(request, MAX_ARGUMENT_BYTES, take)
+    if not queue:
+        # A transaction names its queues in its body, so only the largest limit is known so far.
+        return await read_body(request, MAX_BODY_BYTES, take)
     size = declared_size(request)
     if size is not None and not _SMALL_BYTES < size <= MAX_BODY_BYTES:
         return await read_body(request, MAX_BODY_BYTES, take)

@@ -66,7 +66,7 @@ async def message(request: PageRequest) -> web.Response:
     if message_id is None:
         raise MessageNotFound(f"message {sequence} is not in the queue or its kept history")
     delivery, content = await _find_message(request, sequence)
-    log = await QueueLog.of(request.engine, request.queue.name)
+    log = await QueueLog.of(request.engine, request.queue.name, request.signed_in_key.covers)
     history = await message_page(log, [sequence], log.base)
     events, half = history.events, _TIMELINE_EVENTS // 2
     skipped = max(0, len(events) - _TIMELINE_EVENTS)

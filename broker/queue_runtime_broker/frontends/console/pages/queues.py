@@ -64,7 +64,7 @@ async def overview(request: PageRequest) -> web.Response:
 async def queue(request: PageRequest) -> web.Response:
     events = None
     if request.may("listen"):
-        log = await QueueLog.of(request.engine, request.queue.name)
+        log = await QueueLog.of(request.engine, request.queue.name, request.signed_in_key.covers)
         events = await latest_events(log, _RECENT_EVENTS)
     return request.render(
         "queue", charts=charts.charts_of(list(request.track.samples)), events=events
