@@ -108,3 +108,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }} has new dead letters"
+
+      # It fires before an encrypted message goes stale, at the default max_message_age of 300.
+      - alert: QueueOutboxBehind
+        expr: max by (job, queue) (queue_runtime_queue_outbox_oldest_age_seconds{state="waiting"}) > 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A message for {{ $labels.queue }} has been in the outbox for {{ $value | humanizeDuration }}"
+
+      - alert: QueueOutboxRefused
+        expr: max by (job, queue) (queue_runtime_queue_outbox_messages{state="refused"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.queue }} has refused {{ $value }} committed messages from the outbox"

@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does `__init__.py` when it is imported.
 
 from . import migration as migration
+from . import outbox as outbox
 from . import strategies as strategies
 from . import sync as sync
 from . import telemetry as telemetry
@@ -39,6 +40,7 @@ from ._model.history import ReplayStep as ReplayStep
 from ._model.messages import Message as Message
 from ._model.messages import ReceivedMessage as ReceivedMessage
 from ._model.messages import SendResult as SendResult
+from ._model.outbox_health import OutboxHealth as OutboxHealth
 from ._model.resilience import CircuitBreaker as CircuitBreaker
 from ._model.resilience import CircuitState as CircuitState
 from ._model.resilience import RetryPolicy as RetryPolicy

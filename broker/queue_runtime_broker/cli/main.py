@@ -22,6 +22,7 @@ from queue_runtime_broker.cli.commands import (
     history,
     keys,
     migration,
+    outbox,
     peek,
     prune,
     queues,
@@ -81,6 +82,7 @@ app.command("capabilities")(capabilities.capabilities)
 app.command("verify")(database.verify)
 app.add_typer(queues.app, name="queue")
 app.add_typer(dead_letters.app, name="dlq")
+app.add_typer(outbox.app, name="outbox")
 database.app.command("prune")(prune.prune)
 app.add_typer(database.app, name="db")
 app.add_typer(keys.app, name="keys")

@@ -89,12 +89,12 @@ async def open_client(
     from queue_runtime.telemetry import prometheus
 
     prometheus.register()
-    connection = Connection(resolve(url, clock=clock, **options), _crypto_config(crypto))
+    connection = Connection(resolve(url, clock=clock, **options), crypto_config(crypto))
     await connection.provider()
     return Client(connection)
 
 
-def _crypto_config(given: object) -> CryptoConfig | None:
+def crypto_config(given: object) -> CryptoConfig | None:
     if given is False:
         return None
     if given is None and not any(

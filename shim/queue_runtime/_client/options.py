@@ -116,7 +116,7 @@ def resolve(
         url=url,
         deadline=operation_timeout if scheme in _DATABASE_SCHEMES and "timeout" in found else None,
         scheme=scheme,
-        prefix=_prefix(found.get("prefix", "")),
+        prefix=checked_prefix(found.get("prefix", "")),
         state=found.get("state") or None,
         retry=_retry(retry, found),
         circuit_breaker=_breaker(circuit_breaker, found),
@@ -186,7 +186,7 @@ def _timeout(name: str, value: object) -> float:
     return validation.seconds(name, value, validation.MILLISECOND, MAX_WAIT_SECONDS)
 
 
-def _prefix(prefix: object) -> str:
+def checked_prefix(prefix: object) -> str:
     if not isinstance(prefix, str):
         raise InvalidArgument(f"prefix must be a string, not {type(prefix).__name__}")
     try:

@@ -11,6 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.telemetry import prometheus
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.engine.persistence.disk import Disk
@@ -72,6 +73,20 @@ def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Met
             if (value := read(summary)) is not None:
                 family.add_metric([name], value)
         yield family
+
+
+def of_outbox(queues: Iterable[str], outbox: Iterable[OutboxHealth]) -> Iterator[Metric]:
+    """A queue with no rows reports zeros. A deleted queue is reported while it has rows."""
+    stem, labels = f"{_QUEUE}outbox_", ["queue", "state"]
+    messages = GaugeMetricFamily(f"{stem}messages", "Messages in the outbox.", labels=labels)
+    ages = GaugeMetricFamily(f"{stem}oldest_age_seconds", "Of the oldest one.", labels=labels)
+    empty = {name: OutboxHealth(name, 0, None, 0, None) for name in queues}
+    for name, each in (empty | {each.queue: each for each in outbox}).items():
+        messages.add_metric([name, "waiting"], each.waiting)
+        messages.add_metric([name, "refused"], each.refused)
+        ages.add_metric([name, "waiting"], each.oldest_waiting_age or 0)
+        ages.add_metric([name, "refused"], each.oldest_refused_age or 0)
+    yield from (messages, ages)
 
 
 def of_traffic(traffic: Traffic, is_visible: Callable[[str], bool]) -> Iterator[Metric]:

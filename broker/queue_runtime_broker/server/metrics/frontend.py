@@ -48,6 +48,9 @@ class MetricsFrontend(Frontend):
             *families.of_server(self._connections(), counts.database_is_up),
             *families.of_disk(self._context.engine.disk),
             *families.of_queues(visible, self._context.engine.now()),
+            *families.of_outbox(
+                visible, [each for each in counts.outbox if key.covers(each.queue)]
+            ),
             *families.of_traffic(self._traffic, key.covers),
         ]
         text = await asyncio.to_thread(families.as_text, found)

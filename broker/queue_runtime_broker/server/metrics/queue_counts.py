@@ -4,9 +4,11 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.commands import Describe, Summary
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
+from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.store.protocol import Head
 
 _WAIT_SECONDS = 5
@@ -22,6 +24,7 @@ class QueueCounts:
         self.database_is_up = False
         self.queues: dict[str, Summary | None] = {}
         """None for a queue that failed, or has yet to be read."""
+        self.outbox: list[OutboxHealth] = []
         self._engine = engine
         self._heads: dict[int, Head | None] = {}
         self._counting: asyncio.Task[None] | None = None
@@ -44,6 +47,7 @@ class QueueCounts:
         try:
             queues = await self._engine.list_queues()
             heads = await self._engine.store.heads([queue.stream for queue in queues])
+            self.outbox = await outbox_health(self._engine.store)
         except QueueError as error:
             _log.warning("Cannot count the queues for /metrics: %s", error)
             return
