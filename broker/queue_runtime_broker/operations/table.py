@@ -32,6 +32,7 @@ from queue_runtime._model.history import (
     ReplayStep,
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.steps import Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
 from queue_runtime._providers.protocol import Provider
@@ -42,6 +43,7 @@ from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
+from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import replay_step
@@ -326,6 +328,10 @@ class BrokerOperations(Provider):
     async def clock_warning(self) -> str:
         await self.engine.log_clock.refresh()
         return self.engine.log_clock.warning() or ""
+
+    @entry(None)
+    async def outbox_health(self) -> list[OutboxHealth]:
+        return await outbox_health(self.engine.store)
 
     @entry(None)
     async def check_room(self) -> None:

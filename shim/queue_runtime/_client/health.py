@@ -5,11 +5,12 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from queue_runtime._client.connection import Connection
 from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.resilience import CircuitState
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import ConnectionFailed, QueueError, Unauthorized
@@ -45,6 +46,7 @@ class Health:
     that the broker's disk is full.
     `crypto_error` says why messages cannot be sealed or verified now.
     `clock_warning` describes a step of the broker's clock in the last day. It is not a fault.
+    `outbox` has the queues with messages in the outbox. Like dead letters, they are not a fault.
     """
 
     healthy: bool
@@ -56,11 +58,13 @@ class Health:
     resources: Resources
     crypto_error: str | None = None
     clock_warning: str | None = None
+    outbox: list[OutboxHealth] = field(default_factory=list)
 
 
 async def check(connection: Connection, names: Sequence[str] | None) -> Health:
     latency = failure = clock_warning = None
     queues: list[QueueHealth] = []
+    outbox: list[OutboxHealth] = []
     try:
         # The check bypasses retries and the breaker, so that it reports the present state at once.
         provider = (await connection.unencrypted()).inner
@@ -69,6 +73,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
         latency = time.monotonic() - started
         async with asyncio.timeout(connection.options.provider.operation_timeout):
             clock_warning = await provider.clock_warning() or None
+            outbox = await _outbox(provider, connection.prefix, names)
         if names is None:
             names = await _queue_names(provider, connection.prefix)
         semaphore = asyncio.Semaphore(_CHECKS_AT_ONCE)
@@ -93,6 +98,7 @@ async def check(connection: Connection, names: Sequence[str] | None) -> Health:
         resources=_resources(connection),
         crypto_error=crypto_error,
         clock_warning=clock_warning,
+        outbox=outbox,
     )
 
 
@@ -102,6 +108,17 @@ async def _crypto_error(connection: Connection) -> str | None:
     except QueueError as error:
         return _describe(error)
     return None
+
+
+async def _outbox(
+    provider: Provider, prefix: str, names: Sequence[str] | None
+) -> list[OutboxHealth]:
+    ours = [
+        replace(each, queue=each.queue.removeprefix(prefix))
+        for each in await provider.outbox_health()
+        if each.queue.startswith(prefix)
+    ]
+    return [each for each in ours if names is None or each.queue in names]
 
 
 async def _queue_names(provider: Provider, prefix: str) -> list[str]:

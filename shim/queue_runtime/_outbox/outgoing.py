@@ -13,7 +13,6 @@ from queue_runtime._client.connect import crypto_config
 from queue_runtime._client.options import checked_prefix, resolve
 from queue_runtime._model.clock import SystemClock
 from queue_runtime._model.definitions import checked_queue_name
-from queue_runtime._model.limits import MAX_PROPERTIES
 from queue_runtime._model.messages import Message, new_message_id
 from queue_runtime._support.environment import PREFIX, own_variables
 from queue_runtime._support.postgres import schemas
@@ -43,7 +42,9 @@ class Outgoing:
         self.message = _own_copy(message)
         self.message_id = self.message.message_id = self.message.message_id or new_message_id()
         if tracing_is_on():
-            _add_trace_context(self.message)
+            from queue_runtime.telemetry.tracing import add_current_context
+
+            add_current_context([self.message])
 
     async def encrypt(self) -> None:
         if self.crypto is not None:
@@ -88,15 +89,6 @@ def _own_copy(message: object) -> Message:
     if isinstance(message, str | bytes | bytearray | memoryview):
         return Message(message)
     raise InvalidArgument(f"a message is a Message, str or bytes, not {type(message).__name__}")
-
-
-def _add_trace_context(message: Message) -> None:
-    from queue_runtime.telemetry.tracing import current_context_fields
-
-    carrier = current_context_fields()
-    has_room = len(message.properties) + len(carrier) <= MAX_PROPERTIES
-    if has_room and "traceparent" not in message.properties:
-        message.properties |= carrier
 
 
 def _encryptor(config: CryptoConfig) -> Encryptor:

@@ -27,6 +27,7 @@ from queue_runtime._model.history import (
     ReplayStep,
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.steps import Step
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
@@ -232,6 +233,11 @@ class Provider:
     @operation(41)
     async def check_room(self) -> None:
         """Raise if the provider's disk is too full to take messages."""
+
+    @operation(45)
+    async def outbox_health(self) -> list[OutboxHealth]:
+        """The queues that have messages in the outbox."""
+        return []
 
     @operation(42)
     async def clock_warning(self) -> str:

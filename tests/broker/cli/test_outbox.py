@@ -4,7 +4,10 @@ from contextlib import closing
 import pytest
 
 import queue_runtime as qr
+from queue_runtime_broker.frontends.common.access import Key, Right
+from tests.broker.server.test_metrics import scrape
 from tests.support.cli import qrt
+from tests.support.server import ServerThread
 
 
 @pytest.fixture
@@ -49,3 +52,19 @@ def test_one_refused_message_is_deleted_and_the_other_retried(url):
         client.create_queue(qr.QueueDefinition("deleted"))
         assert qrt("outbox", "retry", "--all", "--json", "--url", url).json == [{"retried": 1}]
         assert [m.text for m in client.queue("deleted").receive(9, wait=60)] == ["second"]
+
+
+def test_health_and_metrics_count_the_queues_that_a_key_covers(url):
+    wide = Key("wide", "w" * 32, frozenset(Right))
+    narrow = Key("narrow", "n" * 32, frozenset(Right), ("full",))
+    with ServerThread(database=url, keys=[wide, narrow]) as server:
+        (all_of_it,) = qrt("health", "--json", "--url", server.url_for(wide)).json
+        printed = qrt("health", "--url", server.url_for(narrow)).text
+        seen, narrowly = scrape(server, wide), scrape(server, narrow)
+    assert counts(all_of_it["outbox"]) == [("deleted", 0, 2), ("full", 1, 0)]
+    assert "OLDEST WAITING" in printed
+    assert "deleted" not in printed
+    assert seen["queue_outbox_messages", "deleted", "refused"] == 2
+    assert seen["queue_outbox_messages", "gone", "waiting"] == 0
+    assert narrowly["queue_outbox_oldest_age_seconds", "full", "waiting"] > 0
+    assert not [labels for labels in narrowly if "deleted" in labels]

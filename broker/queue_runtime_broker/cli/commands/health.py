@@ -9,6 +9,7 @@ import typer
 
 from queue_runtime.errors import QueueError
 from queue_runtime_broker import quantities
+from queue_runtime_broker.cli.commands.outbox import print_counts
 from queue_runtime_broker.cli.support import options, output
 from queue_runtime_broker.cli.support.connection import with_client
 
@@ -66,3 +67,6 @@ def _print(report: Health) -> None:
                 for q in report.queues
             ),
         )
+    if report.outbox:
+        output.line()
+        print_counts(report.outbox)

@@ -8,6 +8,7 @@ from queue_runtime._model.arguments import Request, SessionLock, Source
 from queue_runtime._model.definitions import QueueDefinition, checked_queue_name
 from queue_runtime._model.history import ReplayQuery, ReplayStep
 from queue_runtime._model.messages import ReceivedMessage, SendResult
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.operation import Arguments
 from queue_runtime_broker.core.commands import Describe
@@ -65,6 +66,9 @@ class AuthorizedBroker(BrokerOperations):
             sends = isinstance(step, SendStep | CancelStep)
             self.require(Right.SEND if sends else Right.LISTEN, step.queue)
         return await super().transact(steps, request)
+
+    async def outbox_health(self) -> list[OutboxHealth]:
+        return [each for each in await super().outbox_health() if self._key.covers(each.queue)]
 
     async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
         self.require(Right.SEND, query.to or queue)

@@ -11,6 +11,7 @@ from queue_runtime._model.arguments import Action, Request, SessionLock, Settlem
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.forwarding import ForwardingProvider
 from queue_runtime._providers.protocol import Provider, ProviderOptions
@@ -63,6 +64,12 @@ class RemoteProvider(ForwardingProvider):
             return await super().clock_warning()
         except Unsupported:  # An earlier server has no such operation.
             return ""
+
+    async def outbox_health(self) -> list[OutboxHealth]:
+        try:
+            return await super().outbox_health()
+        except Unsupported:  # An earlier server has no such operation.
+            return []
 
     async def check_room(self) -> None:
         with contextlib.suppress(Unsupported):  # An earlier server has no such operation.

@@ -1,0 +1,94 @@
+"""This release beside a running server of the first one, and then the upgrade to level 2."""
+
+import io
+import os
+import subprocess
+import tarfile
+
+import pytest
+import sqlalchemy
+
+import queue_runtime as qr
+from tests.support.cli import qrt
+from tests.support.documents import ROOT
+from tests.support.server import ServerProcess
+from tests.support.services import missing
+
+RELEASE = "32732ef"
+PACKAGES = ("shim", "broker", "migrations")
+
+
+@pytest.fixture(scope="module")
+def released_path(tmp_path_factory):
+    """A PYTHONPATH on which the release's packages come before this checkout's."""
+    archive = subprocess.run(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        missing(f"the commit {RELEASE} in git's history (`git fetch --unshallow` gets it)")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return os.pathsep.join(str(folder / package) for package in PACKAGES)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/queues.db"
+    return request.getfixturevalue("postgres_url")
+
+
+def take(queue):
+    messages = queue.receive(9, wait=60)
+    queue.complete_batch(messages)
+    return [message.text for message in messages]
+
+
+def fill(client):
+    client.create_queue(qr.QueueDefinition("jobs", duplicate_window=600))
+    client.create_queue(qr.QueueDefinition("orders", sessions=True))
+    jobs = client.queue("jobs")
+    jobs.send_batch(["dead", qr.Message("old", message_id="once")])
+    jobs.dead_letter(jobs.receive()[0], "Bad")
+    client.queue("orders").send(qr.Message("kept", session_id="s"))
+    with client.queue("orders").accept_session("s") as session:
+        session.set_state(b"old state")
+
+
+def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp_path):
+    application = sqlalchemy.create_engine(
+        url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sqlalchemy.NullPool
+    )
+    with (
+        ServerProcess(tmp_path, database=url, env={"PYTHONPATH": released_path}) as server,
+        qr.sync.connect(server.url, retry=False) as old,
+        qr.sync.connect(url) as new,
+    ):
+        fill(old)
+        assert old.health().healthy
+
+        # Each release reads what the other writes.
+        assert new.queue("jobs").send(qr.Message("again", message_id="once")).duplicate
+        assert take(new.queue("jobs")) == ["old"]
+        assert new.queue("jobs").dead_letters.redrive() == 1
+        assert take(old.queue("jobs")) == ["dead"]
+        new.create_queue(qr.QueueDefinition("mail", ttl=3600))
+        new.queue("mail").send("new")
+        assert old.list_queues() == new.list_queues()
+        assert take(old.queue("mail")) == ["new"]
+        with application.connect() as connection:
+            versions = connection.exec_driver_sql("SELECT * FROM qrt_version, qrt_format").all()
+            assert versions == [("0001", 1)]
+            with pytest.raises(qr.Unsupported, match="qrt db upgrade"):
+                qr.outbox.send(connection, "jobs", "too early")
+
+        upgraded = qrt("db", "upgrade", "--json", "--url", url).json
+        assert upgraded == [{"before": "0001", "after": "0002"}]
+        with pytest.raises(qr.StorageError, match="upgrade queue-runtime"):
+            old.queue("jobs").send("from a node that was left behind")
+        with application.begin() as connection:
+            qr.outbox.send(connection, "jobs", "through the outbox")
+        assert take(new.queue("jobs")) == ["through the outbox"]
+        with new.queue("orders").accept_session("s") as session:
+            assert session.get_state() == b"old state"
+            assert [message.text for message in session.receive()] == ["kept"]
+    assert "Checked 3 queues: no faults" in qrt("verify", "--url", url).text
