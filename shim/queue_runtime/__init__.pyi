@@ -14,6 +14,7 @@ from ._client.queue import Queue as Queue
 from ._client.receivers import DeadLetters as DeadLetters
 from ._client.receivers import Receiver as Receiver
 from ._client.receivers import Session as Session
+from ._client.transaction import Transaction as Transaction
 from ._crypto.cipher import CryptoProvider as CryptoProvider
 from ._crypto.config import CryptoConfig as CryptoConfig
 from ._crypto.config import PlaintextPolicy as PlaintextPolicy

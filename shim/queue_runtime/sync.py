@@ -49,7 +49,7 @@ def _blocking(
     def call(self: _Facade[Any], /, *arguments: P.args, **keywords: P.kwargs) -> T:
         given: Any = map(_consumed, arguments)
         named: Any = {name: _consumed(value) for name, value in keywords.items()}
-        return loop_thread.wait_for(method(self._async, *given, **named))
+        return self._wait_for(method(self._async, *given, **named))
 
     functools.update_wrapper(call, method)
     return call
@@ -84,6 +84,10 @@ class _Facade(Generic[Async]):
     def __repr__(self) -> str:
         return f"<sync {repr(self._async)[1:]}"
 
+    def _wait_for(self: _Facade[Any], call: Coroutine[Any, Any, T]) -> T:
+        # A plain handler's `context.client` belongs to its worker's loop, which may be any.
+        return loop_thread.wait_for(call, self._async._connection.loop)
+
 
 class Receiver(_Facade[Async]):
     receive = _blocking(receivers.Receiver.receive)
@@ -115,7 +119,7 @@ class Session(Receiver[receivers.Session]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        loop_thread.wait_for(self._async.__aexit__(kind))
+        self._wait_for(self._async.__aexit__(kind))
 
 
 class Queue(Receiver[queues.Queue]):
@@ -135,7 +139,7 @@ class Queue(Receiver[queues.Queue]):
         return DeadLetters(self._async.dead_letters)
 
     def accept_session(self, session_id: str | None = None, wait: Duration = 0) -> Session | None:
-        session = loop_thread.wait_for(self._async.accept_session(session_id, wait))
+        session = self._wait_for(self._async.accept_session(session_id, wait))
         return None if session is None else Session(session)
 
 
@@ -157,7 +161,7 @@ class Transaction(_Facade[transactions.Transaction]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        loop_thread.wait_for(self._async.__aexit__(kind))
+        self._wait_for(self._async.__aexit__(kind))
 
 
 class Client(_Facade[client.Client]):
@@ -185,7 +189,7 @@ class Client(_Facade[client.Client]):
 
     def close(self) -> None:
         _open_clients.discard(self._async)
-        loop_thread.wait_for(self._async.close())
+        self._wait_for(self._async.close())
 
 
 class Worker:

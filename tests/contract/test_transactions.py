@@ -1,9 +1,11 @@
 """`client.transaction()`: all or nothing on the broker, and refused everywhere else."""
 
+import asyncio
+
 import pytest
 
 import queue_runtime as qr
-from tests.contract.rig import in_session, needs, on_shared_loop, texts
+from tests.contract.rig import PATIENCE, in_session, needs, on_shared_loop, texts
 
 pytestmark = on_shared_loop
 
@@ -94,3 +96,37 @@ async def test_an_exception_in_the_block_discards_the_steps(rig):
             tx.send(queue, "never")
             raise ZeroDivisionError
     await rig.assert_nothing(queue)
+
+
+async def test_a_worker_sends_only_when_its_handler_returns(rig):
+    orders, invoices = await rig.queue("order"), await rig.queue()
+
+    async def handle(message, context):
+        context.send(invoices.name, f"delivery {message.delivery_count}")
+        assert message.delivery_count > 1
+        worker.stop()
+
+    worker = qr.Worker(orders, handle, backoff=0)
+    await asyncio.wait_for(worker.run(), PATIENCE)
+    assert texts(await rig.take(invoices, 1)) == ["delivery 2"]
+    await rig.assert_nothing(invoices)
+    await rig.assert_counts(orders, active=0, locked=0)
+
+
+async def test_a_worker_sends_once_or_else_again_under_the_same_ids(rig):
+    orders, invoices = await rig.queue("order"), await rig.queue()
+
+    async def handle(message, context):
+        context.send(invoices, "a")
+        context.send(invoices, "b")
+        if message.delivery_count == 1:
+            await context.client.queue(orders.name).abandon(message)
+        else:
+            worker.stop()
+
+    worker = qr.Worker(orders, handle)
+    await asyncio.wait_for(worker.run(), PATIENCE)
+    atomic = rig.client.capabilities["worker_send"] == "native"
+    sent = await rig.take(invoices, 2 if atomic else 4)
+    assert len({m.message_id for m in sent}) == 2
+    await rig.assert_nothing(invoices)

@@ -156,3 +156,20 @@ async def test_a_log_record_becomes_one_json_line(queue_client, caplog):
         "a\nb",
     )
     assert "ZeroDivisionError" in fields["exception"]
+
+
+async def test_a_handler_sends_within_its_trace_and_the_transaction_is_counted(traced):
+    finished = traced()
+    async with qr.connect("memory://") as client:
+        source, target = [await new_queue(client, uuid.uuid4().hex) for _ in range(2)]
+        await source.send("in")
+        async with working(source, lambda message, context: context.send(target, "out")):
+            await drained(source)
+        (sent,) = await target.peek()
+    spans = {span.name: span for span in finished()}
+    whole = spans[f"transaction {source.name}"].context
+    assert spans[f"complete {source.name}"].parent == spans[f"send {target.name}"].parent == whole
+    assert whole.trace_id == spans[f"send {source.name}"].context.trace_id
+    assert f"{spans[f'process {source.name}'].context.span_id:x}" in sent.properties["traceparent"]
+    counted = metrics.by_provider["broker"]
+    assert (counted[source.name].settled["complete"], counted[target.name].sent) == (1, 1)

@@ -14,7 +14,7 @@ PAGE_EVENTS = 1_000
 
 
 async def read_history(
-    engine: Engine, queue: str, query: HistoryQuery, covers: Covers = lambda _: False
+    engine: Engine, queue: str, query: HistoryQuery, covers: Covers
 ) -> HistoryPage:
     log = await QueueLog.of(engine, queue, covers)
     if query.cursor is None:

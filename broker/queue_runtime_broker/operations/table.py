@@ -70,6 +70,10 @@ class BrokerOperations(Provider):
     def capabilities(self) -> Capabilities:
         return BROKER_CAPABILITIES
 
+    def covers(self, queue: str) -> bool:
+        """Whether the caller may know of the queue."""
+        return True
+
     async def resolve_to_change(self, name: str) -> str:
         return await self.engine.directory.resolve_to_change(name, Dialect.NATIVE)
 
@@ -289,6 +293,8 @@ class BrokerOperations(Provider):
     async def transact(self, steps: Sequence[Step], request: Request | None) -> list[SendResult]:
         """Each step needs its own right. The request is recorded even when embedded, so that a
         retry after `OutcomeUnknown` learns the outcome."""
+        if not steps:
+            return []
         now = self.engine.now()
         commands = [
             cmd.Step((await self.queue(step.queue)).name, decoding.step_command(step, now))
@@ -306,7 +312,7 @@ class BrokerOperations(Provider):
 
     @entry("listen", large_reply=True)
     async def read_history(self, queue: str, query: HistoryQuery) -> HistoryPage:
-        return await read_history(self.engine, queue, query)
+        return await read_history(self.engine, queue, query, self.covers)
 
     @entry("listen")
     async def queue_at(self, queue: str, time: datetime) -> PastQueue:

@@ -64,6 +64,11 @@ class Connection:
         self._opening = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The event loop that every call must run on, once one has been made."""
+        return self._loop
+
     def full_name(self, queue: object) -> str:
         """The name that the provider knows the queue by."""
         name = checked_queue_name(queue)

@@ -16,6 +16,13 @@ T = TypeVar("T")
 _inherited: list[object] = []
 
 
+def is_running(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
 class _LoopThread:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -30,13 +37,16 @@ class _LoopThread:
         self._loop = self._thread = None
         self._starting = threading.Lock()
 
-    def submit(self, call: Coroutine[Any, Any, T]) -> Future[T]:
-        if threading.current_thread() is self._thread:
+    def submit(
+        self, call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None
+    ) -> Future[T]:
+        on_other_loop = loop is not None and loop is not self._loop and is_running(loop)
+        if on_other_loop or threading.current_thread() is self._thread:
             call.close()
             raise InvalidArgument(
                 "an async handler cannot use qr.sync: make the handler a plain function"
             )
-        return asyncio.run_coroutine_threadsafe(call, self._loop or self._start())
+        return asyncio.run_coroutine_threadsafe(call, loop or self._loop or self._start())
 
     def _start(self) -> asyncio.AbstractEventLoop:
         with self._starting:
@@ -70,9 +80,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_loop_thread.forget_inherited_loop)
 
 
-def wait_for(call: Coroutine[Any, Any, T]) -> T:
-    """Run `call` on the background loop. An interrupt cancels it."""
-    future = submit(call)
+def wait_for(call: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run `call` on `loop`, by default the background one. An interrupt cancels it."""
+    future = submit(call, loop)
     try:
         return future.result()
     except BaseException:

@@ -6,11 +6,16 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from queue_runtime._client.receivers import Session
+from queue_runtime._client.client import Client
+from queue_runtime._client.loop_thread import is_running
+from queue_runtime._client.receivers import Session, state_bytes
+from queue_runtime._client.transaction import BUFFERED, Destination
 from queue_runtime._model import validation
 from queue_runtime._model.limits import MAX_REASON_LENGTH
+from queue_runtime._model.messages import Message
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.leases import Lease
+from queue_runtime._worker.outgoing import Outgoing
 from queue_runtime.errors import InvalidArgument
 
 
@@ -34,13 +39,6 @@ def _storable(value: object) -> str:
     return text.replace("\0", "\\x00")[:MAX_REASON_LENGTH]
 
 
-def _is_running(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False
-
-
 class LockLostEvent:
     """True once the worker has lost the lock, so that another receiver may get the message."""
 
@@ -60,7 +58,7 @@ class LockLostEvent:
     def wait(self, timeout: Duration | None = None) -> Any:
         """Wait for the loss and return True, or False after `timeout`. Async handlers await it."""
         seconds = None if timeout is None else validation.seconds("timeout", timeout)
-        return self._awaited(seconds) if _is_running(self._loop) else self._blocking(seconds)
+        return self._awaited(seconds) if is_running(self._loop) else self._blocking(seconds)
 
     async def _awaited(self, timeout: float | None) -> bool:
         lost = asyncio.Event()
@@ -82,9 +80,10 @@ class LockLostEvent:
 
 
 class Context:
-    """A handler's second argument. An async handler awaits its methods; a plain one calls them."""
+    """A handler's second argument. An async handler awaits its methods, except `send`."""
 
-    def __init__(self, lease: Lease, session: Session | None) -> None:
+    def __init__(self, lease: Lease, session: Session | None, outgoing: Outgoing) -> None:
+        self._outgoing = outgoing
         self._loop = asyncio.get_running_loop()
         self._session = session
         self.lock_lost = LockLostEvent(lease, self._loop)
@@ -93,13 +92,42 @@ class Context:
     def session_id(self) -> str | None:
         return None if self._session is None else self._session.session_id
 
-    def get_state(self) -> Any:
-        """The session's state: bytes, or None."""
-        return self._run(self._held_session().get_state())
+    @property
+    def client(self) -> Any:
+        """The worker's client: a `Client` in an async handler, a `sync.Client` in a plain one."""
+        client = Client(self._outgoing.connection)
+        if is_running(self._loop):
+            return client
+        from queue_runtime import sync
 
-    def set_state(self, state: bytes | str | None) -> Any:
-        """Write the session's state now. It stays written if the handler then fails."""
-        return self._run(self._held_session().set_state(state))
+        return sync.Client(client)
+
+    def send(self, queue: Destination, message: Message | bytes | str) -> object:
+        """Send a message with this one's completion, so only if the handler returns."""
+        self._outgoing.send(queue, message)
+        return BUFFERED
+
+    def get_state(self) -> Any:
+        """The session's state as this handler last set it: bytes, or None."""
+        session, pending = self._held_session(), self._outgoing.state
+        return self._run(session.get_state()) if pending is None else self._done(pending.state)
+
+    def set_state(self, state: bytes | str | None, *, with_completion: bool = False) -> Any:
+        """Write the session's state now, or else with the completion, as `send` does."""
+        session = self._held_session()
+        if validation.flag("with_completion", with_completion):
+            self._outgoing.connection.capabilities.require("session_state")
+            self._outgoing.set_state(state_bytes(state))
+            return self._done(None)
+        self._outgoing.state = None
+        return self._run(session.set_state(state))
+
+    def _done(self, result: object) -> Any:
+        if not is_running(self._loop):
+            return result
+        future = self._loop.create_future()
+        future.set_result(result)
+        return future
 
     def _held_session(self) -> Session:
         if self._session is None:
@@ -107,6 +135,6 @@ class Context:
         return self._session
 
     def _run(self, call: Coroutine[Any, Any, Any]) -> Any:
-        if _is_running(self._loop):
+        if is_running(self._loop):
             return call
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()

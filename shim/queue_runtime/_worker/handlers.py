@@ -11,14 +11,14 @@ from typing import Any
 
 from queue_runtime import telemetry
 from queue_runtime._client.connection import Connection
-from queue_runtime._client.receivers import COMPLETE, Session
+from queue_runtime._client.receivers import COMPLETE
+from queue_runtime._client.transaction import BUFFERED
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.context import Context, Reject
-from queue_runtime._worker.leases import Lease
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.telemetry import metrics
 
@@ -82,7 +82,7 @@ class HandlerRunner:
         self.average_seconds: float | None = None
         """A moving average of the handler's duration. A failure or a stall resets it to None."""
         self._handler: Callable[..., Any] = handler
-        self._wants_context = _wants_context(handler)
+        self.wants_context = _wants_context(handler)
         self._delay = delays_from(backoff)
         self._queue = queue
         self._scheme = connection.options.scheme
@@ -92,10 +92,8 @@ class HandlerRunner:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def run(
-        self, message: ReceivedMessage, lease: Lease, session: Session | None = None
-    ) -> Settlement:
-        arguments = (message, Context(lease, session)) if self._wants_context else (message,)
+    async def run(self, message: ReceivedMessage, context: Context | None) -> Settlement:
+        arguments = (message,) if context is None else (message, context)
         started = monotonic()
         try:
             if telemetry.tracing_is_on():
@@ -121,6 +119,12 @@ class HandlerRunner:
         self.average_seconds = average + (took - average) * _WEIGHT_OF_LATEST
         return COMPLETE
 
+    def commit_failed(self, message: ReceivedMessage) -> Settlement:
+        """A send that can never succeed counts as a failure of the handler."""
+        self.average_seconds = None
+        metrics.by_provider[self._provider][self._queue].handler_failures += 1
+        return Settlement(Action.ABANDON, self._delay_after(message.delivery_count))
+
     async def _call(self, arguments: tuple[Any, ...]) -> None:
         if self.is_async:
             await self._handler(*arguments)
@@ -128,7 +132,8 @@ class HandlerRunner:
         result = await asyncio.get_running_loop().run_in_executor(
             self._threads, contextvars.copy_context().run, self._call_plain, arguments
         )
-        if inspect.isawaitable(result):
+        # A lambda may return what `context.send` gave it.
+        if result is not BUFFERED and inspect.isawaitable(result):
             await result
 
     def _call_plain(self, arguments: tuple[Any, ...]) -> object:

@@ -98,8 +98,10 @@ class MessageLoop:
             if lease.lost:
                 continue
             self._running[lease] = leased
-            settlement = await run.handler.run(message, lease)
-            if settlement is COMPLETE:
+            settlement = await run.handle(message, lease)
+            if settlement is None:
+                run.leases.drop(lease)
+            elif settlement is COMPLETE:
                 self._complete_soon(leased)
             else:
                 await self._settle_failed(leased, settlement)

@@ -1,18 +1,23 @@
 """What the message loop and the session loop share: prefetching, settling and backing off."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from queue_runtime._client.client import connection_of
 from queue_runtime._client.queue import Queue
-from queue_runtime._client.receivers import source_of
+from queue_runtime._client.receivers import COMPLETE, Session, source_of
 from queue_runtime._model import clock
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.capabilities import Support
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.steps import Step
+from queue_runtime._worker.committing import Committer
+from queue_runtime._worker.context import Context
 from queue_runtime._worker.handlers import HandlerRunner
 from queue_runtime._worker.leases import Lease, Leases
-from queue_runtime._worker.outages import RECONNECT
+from queue_runtime._worker.outages import OUTAGE_ERRORS, RECONNECT
+from queue_runtime._worker.outgoing import Outgoing
 from queue_runtime._worker.stopping import StopRequest
 from queue_runtime.errors import (
     BatchFailed,
@@ -21,6 +26,8 @@ from queue_runtime.errors import (
     TransientError,
     Unsupported,
 )
+
+log = logging.getLogger("queue_runtime.worker")
 
 POLL_SECONDS = 20
 MAX_PREFETCH = 200
@@ -37,7 +44,7 @@ Leased = tuple[ReceivedMessage, Lease]
 
 
 class WorkerRun:
-    """The state of one call of `Worker.run`. Every message is settled through `settle`."""
+    """The state of one call of `Worker.run`."""
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class WorkerRun:
         self._can_delay = capabilities.supports("abandon_delay")
         self._backing_off = asyncio.Semaphore(MAX_BACKING_OFF)
         self._saw_redelivery = False
+        self._committer = Committer(self.connection, leases, stopping)
 
     def fail(self, error: QueueError) -> None:
         """Finish what is held, as after `stop()`, and then have `run()` raise `error`."""
@@ -78,6 +86,53 @@ class WorkerRun:
         if average is None or self._saw_redelivery or not self.can_release:
             return 0
         return min(MAX_PREFETCH, int(PREFETCH_SECONDS / max(average, 1e-6)) * handlers)
+
+    async def handle(
+        self, message: ReceivedMessage, lease: Lease, session: Session | None = None
+    ) -> Settlement | None:
+        """Run the handler and commit what it sent. Returns the settlement, if one is left to do."""
+        if not self.handler.wants_context:
+            return await self.handler.run(message, None)
+        outgoing = Outgoing(self.connection, lease.source, message)
+        try:
+            settlement = await self.handler.run(message, Context(lease, session, outgoing))
+        finally:
+            steps = outgoing.close()
+        if settlement is not COMPLETE or not steps:
+            return settlement
+        return await self._commit(message, lease, steps)
+
+    async def _commit(
+        self, message: ReceivedMessage, lease: Lease, steps: Sequence[Step]
+    ) -> Settlement | None:
+        if lease.lost:
+            return None
+        try:
+            return None if await self._committer.commit(steps, lease) else COMPLETE
+        except LockLost as error:
+            self.leases.lose(lease, error)
+            return None
+        except QueueError as error:
+            log.error(
+                "could not commit what the handler sent for message %r, so it is given back: %s",
+                message.message_id,
+                error,
+                extra={
+                    "event": "commit_failed",
+                    "queue": self.source.queue,
+                    "message_id": message.message_id,
+                    "session_id": message.session_id,
+                },
+            )
+            give_back = RELEASE if self.can_release else ABANDON
+            if isinstance(error, OUTAGE_ERRORS):
+                return give_back
+            # A broker without transactions would fail every message, until all were dead letters.
+            on_broker = self.connection.capabilities["worker_send"] is not Support.EMULATED
+            if on_broker and isinstance(error, Unsupported):
+                self.fail(error)
+                return give_back
+            return self.handler.commit_failed(message)
 
     async def settle(self, leased: Sequence[Leased], settlement: Settlement) -> bool:
         """Retry until the locks expire, and return whether every message was settled.

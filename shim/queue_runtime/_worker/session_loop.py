@@ -114,8 +114,13 @@ class SessionLoop:
                 if lease.lost or (index and is_over()):
                     return None
                 self._running[session] = message, lease
-                settlement = await run.handler.run(message, lease, session)
+                settlement = await run.handle(message, lease, session)
                 del self._running[session]
+                lease.settling = False  # A session's lock outlasts the commit of one message.
+                if settlement is None:
+                    continue
+                if settlement.action is Action.RELEASE:
+                    return None  # Closing the session releases it, with those behind it.
                 if settlement.action is Action.ABANDON:
                     return message, settlement
                 if not await run.settle([(message, lease)], settlement):

@@ -43,6 +43,9 @@ class AuthorizedBroker(BrokerOperations):
         result: Awaitable[Any] = getattr(self, entry.method.__name__)(*arguments)
         return result
 
+    def covers(self, queue: str) -> bool:
+        return self._key.covers(queue)
+
     def require(self, right: Right | None, queue: str) -> None:
         """Check the queue's name and the key's right on it. None stands for any right."""
         if (right, queue) not in self._allowed:
