@@ -9,6 +9,7 @@ from heapq import nsmallest
 
 from queue_runtime._model.clock import Clock
 from queue_runtime.errors import ConnectionFailed
+from queue_runtime_broker.core.message_uuids import fingerprint_in, fingerprint_of
 from queue_runtime_broker.store import common, verdicts
 from queue_runtime_broker.store.memory_outbox import MemoryOutbox
 from queue_runtime_broker.store.outbox import OutboxCounts, OutboxRow, RefusedRow
@@ -225,7 +226,10 @@ class MemoryStore:
         ]
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
-        numbers = sorted(self._stream(stream).numbers_by_id.get(message_id, ()))
+        by_id = self._stream(stream).numbers_by_id
+        if message_id not in by_id and (fingerprint := fingerprint_in(message_id)):
+            message_id = next((id for id in by_id if fingerprint_of(id) == fingerprint), message_id)
+        numbers = sorted(by_id.get(message_id, ()))
         return numbers[max(0, len(numbers) - limit) :]
 
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:

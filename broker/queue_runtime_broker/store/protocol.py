@@ -247,7 +247,10 @@ class Store(LogReader, Outbox, Protocol):
         """The labels of those messages that are stored, in any order."""
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
-        """The latest `limit` sequence numbers sent with that id, ascending."""
+        """The latest `limit` sequence numbers sent with that id, ascending.
+
+        A UUID from `core.message_uuids` counts as the id for which it stands.
+        """
 
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
         """Distinct stored numbers strictly between the two, ascending."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from heapq import merge
 from itertools import repeat
+from operator import itemgetter
 
 from queue_runtime.errors import InvalidArgument, LockLost, MessageNotFound
 from queue_runtime_broker.core import events as ev
@@ -30,8 +32,11 @@ from queue_runtime_broker.core.state.records import (
     MAX_DELIVERIES_REASON,
     MEMBER_SEQUENCE,
     NUMBER,
+    PARTLY_LOCKED,
+    QUEUED_RANK,
     QUEUED_SESSION,
     READY,
+    UNLOCKED,
     Entry,
     Outcome,
 )
@@ -120,7 +125,9 @@ def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entr
 
 
 def _across_sessions(state: QueueState, step: int) -> Iterator[Entry]:
-    for record in state.session_queue.scan():
+    # A group that becomes available again waits its turn, even if it still has messages locked.
+    queued = state.session_queue.scan(PARTLY_LOCKED), state.session_queue.scan(UNLOCKED)
+    for record in merge(*queued, key=itemgetter(QUEUED_RANK)):
         subqueue = record[QUEUED_SESSION]
         barrier = min(state.first_rank(subqueue, DELAYED), state.first_rank(subqueue, LOCKED))
         yield from in_order(state, subqueue, READY, step, barrier)

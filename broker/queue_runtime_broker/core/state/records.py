@@ -51,6 +51,7 @@ PARTLY_LOCKED: Final = b"\0"
 """The session's next message is ready, but a grouped receive has locked later ones."""
 UNLOCKED: Final = b"\1"
 QUEUED_AVAILABILITY: Final = slice(0, 1)
+QUEUED_RANK: Final = slice(1, 9)
 QUEUED_SESSION: Final = slice(9, None)
 
 DUPLICATE_RECORD = Layout(">16sQQQ")

@@ -36,7 +36,7 @@ _Take = Callable[[int], None]
 """Counts bytes against the quota until the request is answered, or raises `Throttled`."""
 
 _FORM = "application/x-www-form-urlencoded"
-_QUERY_PATH = re.compile(r"/|/([0-9]+|queue)/[^/]+/?")
+_CONSOLE_PATH = re.compile(r"/console(/|$)")
 
 
 @dataclass(slots=True)
@@ -78,8 +78,9 @@ class AwsFrontend(Frontend):
             return False
         if request.headers.get("Authorization", "").startswith("AWS4-"):
             return True
+        # Any path can be a queue's URL, but the console's pages post forms too.
         is_query = "Action" in request.query or _has_form(request)
-        return is_query and _QUERY_PATH.fullmatch(request.rel_url.raw_path) is not None
+        return is_query and not _CONSOLE_PATH.match(request.rel_url.raw_path)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         call = _Call(request, self._request_ids.next(), self._apis[0])

@@ -10,6 +10,7 @@ from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.sqs import (
     errors,
     move_tasks,
+    names,
     permissions,
     queues,
     receiving,
@@ -79,6 +80,10 @@ class SqsApi(Api):
         self._service.context.engine.forwarder.add_route(MoveTaskRoute(self._service))
 
     def request(self, key: Key, http_request: web.BaseRequest, action: str) -> SqsRequest:
+        if action in ("CreateQueue", "ListQueues") and names.is_queue_path(
+            http_request.rel_url.raw_path
+        ):
+            raise AwsError("InvalidAction", f"The action {action} is not valid for this endpoint.")
         return SqsRequest(self._service, key, http_request)
 
     def translated(self, error: QueueError) -> AwsError:

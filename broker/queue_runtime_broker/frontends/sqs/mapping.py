@@ -1,7 +1,7 @@
 """A message as SQS clients see it, and as the broker stores it for every protocol."""
 
 import base64
-import hashlib
+import zlib
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -14,9 +14,9 @@ from queue_runtime._protocols.sqs import envelope
 from queue_runtime._protocols.sqs.names import group_id_of
 from queue_runtime._protocols.sqs.text import is_legal_utf8
 from queue_runtime.errors import StorageError
+from queue_runtime_broker.core.message_uuids import is_uuid, uuid_for
 from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.frontends.common.long_text import LONG_BYTES, LongText
-from queue_runtime_broker.frontends.sqs.batches import ENTRY_ID
 from queue_runtime_broker.frontends.sqs.queue_data import PROTOCOL
 from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
 
@@ -71,7 +71,8 @@ def _unpack(content: Content, data: MessageData, fifo: bool) -> None:
         content.subject = message.subject
         content.reply_to = message.reply_to
         if message.message_id is not None:
-            data.message_id, content.message_id = content.message_id, message.message_id
+            data.message_id = uuid_for(message.message_id, content.message_id)
+            content.message_id = message.message_id
         # On a FIFO queue the group decides the order, so the session must be the same thing.
         session_id = message.session_id
         if session_id is not None and (not fifo or group_id_of(session_id) == content.session_id):
@@ -107,16 +108,25 @@ def _data_of(content: Content) -> MessageData | None:
 
 
 def message_id_of(content: Content) -> str:
-    data = _data_of(content)
-    return (data and data.message_id) or content.message_id
+    return _message_id(content, _data_of(content) or _FROM_ELSEWHERE)
 
 
-def renamed(content: Content, message_id: str) -> Content:
-    """A message that was sent through SQS, under a new SQS id. Any other keeps its sender's."""
+def _message_id(content: Content, data: MessageData) -> str:
+    """Always a UUID, because clients such as Spring Cloud AWS parse it as one."""
+    if data.message_id:
+        return data.message_id
+    if is_uuid(content.message_id):
+        return content.message_id
+    # Neither of these changes when the message is redelivered, forwarded or dead-lettered.
+    return uuid_for(content.message_id, f"{content.sent_at} {zlib.crc32(content.body)}")
+
+
+def renamed(content: Content, unique: str) -> Content:
+    """A message that was sent through SQS, under a new SQS id. Others are returned as they are."""
     data = _data_of(content)
     if data is None:
         return content
-    data.message_id = message_id
+    data.message_id = uuid_for(content.message_id, unique)
     return replace(content, protocol_data=content.protocol_data | {PROTOCOL: _encode(data)})
 
 
@@ -126,7 +136,7 @@ def to_sqs(delivery: Delivery) -> SqsMessage:
     if data is None or delivery.changed_properties:
         return _packed(content, data or _FROM_ELSEWHERE)
     return SqsMessage(
-        data.message_id or content.message_id,
+        _message_id(content, data),
         _body_text(content.body, data.body_form),
         data.attributes or {},
         content.session_id if data.group_id is None else data.group_id,
@@ -136,10 +146,7 @@ def to_sqs(delivery: Delivery) -> SqsMessage:
 
 def _packed(content: Content, data: MessageData) -> SqsMessage:
     """A message from another protocol. What SQS cannot express goes into the envelope."""
-    # Consumers often use a MessageId as the id of a batch entry, so it has to be fit for that.
-    message_id = data.message_id or content.message_id
-    if not ENTRY_ID.fullmatch(message_id):
-        message_id = hashlib.sha256(message_id.encode()).hexdigest()
+    message_id = _message_id(content, data)
     group_id = None if content.session_id is None else group_id_of(content.session_id)
 
     long = _long_text(content.body)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from queue_runtime._protocols.sqs import text
@@ -64,11 +64,23 @@ def selected(attributes: MessageAttributes, patterns: Sequence[str]) -> MessageA
     }
 
 
-def without_lists(attributes: MessageAttributes) -> MessageAttributes:
-    """Some SDKs send the unimplemented list fields, empty. They are not given back."""
+def as_stored(attributes: MessageAttributes) -> MessageAttributes:
+    """Checked attributes, changed in place to what a receiver gets."""
     for attribute in attributes.values():
+        # Some SDKs send the unimplemented list fields, empty.
         attribute.string_list_values = attribute.binary_list_values = None
+        if attribute.string_value and attribute.data_type.startswith("Number"):
+            attribute.string_value = _without_outer_zeros(attribute.string_value)
     return attributes
+
+
+def _without_outer_zeros(number: str) -> str:
+    """`007.50` becomes `7.5`. The sign and any exponent stay as they were written."""
+    unsigned = number.lstrip("+-")
+    digits = unsigned.lower().partition("e")[0]
+    whole, _, fraction = digits.partition(".")
+    trimmed = f"{whole.lstrip('0') or '0'}.{fraction.rstrip('0')}".rstrip(".")
+    return number.removesuffix(unsigned) + trimmed + unsigned[len(digits) :]
 
 
 def _is_name(name: str) -> bool:
@@ -113,6 +125,14 @@ def trace_header(system_attributes: MessageAttributes) -> str | None:
             )
     header = system_attributes.get(TRACE_HEADER)
     return header.string_value if header else None
+
+
+def trace_header_of(headers: Mapping[str, str]) -> str | None:
+    """The request's own trace header. Proxies and agents add it, so a bad one fails no send."""
+    value = headers.get("X-Amzn-Trace-Id")
+    if value and len(value) <= _MAX_TRACE_HEADER_LENGTH and text.is_legal(value):
+        return value
+    return None
 
 
 def _check_value(name: str, attribute: AttributeValue) -> None:

@@ -10,6 +10,7 @@ from queue_runtime_broker.frontends.aws.errors import invalid_parameter
 from queue_runtime_broker.frontends.sqs import errors
 
 _LONGEST_URL = 2_048
+_QUEUE_PATH = re.compile(r"/([0-9]+|queue)/[^/]+/?")
 _ARN = re.compile(r"arn:[a-z-]+:sqs:[A-Za-z0-9_-]*:[0-9]*:([^:]+)")
 
 
@@ -29,6 +30,11 @@ def check_new(name: str, fifo: bool) -> None:
 
 def url(base: str, account_id: str, name: str) -> str:
     return f"{base}/{account_id}/{quote(name, safe='')}"
+
+
+def is_queue_path(path: str) -> bool:
+    """Whether the path can only be a queue's. Any other may be the path of an endpoint."""
+    return _QUEUE_PATH.fullmatch(path) is not None
 
 
 def in_url(url: str) -> str:

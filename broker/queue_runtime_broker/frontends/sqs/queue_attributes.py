@@ -1,6 +1,5 @@
 """Queue attributes: checking them, and translating them to and from a queue's settings."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -79,12 +78,16 @@ def new_settings(fifo: bool) -> Settings:
     )
 
 
+def check_name(name: str, fifo: bool) -> None:
+    if name not in NAMES or (name in _FIFO_DEFAULTS and not fifo):
+        raise errors.unknown_attribute(name)
+
+
 def checked(attributes: Mapping[str, str], fifo: bool) -> dict[str, str]:
     """The attributes as they will read back. An empty value removes one."""
     result = {}
     for name, value in attributes.items():
-        if name in _FIFO_DEFAULTS and not fifo:
-            raise errors.unknown_attribute(name)
+        check_name(name, fifo)
         result[name] = _checked_value(name, value)
     if result.get("FifoQueue") == "false":
         raise errors.invalid_attribute("FifoQueue", "Modifying queue type is not supported.")
@@ -146,7 +149,11 @@ def accepts_dead_letters(target: Settings, source: str) -> bool:
 
 
 def applied(settings: Settings, attributes: Mapping[str, str], target: str | None) -> Settings:
-    """`settings` with checked attributes. `target` is the queue that `RedrivePolicy` names."""
+    """`settings` with checked attributes. `target` is the other queue that `RedrivePolicy` names.
+
+    A policy that names the queue itself would put each dead letter back where it was, so it is
+    kept as text and sets no limit on deliveries.
+    """
     kept = dict(data_of(settings).attributes)
     for name, value in attributes.items():
         if name == "VisibilityTimeout":
@@ -157,6 +164,9 @@ def applied(settings: Settings, attributes: Mapping[str, str], target: str | Non
             settings = replace(settings, max_message_bytes=int(value))
         elif name == "RedrivePolicy":
             settings = _with_redrive(settings, value, target)
+            kept.pop(name, None)
+            if value and target is None:
+                kept[name] = msgspec.json.encode(redrive_policy(value)).decode()
         elif not value:
             kept.pop(name, None)
         elif name != "FifoQueue":
@@ -166,7 +176,20 @@ def applied(settings: Settings, attributes: Mapping[str, str], target: str | Non
         kept["SqsManagedSseEnabled"] = "false"
     elif attributes.get("SqsManagedSseEnabled") == "true":
         kept.pop("KmsMasterKeyId", None)
+    if "FifoThroughputLimit" in attributes or "DeduplicationScope" in attributes:
+        _check_throughput(kept)
     return with_data(settings, attributes=kept)
+
+
+def _check_throughput(attributes: Mapping[str, str]) -> None:
+    per_group = attributes.get("FifoThroughputLimit") == "perMessageGroupId"
+    if per_group and attributes.get("DeduplicationScope") != "messageGroup":
+        reason = "perMessageGroupId needs the DeduplicationScope messageGroup."
+        raise errors.invalid_attribute("FifoThroughputLimit", reason)
+
+
+def is_own_dead_letter_queue(settings: Settings) -> bool:
+    return not settings.forward_dead_letters_to and "RedrivePolicy" in data_of(settings).attributes
 
 
 def _with_redrive(settings: Settings, policy: str, target: str | None) -> Settings:
@@ -174,9 +197,9 @@ def _with_redrive(settings: Settings, policy: str, target: str | None) -> Settin
         return settings  # Any limit on deliveries was set by other means.
     return replace(
         settings,
-        max_delivery_count=redrive_policy(policy).max_receive_count if policy else None,
+        max_delivery_count=redrive_policy(policy).max_receive_count if target else None,
         forward_dead_letters_to=target,
-        dead_letter_on_receive=bool(policy),
+        dead_letter_on_receive=bool(target),
     )
 
 
@@ -198,7 +221,7 @@ def configured(settings: Settings, arn_prefix: str) -> dict[str, str]:
     if settings.forward_dead_letters_to and settings.max_delivery_count:
         arn = arn_prefix + sqs_name(settings.forward_dead_letters_to, settings.sessions)
         policy = {"deadLetterTargetArn": arn, "maxReceiveCount": settings.max_delivery_count}
-        attributes["RedrivePolicy"] = json.dumps(policy)
+        attributes["RedrivePolicy"] = msgspec.json.encode(policy).decode()
     return attributes
 
 

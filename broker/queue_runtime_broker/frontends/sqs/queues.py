@@ -59,7 +59,7 @@ def _check_same(existing: Settings, wanted: Settings, given: Iterable[str]) -> N
 async def _dead_letter_target(
     request: SqsRequest, source: str, fifo: bool, given: Mapping[str, str]
 ) -> str | None:
-    """The broker's name for the queue that a new `RedrivePolicy` names, if it is allowed."""
+    """The broker's name for the queue that a new `RedrivePolicy` names, unless it is the source."""
     policy = given.get("RedrivePolicy")
     if not policy:
         return None
@@ -76,11 +76,9 @@ async def _dead_letter_target(
         raise refusal("Dead letter target does not exist.") from None
     if target.settings.sessions != fifo:
         raise refusal("Dead-letter queue must be same type of queue as the source.")
-    if target.sqs_name == source:
-        raise refusal("A queue cannot be its own dead-letter queue.")
     if not attributes.accepts_dead_letters(target.settings, source):
         raise refusal("The dead-letter queue's RedriveAllowPolicy does not allow this source.")
-    return target.name
+    return None if target.sqs_name == source else target.name
 
 
 async def get_queue_url(request: SqsRequest, params: shapes.GetQueueUrl) -> Reply:
@@ -95,8 +93,8 @@ async def get_queue_attributes(request: SqsRequest, params: shapes.GetQueueAttri
     queue = await request.queue_at(params.queue_url, None)
     wanted = params.attribute_names or []
     for name in wanted:
-        if name != "All" and name not in attributes.NAMES:
-            raise errors.unknown_attribute(name)
+        if name != "All":
+            attributes.check_name(name, queue.settings.sessions)
     summary, prefix = await queue.handle.run(Describe()), request.arn_prefix
     known = {
         "QueueArn": prefix + queue.sqs_name,
@@ -145,7 +143,13 @@ async def list_dead_letter_source_queues(
 
 async def dead_letter_sources(request: SqsRequest, queue: Queue) -> list[QueueInfo]:
     everything = await request.engine.list_queues()
-    return [info for info in everything if info.settings.forward_dead_letters_to == queue.name]
+    return [info for info in everything if _dead_letter_queue(info) == queue.name]
+
+
+def _dead_letter_queue(info: QueueInfo) -> str | None:
+    if attributes.is_own_dead_letter_queue(info.settings):
+        return info.name
+    return info.settings.forward_dead_letters_to
 
 
 def _visible(request: SqsRequest, queues: Iterable[QueueInfo]) -> set[str]:

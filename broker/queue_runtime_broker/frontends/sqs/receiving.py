@@ -61,7 +61,10 @@ def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
 def _wait(queue: Queue, params: shapes.ReceiveMessage) -> int:
     if params.wait_time_seconds is None:
         return int(data_of(queue.settings).attributes.get("ReceiveMessageWaitTimeSeconds", 0))
-    return errors.in_range("WaitTimeSeconds", params.wait_time_seconds, 0, LONGEST_POLL_SECONDS)
+    if not 0 <= params.wait_time_seconds <= LONGEST_POLL_SECONDS:
+        reason = f"Must be >= 0 and <= {LONGEST_POLL_SECONDS}, if provided."
+        raise errors.invalid_value("WaitTimeSeconds", params.wait_time_seconds, reason)
+    return params.wait_time_seconds
 
 
 def _message(

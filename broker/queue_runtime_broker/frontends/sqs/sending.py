@@ -80,18 +80,19 @@ def _prepared(
 ) -> tuple[NewMessage, Reply]:
     """Check one message, and make what the engine stores and what the sender is told."""
     size = _checked_size(queue, message, body)
-    message_id = request.service.ids.next()
-    reply = {"MessageId": message_id, "MD5OfMessageBody": attributes.md5(body)}
+    reply = {"MD5OfMessageBody": attributes.md5(body)}
     data = mapping.MessageData(
         version=1, sender=None if request.key is ANYONE else request.key.name
     )
     if message.message_attributes:
         attributes.check(message.message_attributes)
-        data.attributes = attributes.without_lists(message.message_attributes)
-        reply["MD5OfMessageAttributes"] = attributes.digest(data.attributes)
+        reply["MD5OfMessageAttributes"] = attributes.digest(message.message_attributes)
+        data.attributes = attributes.as_stored(message.message_attributes)
     if message.message_system_attributes:
         data.trace_header = attributes.trace_header(message.message_system_attributes)
         reply["MD5OfMessageSystemAttributes"] = attributes.digest(message.message_system_attributes)
+    elif request.http_request is not None:
+        data.trace_header = attributes.trace_header_of(request.http_request.headers)
     if message.message_group_id is not None:
         check_token("MessageGroupId", message.message_group_id)
 
@@ -102,7 +103,7 @@ def _prepared(
     elif message.message_deduplication_id is not None:
         raise errors.wrong_queue_type("MessageDeduplicationId", message.message_deduplication_id)
     now = request.engine.now()
-    content = Content(body, message_id, now, message.message_group_id)
+    content = Content(body, request.service.ids.next(), now, message.message_group_id)
     new_message = encode_content(
         mapping.to_content(content, data, fifo),
         size=size,
@@ -110,6 +111,7 @@ def _prepared(
         duplicate_keys=keys,
         detect_duplicates=False,
     )
+    reply["MessageId"] = data.message_id or content.message_id
     if fifo and (held_until := data_of(queue.settings).held_until):
         new_message.delay_ms = max(
             new_message.delay_ms, held_until - request.engine.log_clock.now()

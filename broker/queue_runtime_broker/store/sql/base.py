@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from queue_runtime.errors import StorageError
+from queue_runtime_broker.core.message_uuids import fingerprint_in
 from queue_runtime_broker.store import common, verdicts
 from queue_runtime_broker.store.outbox import (
     OUTBOX_LEVEL,
@@ -32,7 +33,7 @@ from queue_runtime_broker.store.sql.procedures import (
     T,
 )
 from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
-from queue_runtime_broker.store.sql.schema import id_hash
+from queue_runtime_broker.store.sql.schema import id_hash, id_hash_from
 
 
 class SqlStore(ABC):
@@ -114,6 +115,15 @@ class SqlStore(ABC):
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         if not _is_storable(message_id):
             return []
+        numbers = await self._sent_with(stream, message_id, limit)
+        if not numbers and (fingerprint := fingerprint_in(message_id)):
+            hashed = id_hash_from(stream, fingerprint)
+            query = queries.find_message_id(stream=stream, id_hash=hashed, limit=1)
+            if rows := await self._read(query):
+                return await self._sent_with(stream, rows[0][0], limit)
+        return numbers
+
+    async def _sent_with(self, stream: int, message_id: str, limit: int) -> list[int]:
         query = queries.find_messages(
             stream=stream, id_hash=id_hash(stream, message_id), message_id=message_id, limit=limit
         )

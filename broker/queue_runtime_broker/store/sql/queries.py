@@ -171,6 +171,12 @@ find_messages = Query(
     .order_by(messages.c.number.desc())
     .limit(_LIMIT)
 )
+find_message_id = Query(
+    select(messages.c.message_id)
+    .where(*_matching(messages, "id_hash"))
+    .where(messages.c.stream + literal_column("0") == bindparam("stream", type_=BigInteger))
+    .limit(_LIMIT)
+)
 list_body_numbers = Query(
     select(messages.c.number)
     .distinct()

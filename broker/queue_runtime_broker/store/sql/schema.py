@@ -19,6 +19,8 @@ from sqlalchemy import (
     text,
 )
 
+from queue_runtime_broker.core.message_uuids import Fingerprint
+
 metadata = MetaData()
 
 _NAME = Text().with_variant(Text(collation="C"), "postgresql")
@@ -146,6 +148,13 @@ def id_hash(stream: int, message_id: str | None) -> int | None:
         return None
     text = message_id.encode()
     return crc32(text[:-3], stream & 0xFFFFFFFF) << 24 | int.from_bytes(text[-3:])
+
+
+def id_hash_from(stream: int, fingerprint: Fingerprint) -> int:
+    """`id_hash` without the id. A CRC's seed has the same effect on all texts of one length."""
+    zeros = bytes(fingerprint.length)
+    seeded = fingerprint.checksum ^ crc32(zeros, stream & 0xFFFFFFFF) ^ crc32(zeros)
+    return seeded << 24 | fingerprint.tail
 
 
 def pack_marks(marks: Collection[int]) -> bytes:

@@ -60,11 +60,12 @@ async def test_attributes_arrive_as_properties(client, standard):
     assert standard.counts() == (0, 1, 0)
 
 
-async def test_a_plain_message_needs_no_envelope(client, standard):
+async def test_a_plain_message_with_a_uuid_needs_no_envelope(client, standard):
     properties = {"text": "a", "count": 1, "raw": b"\0"}
-    await client.queue(standard.name).send(qr.Message("hi", message_id="m1", properties=properties))
+    id = str(UUID(int=1))
+    await client.queue(standard.name).send(qr.Message("hi", message_id=id, properties=properties))
     [message] = standard.receive()
-    assert (message["MessageId"], message["Body"]) == ("m1", "hi")
+    assert (message["MessageId"], message["Body"]) == (id, "hi")
     assert message["MessageAttributes"] == {
         "text": string("a"),
         "count": string("1", "Number"),

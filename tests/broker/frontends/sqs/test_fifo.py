@@ -140,3 +140,26 @@ def test_a_repeated_attempt_id_returns_the_same_delivery_and_restarts_it(fifo, s
     for message in first:
         fifo.delete(message)
     assert fifo.receive(ReceiveRequestAttemptId="try") == []
+
+
+def test_a_group_that_becomes_available_again_goes_to_the_back(fifo):
+    for body in ("a1", "a2", "b1"):
+        fifo.send(body, body[0])
+    a1, _ = fifo.receive(2)
+    fifo.hide(a1, 0)
+    fifo.send("c1", "c")
+    assert fifo.bodies() == ["b1", "a1", "c1"]
+
+
+def test_a_limit_for_each_group_needs_deduplication_for_each_group(fifo):
+    per_group = {"FifoThroughputLimit": "perMessageGroupId"}
+    with refused("InvalidAttributeValue", "DeduplicationScope"):
+        fifo.set_queue_attributes(Attributes=per_group)
+    fifo.set_queue_attributes(Attributes=per_group | {"DeduplicationScope": "messageGroup"})
+    with refused("InvalidAttributeValue", "DeduplicationScope"):
+        fifo.set_queue_attributes(Attributes={"DeduplicationScope": "queue"})
+
+
+def test_a_standard_queue_has_no_fifo_attributes_to_read(standard):
+    with refused("InvalidAttributeName", "Unknown Attribute FifoQueue."):
+        standard.get_queue_attributes(AttributeNames=["FifoQueue"])

@@ -23,7 +23,7 @@ def test_a_message_comes_back_as_it_was_sent(standard, sqs_clock):
     body = 'Héllo <&> "😀"\r\n\t'
     attributes = {
         "text": string("øßä"),
-        "price": string("001.50", "Number.float"),
+        "price": string("1.5", "Number.float"),
         "blob": {"DataType": "Binary.gif", "BinaryValue": b"\0\xff"},
     }
     sent = standard.send(
@@ -325,3 +325,26 @@ def test_hanging_up_mid_poll_uses_up_no_delivery(standard, open_server):
     standard.send()
     [message] = eventually(standard.receive, 15)
     assert message["Attributes"]["ApproximateReceiveCount"] == "1"
+
+
+def test_a_wait_out_of_range_is_refused_in_the_words_of_aws(standard):
+    with refused("InvalidParameterValue", "Reason: Must be >= 0 and <= 20, if provided."):
+        standard.receive(WaitTimeSeconds=21)
+
+
+def test_a_number_loses_its_outer_zeros(standard):
+    sent = {"a": "007.50", "b": "100", "c": "-00.0", "d": "1.0E10", "e": "10.00"}
+    standard.send(MessageAttributes={name: string(text, "Number") for name, text in sent.items()})
+    [message] = standard.receive()
+    received = [message["MessageAttributes"][name]["StringValue"] for name in sent]
+    assert received == ["7.5", "100", "-0", "1E10", "10"]
+
+
+def test_the_trace_header_of_a_send_is_kept_unless_the_message_has_its_own(standard):
+    own = {"MessageSystemAttributes": {"AWSTraceHeader": string("Root=own")}}
+    entries = [{"Id": "a", "MessageBody": "a"}, {"Id": "b", "MessageBody": "b", **own}]
+    request = json_request(standard.url, "SendMessageBatch", {"Entries": entries})
+    request.headers["X-Amzn-Trace-Id"] = "Root=request"
+    assert perform(request).status == 200
+    headers = [message["Attributes"]["AWSTraceHeader"] for message in standard.receive()]
+    assert headers == ["Root=request", "Root=own"]

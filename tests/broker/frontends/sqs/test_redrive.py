@@ -73,7 +73,6 @@ def test_bad_redrive_policies(sqs, standard, fifo):
         {"deadLetterTargetArn": dead.name, "maxReceiveCount": 1},
         {"deadLetterTargetArn": dead.arn + "x", "maxReceiveCount": 1},
         {"deadLetterTargetArn": fifo.arn, "maxReceiveCount": 1},
-        {"deadLetterTargetArn": standard.arn, "maxReceiveCount": 1},
     ]:
         with refused("InvalidParameterValue", "RedrivePolicy"):
             standard.set_queue_attributes(Attributes={"RedrivePolicy": json.dumps(policy)})
@@ -218,3 +217,22 @@ def test_two_servers_running_one_task_move_each_message_once(tmp_path):
                 clock.advance(1)
             assert task_in(dead, "COMPLETED")["ApproximateNumberOfMessagesMoved"] == 8
         assert source.bodies() == list("abcdefgh")
+
+
+def test_a_policy_reads_back_compact(sqs, standard):
+    dead = SqsQueue.create(sqs)
+    standard.redrive_to(dead, "3")
+    expected = f'{{"deadLetterTargetArn":"{dead.arn}","maxReceiveCount":3}}'
+    assert standard.attributes()["RedrivePolicy"] == expected
+
+
+def test_a_queue_that_is_its_own_dead_letter_queue_keeps_delivering(sqs, standard):
+    standard.redrive_to(SqsQueue.create(sqs))
+    standard.redrive_to(standard)
+    policy = json.loads(standard.attributes()["RedrivePolicy"])
+    assert policy == {"deadLetterTargetArn": standard.arn, "maxReceiveCount": 1}
+    assert standard.list_dead_letter_source_queues()["queueUrls"] == [standard.url]
+    standard.send()
+    assert all(standard.receive(VisibilityTimeout=0) for _ in range(20))
+    standard.set_queue_attributes(Attributes={"RedrivePolicy": ""})
+    assert "RedrivePolicy" not in standard.attributes()

@@ -229,3 +229,19 @@ def test_an_oversized_request_is_refused_before_it_is_sent(open_server):
         reply = connection.recv(4096)
     assert reply.startswith(b"HTTP/1.1 413")
     assert b"InvalidParameterValue;Sender" in reply
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("path", ["", "/queue", "/queue/eu-west-1/000000000000", "/proxy/123"])
+def test_any_form_of_a_queue_url_can_be_called(open_server, standard, path, method):
+    url = f"{open_server.url}{path}/{standard.name}"
+    assert perform(query_request(url, "SendMessage", {"MessageBody": "1"}, method)).status == 200
+    assert standard.bodies() == ["1"]
+
+
+@pytest.mark.parametrize("action", ["CreateQueue", "ListQueues"])
+def test_actions_on_the_account_are_refused_at_a_queue_url(open_server, standard, action):
+    fields = {"QueueName": unique()}
+    response = perform(query_request(standard.url, action, fields))
+    assert (response.status, xml_of(response).findtext("Error/Code")) == (400, "InvalidAction")
+    assert perform(query_request(f"{open_server.url}/proxy", action, fields)).status == 200
