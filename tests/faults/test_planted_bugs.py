@@ -1,5 +1,7 @@
 """Each of the checker's rules must catch a bug that is put into the real code."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
@@ -37,8 +39,10 @@ CHANGES = evolve._MESSAGE_CHANGES
 real_send = EmbeddedProvider.send
 
 
-def caught_as(rule):
-    return lambda plant: BUGS.append(pytest.param(rule, plant, id=plant.__name__))
+def caught_as(rule, seed=0):
+    """`seed` caught the bug when it was chosen. The test goes on to later seeds if need be, because
+    any change to the engine's timing changes what a seed does."""
+    return lambda plant: BUGS.append(pytest.param(rule, plant, seed, id=plant.__name__))
 
 
 @caught_as("lost")
@@ -96,6 +100,8 @@ def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     async def singly(transaction, linked, catalog):
         for round in linked.rounds:
             verdict = await commit_outcome(transaction, LinkedRounds([round]), catalog)
+            # Other nodes get a turn before the next stream's outcome is known.
+            await asyncio.sleep(len(linked.rounds) - 1)
         return verdict
 
     patch.setattr(recovery, "commit_outcome", singly)
@@ -331,10 +337,10 @@ def pruning_takes_unsettled_bodies(patch):
     patch.setattr(Retention, "_drop_settled_bodies", drop_all)
 
 
-@pytest.mark.parametrize(("rule", "plant"), BUGS)
-def test_the_checker_catches(rule, plant, monkeypatch):
+@pytest.mark.parametrize(("rule", "plant", "first"), BUGS)
+def test_the_checker_catches(rule, plant, first, monkeypatch):
     plant(monkeypatch)
-    for seed in range(150):
+    for seed in range(first, first + 400):
         violations = simulate(seed).violations
         if rule in [violation.rule for violation in violations]:
             assert simulate(seed).violations == violations

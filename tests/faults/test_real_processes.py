@@ -13,9 +13,11 @@ async def test_each_fault_once_on_postgresql_behind_pgbouncer():
     violations, tally = await trial("pgbouncer")
     assert violations == []
     assert tally["crash_postgres"] == tally["restore"] == 1
+    assert tally["Transacting transactions"] and tally["PostgresApplication sent"]
 
 
 async def test_each_fault_once_on_sqlite_with_a_file_size_limit_for_a_full_disk():
     violations, tally = await trial("sqlite", mount=False)
     assert violations == []
     assert tally["kill_node"] == tally["fill_disk"] == 1
+    assert tally["Transacting transactions"] and tally["SqliteApplication sent"]

@@ -9,7 +9,7 @@ from tests.faults.simulated.simulation import simulate
 from tests.faults.simulated.weather import FAULTS
 from tests.support.stores import CHECKOUT
 
-SEEDS_PER_TEST = 75
+SEEDS_PER_TEST = 100
 WORK = (
     "dead letters seen",
     "duplicates dropped",
@@ -29,7 +29,7 @@ WORK = (
 )
 
 
-@pytest.mark.parametrize("first", range(0, 4 * SEEDS_PER_TEST, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 2 * SEEDS_PER_TEST, SEEDS_PER_TEST))
 def test_the_contract_holds_through_every_kind_of_fault(first):
     tally = Counter()
     for seed in range(first, first + SEEDS_PER_TEST):

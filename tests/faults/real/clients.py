@@ -22,6 +22,7 @@ from tests.faults.history import (
     Delivery,
     Lock,
     Send,
+    Transaction,
 )
 
 LOCK_SECONDS = 4
@@ -53,7 +54,13 @@ class Client:
                 self.history.surprises.append(f"{type(self).__name__} was told {error!r}")
 
     def produce(self, queue):
-        call, sends = self.history.begin(), []
+        sends = self.compose(call := self.history.begin(), queue)
+        self.send(queue, sends)
+        self.history.finish(call)
+        self.done["sent"] += len(sends)
+
+    def compose(self, call, queue):
+        sends = []
         session = f"s{int(call.start / 5) % 1000}-{self.chance.randrange(2)}"
         for number in itertools.islice(_numbers, self.chance.choice(self.batches)):
             message_id = f"id{number // 2}" if queue == "unique" else f"m{number}"
@@ -61,9 +68,7 @@ class Client:
                 Send(call, queue, f"m{number}", message_id, session if queue == "ordered" else None)
             )
         self.history.sends += sends
-        self.send(queue, sends)
-        self.history.finish(call)
-        self.done["sent"] += len(sends)
+        return sends
 
     @contextmanager
     def receiving(self, queue):
@@ -101,6 +106,10 @@ def _times(locked_until):
     }
 
 
+def _message(send):
+    return qr.Message(send.body, message_id=send.message_id, session_id=send.session)
+
+
 class Native(Client):
     retries = True
 
@@ -111,10 +120,8 @@ class Native(Client):
         return isinstance(error, qr.TransientError | qr.LockLost)
 
     def send(self, queue, sends):
-        messages = [
-            qr.Message(s.body, message_id=s.message_id, session_id=s.session) for s in sends
-        ]
-        for send, result in zip(sends, self.client.queue(queue).send_batch(messages), strict=True):
+        results = self.client.queue(queue).send_batch(map(_message, sends))
+        for send, result in zip(sends, results, strict=True):
             send.duplicate = result.duplicate
 
     def consume(self, queue):
@@ -146,12 +153,17 @@ class Native(Client):
         for message, delivery in zip(messages, deliveries, strict=True):
             action, call = self.ending(delivery)
             try:
-                getattr(receiver, action)(message)
+                self._settle(receiver, message, delivery, action, call)
             except qr.LockLost:
-                self.history.finish(call, REFUSED)
+                # An earlier attempt may have worked, and a restore have undone it since.
+                if all(rewind.before(call) for rewind in self.history.rewinds):
+                    self.history.finish(call, REFUSED)
                 raise
             self.history.finish(call)
         return messages
+
+    def _settle(self, receiver, message, delivery, action, call):
+        getattr(receiver, action)(message)
 
     def _delivery(self, call, queue, message, holder):
         return Delivery(
@@ -164,6 +176,38 @@ class Native(Client):
             holder=holder,
             **_times(message.locked_until),
         )
+
+
+class Transacting(Native):
+    """Sends to two queues at once. While `careless`, it also sends with some settlements."""
+
+    batches = (1,)
+
+    def produce(self, queue):
+        call = self.history.begin()
+        with self._transaction(call, (queue, self.chance.choice(self.queues))):
+            pass
+
+    def _settle(self, receiver, message, delivery, action, call):
+        if not self.careless or self.chance.random() < 0.5:
+            super()._settle(receiver, message, delivery, action, call)
+            return
+        completed = [delivery] if action == COMPLETE else []
+        with self._transaction(call, [self.chance.choice(self.queues)], completed) as transaction:
+            getattr(transaction, action)(receiver, message)
+
+    @contextmanager
+    def _transaction(self, call, queues, completed=()):
+        sends = [send for queue in queues for send in self.compose(call, queue)]
+        self.history.transactions.append(Transaction(call, sends, list(completed)))
+        with self.client.transaction() as transaction:
+            for send in sends:
+                transaction.send(send.queue, _message(send))
+            yield transaction
+        self.history.finish(call)
+        for send, result in zip(sends, transaction.results, strict=True):
+            send.duplicate = result.duplicate
+        self.done["transactions"] += 1
 
 
 class Boto3(Client):
@@ -184,7 +228,8 @@ class Boto3(Client):
     def excuses(self, error):
         if isinstance(error, botocore.exceptions.ClientError):
             status, text = error.response["ResponseMetadata"]["HTTPStatusCode"], str(error)
-            return status > 500 or any(word in text for word in ("Throttl", "ReceiptHandle"))
+            excused = "Throttl", "ReceiptHandle", "disk is too full"
+            return status > 500 or any(words in text for words in excused)
         return isinstance(
             error, botocore.exceptions.HTTPClientError | botocore.exceptions.ConnectionError
         )
@@ -290,4 +335,4 @@ class Azure(Client):
         )
 
 
-PROTOCOLS = Native, Boto3, Azure
+PROTOCOLS = Native, Transacting, Boto3, Azure

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections import Counter
+from contextlib import asynccontextmanager
 from dataclasses import astuple
 
 import queue_runtime as qr
@@ -12,6 +13,7 @@ from queue_runtime_broker.engine.persistence.verify import verify_store
 from queue_runtime_broker.store.opening import open_store
 from tests.faults.checker import check
 from tests.faults.history import OK, History, Rules
+from tests.faults.real.applications import application_on
 from tests.faults.real.clients import LOCK_SECONDS, PROTOCOLS, Native
 from tests.faults.real.rig import Rig
 
@@ -24,7 +26,7 @@ async def trial(database, faults=None, seed=0, *, mount=True):
     history, chance, tally = History(time.time), random.Random(seed), Counter()
     async with Rig(database, history, chance, mount=mount) as rig:
         await _create_queues(rig, history)
-        traffic = await asyncio.to_thread(_Traffic, rig.doors, history, chance)
+        traffic = await asyncio.to_thread(_Traffic, rig, history, chance)
         try:
             await _progress(traffic.clients, history, "the start")
             for fault in _series(rig.faults, faults or len(rig.faults), chance):
@@ -62,21 +64,24 @@ async def _create_queues(rig, history):
 
 
 class _Traffic:
-    """A sender and a receiver for each protocol on opposite nodes; for the native one, on both."""
+    """A sender and a receiver of each kind on opposite nodes, and two users of the outbox."""
 
-    def __init__(self, doors, history, chance):
+    def __init__(self, rig, history, chance):
         self.clients, self._threads = [], {True: [], False: []}
         self._ended = {True: threading.Event(), False: threading.Event()}
-        for index, protocol in enumerate((Native, *PROTOCOLS)):
+        for index, protocol in enumerate(PROTOCOLS):
             for sending in (True, False):
-                client = protocol(
-                    doors[(index + sending) % 2], history, random.Random(chance.random())
-                )
-                self.clients.append(client)
-                thread = threading.Thread(target=self._run, args=(client, sending), daemon=True)
-                self._threads[sending].append(thread)
+                door = rig.doors[(index + sending) % 2]
+                self._add(protocol(door, history, random.Random(chance.random())), sending)
+        for _ in range(2):
+            self._add(application_on(rig.url, history, random.Random(chance.random())), True)
         for thread in (*self._threads[True], *self._threads[False]):
             thread.start()
+
+    def _add(self, client, sending):
+        self.clients.append(client)
+        thread = threading.Thread(target=self._run, args=(client, sending), daemon=True)
+        self._threads[sending].append(thread)
 
     def _run(self, client, sending):
         while not self._ended[sending].wait(0.15 if sending else 0.03):
@@ -112,10 +117,13 @@ async def _progress(clients, history, since):
 
 async def _drain(rig, history):
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    async with qr.connect(rig.nodes[0].url) as client:
+    async with qr.connect(rig.nodes[0].url) as client, _opened(rig.url) as store:
         while True:
+            unsent = await store.count_outbox()
             counts = {name: await client.queue(name).stats() for name in _QUEUES}
             history.leftovers = {name: c for name, c in counts.items() if any(astuple(c)[:5])}
+            if unsent:
+                history.leftovers["the outbox"] = unsent
             if not history.leftovers or time.monotonic() > deadline:
                 return
             await asyncio.sleep(0.2)
@@ -126,9 +134,15 @@ async def _inspect(rig, history):
         if status := await asyncio.to_thread(node.stop):
             history.surprises.append(f"a node ended with status {status}")
         rig.read_log(node)
-    store = await open_store(rig.url)
-    try:
+    async with _opened(rig.url) as store:
         async for report in verify_store(store):
             history.surprises += [f"verify: {report.queue}: {fault}" for fault in report.faults]
+
+
+@asynccontextmanager
+async def _opened(url):
+    store = await open_store(url)
+    try:
+        yield store
     finally:
         await store.close()

@@ -3,9 +3,9 @@
 import asyncio
 
 from queue_runtime._model.arguments import Action
+from queue_runtime._model.steps import SendStep, SettleStep, StateStep
 from queue_runtime.errors import Unsupported
 from queue_runtime_broker.core import commands as cmd
-from queue_runtime_broker.operations import decoding
 from queue_runtime_broker.store.outbox import OUTBOX_LEVEL
 from tests.faults import history as seen
 from tests.faults.simulated.front_ends import FrontEndClient
@@ -33,38 +33,34 @@ class Application(FrontEndClient):
         delivery.endings.append((settlement.action.value, call))
         if settlement.action is Action.COMPLETE:
             transaction.completed.append(delivery)
-        others = [(source.queue, lambda _: decoding.settle_command([message.receipt], settlement))]
+        others = [SettleStep(source, [message.receipt], settlement, [message])]
         if source.session and weather.random() < 0.5:
-            value, lock = f"v{len(history.state_writes)}", decoding.session_lock(source)
-            write = seen.StateAccess(call, source.queue, lock.session_id, value)
+            value = f"v{len(history.state_writes)}"
+            write = seen.StateAccess(call, source.queue, source.session.session_id, value)
             history.state_writes.append(write)
             transaction.state_writes.append(write)
-            others.append((source.queue, lambda _: cmd.SetSessionState(lock, value.encode())))
+            others.append(StateStep(source, value.encode()))
         steps = self._sends(transaction, 1)
         for step in others:
             steps.insert(weather.randint(0, len(steps)), step)
         await self._commit(transaction, steps)
 
     def _sends(self, transaction, count):
-        """Steps, each as a queue and a function from a node's time to the command."""
         steps = []
         for queue in self._weather.choices(list(self._targets), k=count):
             traits = self._targets[queue]
             messages, sends = self._compose(transaction.call, queue, **traits, counts=(1,))
             transaction.sends += sends
-            steps.append((queue, lambda now, m=messages: decoding.send_command(m, None, now)))
+            steps.append(SendStep(queue, messages))
         return steps
 
     async def _commit(self, transaction, steps):
         def work(provider, request):
-            engine = provider.engine
-            commands = [cmd.Step(queue, command(engine.now())) for queue, command in steps]
-            return engine.transact(cmd.Transaction(commands, request=request), "simulation")
+            return provider.transact(steps, request)
 
         self._history.transactions.append(transaction)
         too_early = self._cluster.database.format_level < cmd.Transaction.format_level
-        replies = await self.call(transaction.call, work, expected=Unsupported if too_early else ())
-        results = [result for reply in replies for result in reply or ()]
+        results = await self.call(transaction.call, work, expected=Unsupported if too_early else ())
         for send, result in zip(transaction.sends, results, strict=True):
             send.duplicate = result.duplicate
 

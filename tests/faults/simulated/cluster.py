@@ -60,6 +60,7 @@ def _options(weather):
         snapshot_steps=weather.choice((5, 30, 50_000)),
         body_cache_bytes=weather.choice((0, 1_500, 2**20)),
         idle_seconds=weather.choice((5, 300)),
+        poll_seconds=weather.choice((1, 3)),
         doubt_seconds=weather.choice((0.1, 2)),
         commit_steps=weather.choice((3, 1_500)),
         server=True,

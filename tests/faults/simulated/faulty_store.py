@@ -52,6 +52,8 @@ class FaultyStore:
     async def close(self):
         # The inner store stays open, for commits that are still on their way.
         self.reachable, self.closed = False, True
+        database = self._inner.database
+        database.watchers = [pair for pair in database.watchers if pair[0] is not self._inner]
 
     async def call(self, work):
         await self._reach()
