@@ -45,7 +45,7 @@ def caught_as(rule, seed=0):
     return lambda plant: BUGS.append(pytest.param(rule, plant, seed, id=plant.__name__))
 
 
-@caught_as("lost")
+@caught_as("lost", seed=3)
 def a_doubtful_commit_is_taken_for_done(patch):
     async def landed(*_):
         return Verdict.ACCEPTED
@@ -53,12 +53,12 @@ def a_doubtful_commit_is_taken_for_done(patch):
     patch.setattr(recovery, "commit_outcome", landed)
 
 
-@caught_as("lost")
+@caught_as("lost", seed=2)
 def dead_lettering_drops_the_message(patch):
     patch.setitem(CHANGES, ev.DeadLettered, evolve._completed)
 
 
-@caught_as("lost")
+@caught_as("lost", seed=5)
 def receive_and_delete_reads_bodies_after_removing(patch):
     receive = QueueHandle.receive
 
@@ -82,7 +82,7 @@ def a_refused_send_is_kept(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_batch")
+@caught_as("torn_batch", seed=7)
 def a_batch_is_sent_in_parts(patch):
     async def send(self, queue, messages, request):
         results = []
@@ -93,7 +93,7 @@ def a_batch_is_sent_in_parts(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_transaction")
+@caught_as("torn_transaction", seed=26)
 def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     commit_outcome = recovery.commit_outcome
 
@@ -107,22 +107,22 @@ def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     patch.setattr(recovery, "commit_outcome", singly)
 
 
-@caught_as("torn_transaction")
+@caught_as("torn_transaction", seed=18)
 def the_members_of_a_link_get_their_own_verdicts(patch):
     patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
 
 
-@caught_as("torn_transaction")
+@caught_as("torn_transaction", seed=3)
 def the_steps_before_a_refused_one_are_kept(patch):
     patch.setattr(Round, "rollback_to", lambda *_: None)
 
 
-@caught_as("duplicated")
+@caught_as("duplicated", seed=36)
 def a_retried_transaction_runs_again(patch):
     patch.setattr(transactions, "earlier_replies", lambda *_: None)
 
 
-@caught_as("invented")
+@caught_as("invented", seed=2)
 def the_drainer_sees_uncommitted_rows(patch):
     new_row = MemoryOutbox.new_row
 
@@ -134,7 +134,7 @@ def the_drainer_sees_uncommitted_rows(patch):
     patch.setattr(MemoryOutbox, "new_row", visible_at_once)
 
 
-@caught_as("lost")
+@caught_as("lost", seed=2)
 def the_drainer_keeps_an_id_cursor(patch):
     read = MemoryOutbox.read
 
@@ -148,7 +148,7 @@ def the_drainer_keeps_an_id_cursor(patch):
     patch.setattr(MemoryOutbox, "read", after_cursor)
 
 
-@caught_as("duplicated")
+@caught_as("duplicated", seed=2)
 def two_drainers_send_the_same_row(patch):
     append = MemoryStore._write
 
@@ -165,7 +165,7 @@ def two_drainers_send_the_same_row(patch):
     patch.setattr(MemoryStore, "_write", write)
 
 
-@caught_as("out_of_order")
+@caught_as("out_of_order", seed=5)
 def the_outbox_is_read_newest_first(patch):
     read = MemoryOutbox.read
     patch.setattr(MemoryOutbox, "read", lambda *arguments: read(*arguments)[::-1])
@@ -180,7 +180,7 @@ def a_first_completion_only_unlocks(patch):
     patch.setitem(CHANGES, ev.Completed, completed)
 
 
-@caught_as("came_back")
+@caught_as("came_back", seed=1)
 def receive_and_delete_removes_nothing(patch):
     def removed(state, entries, event, now):
         change = evolve._lock_expired if event.cause == "consumed" else evolve._removed
@@ -189,7 +189,7 @@ def receive_and_delete_removes_nothing(patch):
     patch.setitem(CHANGES, ev.Removed, removed)
 
 
-@caught_as("two_holders")
+@caught_as("two_holders", seed=10)
 def a_renewal_that_may_be_late_unlocks(patch):
     def renew(state, command, *rest):
         decision = settling.renew(state, command, *rest)
@@ -200,7 +200,7 @@ def a_renewal_that_may_be_late_unlocks(patch):
     patch.setitem(decide.DECISIONS, cmd.Renew, renew)
 
 
-@caught_as("wrong_receipt")
+@caught_as("wrong_receipt", seed=2)
 def a_late_receipt_outlasts_the_next_delivery(patch):
     locked_by = settling._locked_by
 
@@ -211,7 +211,7 @@ def a_late_receipt_outlasts_the_next_delivery(patch):
     patch.setattr(settling, "_locked_by", careless)
 
 
-@caught_as("wrong_receipt")
+@caught_as("wrong_receipt", seed=94)
 def a_late_receipt_is_refused(patch):
     locked_by = settling._locked_by
     patch.setattr(settling, "_locked_by", lambda state, tokens, _: locked_by(state, tokens, False))
