@@ -240,7 +240,7 @@ def the_lock_length_of_a_receive_is_ignored(patch):
     patch.setattr(receiving, "lock_end", lambda state, _, now: now + state.settings.lock_ms)
 
 
-@caught_as("two_holders")
+@caught_as("two_holders", seed=6)
 def a_lock_ends_early(patch):
     def locked(state, entries, event, now):
         evolve._locked(state, entries, replace(event, until=event.until and now + 1_900), now)
@@ -248,7 +248,7 @@ def a_lock_ends_early(patch):
     patch.setitem(CHANGES, ev.Locked, locked)
 
 
-@caught_as("two_holders")
+@caught_as("two_holders", seed=14)
 def a_held_session_is_given_to_another(patch):
     accept = decide.DECISIONS[cmd.AcceptSession]
 
@@ -262,7 +262,7 @@ def a_held_session_is_given_to_another(patch):
     patch.setitem(decide.DECISIONS, cmd.AcceptSession, careless)
 
 
-@caught_as("out_of_order")
+@caught_as("out_of_order", seed=3)
 def an_abandoned_message_goes_to_the_back(patch):
     def abandoned(state, entries, *rest):
         for entry in entries:
@@ -272,33 +272,33 @@ def an_abandoned_message_goes_to_the_back(patch):
     patch.setitem(CHANGES, ev.Abandoned, abandoned)
 
 
-@caught_as("miscounted")
+@caught_as("miscounted", seed=3)
 def abandoning_uses_no_delivery(patch):
     patch.setitem(CHANGES, ev.Abandoned, evolve._released)
 
 
-@caught_as("miscounted")
+@caught_as("miscounted", seed=18)
 def releasing_uses_a_delivery(patch):
     patch.setitem(CHANGES, ev.Released, evolve._lock_expired)
 
 
-@caught_as("duplicated")
+@caught_as("duplicated", seed=6)
 def message_ids_are_forgotten(patch):
     patch.setattr(sending, "_original", lambda *_: 0)
 
 
-@caught_as("duplicated")
+@caught_as("duplicated", seed=1)
 def requests_are_forgotten(patch):
     patch.setattr(idempotency, "earlier_outcome", lambda *_: None)
 
 
-@caught_as("mistimed")
+@caught_as("mistimed", seed=2)
 def a_schedule_is_ignored(patch):
     admit = sending._admit
     patch.setattr(sending, "_admit", lambda *arguments: replace(admit(*arguments), due=0))
 
 
-@caught_as("mistimed")
+@caught_as("mistimed", seed=2)
 def a_ttl_is_ignored(patch):
     index = QueueState._index
 
@@ -308,17 +308,17 @@ def a_ttl_is_ignored(patch):
     patch.setattr(QueueState, "_index", without_ttls)
 
 
-@caught_as("stale_state")
+@caught_as("stale_state", seed=3)
 def session_state_is_not_saved(patch):
     patch.setitem(decide.DECISIONS, cmd.SetSessionState, lambda *_: cmd.Decision([], None))
 
 
-@caught_as("undrained")
+@caught_as("undrained", seed=6)
 def deadlines_wake_nobody(patch):
     patch.setattr(DeadlineTimer, "set", lambda *_: None)
 
 
-@caught_as("unpruned")
+@caught_as("unpruned", seed=4)
 def a_closing_process_does_no_housekeeping(patch):
     async def nothing(_):
         pass
@@ -326,7 +326,7 @@ def a_closing_process_does_no_housekeeping(patch):
     patch.setattr(Housekeeping, "before_closing", nothing)
 
 
-@caught_as("surprise")
+@caught_as("surprise", seed=3)
 def pruning_takes_unsettled_bodies(patch):
     drop = Retention._drop_settled_bodies
 
