@@ -12,6 +12,7 @@ import pytest
 import sqlalchemy
 from alembic.autogenerate import produce_migrations
 from alembic.migration import MigrationContext
+from opentelemetry.sdk.trace import TracerProvider
 
 import queue_runtime as qr
 from queue_runtime._client.connect import open_client
@@ -174,3 +175,14 @@ async def test_alembic_leaves_the_brokers_tables_alone(url, queue):
 
         assert {"qrt_log", "qrt_outbox"} < changed()
         assert changed(include_name=qr.outbox.include_name) == {"obsolete"}
+
+
+@on_sqlite
+async def test_a_message_carries_the_trace_context(connection, queue, monkeypatch):
+    # A tracer provider cannot be unset, so the process's own is left alone.
+    monkeypatch.setattr("queue_runtime._outbox.outgoing.tracing_is_on", lambda: True)
+    with TracerProvider().get_tracer("shop").start_as_current_span("request") as span:
+        qr.outbox.send(connection, queue.name, "traced")
+    connection.commit()
+    (message,) = await queue.receive(wait=60)
+    assert f"{span.get_span_context().trace_id:032x}" in message.properties["traceparent"]
