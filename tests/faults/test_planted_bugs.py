@@ -217,22 +217,22 @@ def a_late_receipt_is_refused(patch):
     patch.setattr(settling, "_locked_by", lambda state, tokens, _: locked_by(state, tokens, False))
 
 
-@caught_as("out_of_order")
+@caught_as("out_of_order", seed=28)
 def a_grouped_receive_passes_locked_messages(patch):
     def across_sessions(state, step):
         for key in state.sessions.values:
             if not state.sessions.values[key].lock:
-                yield from receiving.in_line(state, key, READY, step)
+                yield from receiving.in_order(state, key, READY, step)
 
     patch.setattr(receiving, "_across_sessions", across_sessions)
 
 
-@caught_as("miscounted")
+@caught_as("miscounted", seed=42)
 def a_receive_dead_letters_nothing(patch):
-    def next_in_line(state, lane, command):
-        return receiving.upcoming(state, lane, command.max_messages, command.max_bytes), []
+    def next_to_deliver(state, subqueue, command):
+        return receiving.upcoming(state, subqueue, command.max_messages, command.max_bytes), []
 
-    patch.setattr(receiving, "_next_in_line", next_in_line)
+    patch.setattr(receiving, "_next_to_deliver", next_to_deliver)
 
 
 @caught_as("mistimed")
