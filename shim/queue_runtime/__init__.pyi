@@ -5,6 +5,7 @@ from . import outbox as outbox
 from . import strategies as strategies
 from . import sync as sync
 from . import telemetry as telemetry
+from . import testing as testing
 from ._client.client import Client as Client
 from ._client.connect import connect as connect
 from ._client.health import Health as Health

@@ -14,6 +14,7 @@ import typer
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.cli.commands import (
     capabilities,
+    controls,
     database,
     dead_letters,
     demo,
@@ -27,6 +28,7 @@ from queue_runtime_broker.cli.commands import (
     prune,
     queues,
     receive,
+    run,
     send,
     serve,
     work,
@@ -65,6 +67,8 @@ def _qrt(
 
 # Help lists commands in this order.
 app.command("serve")(serve.serve)
+# Options after the command's name are the command's own.
+app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
 app.command("demo")(demo.demo)
 app.command("env")(env.env)
 app.command("send")(send.send)
@@ -80,6 +84,10 @@ app.command("import")(migration.import_)
 app.command("health")(health.health)
 app.command("capabilities")(capabilities.capabilities)
 app.command("verify")(database.verify)
+app.command("reset")(controls.reset)
+app.command("advance")(controls.advance)
+app.command("inject")(controls.inject)
+app.command("sent")(controls.sent)
 app.add_typer(queues.app, name="queue")
 app.add_typer(dead_letters.app, name="dlq")
 app.add_typer(outbox.app, name="outbox")

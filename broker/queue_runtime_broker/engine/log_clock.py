@@ -73,6 +73,8 @@ class LogClock:
         # Plain injected clocks may differ between processes, so one's skew says nothing of another.
         self._follows_others = is_system(clock) or self._boot_id is not None
         self._skew = 0
+        self.advanced = 0
+        """How far the test controls have moved every stream's time on. It is not stored."""
         self._anchor = self._wall_minus_uptime()
         self._leads: dict[int, int] = {}
         self._step: Step | None = None
@@ -98,7 +100,7 @@ class LogClock:
 
     def skew(self, stream: int = 0) -> int:
         """The stream's time minus the wall clock's, as of the last `now`."""
-        return self._skew + self._leads.get(stream, 0)
+        return self._skew + self.advanced + self._leads.get(stream, 0)
 
     def warning(self) -> str | None:
         """Describes the latest step, for a day after some process noticed it."""

@@ -11,6 +11,7 @@ from typing import cast
 
 from queue_runtime_broker.server.addresses import remove_server_record, write_server_record
 from queue_runtime_broker.server.config import empty_location_variables, misspelled_variables
+from queue_runtime_broker.server.extension import Extension
 from queue_runtime_broker.server.log import start_logging
 from queue_runtime_broker.server.server import Server, serving
 from queue_runtime_broker.server.settings import ServerSettings
@@ -31,7 +32,11 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-def run(settings: ServerSettings, started: Callable[[Server], Awaitable[None]]) -> None:
+def run(
+    settings: ServerSettings,
+    started: Callable[[Server], Awaitable[None]],
+    extension: Extension | None = None,
+) -> None:
     """Serve until SIGTERM or SIGINT. `started` runs once the port answers, and need not end."""
     start_logging(settings.log_level)
     for name, near in misspelled_variables(os.environ).items():
@@ -39,14 +44,16 @@ def run(settings: ServerSettings, started: Callable[[Server], Awaitable[None]]) 
     for name in empty_location_variables(os.environ):
         _log.warning("%s is empty, so it counts as unset", name)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve_until_signalled(settings, started))
+        runner.run(_serve_until_signalled(settings, started, extension))
 
 
 async def _serve_until_signalled(
-    settings: ServerSettings, started: Callable[[Server], Awaitable[None]]
+    settings: ServerSettings,
+    started: Callable[[Server], Awaitable[None]],
+    extension: Extension | None,
 ) -> None:
     loop = asyncio.get_running_loop()
-    work = loop.create_task(_serve(settings, started))
+    work = loop.create_task(_serve(settings, started, extension))
     signalled = False
 
     def stop(number: int) -> None:
@@ -68,8 +75,12 @@ async def _serve_until_signalled(
         work.result()
 
 
-async def _serve(settings: ServerSettings, started: Callable[[Server], Awaitable[None]]) -> None:
-    async with serving(settings) as server:
+async def _serve(
+    settings: ServerSettings,
+    started: Callable[[Server], Awaitable[None]],
+    extension: Extension | None,
+) -> None:
+    async with serving(settings, extension=extension) as server:
         # The objects created so far live as long as the process, so the collector can skip them.
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)

@@ -20,6 +20,7 @@ from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
 from queue_runtime_broker.server.certificate import tls_context
 from queue_runtime_broker.server.dispatch import Dispatcher, http_logger
+from queue_runtime_broker.server.extension import Extension
 from queue_runtime_broker.server.listener import Listener
 from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
@@ -37,8 +38,11 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(settings: ServerSettings, clock: Clock | None = None) -> AsyncIterator[Server]:
+async def serving(
+    settings: ServerSettings, clock: Clock | None = None, extension: Extension | None = None
+) -> AsyncIterator[Server]:
     """Answer on the port inside the block, and shut down cleanly on leaving it."""
+    extension = extension or Extension()
     async with AsyncExitStack() as stack:
         access = settings.access()
         sockets = bind(
@@ -46,7 +50,7 @@ async def serving(settings: ServerSettings, clock: Clock | None = None) -> Async
         )
         for listening in sockets:
             stack.callback(listening.close)
-        engine = await _start_engine(stack, settings, clock)
+        engine = await _start_engine(stack, settings, clock, extension)
         tls = tls_context(settings)
         provider = EmbeddedProvider(engine, actor="config")
         await _apply_declared_queues(provider, settings.definitions())
@@ -58,7 +62,7 @@ async def serving(settings: ServerSettings, clock: Clock | None = None) -> Async
         metrics = MetricsFrontend(context, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
-        frontends = [metrics, *named.values()]
+        frontends = [*await extension.frontends(context, settings), metrics, *named.values()]
         http = web.Server(
             Dispatcher(context, settings, frontends, provider.ping),
             handler_cancellation=True,
@@ -66,14 +70,20 @@ async def serving(settings: ServerSettings, clock: Clock | None = None) -> Async
             access_log=None,
             logger=http_logger(),
         )
-        listener = Listener(sockets, settings, tls, http, lambda: _amqp_protocol(frontends))
+        listener = Listener(
+            sockets,
+            settings,
+            tls,
+            lambda: extension.protocol(http()),
+            lambda: (amqp := _amqp_protocol(frontends)) and extension.protocol(amqp),
+        )
         stack.push_async_callback(_shut_down, context, listener, http, frontends)
         listener.start()
         yield Server(context, named, listener)
 
 
 async def _start_engine(
-    stack: AsyncExitStack, settings: ServerSettings, clock: Clock | None
+    stack: AsyncExitStack, settings: ServerSettings, clock: Clock | None, extension: Extension
 ) -> Engine:
     if settings.database is None:
         try:
@@ -87,7 +97,8 @@ async def _start_engine(
         body_cache_bytes=settings.cache.max_bytes,
         server=True,
     )
-    engine = Engine(await open_store_when_ready(settings.database_url, clock), options, clock)
+    store = await open_store_when_ready(settings.database_url, clock)
+    engine = extension.engine(store, options, clock)
     stack.push_async_callback(engine.close)
     await engine.start()
     return engine

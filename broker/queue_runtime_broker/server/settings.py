@@ -3,13 +3,14 @@
 import ipaddress
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.limits import MAX_DURATION_SECONDS, MIB
+from queue_runtime._model.messages import Message
 from queue_runtime._support.paths import absolute_path, sqlite_url
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
@@ -83,6 +84,27 @@ class KeySettings(Section, frozen=True, kw_only=True):
         return Key(name, secret, self.rights, self.queues)
 
 
+class Seed(Section, frozen=True, kw_only=True):
+    """A message that a testing server sends at start and after each reset. Others ignore it."""
+
+    queue: str
+    body: str
+    message_id: str | None = None
+    session_id: str | None = None
+    correlation_id: str | None = None
+    content_type: str | None = None
+    subject: str | None = None
+    reply_to: str | None = None
+    properties: dict[str, Any] = field(default_factory=dict)
+    ttl: Seconds | None = None
+    delay: Seconds | None = None
+
+    def message(self) -> Message:
+        fields = structs.asdict(self)
+        del fields["queue"]
+        return Message(**fields)
+
+
 class ServerSettings(Section, frozen=True, kw_only=True):
     """The configuration file. Each front end has a table with the name of its plugin."""
 
@@ -101,6 +123,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     cache: CacheSection = field(default_factory=CacheSection)
     keys: dict[str, KeySettings] = field(default_factory=dict)
     queues: dict[str, QueueSettings] = field(default_factory=dict)
+    seeds: list[Seed] = field(default_factory=list)
     native: NativeSection = field(default_factory=NativeSection)
     servicebus: ServiceBusSection = field(default_factory=ServiceBusSection)
     sqs: SqsSection = field(default_factory=SqsSection)

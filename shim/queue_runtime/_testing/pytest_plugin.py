@@ -5,7 +5,8 @@ pytest loads this module in every run, so each fixture imports what it needs onl
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,6 +16,7 @@ import queue_runtime as qr
 if TYPE_CHECKING:
     from queue_runtime._model.clock import ManualClock
     from queue_runtime._testing.scratch_server import ScratchServer
+    from queue_runtime._testing.shared_server import SharedServer
 
 try:
     from pytest_asyncio import fixture as async_fixture
@@ -23,6 +25,7 @@ except ImportError:  # AnyIO's plugin runs ordinary async fixtures.
 
 # Settings that a developer's shell holds for a real broker must not apply in a test.
 _ISOLATED: dict[str, Any] = {"prefix": "", "crypto": False}
+_SERVER: pytest.StashKey[SharedServer] = pytest.StashKey()
 
 
 @pytest.fixture
@@ -39,43 +42,114 @@ def queue_options() -> dict[str, Any]:
     return {}
 
 
+@pytest.fixture
+def queue_url() -> str:
+    """Override this to give both clients one broker, such as `queue_server.url`."""
+    return "memory://"
+
+
+def _clock_for(url: str, clock: ManualClock) -> ManualClock | None:
+    """A server has a clock of its own, which `queue_server.advance` moves."""
+    return None if url.startswith(("http://", "https://")) else clock
+
+
 @async_fixture
 async def queue_client(
-    queue_clock: ManualClock, queue_options: dict[str, Any]
+    queue_url: str, queue_clock: ManualClock, queue_options: dict[str, Any]
 ) -> AsyncIterator[qr.Client]:
     """An async client of an empty broker in memory."""
     from queue_runtime._client.connect import open_client
 
-    options = _ISOLATED | queue_options
-    async with await open_client("memory://", clock=queue_clock, **options) as client:
+    clock, options = _clock_for(queue_url, queue_clock), _ISOLATED | queue_options
+    async with await open_client(queue_url, clock=clock, **options) as client:
         yield client
 
 
 @pytest.fixture
 def sync_queue_client(
-    queue_clock: ManualClock, queue_options: dict[str, Any]
+    queue_url: str, queue_clock: ManualClock, queue_options: dict[str, Any]
 ) -> Iterator[qr.sync.Client]:
     """A sync client of an empty broker in memory."""
     from queue_runtime._client.connect import open_client
     from queue_runtime._client.loop_thread import wait_for
 
-    opening = open_client("memory://", clock=queue_clock, **_ISOLATED | queue_options)
+    clock = _clock_for(queue_url, queue_clock)
+    opening = open_client(queue_url, clock=clock, **_ISOLATED | queue_options)
     with qr.sync.Client(wait_for(opening)) as client:
         yield client
 
 
 @pytest.fixture(scope="session")
-def _queue_server_process(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ScratchServer]:
-    from queue_runtime._testing.scratch_server import scratch_server
-
-    with scratch_server(tmp_path_factory.mktemp("queue-server")) as server:
-        yield server
+def queue_server(pytestconfig: pytest.Config) -> ScratchServer:
+    """A running broker for any SDK, with test controls. It is cleaned up after each test."""
+    return _shared_server(pytestconfig).server
 
 
 @pytest.fixture
-def queue_server(_queue_server_process: ScratchServer) -> Iterator[ScratchServer]:
-    """A running broker with no queues: `.url`, `.boto3_options` and `.connection_string`."""
-    yield _queue_server_process
-    with qr.sync.connect(_queue_server_process.url, **_ISOLATED) as client:
-        for definition in client.list_queues():
-            client.delete_queue(definition.name)
+def queue_environment(queue_server: ScratchServer, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Sets the variables that point this client and the AWS and Azure SDKs at `queue_server`."""
+    for name, value in queue_server.environment.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def _queue_server_clean_up(request: pytest.FixtureRequest) -> Iterator[None]:
+    yield
+    if server := _server_in_use(request):
+        server.clean_up()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("queue_server_config", "A settings file for the queue_server fixture.", "paths")
+    parser.addini(
+        "queue_server_environment",
+        "Start queue_server first, and set the SDKs' variables for the whole run.",
+        "bool",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """An application may make its clients as it is imported, which a conftest.py may do."""
+    if early_config.getini("queue_server_environment"):
+        patch = pytest.MonkeyPatch()
+        early_config.add_cleanup(patch.undo)
+        for name, value in _shared_server(early_config).server.environment.items():
+            patch.setenv(name, value)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, None]:
+    """The queues that a fixture of a wider scope creates last as long as that fixture."""
+    server = None if request.scope == "function" else _server_in_use(request)
+    if server is None:
+        yield
+        return
+    before, made = server.names(), set[str]()
+    # Finalizers run last to first, so the fixture's own teardown still finds its queues.
+    request.addfinalizer(lambda: server.discard(made))
+    yield
+    made |= server.names() - before
+    server.keep(made)
+
+
+def _server_in_use(request: pytest.FixtureRequest) -> SharedServer | None:
+    config = request.config
+    used = "queue_server" in request.fixturenames or config.getini("queue_server_environment")
+    return config.stash.get(_SERVER, None) if used else None
+
+
+def _shared_server(config: pytest.Config) -> SharedServer:
+    from queue_runtime._testing.shared_server import SharedServer
+
+    if _SERVER not in config.stash:
+        files = config.getini("queue_server_config")
+        if len(files) > 1:
+            raise pytest.UsageError("queue_server_config names one file; quote a path with spaces")
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        try:
+            config.stash[_SERVER] = SharedServer(stack, files[0] if files else None)
+        except qr.InvalidArgument as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.stash[_SERVER]

@@ -1,6 +1,14 @@
+import asyncio
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
+from azure.servicebus.management import ServiceBusAdministrationClient
+
+import queue_runtime as qr
 from tests.support.documents import ROOT, python_blocks
 
 
@@ -11,3 +19,33 @@ def test_the_manuals_tests_pass_in_a_project_with_no_configuration(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert result.returncode == 0, result.stdout
     assert f"{sum(code.count('def test_') for code in blocks)} passed" in result.stdout
+
+
+def test_an_unmodified_application_reaches_the_server(tmp_path):
+    shutil.copytree(Path(__file__).with_name("project"), tmp_path, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "7 passed" in result.stdout
+
+
+def test_queue_environment_lets_the_administration_client_trust_the_server(queue_environment):
+    address = os.environ["SERVICEBUS_CONNECTION_STRING"]
+    with ServiceBusAdministrationClient.from_connection_string(address) as admin:
+        assert admin.create_queue("jobs").name == "jobs"
+
+
+class TestSharingOneBroker:
+    @pytest.fixture(params=["file", "server"])
+    def queue_url(self, request, tmp_path):
+        if request.param == "file":
+            return f"sqlite:///{tmp_path}/queues.db"
+        return request.getfixturevalue("queue_server").url
+
+    async def test_the_async_client_gets_what_the_sync_one_sent(
+        self, queue_client, sync_queue_client
+    ):
+        assert await queue_client.list_queues() == []
+        await queue_client.create_queue(qr.QueueDefinition("jobs"))
+        await asyncio.to_thread(sync_queue_client.queue("jobs").send, "shared")
+        assert [m.text for m in await queue_client.queue("jobs").receive()] == ["shared"]

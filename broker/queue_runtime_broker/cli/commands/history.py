@@ -1,16 +1,18 @@
 """`qrt history`, `qrt log` and `qrt replay`."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from queue_runtime import Client, HistoryEvent, Queue, ReplayStep
 from queue_runtime.errors import ConnectionFailed, InvalidArgument, QueueError, TransientError
-from queue_runtime_broker.cli.support import output
-from queue_runtime_broker.cli.support.connection import with_client
+from queue_runtime_broker.cli.support import messages, output
+from queue_runtime_broker.cli.support.connection import controls_at, with_client, with_prefix
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, moment, text
 from queue_runtime_broker.history import wording
 from queue_runtime_broker.history.times import precise
@@ -49,19 +51,42 @@ def log(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing events as they happen.")
     ] = False,
+    bodies: Annotated[
+        bool, typer.Option("--bodies", help="Show the body of each send. Needs a testing server.")
+    ] = False,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Show all that happened in a queue, oldest first."""
-    with_client(url, lambda client: _print_log(client.queue(queue), since, follow, as_json))
+    amend = partial(_add_bodies, url, queue) if bodies else lambda events: None
+    with_client(url, lambda client: _print_log(client.queue(queue), since, follow, as_json, amend))
 
 
-async def _print_log(queue: Queue, since: datetime | None, follow: bool, as_json: bool) -> None:
+def _add_bodies(url: str | None, queue: str, events: list[HistoryEvent]) -> None:
+    sends = {event.sequence_number or 0: event for event in events if event.type == "sent"}
+    if not sends:
+        return
+    for message in controls_at(url).stored(with_prefix(queue), min(sends)):
+        if event := sends.pop(message.sequence_number or 0, None):
+            shown = messages.document(message)
+            event.details |= {key: shown[key] for key in ("body", "body_base64") if key in shown}
+        if not sends:
+            return
+
+
+async def _print_log(
+    queue: Queue,
+    since: datetime | None,
+    follow: bool,
+    as_json: bool,
+    amend: Callable[[list[HistoryEvent]], None],
+) -> None:
     """The cursor stays valid across a restart of the broker, so following misses no event."""
     table, cursor, warned = output.Table(_HEADINGS), None, False
     while True:
         try:
             page = await queue.log(since=since, cursor=cursor)
+            amend(page.events)
         except TransientError as error:
             if not follow:
                 raise

@@ -35,6 +35,13 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback even with no access keys.")
     ] = False,
+    testing: Annotated[
+        bool,
+        typer.Option(
+            "--testing",
+            help="Turn on the test controls. Without a database setting, keep data in memory.",
+        ),
+    ] = False,
 ) -> None:
     """Run the broker: its own API, SQS and Service Bus, all on one port."""
     from queue_runtime_broker.server.config import load_config
@@ -50,13 +57,21 @@ def serve(
 
     from queue_runtime_broker.server import process
 
+    extension = None
+    if testing:
+        from queue_runtime_broker.testing.extension import ControlsExtension, with_testing_defaults
+
+        settings, extension = with_testing_defaults(settings), ControlsExtension()
+
     async def started(server: Server) -> None:
-        print_banner(settings, server, {"--config": config, "--data-dir": data_dir})
+        print_banner(settings, server, {"--config": config, "--data-dir": data_dir}, testing)
 
-    process.run(settings, started)
+    process.run(settings, started, extension)
 
 
-def print_banner(settings: ServerSettings, server: Server, options: dict[str, object]) -> None:
+def print_banner(
+    settings: ServerSettings, server: Server, options: dict[str, object], testing: bool = False
+) -> None:
     """`options` are those that `qrt env` needs to find this server."""
     given = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
     endpoint, access = server.context.endpoint, server.context.access
@@ -66,6 +81,8 @@ def print_banner(settings: ServerSettings, server: Server, options: dict[str, ob
         keys = f"no keys: {reach} has every right"
     url = endpoint.url if access.open else endpoint.url.replace("://", "://NAME:SECRET@")
     rows = {"Database": _shown(settings.database_url), "Access": keys}
+    if testing:
+        rows["Testing"] = "the manage right can reset queues, move the clock and inject faults"
     if endpoint.host != settings.host:
         rows["Bound to"] = settings.host
     if endpoint.ca_file is not None:

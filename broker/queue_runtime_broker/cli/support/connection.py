@@ -4,13 +4,16 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from queue_runtime import Client, QueueDefinition, connect
 from queue_runtime._support.environment import own_variables
 from queue_runtime.errors import ConnectionFailed, InvalidArgument, Unauthorized
 from queue_runtime_broker.cli.support.output import Failure, sentence
+
+if TYPE_CHECKING:
+    from queue_runtime._testing.controls import ToolControls
 
 T = TypeVar("T")
 
@@ -53,6 +56,18 @@ def with_client(url: str | None, work: Callable[[Client], Awaitable[T]]) -> T:
         raise Failure(
             f"{sentence(error)} Start a broker with `qrt serve`, or pass --url."
         ) from error
+
+
+def controls_at(url: str | None) -> "ToolControls":
+    """The test controls of the server at `--url` or its default."""
+    from queue_runtime._testing.controls import ToolControls
+
+    return ToolControls(resolve_url(url), own_variables().get("QUEUE_RUNTIME_CA_FILE") or None)
+
+
+def with_prefix(queue: str) -> str:
+    """The broker's name for a queue, for the commands that use no client."""
+    return own_variables().get("QUEUE_RUNTIME_PREFIX", "") + queue
 
 
 async def definition_if_readable(client: Client, queue: str) -> QueueDefinition | None:

@@ -6,7 +6,7 @@ import sys
 
 from queue_runtime_broker.cli.support.output import Failure
 
-_COMMANDS_WITHOUT_RESULT = ("serve", "demo", "work")
+_COMMANDS_WITHOUT_RESULT = ("serve", "demo", "work", "run")
 
 
 def prepare(command: str | None) -> None:
