@@ -104,7 +104,8 @@ class FaultyHandle:
             if fresh and faults.take(self.name, "receive", "duplicate"):
                 faults.duplicated.add((self.name, entry.sequence))
                 copy = encode_content(delivery.content, size=entry.size, detect_duplicates=False)
-                copies.append(copy)
+                # After an advance, a past schedule can still lie ahead of the wall clock.
+                copies.append(replace(copy, scheduled_for=0))
         if copies:
             with suppress(QueueFull):
                 replies = await self._as_fault.run(AddCopies(copies))

@@ -115,7 +115,8 @@ def test_a_cut_connection_hides_whether_the_send_happened(sdk, server, kind, sto
 
 def test_a_duplicate_comes_again_with_its_id_after_it_was_completed(sdk, server, client):
     server.inject("duplicate", "jobs")
-    sdk.send("twice")
+    sdk.send("twice", 60)
+    server.advance(60)
     first = sdk.receive()
     sdk.complete()
     assert sdk.receive() == first
