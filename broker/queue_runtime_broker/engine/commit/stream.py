@@ -71,6 +71,7 @@ class Stream:
         self._due = False
         self._contended_until = 0.0
         self._stopped: tuple[QueueError, float] | None = None
+        self._closed: Exception | None = None
 
     # Ownership
 
@@ -94,7 +95,10 @@ class Stream:
     def claim(self) -> asyncio.Future[None]:
         """Ask for ownership. The future is done once it is granted; cancel it to withdraw."""
         granted = asyncio.get_running_loop().create_future()
-        if self.owned:
+        if self._closed is not None:
+            # An owner that was cancelled at the close never releases the stream.
+            granted.set_exception(self._closed)
+        elif self.owned:
             self._claims.append(granted)
         else:
             self.make_exclusive()
@@ -194,6 +198,7 @@ class Stream:
         return self._stopped[0] if self._stopped else None
 
     def close(self, error: Exception) -> None:
+        self._closed = error
         self.fail(error)
         while self._claims:
             if not (claim := self._claims.popleft()).done():

@@ -15,6 +15,7 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Request
+from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, faults, held, make, sending, settle_down, settling
 from tests.broker.engine.hooks import GatedStore
@@ -221,3 +222,11 @@ async def test_at_format_level_1_forwarding_works_and_a_transaction_asks_for_the
     assert bodies(await target.receive(cmd.Receive(), 60)) == ["a"]
     with pytest.raises(Unsupported, match="qrt db upgrade"):
         await engine.transact(cmd.Transaction([cmd.Step("out", sending("b"))]))
+
+
+async def test_a_stream_left_owned_at_close_refuses_later_claims():
+    stream = Stream("q")
+    stream.make_exclusive()
+    stream.close(ConnectionFailed("the broker is shutting down"))
+    with pytest.raises(ConnectionFailed, match="shutting down"):
+        stream.claim().result()
