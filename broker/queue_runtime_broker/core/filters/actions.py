@@ -13,7 +13,6 @@ from queue_runtime_broker.core.filters.operators import EvaluationError, convert
 
 MAX_WRITTEN_BYTES = 64 * 1024
 
-_MAX_ID_LENGTH = 128
 _ID_FIELDS = {"MessageId", "SessionId", "ReplyToSessionId", "PartitionKey"}
 # On Azure, a receiver sees what an action puts in these only if the sender left them unset.
 _SENDER_FIELDS = {"MessageId", "CorrelationId", "To", "ReplyTo", "SessionId", "ReplyToSessionId"}
@@ -94,7 +93,7 @@ def _field_value(name: str, value: object) -> object:
             raise EvaluationError("TimeToLive must be at least a millisecond.")
         return duration
     text = to_text(value)
-    least, most = (1, _MAX_ID_LENGTH) if name in _ID_FIELDS else (0, limits.MAX_LABEL_LENGTH)
+    least, most = (1, limits.MAX_ID_LENGTH) if name in _ID_FIELDS else (0, limits.MAX_LABEL_LENGTH)
     if not least <= len(text) <= most:
         raise EvaluationError(f"{name} must have {least} to {most:,} characters.")
     return text

@@ -187,14 +187,15 @@ class OneOf(Condition, frozen=True):
     """Equality in correlation filters and policies, where another type just does not match."""
 
     source: Source
-    choices: tuple[Constant, ...]
+    choices: frozenset[tuple[bool, Any]]
+    """Each value with whether it is a boolean, since Python finds `True` equal to 1."""
 
     def evaluate(self, context: Context) -> Any:
-        return any(
-            operators.same(value, choice.value)
-            for value in self.source.values(context)
-            for choice in self.choices
-        )
+        return any((type(v) is bool, v) in self.choices for v in self.source.values(context))
+
+
+def one_of(source: Source, values: Sequence[object]) -> OneOf:
+    return OneOf(source, frozenset((type(value) is bool, value) for value in values))
 
 
 class Not(Condition, frozen=True):

@@ -10,7 +10,8 @@ The index may offer too many filters, never too few. The caller evaluates those 
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import NamedTuple
 from uuid import UUID
 
 from queue_runtime_broker.core.filters import expressions as e
@@ -60,7 +61,7 @@ class Index:
         shares = Counter(entry for some in equalities for one in some for entry in one.entries)
         for position, choices in enumerate(equalities):
             if choices:
-                rarest = min(choices, key=lambda one: sum(shares[entry] for entry in one.entries))
+                rarest = min(choices, key=lambda one: fmean(shares[entry] for entry in one.entries))
                 self._add(position, conjuncts[position], rarest)
             else:
                 self._unindexed.append(position)
@@ -98,13 +99,13 @@ class Index:
         return self._always
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Hashable) -> Hashable:
     """The same for any two values that a filter could find equal."""
     if type(value) is int:
         return float(value)
     if type(value) is str:
         return parse_guid(value) or value
-    return value if isinstance(value, Hashable) else None
+    return value
 
 
 def _conjuncts(condition: e.Condition) -> Iterator[e.Condition]:
@@ -130,7 +131,9 @@ def _entries(condition: e.Condition) -> list[_Entry]:
             return [(source, _key(value))]
         case e.Comparison("==", e.Constant(value), e.Source() as source):
             return [(source, _key(value))]
-        case e.In(e.Source() as source, choices) | e.OneOf(source, choices):
+        case e.OneOf(source, values):
+            return [(source, _key(value)) for _, value in values]
+        case e.In(e.Source() as source, choices):
             constants = [choice for choice in choices if isinstance(choice, e.Constant)]
             if len(constants) == len(choices):
                 return [(source, _key(each.value)) for each in constants]

@@ -63,13 +63,6 @@ def parse_guid(text: str) -> UUID | None:
     return UUID(found[1]) if found else None
 
 
-def same(left: Any, right: Any) -> bool:
-    """Equality that is false, and no error, for values of different types."""
-    if type(left) is type(right):
-        return bool(left == right)
-    return is_number(left) and is_number(right) and float(left) == float(right)
-
-
 def compare(symbol: str, left: Any, right: Any) -> bool:
     is_equality = symbol in ("==", "!=")
     if left is None or right is None:

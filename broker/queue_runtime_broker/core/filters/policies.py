@@ -103,7 +103,7 @@ class _Parser:
             if isinstance(item, list):
                 raise _refusal("Match value must be String, number, true, false, or null")
             if not isinstance(item, dict):
-                exact.append(e.constant(m.comparable(item)))
+                exact.append(m.comparable(item))
                 continue
             operator, operand = _only_entry(item)
             if operator == "exists" and operand is False:
@@ -114,7 +114,7 @@ class _Parser:
         if self.points > MAX_WILDCARD_POINTS:
             raise _refusal(f"{_TOO_COMPLEX}: its wildcards score over {MAX_WILDCARD_POINTS} points")
         if exact:
-            conditions.insert(0, e.OneOf(source, tuple(exact)))
+            conditions.insert(0, e.one_of(source, exact))
         return conditions[0] if len(conditions) == 1 else e.Or(tuple(conditions))
 
 

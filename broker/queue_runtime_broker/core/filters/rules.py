@@ -206,7 +206,7 @@ def _compile_correlation(given: CorrelationFilter) -> e.Condition:
     wanted += [(e.Property(name), value) for name, value in _decoded(given.properties).items()]
     if not wanted:
         raise InvalidArgument("a correlation filter needs at least one field or property")
-    return e.And(tuple(e.OneOf(source, (e.constant(value),)) for source, value in wanted))
+    return e.And(tuple(e.one_of(source, [value]) for source, value in wanted))
 
 
 def _decoded(values: tuple[Value, ...]) -> dict[str, object]:
