@@ -13,6 +13,7 @@ from queue_runtime._model.arguments import Action, Request
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import Throttled
 from queue_runtime_broker.core.events import Event
+from queue_runtime_broker.core.filters.router import Router
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import Entry
 
@@ -21,6 +22,10 @@ R = TypeVar("R")
 
 class Superseded(Throttled):
     """What a command was made from has changed since it was read. Read it again."""
+
+
+class RulesChanged(Throttled):
+    """A topic's subscriptions or rules have changed since a call was planned. Plan it again."""
 
 
 class Command(Struct, Generic[R], kw_only=True):
@@ -108,6 +113,8 @@ class Send(Command[list[SendReply]]):
     new_messages: Sequence[NewMessage]
     max_messages: int = MAX_BATCH_MESSAGES
     """A protocol that bounds its batches in bytes may raise this."""
+    relayed: bool = False
+    """The messages are imported or replayed, so they may go straight to a subscription's queue."""
 
 
 class SendFromOutbox(Send, kw_only=True):
@@ -323,10 +330,41 @@ class Step(NamedTuple):
     command: Command[Any]
 
 
+class CopyRoute(NamedTuple):
+    """Why a subscription gets a copy, and where. `queue` is empty if the copy was dropped."""
+
+    subscription: str
+    queue: str
+    rules: tuple[str, ...]
+    error: str = ""
+
+
+class PlannedCopy(NamedTuple):
+    source: int
+    """The message's index in its step."""
+    route: CopyRoute
+    message: NewMessage | None
+
+
+class FanOut(NamedTuple):
+    """Where the messages of one step on a topic go. It holds only while `router` is the topic's."""
+
+    router: Router
+    routed: list[int]
+    """The indexes of the messages that are due, whether or not they have any copies."""
+    copies: list[PlannedCopy]
+
+
 class Linked(Command[list[Any]]):
     """Steps on any queues that take effect in order, all or nothing. Replies with their replies."""
 
     steps: Sequence[Step]
+    fan_outs: dict[int, FanOut] = {}
+    """The plan of each step that sends to a topic, by the step's index."""
+
+    def queues(self) -> set[str]:
+        targets = {copy.route.queue for plan in self.fan_outs.values() for copy in plan.copies}
+        return {step.queue for step in self.steps} | targets - {""}
 
 
 class Transaction(Linked):

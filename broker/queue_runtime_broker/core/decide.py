@@ -6,7 +6,13 @@ from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor, Command, Decision
 
 # Importing a module of decisions registers them. `idempotency` imports those not named here.
-from queue_runtime_broker.core.decisions import administration, idempotency, sending  # noqa: F401
+from queue_runtime_broker.core.decisions import (  # noqa: F401
+    administration,
+    idempotency,
+    publishing,
+    sending,
+    topics,
+)
 from queue_runtime_broker.core.decisions.registry import DECISIONS
 from queue_runtime_broker.core.events import Event, Touched
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -45,6 +51,8 @@ def attribute_events(
     """Put the actor's name on the events. If the queue deletes itself when idle, log its use."""
     for event in events:
         event.by = actor.name
-    if (idle := state.settings.auto_delete_ms) and isinstance(command, _COUNT_AS_USE):  # noqa: SIM102
-        if now - state.totals.active_at > idle // TOUCHES_PER_IDLE_PERIOD:
+    if (idle := state.settings.auto_delete_ms) and isinstance(command, _COUNT_AS_USE):
+        # A subscription that nobody reads is idle, however much its topic sends it.
+        is_copy = type(command) is publishing.Deliver and state.settings.topic
+        if not is_copy and now - state.totals.active_at > idle // TOUCHES_PER_IDLE_PERIOD:
             events.append(Touched())

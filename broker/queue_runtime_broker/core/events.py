@@ -8,7 +8,9 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from queue_runtime_broker.core.filters.rules import Rule
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.subscriptions import Subscription
 
 EVENTS_VERSION = 1
 
@@ -141,6 +143,51 @@ class TransactionCommitted(MessageEvent, tag="transaction_committed"):
     parts: list[TransactionPart]
 
 
+class Routed(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """The messages that the same rules selected for one subscription."""
+
+    subscription: str
+    queue: str
+    """Empty if their copies were dropped, for the reason in `error`."""
+    rules: tuple[str, ...]
+    sequences: list[int]
+    copies: list[int]
+    """The sequence number in `queue` of each one's copy, or of the message that it duplicates."""
+    error: str = ""
+
+
+class Published(MessageEvent, tag="published"):
+    """These messages left the topic. A subscription that is not in `routed` matched none."""
+
+    format_level = 2
+
+    routed: list[Routed]
+
+
+class TopicEvent(Event):
+    format_level = 2
+
+
+class SubscriptionSet(TopicEvent, tag="subscription_set"):
+    subscription: Subscription
+
+
+class SubscriptionRemoved(TopicEvent, tag="subscription_removed"):
+    """Its rules go with it."""
+
+    name: str
+
+
+class RuleSet(TopicEvent, tag="rule_set"):
+    subscription: str
+    rule: Rule
+
+
+class RuleRemoved(TopicEvent, tag="rule_removed"):
+    subscription: str
+    name: str
+
+
 class SessionEvent(Event):
     session: str
 
@@ -207,6 +254,11 @@ AnyEvent = (
     | SessionStateSet
     | OutcomeRecorded
     | TransactionCommitted
+    | Published
+    | SubscriptionSet
+    | SubscriptionRemoved
+    | RuleSet
+    | RuleRemoved
 )
 
 

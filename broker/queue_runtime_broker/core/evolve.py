@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime_broker.core import events as ev
+from queue_runtime_broker.core.filters.rules import Rule
 from queue_runtime_broker.core.settings import OUTCOME_WINDOW_MS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
@@ -28,6 +29,7 @@ from queue_runtime_broker.core.state.records import (
     Session,
     deadline_of,
 )
+from queue_runtime_broker.core.subscriptions import subscription_id
 from queue_runtime_broker.core.tokens import session_hash
 
 _ONLY_FOR_HISTORY = (ev.Suppressed, ev.TransactionCommitted)
@@ -189,6 +191,7 @@ _MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, i
     ev.Locked: _locked,
     ev.Renewed: _renewed,
     ev.Completed: _completed,
+    ev.Published: _completed,
     ev.Removed: _removed,
     ev.Abandoned: _abandoned,
     ev.LockExpired: _lock_expired,
@@ -316,6 +319,35 @@ def _deleted(state: QueueState, event: ev.Event, now: int) -> None:
     state.totals.deleted = True
 
 
+# A topic's subscriptions and rules
+
+
+def _subscription_set(state: QueueState, event: ev.SubscriptionSet, now: int) -> None:
+    state.subscriptions.put(subscription_id(event.subscription.name), event.subscription)
+
+
+def _subscription_removed(state: QueueState, event: ev.SubscriptionRemoved, now: int) -> None:
+    state.subscriptions.put(subscription_id(event.name), None)
+    state.rules.put(subscription_id(event.name), None)
+
+
+def _rule_set(state: QueueState, event: ev.RuleSet, now: int) -> None:
+    rules = _rules_by_id(state, event.subscription)
+    rules[subscription_id(event.rule.name)] = event.rule
+    state.rules.put(subscription_id(event.subscription), tuple(rules.values()))
+
+
+def _rule_removed(state: QueueState, event: ev.RuleRemoved, now: int) -> None:
+    rules = _rules_by_id(state, event.subscription)
+    del rules[subscription_id(event.name)]
+    state.rules.put(subscription_id(event.subscription), tuple(rules.values()) or None)
+
+
+def _rules_by_id(state: QueueState, subscription: str) -> dict[str, Rule]:
+    rules = state.rules.get(subscription_id(subscription), ())
+    return {subscription_id(rule.name): rule for rule in rules}
+
+
 _QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection[bytes] | None]] = {
     ev.Sent: _sent,
     ev.OutcomeRecorded: _outcome_recorded,
@@ -323,4 +355,8 @@ _QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection
     ev.Touched: _touched,
     ev.DuplicatesReset: _duplicates_reset,
     ev.Deleted: _deleted,
+    ev.SubscriptionSet: _subscription_set,
+    ev.SubscriptionRemoved: _subscription_removed,
+    ev.RuleSet: _rule_set,
+    ev.RuleRemoved: _rule_removed,
 }

@@ -1,10 +1,10 @@
 """A queue's settings: those of `QueueDefinition`, and those that only front ends reach."""
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple, replace
 
 from queue_runtime._model import limits
-from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition
 
 MAX_SESSIONS = 1_000_000
 MAX_DUPLICATE_KEYS = 10_000_000
@@ -41,14 +41,26 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     protocol_data: dict[str, bytes] = {}
     """What each front end stores about the queue, by protocol. The core never reads it."""
 
+    is_topic: bool | UnsetType = UNSET
+    topic: str | UnsetType = UNSET
+    """For a subscription's own queue, the name of its topic, with the prefix."""
+
     @property
     def format_level(self) -> int:
         """The database's format level that allows these settings."""
+        targets = self.forward_to or "", self.forward_dead_letters_to or ""
+        if any(target.startswith(TOPIC_PREFIX) for target in targets):
+            return 2
         return 1 if all(value is UNSET for value in astuple(self)[_LEVEL_1_FIELDS:]) else 2
 
     @property
     def forwards(self) -> bool:
         return bool(self.forward_to or self.forward_dead_letters_to)
+
+    @property
+    def largest_message(self) -> int:
+        """The size of the largest message that the queue could take, even when empty."""
+        return min(self.max_message_bytes, self.max_bytes or self.max_message_bytes)
 
     def with_definition(self, definition: QueueDefinition) -> "Settings":
         lock_ms = milliseconds(definition.lock_duration)

@@ -1,24 +1,24 @@
 """Creating, changing and deleting queues, each in one commit over the log and the catalog."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from queue_runtime._model.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_destination
 from queue_runtime.errors import InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.names import check_free, creation_lock, namesakes_of
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, NameGuard
@@ -28,7 +28,7 @@ R = TypeVar("R")
 Change = Callable[[Settings], Settings]
 """Runs under the queue's lock, perhaps more than once, so it must be pure. It may raise."""
 
-_Work = Callable[[Round], tuple[R, CatalogChange | None]]
+_Work = Callable[[list[Round]], tuple[R, list[CatalogChange]]]
 
 _ATTEMPTS = 10
 
@@ -50,9 +50,11 @@ def info_of(row: CatalogRow) -> QueueInfo:
 
 
 def checked_settings(name: str, settings: Settings) -> Settings:
-    settings.definition(name)
+    settings.definition(names.without_topic_prefix(name))
+    if names.is_topic(name) and not settings.is_topic:
+        raise InvalidArgument(f"{name!r} is not a queue name: a colon cannot be in one")
     for target in (settings.forward_to, settings.forward_dead_letters_to):
-        if target is not None and checked_queue_name(target) == name:
+        if target is not None and checked_destination(target) == name:
             raise InvalidArgument(f"queue {name!r} cannot forward to itself")
     if sum(map(len, settings.protocol_data.values())) > MAX_PROTOCOL_DATA_BYTES:
         raise InvalidArgument(
@@ -61,10 +63,25 @@ def checked_settings(name: str, settings: Settings) -> Settings:
     return settings
 
 
-def _name_guard(name: str) -> NameGuard:
-    return NameGuard(
-        creation_lock(name), namesakes_of(name), lambda rows: check_free(name, map(info_of, rows))
-    )
+def creation_of(round: Round, settings: Settings, actor: str, *, share_name: bool) -> CatalogChange:
+    """Give a new stream its settings. With `share_name`, a queue may be named like a topic."""
+    name = round.stream.name
+    taken: tuple[str, ...] = names.namesakes_of(name)
+    if not share_name:
+        taken += names.namesakes_of(names.of_other_kind(name))
+
+    def check(rows: Sequence[CatalogRow]) -> None:
+        names.check_free(name, map(info_of, rows))
+        names.check_not_shared(name, map(info_of, rows))
+
+    round.execute(cmd.Configure(settings), Actor(actor))
+    guard = NameGuard(names.creation_lock(name), taken, check)
+    return CatalogChange("create", round.catalog_row(), guard)
+
+
+def deletion_of(round: Round, actor: str) -> CatalogChange:
+    round.execute(cmd.Delete(), Actor(actor))
+    return CatalogChange("delete", round.catalog_row())
 
 
 class Catalog:
@@ -72,72 +89,78 @@ class Catalog:
         self._runtime = runtime
         self._scheduler = scheduler
 
-    async def create(self, name: str, settings: Settings, actor: str) -> QueueInfo:
-        def configure(round: Round) -> tuple[CatalogRow, CatalogChange | None]:
-            round.execute(cmd.Configure(settings), Actor(actor))
-            row = round.catalog_row()
-            return row, CatalogChange("create", row, _name_guard(name))
+    async def create(
+        self, name: str, settings: Settings, actor: str, *, share_name: bool = False
+    ) -> QueueInfo:
+        def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
+            change = creation_of(rounds[0], settings, actor, share_name=share_name)
+            return change.row, [change]
 
         checked_settings(name, settings)
-        if self._runtime.closing:
-            raise closed()
-        await self._runtime.log_clock.refresh()
-        stream = Stream(name)
-        stream.attach(Replica(self._runtime.random_id()))
-        return info_of(await self._commit(stream, configure))
+        return info_of(await self.commit([], configure, new=name))
 
     async def update(self, name: str, change: Change, actor: str) -> QueueInfo:
-        def configure(round: Round) -> tuple[CatalogRow, CatalogChange | None]:
+        def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
+            (round,) = rounds
             settings = checked_settings(name, change(round.state.settings))
             if settings == round.state.settings:
-                return round.catalog_row(), None
+                return round.catalog_row(), []
             round.execute(cmd.Configure(settings), Actor(actor))
             round.stream.waiters.wake_all()
-            return round.catalog_row(), CatalogChange("update", round.catalog_row())
+            return round.catalog_row(), [CatalogChange("update", round.catalog_row())]
 
-        return info_of(await self._exclusively(name, configure))
+        return info_of(await self.commit([name], configure))
 
     async def delete(
         self, name: str, actor: str, only_if: Callable[[QueueState], bool] = lambda state: True
     ) -> int | None:
         """Return the id of the deleted stream, whose rows are still to be erased."""
 
-        def tombstone(round: Round) -> tuple[int | None, CatalogChange | None]:
+        def tombstone(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
+            (round,) = rounds
             if not only_if(round.state):
-                return None, None
-            round.execute(cmd.Delete(), Actor(actor))
-            return round.replica.stream_id, CatalogChange("delete", round.catalog_row())
+                return None, []
+            return round.replica.stream_id, [deletion_of(round, actor)]
 
-        return await self._exclusively(name, tombstone)
+        return await self.commit([name], tombstone)
 
-    async def _exclusively(self, name: str, work: _Work[R]) -> R:
-        if self._runtime.closing:
+    async def commit(self, existing: Sequence[str], work: _Work[R], new: str | None = None) -> R:
+        """Run `work` under the locks, on a round for each existing stream and then the new one."""
+        runtime = self._runtime
+        if runtime.closing:
             raise closed()
-        async with self._scheduler.owning([name]) as (stream,):
+        created = []
+        if new is not None:
+            await runtime.log_clock.refresh()
+            created.append(Stream(new))
+            created[0].attach(Replica(runtime.random_id()))
+        async with self._scheduler.owning(existing) as owned:
             try:
-                return await self._commit(stream, work)
+                return await self._commit(owned + created, work)
             finally:
-                stream.mark_used(self._runtime.loop.time())
-                if stream.replica is not None and stream.replica.state.totals.deleted:
-                    stream.drop_replica()
-                    stream.timer.cancel()
+                for stream in owned:
+                    stream.mark_used(runtime.loop.time())
+                    if stream.replica is not None and stream.replica.state.totals.deleted:
+                        stream.drop_replica()
+                        stream.timer.cancel()
 
-    async def _commit(self, stream: Stream, work: _Work[R]) -> R:
+    async def _commit(self, streams: list[Stream], work: _Work[R]) -> R:
         results: list[R] = []
 
         def decide(linked: LinkedRounds) -> list[CatalogChange]:
             # Many lapsed deadlines take commits of their own first.
-            if not linked.rounds[0].expire():
+            if not all(round.expire() for round in linked.rounds):
                 return []
-            result, change = work(linked.rounds[0])
+            result, changes = work(linked.rounds)
             results.append(result)
-            return [change] if change else []
+            return changes
 
         refusals = 0
         while refusals < _ATTEMPTS:
             results.clear()
-            if not await commit_locked(self._runtime, [stream], decide):
+            if not await commit_locked(self._runtime, streams, decide):
                 refusals += 1
             elif results:
                 return results[0]
-        raise Throttled(f"queue {stream.name!r} kept changing under the call; try again")
+        what = names.described(streams[0].name)
+        raise Throttled(f"{what} kept changing under the call; try again")

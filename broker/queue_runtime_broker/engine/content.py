@@ -51,6 +51,8 @@ class Content(Struct, array_like=True, omit_defaults=True):
     protocol_data: dict[str, bytes] = {}
     """Opaque, by protocol name."""
     origin: Origin | None = None
+    system_properties: dict[str, str] = {}
+    """Those that rules read and that have no field here: To, ReplyToSessionId and PartitionKey."""
 
 
 class _StoredAmendment(Struct, array_like=True):

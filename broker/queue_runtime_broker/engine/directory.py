@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from queue_runtime._model.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_destination
 from queue_runtime.errors import DataDamaged, InvalidArgument, QueueNotFound
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
@@ -27,6 +27,11 @@ class Directory:
     async def find(self, name: str, dialect: Dialect) -> QueueInfo | None:
         """The queue that `name` reaches now."""
         return next(iter(await self._candidates(name, dialect)), None)
+
+    async def find_destination(self, name: str, dialect: Dialect) -> QueueInfo | None:
+        """The queue or topic that a bare name reaches. If there are both, it keeps to the older."""
+        found = [await self.find(each, dialect) for each in (name, names.with_topic_prefix(name))]
+        return min(filter(None, found), key=lambda info: info.created_at, default=None)
 
     async def resolve(self, name: str, dialect: Dialect) -> str:
         """The own name of the queue that `name` reaches, for sending, receiving and reading.
@@ -74,7 +79,7 @@ class Directory:
 
     async def _candidates(self, name: str, dialect: Dialect) -> list[QueueInfo]:
         try:
-            checked_queue_name(name)
+            checked_destination(name)
         except InvalidArgument:
             return []
         store = self._runtime.store

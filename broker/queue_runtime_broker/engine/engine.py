@@ -8,16 +8,19 @@ from functools import partial
 from typing import Any
 
 from queue_runtime._model.clock import Clock, SystemClock
-from queue_runtime._model.definitions import checked_queue_name
+from queue_runtime._model.definitions import checked_destination
 from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.core.commands import Summary, Transaction
 from queue_runtime_broker.core.decisions.administration import summarize
 from queue_runtime_broker.core.decisions.transactions import check_limits
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.background.attempts import retry_until_done
 from queue_runtime_broker.engine.background.auto_forwarding import AutoForwarding
+from queue_runtime_broker.engine.background.due_publishes import DuePublishes
 from queue_runtime_broker.engine.background.eviction import Eviction
 from queue_runtime_broker.engine.background.follower import Follower
-from queue_runtime_broker.engine.background.forwarding import Forwarder
+from queue_runtime_broker.engine.background.forwarding import Forwarder, Route
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
 from queue_runtime_broker.engine.background.outbox import OutboxDrainer
@@ -38,6 +41,9 @@ from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stored_messages import StoredMessages
+from queue_runtime_broker.engine.topics.administration import Topics
+from queue_runtime_broker.engine.topics.handles import SubscriptionHandle, TopicHandle
+from queue_runtime_broker.engine.topics.publisher import Publisher
 from queue_runtime_broker.store.protocol import Head, Store
 
 __all__ = ["Engine", "EngineOptions", "Head", "QueueInfo"]
@@ -70,16 +76,21 @@ class Engine:
         self._catalog = Catalog(runtime, scheduler)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)
-        self.forwarder = Forwarder(runtime, scheduler, self._admission)
+        self.topics = Topics(runtime, self._admission, self._catalog, self._erase)
+        self.publisher = Publisher(runtime, scheduler, self._admission)
+        self.forwarder = Forwarder(runtime, scheduler, self.publisher)
         auto_forwarding = AutoForwarding(runtime, self.forwarder, self.queue)
+        self._due_publishes = DuePublishes(runtime, self.forwarder, self.publisher, self.queue)
         self.forwarder.add_route(auto_forwarding)
-        self._forwarding_under_way = partial(self.forwarder.under_way, auto_forwarding)
+        self.forwarder.add_route(self._due_publishes)
+        routes: list[Route] = [auto_forwarding, self._due_publishes]
+        self._forwarding_under_way = partial(self.forwarder.under_way, routes)
         self._follower = Follower(runtime, scheduler, self.forwarder.watched)
         self._eviction = Eviction(runtime, self._retention, self.forwarder.watched)
         self._housekeeping = Housekeeping(
             runtime,
             scheduler,
-            self._catalog,
+            self.topics,
             self.history_limits,
             self._retention,
             self._forwarding_under_way,
@@ -106,19 +117,22 @@ class Engine:
         self.forwarder.consider(stream)
 
     def queue(self, name: str, actor: str = "", reply_quota: Quota | None = None) -> QueueHandle:
-        """The queue of exactly that name. Does no I/O.
+        """The queue, topic or subscription's queue of exactly that name. Does no I/O.
 
         While `reply_quota` is over its limit, the handle refuses calls with large replies.
         """
         if name not in self._runtime.streams:
             self._check_could_exist(name)
-        return QueueHandle(
-            self._runtime, self._admission, self._forwarding_under_way, name, actor, reply_quota
-        )
+        parts = self._runtime, self._admission, self._forwarding_under_way, name, actor, reply_quota
+        if names.is_topic(name):
+            return TopicHandle(self.publisher, self._due_publishes.catch_up, *parts)
+        if "/subscriptions/" in name:
+            return SubscriptionHandle(self._due_publishes.catch_up, *parts)
+        return QueueHandle(*parts)
 
     def _check_could_exist(self, name: str) -> None:
         try:
-            checked_queue_name(name)
+            checked_destination(name)
         except InvalidArgument:
             raise no_such_queue(name[:300]) from None
 
@@ -132,13 +146,19 @@ class Engine:
     async def find_queue(self, name: str) -> QueueInfo | None:
         """Read the catalog, which is always current. This loads no queue."""
         try:
-            checked_queue_name(name)
+            checked_destination(name)
         except InvalidArgument:
             return None
         row = await self.store.find_queue(name)
         return None if row is None else info_of(row)
 
     async def list_queues(self) -> list[QueueInfo]:
+        """Those that are neither topics nor subscriptions."""
+        entities = await self.list_entities()
+        return [info for info in entities if not (info.settings.is_topic or info.settings.topic)]
+
+    async def list_entities(self) -> list[QueueInfo]:
+        """Queues, topics and subscriptions' own queues, by name."""
         return [info_of(row) for row in await self.store.list_queues()]
 
     async def stream_ids(self) -> dict[str, int]:
@@ -155,12 +175,12 @@ class Engine:
     def loaded_names(self) -> Iterator[str]:
         return (name for name, stream in self._runtime.streams.items() if stream.replica)
 
-    def loaded_summaries(self, names: Iterable[str] | None = None) -> dict[str, Summary]:
+    def loaded_summaries(self, only: Iterable[str] | None = None) -> dict[str, Summary]:
         """Summarize the queues in memory. This does no I/O, so it may be off by a commit."""
         streams = self._runtime.streams
         return {
             name: self._summary_of(stream.replica)
-            for name in (streams if names is None else names)
+            for name in (streams if only is None else only)
             if (stream := streams.get(name)) is not None and stream.replica is not None
         }
 
@@ -168,9 +188,14 @@ class Engine:
         summary = summarize(replica.state, self.log_clock.now(replica.stream_id))
         return summary_in_wall_time(summary, self.log_clock.skew(replica.stream_id))
 
-    async def create_queue(self, name: str, settings: Settings, actor: str = "") -> QueueInfo:
-        """Raises `QueueExists` if the name reaches a queue already, in any protocol."""
-        return await self._catalog.create(name, settings, actor)
+    async def create_queue(
+        self, name: str, settings: Settings, actor: str = "", *, share_name: bool = False
+    ) -> QueueInfo:
+        """Raises `QueueExists` if the name reaches a queue already, in any protocol, or a topic.
+
+        Only AWS lets a queue `share_name` with a topic.
+        """
+        return await self._catalog.create(name, settings, actor, share_name=share_name)
 
     async def update_queue(self, name: str, change: Change, actor: str = "") -> QueueInfo:
         """Read, change and write the settings under the queue's lock, so no update is lost."""
@@ -178,10 +203,15 @@ class Engine:
         return await self._catalog.update(name, change, actor)
 
     async def delete_queue(self, name: str, actor: str = "") -> None:
-        self._check_could_exist(name)
+        """Delete a queue, a subscription by its queue's name, or a topic and its subscriptions."""
+        if (info := await self.find_queue(name)) is None:
+            raise no_such_queue(name[:300])
         await self.directory.protect_namesakes(name, actor)
-        if stream := await self._catalog.delete(name, actor):
-            self._housekeeping.erase(stream)
+        await self.topics.delete_entity(info, actor)
+
+    def _erase(self, stream_id: int) -> None:
+        """Begin at once. `qrt_deleted` lists the stream until some process has finished."""
+        self._runtime.spawn(retry_until_done(partial(self.store.erase, stream_id)))
 
     async def transact(self, transaction: Transaction, actor: str = "") -> list[Any]:
         """Commit steps on any queues, all or nothing, and return each step's reply.
@@ -196,7 +226,10 @@ class Engine:
                 if queue not in runtime.streams:
                     self._check_could_exist(queue)
                 observed.enter_context(runtime.observer.call(actor, queue, command))
-            return await self._admission.run_linked(transaction, actor)
+            for queue, _ in transaction.steps:
+                if names.is_topic(queue):
+                    await self._due_publishes.catch_up(queue)
+            return await self.publisher.run_linked(transaction, actor)
 
     async def maintain(self, limits: Limits | None = None) -> dict[str, QueueError]:
         """`qrt db prune`: do all housekeeping now, and return the queues at which it failed.

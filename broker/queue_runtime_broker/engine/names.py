@@ -2,6 +2,9 @@
 
 A queue's own name always reaches it. Any other name that reaches it is an *alias*, and each
 protocol has its own. Queues whose names differ only in case or in `.fifo` are *namesakes*.
+
+A topic's stream is named `topic:NAME`, and follows the same rules among topics. A subscription's
+own queue is named `NAME/subscriptions/SUBSCRIPTION`.
 """
 
 import hashlib
@@ -12,7 +15,8 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from queue_runtime.errors import QueueExists, QueueNotFound
+from queue_runtime._model.definitions import TOPIC_PREFIX, checked_queue_name
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
 from queue_runtime_broker.core.settings import Settings
 
 FIFO_SUFFIX = ".fifo"
@@ -77,6 +81,38 @@ def is_subscription_path(path: str) -> bool:
     return _SUBSCRIPTION.search(path) is not None
 
 
+def is_topic(name: str) -> bool:
+    return name.startswith(TOPIC_PREFIX)
+
+
+def with_topic_prefix(name: str) -> str:
+    return TOPIC_PREFIX + name
+
+
+def without_topic_prefix(name: str) -> str:
+    return name.removeprefix(TOPIC_PREFIX)
+
+
+def of_other_kind(name: str) -> str:
+    """The topic with a queue's name, or the queue with a topic's."""
+    return without_topic_prefix(name) if is_topic(name) else with_topic_prefix(name)
+
+
+def described(name: str) -> str:
+    """Such as `topic 'orders'`, for an error message."""
+    return f"{'topic' if is_topic(name) else 'queue'} {without_topic_prefix(name)!r}"
+
+
+def subscription_queue(topic: str, subscription: str) -> str:
+    if "/" in checked_queue_name(subscription):
+        raise InvalidArgument(f"a subscription's name cannot hold a '/', as {subscription!r} does")
+    return checked_queue_name(f"{without_topic_prefix(topic)}/subscriptions/{subscription}")
+
+
+def subscription_name(queue: str) -> str:
+    return queue.rpartition("/")[2]
+
+
 def namesakes_of(name: str) -> tuple[str, str]:
     """The folded names of all the queues that `name` could reach."""
     base = without_suffix(folded(name))
@@ -84,8 +120,9 @@ def namesakes_of(name: str) -> tuple[str, str]:
 
 
 def creation_lock(name: str) -> int:
-    """The same for all namesakes. It lies above the reserved streams and below every queue's."""
-    digest = hashlib.sha256(namesakes_of(name)[0].encode()).digest()
+    """The same for all namesakes, queues and topics alike. It lies above the reserved streams and
+    below every queue's."""
+    digest = hashlib.sha256(namesakes_of(without_topic_prefix(name))[0].encode()).digest()
     return int.from_bytes(digest[:8]) >> 3 | 1 << 61
 
 
@@ -117,11 +154,19 @@ def reachable(name: str, queues: Iterable[Q]) -> list[Q]:
 def check_free(name: str, namesakes: Iterable[Named]) -> None:
     """Refuse a new queue that would take the traffic of a name that reaches another."""
     others = [queue.name for queue in reachable(name, namesakes)]
+    if others and name not in others and is_topic(name):
+        raise QueueExists(f"a name like this one is taken by the {described(others[0])}")
     if others and name not in others:
         raise QueueExists(
             f"the queue already exists, as {others[0]!r}: a new queue {name!r} would take over "
             "a name that reaches it, so use that queue or choose another name"
         )
+
+
+def check_not_shared(name: str, namesakes: Iterable[Named]) -> None:
+    """Refuse a topic with a queue's name, or the reverse, as Service Bus has one name for both."""
+    for other in reachable(of_other_kind(name), namesakes):
+        raise QueueExists(f"the name is taken by the {described(other.name)}")
 
 
 def is_meant(name: str, candidates: Sequence[Named]) -> bool:

@@ -53,7 +53,9 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
     for new_message in new_messages.values():
         _check_fit(new_message, target.name, target.settings)
     if new_messages and not query.dry_run:
-        send = Send(list(new_messages.values()), request=Request(f"replay {run_id:x}", start))
+        send = Send(
+            list(new_messages.values()), relayed=True, request=Request(f"replay {run_id:x}", start)
+        )
         await engine.queue(target.name, actor).run(send)
     messages = [
         Replayed(n, new_message.message_id, new_message.session_id)

@@ -31,7 +31,7 @@ def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, no
         for new_message, message, relay in zip(new_messages, messages, relays, strict=True):
             new_message.size = relayed_size(message)
             _apply_relay(new_message, relay)
-    return cmd.Send(new_messages)
+    return cmd.Send(new_messages, relayed=relays is not None)
 
 
 def settle_command(receipts: Sequence[str | None], settlement: Settlement) -> cmd.Settle:

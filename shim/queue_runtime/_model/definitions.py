@@ -10,6 +10,16 @@ from queue_runtime.errors import InvalidArgument
 # Azure lets a later part start with a dot. A part of dots alone would be a step in a URL's path.
 _QUEUE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*(/\.*[A-Za-z0-9_-][A-Za-z0-9_.-]*)*")
 
+TOPIC_PREFIX = "topic:"
+"""Marks a topic wherever a queue's name may stand. No queue's name can hold a colon."""
+
+
+def checked_destination(name: object) -> str:
+    """A queue's name, or a topic's with its prefix."""
+    if isinstance(name, str) and name.startswith(TOPIC_PREFIX):
+        return TOPIC_PREFIX + checked_queue_name(name.removeprefix(TOPIC_PREFIX))
+    return checked_queue_name(name)
+
 
 def checked_queue_name(name: object) -> str:
     name = validation.text("a queue name", name, limits.MAX_QUEUE_NAME_LENGTH, empty=False)

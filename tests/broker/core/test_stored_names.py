@@ -38,6 +38,11 @@ EVENT_FIELDS = {
     "session_state_set": "session number size by",
     "answered": "slot number values salt session repeated by",
     "transaction_committed": "sequences id parts by",
+    "published": "sequences routed by",
+    "subscription_set": "subscription by",
+    "subscription_removed": "name by",
+    "rule_set": "subscription rule by",
+    "rule_removed": "subscription name by",
 }
 SENT_MESSAGE_FIELDS = [
     "size",
@@ -66,6 +71,8 @@ SETTINGS = [
     "send_enabled",
     "receive_enabled",
     "protocol_data",
+    "is_topic",
+    "topic",
 ]
 SNAPSHOT_PARTS = [
     "messages",
@@ -81,6 +88,8 @@ SNAPSHOT_PARTS = [
     "sessions",
     "answers",
     "reasons",
+    "subscriptions",
+    "rules",
 ]
 
 

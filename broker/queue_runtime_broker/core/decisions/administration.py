@@ -47,8 +47,14 @@ _SEARCHED_FOR_REASON = 2_000
 
 @decides(Configure)
 def configure(state: QueueState, command: Configure, now: int, actor: Actor) -> Decision[None]:
-    if state.totals.created_at and command.settings.sessions != state.settings.sessions:
-        raise InvalidArgument("sessions cannot be turned on or off; create another queue")
+    old, new = state.settings, command.settings
+    if state.totals.created_at:
+        if new.sessions != old.sessions:
+            raise InvalidArgument("sessions cannot be turned on or off; create another queue")
+        if (new.is_topic, new.topic) != (old.is_topic, old.topic):
+            raise InvalidArgument("a queue, a topic or a subscription cannot become another kind")
+    if new.is_topic and (new.sessions or new.forwards or new.dead_letter_on_expiry):
+        raise InvalidArgument("a topic has no sessions, forwarding or dead letters of its own")
     return Decision([ev.Configured(command.settings)], None)
 
 

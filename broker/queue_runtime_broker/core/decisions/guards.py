@@ -36,6 +36,8 @@ def check_sending(settings: Settings) -> None:
 
 
 def check_receiving(settings: Settings) -> None:
+    if settings.is_topic:
+        raise InvalidArgument("a topic cannot be received from; use one of its subscriptions")
     if not settings.receive_enabled:
         raise QueueDisabled("receiving from this queue is turned off")
 

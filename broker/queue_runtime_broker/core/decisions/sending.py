@@ -1,5 +1,6 @@
 """Decisions that admit messages."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 from queue_runtime._model import limits, validation
@@ -39,6 +40,14 @@ from queue_runtime_broker.core.tokens import name_digest
 def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[list[SendReply]]:
     check_sending(state.settings)
     check_batch(command.new_messages, "messages", command.max_messages)
+    if state.settings.topic and not command.relayed:
+        raise InvalidArgument("a subscription gets its messages from its topic, so send to that")
+    return admit_all(state, command.new_messages, now)
+
+
+def admit_all(
+    state: QueueState, new_messages: Sequence[NewMessage], now: int
+) -> Decision[list[SendReply]]:
     first = sequence = state.totals.next_sequence
     admitted: list[ev.SentMessage] = []
     replies: list[SendReply] = []
@@ -47,7 +56,7 @@ def send(state: QueueState, command: Send, now: int, actor: Actor) -> Decision[l
     new_keys: dict[bytes, tuple[int, int]] = {}
     # A new message must not overtake scheduled ones that are due and still await activation.
     behind_schedules = state.totals.statuses[SCHEDULED] and state.is_overdue(now)
-    for new_message in command.new_messages:
+    for new_message in new_messages:
         message = _admit(state, new_message, now)
         if behind_schedules and not (
             new_message.enqueued_at or new_message.deferred or new_message.dead_letter

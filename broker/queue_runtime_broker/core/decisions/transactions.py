@@ -59,8 +59,9 @@ def shape_of(linked: Linked, actor: Actor) -> Hashable | None:
     after another only if no call does the same kind of thing to one queue twice.
     """
     kinds = tuple([(queue, type(command)) for queue, command in linked.steps])
-    if type(linked) is Transaction and len(set(kinds)) == len(kinds):
-        return actor.name, kinds
+    is_publish = len(kinds) == 1 and kinds[0][1] is cmd.Send
+    if is_publish or (type(linked) is Transaction and len(set(kinds)) == len(kinds)):
+        return actor.name, type(linked), kinds
     return None
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from queue_runtime_broker.core.filters.router import Router
+from queue_runtime_broker.core.filters.rules import Rule
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.records import (
     DEAD_SUBQUEUE,
@@ -34,6 +36,7 @@ from queue_runtime_broker.core.state.records import (
     deadline_of,
 )
 from queue_runtime_broker.core.state.table import Journal, Map, Table
+from queue_runtime_broker.core.subscriptions import Subscription
 
 _NEVER = 2**64
 
@@ -73,6 +76,11 @@ class QueueState:
         self.outcome_expiry = Table(24, 24, journal)
         self.reasons: Map[int, Reason] = Map(journal)
 
+        self.subscriptions: Map[str, Subscription] = Map(journal)
+        """A topic's, by `subscription_id`."""
+        self.rules: Map[str, tuple[Rule, ...]] = Map(journal)
+        self._router: tuple[int, Router] | None = None
+
     def tables(self) -> dict[str, Table]:
         """By the names under which snapshots store them, which must never change."""
         return {
@@ -90,7 +98,21 @@ class QueueState:
 
     def maps(self) -> dict[str, Map[Any, Any]]:
         """By the names under which snapshots store them, which must never change."""
-        return {"sessions": self.sessions, "answers": self.outcomes, "reasons": self.reasons}
+        return {
+            "sessions": self.sessions,
+            "answers": self.outcomes,
+            "reasons": self.reasons,
+            "subscriptions": self.subscriptions,
+            "rules": self.rules,
+        }
+
+    def router(self) -> Router:
+        """A topic's compiled rules. It is the same object until a subscription or rule changes."""
+        version = self.subscriptions.version + self.rules.version
+        if self._router is None or self._router[0] != version:
+            by_id = sorted(self.rules.values.items())
+            self._router = version, Router((key, rule) for key, own in by_id for rule in own)
+        return self._router[1]
 
     def item_count(self) -> int:
         return (

@@ -7,9 +7,11 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 
 from queue_runtime.errors import StorageError
+from queue_runtime_broker.core.filters.rules import Rule
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import Outcome, Reason, Session, Totals
+from queue_runtime_broker.core.subscriptions import Subscription
 
 SNAPSHOT_VERSION = 1
 
@@ -19,6 +21,8 @@ _MAPS: dict[str, Any] = {
     "sessions": dict[bytes, Session],
     "answers": dict[bytes, Outcome],
     "reasons": dict[int, Reason],
+    "subscriptions": dict[str, Subscription],
+    "rules": dict[str, tuple[Rule, ...]],
 }
 
 

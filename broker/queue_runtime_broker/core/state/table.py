@@ -248,11 +248,13 @@ class Table:
 class Map(Generic[K, V]):
     """A dict of immutable values. Read `values` freely; change it only through `put`."""
 
-    __slots__ = ("_journal", "get", "values")
+    __slots__ = ("_journal", "get", "values", "version")
 
     def __init__(self, journal: Journal) -> None:
         self.values: dict[K, V] = {}
         self.get = self.values.get
+        self.version = 0
+        """Grows with every change, and with every rollback of one."""
         self._journal = journal
 
     def put(self, key: K, value: V | None) -> None:
@@ -260,6 +262,7 @@ class Map(Generic[K, V]):
         self._set(key, value)
 
     def _set(self, key: K, value: V | None) -> None:
+        self.version += 1
         if value is None:
             self.values.pop(key, None)
         else:

@@ -72,16 +72,12 @@ def _hops(delivery: Delivery) -> int:
     return delivery.content.origin.hops if delivery.content.origin else 0
 
 
-def _largest_message(target: Settings) -> int:
-    return min(target.max_message_bytes, target.max_bytes or target.max_message_bytes)
-
-
 def _refusal(delivery: Delivery, target: Settings) -> tuple[str, str] | None:
     if _hops(delivery) >= _MAX_HOPS:
         return "MaxTransferHopCountExceeded", f"Already forwarded {_MAX_HOPS} times."
     if target.sessions and delivery.content.session_id is None:
         return "SessionIdMissing", "The queue it is forwarded to needs a session id."
-    if delivery.entry.size > _largest_message(target):
+    if delivery.entry.size > target.largest_message:
         return "MessageTooLarge", "Too large for the queue it is forwarded to."
     return None
 
@@ -97,7 +93,7 @@ def _onward(source: str, delivery: Delivery, target: Settings) -> NewMessage:
     content.ttl_ms = None
     if target.sessions and content.session_id is None:
         content.session_id = ""
-    size = min(entry.size, _largest_message(target))
+    size = min(entry.size, target.largest_message)
     new_message = encode_content(content, size=size, detect_duplicates=False)
     new_message.deliveries = entry.deliveries if target.max_delivery_count is None else 0
     return new_message

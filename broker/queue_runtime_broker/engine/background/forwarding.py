@@ -17,10 +17,10 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import Entry
 from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
 from queue_runtime_broker.engine.catalog import Change, checked_settings, info_of
-from queue_runtime_broker.engine.commit.admission import Admission
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.engine.topics.publisher import Publisher
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -45,10 +45,10 @@ class Route(Protocol):
 
 
 class Forwarder:
-    def __init__(self, runtime: Runtime, scheduler: Scheduler, admission: Admission) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Scheduler, publisher: Publisher) -> None:
         self._runtime = runtime
         self._scheduler = scheduler
-        self._admission = admission
+        self._publisher = publisher
         self._routes: list[Route] = []
         self._running: dict[tuple[str, Route], asyncio.Task[None]] = {}
         self._paused: set[tuple[str, Route]] = set()
@@ -134,10 +134,12 @@ class Forwarder:
         self._paused.add((name, route))
         self._runtime.loop.call_later(_RETRY_SECONDS, resume)
 
-    def under_way(self, route: Route, name: str) -> Awaitable[object] | None:
-        """If the route is moving from that queue, something to await for up to a second."""
-        task = self._running.get((name, route))
-        return None if task is None else asyncio.wait([task], timeout=_LONGEST_WAIT_SECONDS)
+    def under_way(self, routes: Sequence[Route], name: str) -> Awaitable[object] | None:
+        """If one of the routes is moving from that queue, something to await for up to a second."""
+        if not self._running:
+            return None
+        tasks = [task for route in routes if (task := self._running.get((name, route)))]
+        return asyncio.wait(tasks, timeout=_LONGEST_WAIT_SECONDS) if tasks else None
 
     async def move(
         self, source: str, target: str, moves: Moves, actor: str = "", change: Change | None = None
@@ -154,7 +156,7 @@ class Forwarder:
             reconfigure = cmd.Reconfigure(lambda old: checked_settings(source, change(old)))
             steps.append(cmd.Step(source, reconfigure))
         try:
-            await self._admission.run_linked(cmd.Linked(steps), actor)
+            await self._publisher.run_linked(cmd.Linked(steps), actor)
         except cmd.Superseded:
             return False
         return True

@@ -13,13 +13,15 @@ from msgspec import Struct
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.decide import TOUCHES_PER_IDLE_PERIOD
 from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.background.attempts import attempt, every, retry_until_done
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.retention import BASES_PER_HISTORY, Retention
-from queue_runtime_broker.engine.catalog import Catalog, QueueInfo, info_of
+from queue_runtime_broker.engine.catalog import QueueInfo, info_of
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.persistence.shared_records import SharedRecord
 from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.engine.topics.administration import Topics
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -54,7 +56,7 @@ class Housekeeping:
         self,
         runtime: Runtime,
         scheduler: Scheduler,
-        catalog: Catalog,
+        topics: Topics,
         limits: HistoryLimits,
         retention: Retention,
         forwarding_under_way: Callable[[str], Awaitable[object] | None],
@@ -62,7 +64,7 @@ class Housekeeping:
         self._runtime = runtime
         self._disk = runtime.disk
         self._store = runtime.store
-        self._catalog = catalog
+        self._topics = topics
         self._limits = limits
         self._retention = retention
         self._forwarding_under_way = forwarding_under_way
@@ -141,7 +143,7 @@ class Housekeeping:
             await self._limits.read()
             queues = await self._queues()
             unattended = [
-                queue for queue in queues if queue.settings.forwards or _deletes_itself(queue)
+                queue for queue in queues if _moves_messages(queue) or _deletes_itself(queue)
             ]
             await self._visit_queues(
                 _FORWARDING_AND_EXPIRY, _CHECK_SECONDS * 1000, unattended, self._forward_or_expire
@@ -192,10 +194,6 @@ class Housekeeping:
 
     # Deleted queues
 
-    def erase(self, stream: int) -> None:
-        """Begin at once. `qrt_deleted` lists the stream until some process has finished."""
-        self._runtime.spawn(retry_until_done(partial(self._store.erase, stream)))
-
     async def _erase_deleted(self) -> None:
         for stream in await self._store.unerased_streams():
             await self._store.erase(stream)
@@ -203,7 +201,7 @@ class Housekeeping:
     # Queues that nobody may be using
 
     async def _forward_or_expire(self, queue: QueueInfo) -> None:
-        if queue.settings.forwards:
+        if _moves_messages(queue):
             await self._scheduler.load(queue.name)
             await self._wait_for_forwarding(queue.name)
         if _deletes_itself(queue):
@@ -227,9 +225,9 @@ class Housekeeping:
         stream = self._runtime.streams.get(name)
         if stream and stream.replica and (stream.waiters or not idle(stream.replica.state)):
             return
-        if (deleted := await self._catalog.delete(name, "", idle)) is not None:
-            logger.info("queue %r was idle, and has deleted itself", name)
-            await self._store.erase(deleted)
+        if await self._topics.delete_entity(queue, "", idle):
+            logger.info("%s was idle, and has deleted itself", names.described(name))
+            await self._erase_deleted()
 
     # History
 
@@ -280,6 +278,11 @@ class Housekeeping:
         await self._prune(queue, limits)
         if (await self._store.read_log(queue.stream, 0, 1))[:1] != before[:1]:
             logger.warning("the disk is nearly full, so queue %r loses history early", queue.name)
+
+
+def _moves_messages(queue: QueueInfo) -> bool:
+    """A topic moves its scheduled messages when they fall due."""
+    return queue.settings.forwards or bool(queue.settings.is_topic)
 
 
 def _deletes_itself(queue: QueueInfo) -> bool:

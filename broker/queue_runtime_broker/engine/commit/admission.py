@@ -11,6 +11,7 @@ from queue_runtime_broker.core.commands import (
     Command,
     Describe,
     Linked,
+    R,
     Receive,
     Send,
     SetSessionState,
@@ -36,7 +37,10 @@ def _bytes_to_store(command: Command[Any], blob_ids: set[int]) -> int:
     if isinstance(command, Send):
         return size_of(command.new_messages, blob_ids)
     if isinstance(command, Linked):
-        return sum([_bytes_to_store(step.command, blob_ids) for step in command.steps])
+        size = sum([_bytes_to_store(step.command, blob_ids) for step in command.steps])
+        for plan in command.fan_outs.values():
+            size += size_of([copy.message for copy in plan.copies if copy.message], blob_ids)
+        return size
     return len(command.state or b"") if isinstance(command, SetSessionState) else 0
 
 
@@ -56,6 +60,14 @@ class Admission:
         call = self._admit(command, actor, wait)
         self._enqueue(self._runtime.stream(name), call)
         return call
+
+    async def run(self, name: str, command: Command[R], actor: str) -> R:
+        call = self.submit(name, command, actor)
+        try:
+            reply: R = await call.future
+        finally:
+            self.finish(call)
+        return reply
 
     async def run_linked(self, linked: Linked, actor: str) -> list[Any]:
         """Linked calls have no order among themselves or with other calls that are under way."""

@@ -37,7 +37,7 @@ class LinkScheduler:
         self._by_streams: dict[tuple[tuple[str, ...], bool], LinkedCalls] = {}
 
     def submit(self, call: Call, linked: Linked) -> None:
-        names = tuple(sorted({step.queue for step in linked.steps}))
+        names = tuple(sorted(linked.queues()))
         needs_lock = any(type(step.command) is Reconfigure for step in linked.steps)
         if (calls := self._by_streams.get((names, needs_lock))) is None:
             calls = LinkedCalls(names, needs_lock, self._schedule)

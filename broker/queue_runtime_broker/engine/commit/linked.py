@@ -7,10 +7,12 @@ from typing import Any
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import QueueError
-from queue_runtime_broker.core.commands import Linked
+from queue_runtime_broker.core.commands import Linked, SendFromOutbox
 from queue_runtime_broker.core.decisions import transactions
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.call import Call
-from queue_runtime_broker.engine.commit.round import Budget, Round
+from queue_runtime_broker.engine.commit.fan_out import fan_out
+from queue_runtime_broker.engine.commit.round import Budget, Round, outbox_rows_taken
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.persistence.bodies import Bodies, shared_payloads
 from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append
@@ -110,10 +112,12 @@ class LinkedRounds:
         for round in self.rounds:
             round.rollback(error)
         for calls, call in reversed(self._calls):
-            if error is None:
-                calls.requeue(call)
-            else:
+            if error is not None:
                 call.fail(error)
+            elif type(_linked(call).steps[0].command) is SendFromOutbox:
+                call.fail(outbox_rows_taken())
+            else:
+                calls.requeue(call)
         self._calls = []
 
     def fail_calls(self, error: Exception) -> None:
@@ -133,7 +137,7 @@ def _like_calls(pending: deque[Call], budget: Budget) -> list[Call]:
     first = pending[0]
     if len(pending) == 1 or (shape := transactions.shape_of(_linked(first), first.actor)) is None:
         return [first]
-    steps, size = min(budget.steps, MAX_BATCH_MESSAGES), budget.size
+    steps, size, copies = min(budget.steps, MAX_BATCH_MESSAGES), budget.size, budget.steps
     batch: list[Call] = []
     slots = set()
     for call in pending:
@@ -142,13 +146,14 @@ def _like_calls(pending: deque[Call], budget: Budget) -> list[Call]:
         linked = _linked(call)
         steps -= sum([transactions.item_count(command) for _, command in linked.steps])
         slot = linked.request.slot if linked.request else call
-        if steps < 0 or size <= 0 or slot in slots:
+        if steps < 0 or size <= 0 or copies <= 0 or slot in slots:
             break
         if transactions.shape_of(linked, call.actor) != shape:
             break
         slots.add(slot)
         batch.append(call)
         size -= call.size
+        copies -= sum([len(plan.copies) for plan in linked.fan_outs.values()])
     return batch or [first]
 
 
@@ -176,15 +181,20 @@ def _decide(rounds: dict[str, Round], batch: Sequence[Call]) -> bool:
 
 def _run_steps(rounds: dict[str, Round], batch: Sequence[Call]) -> None:
     replies_by_step: list[list[Any]] = []
-    for steps in zip(*[_linked(call).steps for call in batch], strict=True):
+    for index, steps in enumerate(zip(*[_linked(call).steps for call in batch], strict=True)):
         queue = steps[0].queue
         commands = [(step.command, call.actor) for step, call in zip(steps, batch, strict=True)]
         try:
             replies_by_step.append(rounds[queue].execute_all(commands))
         except QueueError as error:
             # The core's refusals say "this queue", which does not tell one of several from another.
-            error.args = (f"queue {queue!r}: {error}",)
+            error.args = (f"{names.described(queue)}: {error}",)
             raise
+        if index in _linked(batch[0]).fan_outs:
+            plans = [_linked(call).fan_outs[index] for call in batch]
+            fan_out(
+                rounds, queue, list(zip(plans, replies_by_step[-1], strict=True)), batch[0].actor
+            )
     for call, replies in zip(batch, zip(*replies_by_step, strict=True), strict=True):
         call.reply = list(replies)
         for queue, event in transactions.closing_events(_linked(call), replies, call.actor):

@@ -1,6 +1,7 @@
 """Bringing a stream's replica up to date with the log. The caller owns the stream."""
 
 from queue_runtime.errors import ConnectionFailed, DataDamaged, QueueNotFound, Throttled
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.persistence.replica import Diverged, Replica
 from queue_runtime_broker.engine.persistence.snapshots import open_replica
@@ -11,7 +12,8 @@ _LOAD_ATTEMPTS = 3
 
 
 def no_such_queue(name: str) -> QueueNotFound:
-    return QueueNotFound(f"there is no queue named {name!r}")
+    kind = "topic" if names.is_topic(name) else "queue"
+    return QueueNotFound(f"there is no {kind} named {names.without_topic_prefix(name)!r}")
 
 
 async def load(runtime: Runtime, stream: Stream) -> Replica:

@@ -51,6 +51,10 @@ ROUNDS_BEFORE_INTERLEAVING = 8
 _TAKES_FROM_THE_FRONT = (Receive, AcceptSession, PeekNext)
 
 
+def outbox_rows_taken() -> Superseded:
+    return Superseded("another process may have sent these rows of the outbox")
+
+
 class Budget:
     """What is left of a commit's size. The command that crosses the limit is the last.
 
@@ -81,6 +85,7 @@ class Savepoint(NamedTuple):
     state: queue_state.Savepoint
     events: int
     writes: int
+    outbox_ids: int
     steps: int
 
 
@@ -130,6 +135,8 @@ class Round:
         """Run a command that has no `Call`. Use this only after `expire` has returned True."""
         decision = decide(self.state, command_in_log_time(command, self._skew), self.now, actor)
         self._adopt(decision)
+        if type(command) is SendFromOutbox:
+            self._outbox_ids += command.outbox_ids
         return decision.reply
 
     def execute_all(self, commands: list[ActorCommand]) -> list[Any]:
@@ -144,12 +151,19 @@ class Round:
         return list(starmap(self.execute, commands))
 
     def savepoint(self) -> Savepoint:
-        return Savepoint(self.state.savepoint(), len(self._events), len(self.writes), self._steps)
+        return Savepoint(
+            self.state.savepoint(),
+            len(self._events),
+            len(self.writes),
+            len(self._outbox_ids),
+            self._steps,
+        )
 
     def rollback_to(self, savepoint: Savepoint) -> None:
         """Undo what was executed since the savepoint. The budget that it used stays used."""
         self.state.rollback_to(savepoint.state)
         del self._events[savepoint.events :], self.writes[savepoint.writes :]
+        del self._outbox_ids[savepoint.outbox_ids :]
         self._steps = savepoint.steps
 
     def changed_settings(self) -> bool:
@@ -309,7 +323,7 @@ class Round:
         replica = self.replica
         if self.append.row is not None:
             replica.advance(self.append.row, self._steps, self._bytes_stored)
-        if self.writes:
+        if self.writes and not self.state.settings.is_topic:
             sent = [(w.number, w.payload) for w in self.writes if w.message_id is not None]
             bodies.remember(replica, sent)
         for call in self._calls:
@@ -343,7 +357,7 @@ class Round:
         served_waiters = set(self._served_waiters)
         for call in reversed(self._calls):
             if type(call.command) is SendFromOutbox:
-                call.fail(Superseded("another process may have sent these rows of the outbox"))
+                call.fail(outbox_rows_taken())
             elif call.may_wait and call in served_waiters:
                 self.stream.waiters.park(call, first=True)
             else:

@@ -1,0 +1,1 @@
+"""Topics: their subscriptions, and routing what is published to them."""

@@ -1,0 +1,143 @@
+"""Works out where a topic's messages go, before the commit that sends them there."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from msgspec.structs import replace
+
+from queue_runtime._model import limits, properties
+from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.core.commands import CopyRoute, FanOut, NewMessage, PlannedCopy
+from queue_runtime_broker.core.filters.router import Copy
+from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.core.subscriptions import MAX_COPIES, Subscription
+from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.content import (
+    Content,
+    decode_content,
+    encode_amendment,
+    encode_content,
+)
+from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.engine.topics.facts import changed_by, facts_of
+from queue_runtime_broker.engine.topics.formats import FORMATS, FormatInput
+
+_SHARED_PAYLOAD_BYTES = 2 * 1024
+_MAX_ERROR_LENGTH = 200
+
+
+class Planner:
+    """Plans against one version of a topic's rules. The commit is refused if they have changed."""
+
+    def __init__(self, runtime: Runtime, stream_name: str, state: QueueState) -> None:
+        self._runtime = runtime
+        self._topic = names.without_topic_prefix(stream_name)
+        self._settings = state.settings
+        self._router = state.router()
+        self._subscriptions = state.subscriptions.values
+        self._next_sequence = state.totals.next_sequence
+        self._exists: dict[str, bool] = {}
+
+    def shared(self, message: NewMessage) -> NewMessage:
+        """The message, marked so that the topic and its copies store a large payload once."""
+        if len(message.payload) <= _SHARED_PAYLOAD_BYTES:
+            return message
+        return replace(message, blob_id=self._runtime.random_id())
+
+    async def plan(self, messages: Sequence[NewMessage], sequences: Sequence[int] = ()) -> FanOut:
+        """A message that is scheduled is left out, and is planned when it falls due."""
+        now = self._runtime.store.now()
+        plan = FanOut(self._router, [], [])
+        for index, message in enumerate(messages):
+            if message.delay_ms or message.scheduled_for > now:
+                continue
+            plan.routed.append(index)
+            content, copies = None, self._router.fixed
+            if copies is None:
+                content = decode_content(message.payload)
+                sequence = sequences[index] if sequences else self._next_sequence + index
+                facts = facts_of(content, message.size, sequence, now)
+                copies = self._router.route(facts, self._new_id)
+            plain = self._as_copy(message)
+            for copy in copies:
+                # Planning may wait for the store, and the topic may change meanwhile.
+                if (subscription := self._subscriptions.get(copy.subscription)) is None:
+                    continue
+                changed = copy.properties is not None or copy.system or copy.error
+                if subscription.owns_queue and not changed:
+                    route = CopyRoute(subscription.name, subscription.queue, copy.rules)
+                    plan.copies.append(PlannedCopy(index, route, plain))
+                else:
+                    content = content or decode_content(message.payload)
+                    planned = await self._special_copy(subscription, copy, plain, content)
+                    plan.copies.append(PlannedCopy(index, *planned))
+            if len(plan.copies) > MAX_COPIES:
+                raise InvalidArgument(
+                    f"one call can make at most {MAX_COPIES:,} copies; send a smaller batch"
+                )
+        return plan
+
+    def _as_copy(self, message: NewMessage) -> NewMessage:
+        """The topic has applied the message's schedule and duplicate keys."""
+        ttls = [ttl for ttl in (message.ttl_ms, self._settings.ttl_ms) if ttl is not None]
+        return NewMessage(
+            message.payload,
+            message.size,
+            message.message_id,
+            message.session_id,
+            min(ttls, default=None),
+            blob_id=message.blob_id,
+        )
+
+    async def _special_copy(
+        self, subscription: Subscription, copy: Copy, plain: NewMessage, content: Content
+    ) -> tuple[CopyRoute, NewMessage | None]:
+        """A copy that a rule changed or failed on, or that goes to a queue of somebody else's."""
+        route = CopyRoute(subscription.name, subscription.queue, copy.rules)
+        message, error = plain, copy.error
+        if copy.properties is not None or copy.system:
+            try:
+                content, message = self._changed(copy, plain, content)
+            except InvalidArgument as refusal:
+                error = error or ("RuleActionException", str(refusal))
+        if error is not None:
+            route = route._replace(error=error[1][:_MAX_ERROR_LENGTH])
+            if not subscription.dead_letter_on_rule_error:
+                return route._replace(queue=""), None
+            note = encode_amendment(error[0], error[1][: limits.MAX_REASON_LENGTH])
+            message = replace(message, dead_letter=note)
+
+        problem = None
+        if subscription.format:
+            given = FormatInput(self._runtime, self._topic, self._settings, subscription, content)
+            try:
+                formatted = await FORMATS[subscription.format](given)
+                message = replace(formatted, ttl_ms=message.ttl_ms, dead_letter=message.dead_letter)
+            except InvalidArgument as refusal:
+                problem = str(refusal)[:_MAX_ERROR_LENGTH]
+        if not (subscription.owns_queue or await self._queue_exists(subscription.queue)):
+            problem = f"there is no queue named {subscription.queue!r}"
+        if problem is None:
+            return route, message
+        fallback = subscription.fallback_queue
+        if fallback is not None and await self._queue_exists(fallback):
+            return route._replace(queue=fallback, error=problem), message
+        return route._replace(queue="", error=problem), None
+
+    def _changed(
+        self, copy: Copy, plain: NewMessage, content: Content
+    ) -> tuple[Content, NewMessage]:
+        changed = changed_by(copy, content)
+        growth = properties.size_of(changed.properties) - properties.size_of(content.properties)
+        encoded = encode_content(changed, size=max(0, plain.size + growth))
+        return changed, self._as_copy(encoded)
+
+    async def _queue_exists(self, name: str) -> bool:
+        if name not in self._exists:
+            stream = self._runtime.streams.get(name)
+            loaded = stream is not None and stream.replica is not None
+            self._exists[name] = loaded or await self._runtime.store.find_queue(name) is not None
+        return self._exists[name]
+
+    def _new_id(self) -> UUID:
+        return UUID(bytes=self._runtime.random(16), version=4)

@@ -1,0 +1,212 @@
+"""A publish reaches every subscription whose rules select it, once, or none of them."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from queue_runtime._model.arguments import Request
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueFull, QueueNotFound
+from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.topics import ChangeSubscription, ListSubscriptions
+from queue_runtime_broker.core.filters.rules import Rule, SqlAction, SqlFilter
+from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.subscriptions import Subscription
+from queue_runtime_broker.engine.content import Content, encode_content
+from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
+from tests.broker.engine.helpers import bodies, faults, held, make, sending, settle_down, settling
+
+TOPIC = "topic:orders"
+
+
+async def make_topic(engine, **settings):
+    await engine.topics.create(TOPIC, Settings(**settings))
+    return engine.queue(TOPIC, "test")
+
+
+async def subscribe(engine, name, *rules, **settings):
+    made = await engine.topics.subscribe(TOPIC, name, Settings(**settings), rules or [DEFAULT_RULE])
+    return engine.queue(made.queue, "test")
+
+
+def where(expression, action=None, name="rule"):
+    return Rule(name, filter=SqlFilter(expression), action=action and SqlAction(action))
+
+
+def with_properties(body, **properties):
+    return cmd.Send([encode_content(Content(body.encode(), body, properties=properties))])
+
+
+@pytest.fixture
+async def topic(engine):
+    return await make_topic(engine)
+
+
+async def test_every_subscription_gets_a_copy(engine, topic):
+    billing, shipping = await subscribe(engine, "billing"), await subscribe(engine, "shipping")
+    await asyncio.gather(topic.run(sending("a", "b")), topic.run(sending("c")))
+    assert await held(billing) == await held(shipping) == ["a", "b", "c"]
+    assert await held(topic) == []
+    assert await faults(engine) == []
+
+
+async def test_a_topic_without_subscriptions_keeps_nothing(engine, topic):
+    await topic.run(sending("a"))
+    assert await held(await subscribe(engine, "late")) == []
+
+
+async def test_rules_select_the_subscriptions(engine, topic):
+    large, small = [
+        await subscribe(engine, name, where(test))
+        for name, test in (("large", "total > 9"), ("small", "total <= 9"))
+    ]
+    await topic.run(with_properties("a", total=10))
+    await topic.run(with_properties("b", total=1))
+    assert (await held(large), await held(small)) == (["a"], ["b"])
+
+
+async def test_an_action_changes_only_its_own_copy(engine, topic):
+    marked = await subscribe(engine, "marked", where("1=1", "SET total = total * 2"))
+    plain = await subscribe(engine, "plain")
+    await topic.run(with_properties("a", total=2))
+    totals = [(await q.peek(cmd.Peek()))[0].content.properties["total"] for q in (marked, plain)]
+    assert totals == [4, 2]
+
+
+async def test_a_full_subscription_refuses_the_publish_for_all(engine, topic):
+    roomy, full = await subscribe(engine, "a"), await subscribe(engine, "b", max_messages=1)
+    await topic.run(sending("first"))
+    with pytest.raises(QueueFull, match="subscription 'b'"):
+        await topic.run(sending("second"))
+    assert await held(roomy) == await held(full) == ["first"]
+
+
+async def test_a_copy_without_a_session_is_dead_lettered_only_where_one_is_needed(engine, topic):
+    ordered, plain = await subscribe(engine, "a", sessions=True), await subscribe(engine, "b")
+    await topic.run(sending("a"))
+    assert await held(ordered, dead=True) == await held(plain) == ["a"]
+
+
+async def test_the_topic_detects_duplicates(engine):
+    topic = await make_topic(engine, duplicate_window_ms=60_000)
+    billing = await subscribe(engine, "billing")
+    await topic.run(sending("a"))
+    (reply,) = await topic.run(sending("a"))
+    assert reply.duplicate
+    assert await held(billing) == ["a"]
+
+
+async def test_a_repeated_request_publishes_once(engine, topic):
+    billing, send = await subscribe(engine, "billing"), sending("a", request=Request("slot", 1))
+    first, second = await asyncio.gather(topic.run(send), topic.run(send))
+    assert first == second == await topic.run(send)
+    assert await held(billing) == ["a"]
+
+
+async def test_the_shorter_ttl_of_topic_and_subscription_applies(engine, clock):
+    topic = await make_topic(engine, ttl_ms=1000)
+    billing = await subscribe(engine, "billing", ttl_ms=60_000)
+    await topic.run(sending("a"))
+    clock.advance(2)
+    assert await held(billing, dead=True) == ["a"]
+
+
+async def test_a_scheduled_message_goes_by_the_subscriptions_of_its_due_time(engine, topic, clock):
+    await topic.run(sending("a", delay_ms=5000))
+    late = await subscribe(engine, "late")
+    assert await held(late) == []
+    clock.advance(6)
+    await topic.run(sending("b"))
+    assert await held(late) == ["a", "b"]
+
+
+async def test_a_scheduled_message_arrives_though_no_process_ran_when_it_fell_due(start, clock):
+    first = await start(server=False)
+    topic = await make_topic(first)
+    billing = await subscribe(first, "billing")
+    await topic.run(sending("a", delay_ms=5000))
+    await first.close()
+    clock.advance(6)
+    second = await start(server=False)
+    assert bodies(await second.queue(billing.name).receive(cmd.Receive())) == ["a"]
+
+
+async def test_a_node_follows_another_nodes_changes_at_once(engine, start, topic):
+    gone, changed = await subscribe(engine, "gone"), await subscribe(engine, "changed")
+    await topic.run(sending("a"))
+    other = await start()
+    await other.delete_queue(gone.name)
+    change = ChangeSubscription("changed", lambda view: replace(view, rules=()))
+    await other.queue(TOPIC).run(change)
+    new = await subscribe(other, "new")
+    await topic.run(sending("b"))
+    assert (await held(changed), await held(new)) == (["a"], ["b"])
+
+
+async def test_a_queue_forwards_to_a_topic_and_a_subscription_onward(engine, topic):
+    end, source = await make(engine, "end"), await make(engine, "source", forward_to=TOPIC)
+    await subscribe(engine, "onward", forward_to="end")
+    await source.run(sending("a"))
+    assert bodies(await end.receive(cmd.Receive(), wait=30)) == ["a"]
+
+
+async def test_a_transaction_completes_and_publishes_or_does_neither(engine, topic):
+    source, billing = await make(engine, "in"), await subscribe(engine, "billing", max_messages=1)
+    await source.run(sending("a", "b"))
+
+    async def pass_on(delivery):
+        steps = [cmd.Step("in", settling([delivery])), cmd.Step(TOPIC, sending("out"))]
+        await engine.transact(cmd.Transaction(steps))
+
+    first, second = await source.receive(cmd.Receive(2))
+    await pass_on(first)
+    with pytest.raises(QueueFull):
+        await pass_on(second)
+    assert (await held(source), await held(billing)) == (["b"], ["out"])
+
+
+async def test_a_subscribed_queue_that_is_gone_gives_way_to_the_fallback(engine, topic):
+    fallback, _ = await make(engine, "fallback"), await make(engine, "target")
+    subscription = Subscription("s", "target", fallback_queue="fallback")
+    await engine.topics.subscribe_queue(TOPIC, subscription, [DEFAULT_RULE])
+    await topic.run(sending("a"))
+    await engine.delete_queue("target")
+    await topic.run(sending("b"))
+    assert await held(fallback) == ["b"]
+
+
+async def test_a_subscription_takes_no_direct_send_and_a_topic_no_receive(engine, topic):
+    billing = await subscribe(engine, "billing")
+    with pytest.raises(InvalidArgument, match="from its topic"):
+        await billing.run(sending("a"))
+    with pytest.raises(InvalidArgument, match="one of its subscriptions"):
+        await topic.receive(cmd.Receive())
+
+
+async def test_a_queue_and_a_topic_share_a_name_only_on_request(engine, topic):
+    with pytest.raises(QueueExists, match="topic 'orders'"):
+        await make(engine, "Orders")
+    await engine.create_queue("orders", Settings(), share_name=True)
+    assert [info.name for info in await engine.list_queues()] == ["orders"]
+
+
+async def test_deleting_a_topic_deletes_its_subscriptions(engine, topic):
+    await subscribe(engine, "billing")
+    await topic.run(sending("a"))
+    await engine.delete_queue(TOPIC)
+    await settle_down()
+    assert await engine.list_entities() == []
+    with pytest.raises(QueueNotFound, match="no topic named 'orders'"):
+        await topic.run(sending("b"))
+
+
+async def test_subscriptions_and_rules_come_back_from_a_snapshot(start):
+    first = await start(snapshot_steps=1)
+    topic = await make_topic(first)
+    await subscribe(first, "large", where("total > 9"))
+    before = await topic.run(ListSubscriptions())
+    stream = await topic.stream_id()
+    await first.close()
+    second = await start()
+    assert await second.store.list_snapshots(stream)
+    assert await second.queue(TOPIC).run(ListSubscriptions()) == before
