@@ -13,6 +13,18 @@ from tests.support.native import ADMIN, KEYS, SENDER, TEAM, basic
         ("*-dlq", ["a-dlq", "a-dlq.fifo"], ["a-dlq2"]),
         ("a*b*a", ["aba", "a-b-a"], ["a", "aa", "ab"]),
         ("a.b", ["a.b"], ["aXb"]),
+        (
+            "events",
+            ["topic:events", "topic:events.fifo", "events/subscriptions/billing"],
+            ["topic:events2", "events2/subscriptions/billing", "events/subscriptions/a/b"],
+        ),
+        ("*-prod", ["topic:a-prod", "a-prod/subscriptions/b"], ["topic:a", "a/subscriptions/b"]),
+        ("topic*", ["topic:topical"], ["topic:events"]),
+        (
+            "events/subscriptions/billing",
+            ["events/subscriptions/billing"],
+            ["topic:events", "events/subscriptions/audit"],
+        ),
         ("*a" * 40 + "b", ["a" * 40 + "b"], ["a" * 260]),
     ],
 )
@@ -25,6 +37,11 @@ def test_manage_includes_the_other_rights_and_they_include_nothing():
     assert ADMIN.rights == set(Right)
     with pytest.raises(Forbidden, match="'sender' lacks the listen right on queue 'q'"):
         SENDER.require(Right.LISTEN, "q")
+
+
+def test_a_refusal_calls_a_topic_by_its_plain_name():
+    with pytest.raises(Forbidden, match=r"lacks the manage right on topic 'events'$"):
+        SENDER.require(Right.MANAGE, "topic:events")
 
 
 def test_a_key_for_some_queues_has_no_right_on_the_whole_broker():

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.engine.names import without_suffix
+from queue_runtime_broker.engine.names import described, without_suffix, without_topic_prefix
 
 _KEY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 # A secret has to fit in an Azure connection string, where ';' ends it.
 _SECRET = re.compile(r"[!-:<-~]{1,256}")
 _QUEUE_PATTERN = re.compile(r"[A-Za-z0-9_./*-]{1,260}")
+_SUBSCRIPTION = re.compile(r"(?P<topic>[^:]+)/subscriptions/[^/]+")
 
 
 class Right(StrEnum):
@@ -33,6 +34,10 @@ class Key:
     In a pattern, `*` stands for any run of characters. Check a right against the queue's real
     name, after any folding of case. A pattern for `orders` also covers `orders.fifo`, because
     either name can reach the other.
+
+    A topic is checked as `topic:NAME`, and a subscription by its queue's name. Patterns hold plain
+    names: `events` covers that topic and all its subscriptions, and `events/subscriptions/billing`
+    covers that subscription alone.
     """
 
     __slots__ = ("_patterns", "name", "queues", "rights", "secret")
@@ -65,8 +70,11 @@ class Key:
         """Whether the key may know of the queue: list it, and read its settings and counts."""
         if self.queues is None:
             return True
-        bare = without_suffix(queue)
-        return any(_matches(parts, queue) or _matches(parts, bare) for parts in self._patterns)
+        name = without_topic_prefix(queue)
+        spellings = {name, without_suffix(name)}
+        if subscription := _SUBSCRIPTION.fullmatch(queue):
+            spellings |= {subscription["topic"], without_suffix(subscription["topic"])}
+        return any(_matches(parts, each) for parts in self._patterns for each in spellings)
 
     def allows(self, right: Right, queue: str | None) -> bool:
         """`queue=None` asks about the whole broker, which a key limited to some queues lacks."""
@@ -78,9 +86,9 @@ class Key:
         """Raise `Forbidden` unless allowed. With `right=None`, any right on the queue will do."""
         if right is None:
             if queue is not None and not self.covers(queue):
-                raise Forbidden(f"key {self.name!r} has no rights on queue {queue!r}")
+                raise Forbidden(f"key {self.name!r} has no rights on {described(queue)}")
         elif not self.allows(right, queue):
-            where = "the whole broker" if queue is None else f"queue {queue!r}"
+            where = "the whole broker" if queue is None else described(queue)
             raise Forbidden(f"key {self.name!r} lacks the {right.value} right on {where}")
 
 
