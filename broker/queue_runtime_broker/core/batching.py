@@ -34,7 +34,13 @@ def batch_key(command: Command[Any], actor: Actor) -> tuple[object, int]:
         return (Settle, actor.name, command.late), len(command.tokens)
     if type(command) is Receive and not (command.session or command.grouped):  # noqa: SIM102
         if command.deferred is None and type(command.max_messages) is int:
-            shape = command.lock_ms, command.dead, command.consume, command.max_bytes
+            shape = (
+                command.lock_ms,
+                command.dead,
+                command.consume,
+                command.max_bytes,
+                command.chained,
+            )
             return (Receive, actor.name, shape), max(0, command.max_messages)
     return None, 0
 

@@ -92,6 +92,8 @@ class NewMessage(Struct, gc=False):
 
     blob_id: int = 0
     """Copies that are committed together with one nonzero, random id store their payload once."""
+    tenant: str | None = None
+    """On a queue without sessions, tenants take turns. This needs `events.TENANT_LEVEL`."""
 
 
 class Amendment(Struct, gc=False):
@@ -160,6 +162,9 @@ class Receive(Command[list[MessageRef]]):
     """Take exactly these deferred messages."""
     max_bytes: int = 16 * 1024 * 1024
     """The message that reaches this total is the last."""
+    chained: bool = False
+    """Derive a redelivery's token from the lock before it, so that `tokens.current_token` leads
+    from an older token to this one. Such a receive cannot be repeated with a `request`."""
 
 
 class Peek(Command[list[MessageRef]]):

@@ -13,6 +13,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.subscriptions import Subscription
 
 EVENTS_VERSION = 1
+TENANT_LEVEL = 2
 
 
 class Event(Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True, gc=False):
@@ -44,6 +45,8 @@ class SentMessage(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fal
     enqueued_at: int = 0
     deliveries: int = 0
     inherits_ttl: bool = False
+    tenant: str | None = None
+    """Needs format level 2."""
 
 
 class Sent(Event, tag="sent"):
@@ -263,4 +266,6 @@ AnyEvent = (
 
 
 def format_level_of(event: Event) -> int:
+    if type(event) is Sent and any(message.tenant for message in event.messages):
+        return TENANT_LEVEL
     return event.settings.format_level if type(event) is Configured else event.format_level

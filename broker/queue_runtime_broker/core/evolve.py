@@ -68,6 +68,8 @@ def _locked(state: QueueState, entries: list[Entry], event: ev.Locked, now: int)
         if not entry.dead:
             entry.deliveries += 1
             entry.first_received_at = entry.first_received_at or now
+    if state.tenants.in_use and not entries[-1].dead:
+        state.tenants.note_served(max(entry.rank for entry in entries))
     state.insert_entries(entries)
 
 
@@ -129,10 +131,13 @@ def _deferred(state: QueueState, entries: list[Entry], event: ev.Event, now: int
 
 
 def _activated(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
+    tenants = state.tenants
+    if tenants.in_use:
+        _catch_up(state)
     for entry in entries:
         if entry.status == SCHEDULED:
-            entry.rank = state.totals.next_rank
-            state.totals.next_rank += 1
+            tenant = tenants.unschedule(entry) if tenants.scheduled.count else None
+            entry.rank = tenants.next_rank(state.totals, tenant)
         _unlock(entry)
     state.insert_entries(entries)
 
@@ -248,12 +253,15 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
             first_sent_at = message.enqueued_at or now
             record = DUPLICATE_RECORD.pack(digest, now + window, sequence, first_sent_at)
             _remember_duplicate_key(state, record, now)
+    if state.tenants.in_use or any(message.tenant for message in event.messages):
+        _rank_by_tenant(state, entries, event)
+    else:
+        totals.next_rank += len(entries)
     size = totals.size
     state.update_totals(entries, 1)
     state.insert_entries(entries)
     totals.bytes_stored += totals.size - size
     totals.next_sequence = event.first + len(entries)
-    totals.next_rank += len(entries)
     totals.sent += len(entries)
     for session_id, subqueue in sessions.items():
         session = state.sessions.get(subqueue)
@@ -264,6 +272,21 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
             continue
         state.reindex_session(subqueue)
     return sessions.values()
+
+
+def _rank_by_tenant(state: QueueState, entries: list[Entry], event: ev.Sent) -> None:
+    _catch_up(state)
+    for entry, message in zip(entries, event.messages, strict=True):
+        tenant = session_hash(message.tenant) if message.tenant else None
+        if tenant and entry.status == SCHEDULED:
+            state.tenants.schedule(entry, tenant)
+        else:
+            entry.rank = state.tenants.next_rank(state.totals, tenant)
+
+
+def _catch_up(state: QueueState) -> None:
+    first = state.first_rank(MAIN_SUBQUEUE, READY) if state.totals.statuses[READY] else None
+    state.tenants.catch_up(state.totals, first)
 
 
 def _remember_duplicate_key(state: QueueState, record: bytes, now: int) -> None:

@@ -9,11 +9,25 @@ from functools import lru_cache
 from hashlib import blake2s, shake_128
 
 TOKEN_BYTES = 16
+_LONGEST_CHAIN = 100
 
 
 def message_tokens(seed: bytes, sequences: Sequence[int]) -> list[bytes]:
     secrets = shake_128(seed).digest(10 * len(sequences))
     return [n.to_bytes(6) + secrets[10 * i : 10 * i + 10] for i, n in enumerate(sequences)]
+
+
+def chained_token(sequence: int, previous_lock: int) -> bytes:
+    return message_tokens(previous_lock.to_bytes(8), [sequence])[0]
+
+
+def current_token(token: bytes, lock: int) -> bytes | None:
+    """The token of `lock`, if only chained receives have had the message since `token`."""
+    for _ in range(_LONGEST_CHAIN):
+        token = chained_token(sequence_of(token), lock_digest(token))
+        if lock_digest(token) == lock:
+            return token
+    return None
 
 
 def session_token(seed: bytes) -> bytes:

@@ -53,6 +53,7 @@ SENT_MESSAGE_FIELDS = [
     "enqueued_at",
     "deliveries",
     "inherits_ttl",
+    "tenant",
 ]
 SETTINGS = [
     "sessions",
@@ -85,11 +86,15 @@ SNAPSHOT_PARTS = [
     "keys",
     "key_expiry",
     "answer_expiry",
+    "tenant_ranks",
+    "tenants_by_rank",
+    "tenants_scheduled",
     "sessions",
     "answers",
     "reasons",
     "subscriptions",
     "rules",
+    "tenant_marks",
 ]
 
 

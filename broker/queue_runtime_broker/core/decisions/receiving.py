@@ -40,7 +40,12 @@ from queue_runtime_broker.core.state.records import (
     Entry,
     Outcome,
 )
-from queue_runtime_broker.core.tokens import lock_digest, message_tokens, session_hash
+from queue_runtime_broker.core.tokens import (
+    chained_token,
+    lock_digest,
+    message_tokens,
+    session_hash,
+)
 
 _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
 _CONSUME_LOCK_MS = 60_000
@@ -84,6 +89,11 @@ def receive_with(
             entry.deliveries += 1
             entry.first_received_at = entry.first_received_at or now
     tokens = make_tokens(sequences)
+    if command.chained:
+        tokens = [
+            chained_token(entry.sequence, entry.lock) if entry.lock else token
+            for entry, token in zip(taken, tokens, strict=True)
+        ]
     locks = list(map(lock_digest, tokens))
     events.append(ev.Locked(sequences, locks, 0 if command.session else until))
     return Decision(events, list(map(MessageRef, taken, tokens, repeat(until))))

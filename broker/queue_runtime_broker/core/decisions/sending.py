@@ -103,6 +103,8 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
         if new_message.session_id is None:
             raise InvalidArgument("this queue has sessions, so each message needs a session_id")
         message.session = new_message.session_id
+    elif new_message.tenant:
+        message.tenant = new_message.tenant
     if new_message.ttl_ms is not None or settings.ttl_ms:
         ttls = (ttl for ttl in (new_message.ttl_ms, settings.ttl_ms) if ttl is not None)
         message.ttl = max(1, min(*ttls, LONGEST_MS))

@@ -36,6 +36,7 @@ from queue_runtime_broker.core.state.records import (
     deadline_of,
 )
 from queue_runtime_broker.core.state.table import Journal, Map, Table
+from queue_runtime_broker.core.state.tenants import Tenants
 from queue_runtime_broker.core.subscriptions import Subscription
 
 _NEVER = 2**64
@@ -75,6 +76,7 @@ class QueueState:
         self.outcomes: Map[bytes, Outcome] = Map(journal)
         self.outcome_expiry = Table(24, 24, journal)
         self.reasons: Map[int, Reason] = Map(journal)
+        self.tenants = Tenants(journal)
 
         self.subscriptions: Map[str, Subscription] = Map(journal)
         """A topic's, by `subscription_id`."""
@@ -94,6 +96,9 @@ class QueueState:
             "keys": self.duplicate_keys,
             "key_expiry": self.duplicate_expiry,
             "answer_expiry": self.outcome_expiry,
+            "tenant_ranks": self.tenants.ranks,
+            "tenants_by_rank": self.tenants.by_rank,
+            "tenants_scheduled": self.tenants.scheduled,
         }
 
     def maps(self) -> dict[str, Map[Any, Any]]:
@@ -104,6 +109,7 @@ class QueueState:
             "reasons": self.reasons,
             "subscriptions": self.subscriptions,
             "rules": self.rules,
+            "tenant_marks": self.tenants.marks,
         }
 
     def router(self) -> Router:
@@ -227,6 +233,9 @@ class QueueState:
             elif entry.session != MAIN_SUBQUEUE:
                 members.append(entry.session + _pack_number(entry.sequence))
         self.totals.size += change * size
+        if change < 0 and self.tenants.scheduled.count:
+            for entry in entries:
+                self.tenants.unschedule(entry)
         if members and change > 0:
             self.session_messages.add(members)
         elif members:

@@ -23,6 +23,7 @@ _MAPS: dict[str, Any] = {
     "reasons": dict[int, Reason],
     "subscriptions": dict[str, Subscription],
     "rules": dict[str, tuple[Rule, ...]],
+    "tenant_marks": dict[str, int],
 }
 
 
@@ -34,7 +35,8 @@ class _Slice(Struct, array_like=True):
 def capture(state: QueueState) -> Iterator[bytes]:
     """Freeze `state` now, cheaply. The slices are encoded one by one as they are asked for."""
     header = msgpack.encode((state.settings, state.totals))
-    tables = {name: table.packed() for name, table in state.tables().items()}
+    # Empty parts are left out, so an older release meets no name of a feature that is not in use.
+    tables = {name: table.packed() for name, table in state.tables().items() if table.count}
     maps = {name: part.values.copy() for name, part in state.maps().items()}
     return _slices(_parts(header, tables, maps))
 

@@ -99,7 +99,9 @@ class MoveTaskRoute:
     def _as_new(self, delivery: Delivery) -> NewMessage:
         content = mapping.renamed(delivery.content, self._service.ids.next())
         content = replace(content, sent_at=self._engine.now(), origin=None, scheduled_for=0)
-        return encode_content(content, size=delivery.entry.size, detect_duplicates=False)
+        new_message = encode_content(content, size=delivery.entry.size, detect_duplicates=False)
+        new_message.tenant = self._service.tenant_of(content.session_id)
+        return new_message
 
     async def _end(self, source: str, task: MoveTask, failure: str | None) -> None:
         status = "FAILED" if failure else "COMPLETED"

@@ -45,7 +45,7 @@ def _to_sqs_with_md5(delivery: Delivery) -> tuple[mapping.SqsMessage, str]:
 
 
 def _command(queue: Queue, params: shapes.ReceiveMessage) -> Receive:
-    command = Receive(grouped=queue.settings.sessions)
+    command = Receive(grouped=queue.settings.sessions, chained=not queue.settings.sessions)
     if (count := params.max_number_of_messages) is not None:
         command.max_messages = errors.in_range("MaxNumberOfMessages", count, 1, BATCH_ENTRIES)
     if (seconds := params.visibility_timeout) is not None:

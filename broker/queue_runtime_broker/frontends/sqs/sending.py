@@ -111,6 +111,7 @@ def _prepared(
         duplicate_keys=keys,
         detect_duplicates=False,
     )
+    new_message.tenant = request.service.tenant_of(message.message_group_id)
     reply["MessageId"] = data.message_id or content.message_id
     if fifo and (held_until := data_of(queue.settings).held_until):
         new_message.delay_ms = max(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from queue_runtime.errors import QueueNotFound
+from queue_runtime_broker.core.events import TENANT_LEVEL
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.catalog import Change
 from queue_runtime_broker.engine.engine import Engine
@@ -30,6 +31,10 @@ class Service:
     ids: Ids = field(default_factory=Ids)
     deleted_until: dict[str, int] = field(default_factory=dict)
     """Names still in their `delete_cooldown`, earliest first."""
+
+    def tenant_of(self, group_id: str | None) -> str | None:
+        """A group is a tenant once the database can store one. Until then it is only a label."""
+        return group_id if self.context.engine.store.format_level >= TENANT_LEVEL else None
 
 
 @dataclass(slots=True)

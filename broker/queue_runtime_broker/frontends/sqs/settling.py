@@ -1,7 +1,8 @@
 """DeleteMessage, ChangeMessageVisibility and their batch forms.
 
-A handle only ever acts on its own delivery. Where AWS reports success for a stale handle, so
-does this, but nothing changes.
+On a standard queue an old handle changes the visibility of a later delivery, as it does on AWS,
+unless another protocol has had the message since: those promise their receivers an exclusive lock.
+An old handle never deletes a later delivery. It is told of success, which AWS allows.
 """
 
 import asyncio
@@ -12,7 +13,8 @@ from queue_runtime._model.arguments import Action
 from queue_runtime._protocols.sqs.limits import LONGEST_LOCK_SECONDS
 from queue_runtime.errors import LockLost, QueueError
 from queue_runtime_broker.core.commands import Peek, Renew, Settle
-from queue_runtime_broker.core.tokens import sequence_of
+from queue_runtime_broker.core.state.records import Entry
+from queue_runtime_broker.core.tokens import current_token, sequence_of
 from queue_runtime_broker.frontends.aws.errors import AwsError, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
@@ -73,7 +75,7 @@ async def _delete(queue: Queue, params: shapes.DeleteMessage) -> None:
         await queue.handle.run(Settle([token], Action.COMPLETE, late=True))
     except LockLost:
         # If the message is gone, this is most likely an SDK's retry of a delete that worked.
-        if queue.settings.sessions and await _still_exists(queue, token):
+        if queue.settings.sessions and await _entry_of(queue, token):
             raise _expired(params.receipt_handle) from None
 
 
@@ -83,17 +85,24 @@ async def _change(
     token, received_at = _receipt(queue, params.receipt_handle)
     held_ms = request.engine.log_clock.now() - received_at if received_at else 0
     lock_ms = _checked_visibility(params.visibility_timeout, held_ms)
-    try:
-        if lock_ms:
-            await queue.handle.run(Renew([token], lock_ms, late=True))
-        else:
-            await queue.handle.run(Settle([token], Action.ABANDON, late=True))
-    except LockLost:
-        if not await _still_exists(queue, token):
-            reason = "Message does not exist or is not available for visibility timeout change."
-            raise errors.invalid_value("ReceiptHandle", params.receipt_handle, reason) from None
-        if queue.settings.sessions:
-            raise _expired(params.receipt_handle) from None
+    with suppress(LockLost):
+        return await _hide(queue, token, lock_ms)
+    entry = await _entry_of(queue, token)
+    if entry is None:
+        reason = "Message does not exist or is not available for visibility timeout change."
+        raise errors.invalid_value("ReceiptHandle", params.receipt_handle, reason)
+    if queue.settings.sessions:
+        raise _expired(params.receipt_handle)
+    if later := current_token(token, entry.lock):
+        with suppress(LockLost):
+            await _hide(queue, later, lock_ms)
+
+
+async def _hide(queue: Queue, token: bytes, lock_ms: int) -> None:
+    if lock_ms:
+        await queue.handle.run(Renew([token], lock_ms, late=True))
+    else:
+        await queue.handle.run(Settle([token], Action.ABANDON, late=True))
 
 
 def _checked_visibility(seconds: int | None, held_ms: int) -> int:
@@ -107,8 +116,9 @@ def _checked_visibility(seconds: int | None, held_ms: int) -> int:
     return seconds * 1000
 
 
-async def _still_exists(queue: Queue, token: bytes) -> bool:
-    return bool(await queue.handle.run(Peek(sequences=[sequence_of(token)])))
+async def _entry_of(queue: Queue, token: bytes) -> Entry | None:
+    found = await queue.handle.run(Peek(sequences=[sequence_of(token)]))
+    return found[0].entry if found else None
 
 
 def _expired(handle: str) -> AwsError:

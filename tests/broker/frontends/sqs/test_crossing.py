@@ -140,6 +140,16 @@ async def test_a_session_queue_is_a_fifo_queue_and_a_group_is_a_session(client, 
     assert (first.session_id, first.text, fifo.bodies()) == ("g", "a", ["b"])
 
 
+async def test_an_old_handle_cannot_release_the_lock_of_another_protocol(client, standard):
+    standard.send()
+    [old] = standard.receive(VisibilityTimeout=0)
+    queue = client.queue(standard.name)
+    [held] = await queue.receive()
+    standard.hide(old, 0)
+    assert standard.bodies() == []
+    await queue.complete(held)
+
+
 def test_a_plain_queue_is_not_reached_as_fifo(sqs, standard):
     with refused("NonExistentQueue"):
         sqs.get_queue_url(QueueName=f"{standard.name}.fifo")

@@ -245,15 +245,38 @@ def test_an_expired_handle_works_until_the_next_receive(standard, sqs_clock):
         standard.hide(message, 10)
 
 
-def test_an_old_handle_cannot_touch_a_later_delivery(standard):
+def test_an_old_handle_cannot_delete_a_later_delivery(standard):
     standard.send()
     [old] = standard.receive(VisibilityTimeout=0)
     [new] = standard.receive()
-    standard.hide(old, 0)
     standard.delete(old)
     assert standard.counts() == (0, 1, 0)
     standard.delete(new)
     assert standard.counts() == (0, 0, 0)
+
+
+def test_an_old_handle_changes_the_visibility_of_a_later_delivery(standard, sqs_clock):
+    standard.send()
+    [old] = standard.receive(VisibilityTimeout=0)
+    standard.receive(VisibilityTimeout=0)
+    standard.receive(VisibilityTimeout=30)
+    standard.hide(old, 100)
+    sqs_clock.advance(99)
+    assert standard.bodies() == []
+    standard.hide(old, 0)
+    assert standard.bodies() == ["hello"]
+
+
+def test_a_handle_from_a_deleted_queue_releases_nothing_in_its_successor(sqs, standard):
+    standard.send()
+    [old] = standard.receive()
+    standard.delete_queue()
+    sqs.create_queue(QueueName=standard.name)
+    standard.send()
+    standard.receive(VisibilityTimeout=0)
+    standard.receive()
+    standard.hide(old, 0)
+    assert standard.counts() == (0, 1, 0)
 
 
 def test_a_handle_is_good_only_for_its_own_queue(sqs, standard):
