@@ -5,6 +5,7 @@ import tempfile
 import queue_runtime as qr
 from benchmarks.harness import BODY, Result, Step, main, rates, run_async
 from tests.support.postgres import PostgresServer
+from tests.support.server import ServerProcess
 
 TASKS = 32
 
@@ -43,8 +44,13 @@ async def _compare(label: str, url: str, seconds: float, target: float | None) -
 
 
 def run(seconds: float) -> list[Result]:
-    with PostgresServer(fsync=True) as server, tempfile.TemporaryDirectory() as folder:
+    with (
+        PostgresServer(fsync=True) as server,
+        tempfile.TemporaryDirectory() as folder,
+        ServerProcess(folder) as broker,
+    ):
         return [
+            run_async(_compare("qrt serve", broker.url, seconds, 1.2)),
             run_async(_compare("PostgreSQL", server.create_database(), seconds, 1.2)),
             run_async(_compare("SQLite", f"sqlite:///{folder}/queues.db", seconds, None)),
         ]

@@ -368,8 +368,10 @@ class Linked(Command[list[Any]]):
     """The plan of each step that sends to a topic, by the step's index."""
 
     def queues(self) -> set[str]:
-        targets = {copy.route.queue for plan in self.fan_outs.values() for copy in plan.copies}
-        return {step.queue for step in self.steps} | targets - {""}
+        queues = {step.queue for step in self.steps}
+        for plan in self.fan_outs.values():
+            queues.update([copy.route.queue for copy in plan.copies if copy.route.queue])
+        return queues
 
 
 class Transaction(Linked):

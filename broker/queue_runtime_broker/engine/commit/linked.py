@@ -144,7 +144,8 @@ def _like_calls(pending: deque[Call], budget: Budget) -> list[Call]:
         if call.future.done():
             break
         linked = _linked(call)
-        steps -= sum([transactions.item_count(command) for _, command in linked.steps])
+        for _, command in linked.steps:
+            steps -= transactions.item_count(command)
         slot = linked.request.slot if linked.request else call
         if steps < 0 or size <= 0 or copies <= 0 or slot in slots:
             break
@@ -153,7 +154,8 @@ def _like_calls(pending: deque[Call], budget: Budget) -> list[Call]:
         slots.add(slot)
         batch.append(call)
         size -= call.size
-        copies -= sum([len(plan.copies) for plan in linked.fan_outs.values()])
+        for plan in linked.fan_outs.values():
+            copies -= len(plan.copies)
     return batch or [first]
 
 
