@@ -11,6 +11,7 @@ from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime.errors import InvalidArgument, QueueError, QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import milliseconds
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.native.shapes import Arguments, Nothing
@@ -149,7 +150,7 @@ class Controls:
 
     async def _find(self, name: str) -> QueueInfo:
         """The queue, or else the topic, that any protocol calls by this name."""
-        for spelling in (name, f"topic:{name}"):
+        for spelling in (name, names.with_topic_prefix(name)):
             for dialect in Dialect:
                 if found := await self._engine.directory.find(spelling, dialect):
                     return found

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Actor, Command, Decision, NewMessage, Send, SendReply
+from queue_runtime_broker.core.commands import Actor, Command, Decision, NewMessage, SendReply
 from queue_runtime_broker.core.decisions.registry import decides
-from queue_runtime_broker.core.decisions.sending import send
+from queue_runtime_broker.core.decisions.sending import admit_all
 from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import ENTRY, LOCKED, Entry
@@ -64,4 +64,4 @@ class AddCopies(Command[list[SendReply]]):
 def add_copies(
     state: QueueState, command: AddCopies, now: int, actor: Actor
 ) -> Decision[list[SendReply]]:
-    return send(state, Send(command.copies), now, actor)
+    return admit_all(state, command.copies, now)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from queue_runtime.errors import InvalidArgument
+from queue_runtime_broker.engine import names
 
 Kind = Literal[
     "throttle",
@@ -41,8 +42,8 @@ class Fault:
     def covers_queue(self, queue: str) -> bool:
         if self.queue is None or self.queue == queue:
             return True
-        subscriptions = f"{self.queue.removeprefix('topic:')}/subscriptions/"
-        return self.queue.startswith("topic:") and queue.startswith(subscriptions)
+        subscriptions = f"{names.without_topic_prefix(self.queue)}/subscriptions/"
+        return names.is_topic(self.queue) and queue.startswith(subscriptions)
 
 
 class Faults:
