@@ -111,14 +111,28 @@ groups:
 
       # It fires before an encrypted message goes stale, at the default max_message_age of 300.
       - alert: QueueOutboxBehind
-        expr: max by (job, queue) (queue_runtime_queue_outbox_oldest_age_seconds{state="waiting"}) > 60
+        expr: max by (job, queue, topic) (queue_runtime_queue_outbox_oldest_age_seconds{state="waiting"}) > 60
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "A message for {{ $labels.queue }} has been in the outbox for {{ $value | humanizeDuration }}"
+          summary: "A message for {{ $labels.queue }}{{ $labels.topic }} has been in the outbox for {{ $value | humanizeDuration }}"
 
       - alert: QueueOutboxRefused
-        expr: max by (job, queue) (queue_runtime_queue_outbox_messages{state="refused"}) > 0
+        expr: max by (job, queue, topic) (queue_runtime_queue_outbox_messages{state="refused"}) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.queue }} has refused {{ $value }} committed messages from the outbox"
+          summary: "{{ $labels.queue }}{{ $labels.topic }} has refused {{ $value }} committed messages from the outbox"
+
+      - alert: TopicUnreadable
+        expr: queue_runtime_topic_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The topic {{ $labels.topic }} cannot be read"
+
+      - alert: TopicOverdue
+        expr: max by (job, topic) (queue_runtime_topic_overdue_messages) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.topic }} has scheduled messages that it cannot publish"

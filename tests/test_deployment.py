@@ -21,6 +21,7 @@ import queue_runtime as qr
 from queue_runtime import errors
 from queue_runtime._client.options import VARIABLES as CLIENT_VARIABLES
 from queue_runtime_broker.cli.main import app
+from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server import config
 from queue_runtime_broker.server.addresses import write_server_record
@@ -149,6 +150,7 @@ def test_the_health_check_fails_unless_the_server_is_ready():
 
 @pytest.fixture(scope="module")
 def samples(server):
+    server.run(server.context.engine.topics.create("topic:events", Settings()))
     with qr.sync.connect(server.url_for(KEY)) as client:
         client.create_queue(qr.QueueDefinition("orders", max_messages=1, max_bytes=2**20))
         client.queue("orders").send("fits")
@@ -178,7 +180,7 @@ def test_an_alert_uses_only_what_the_server_serves(rule, samples):
 
 
 def test_the_guide_explains_every_alert_and_no_other():
-    explained = re.findall(r"^\| `((?:Broker|Queue)\w+)` \|", OPERATIONS.read_text(), re.M)
+    explained = re.findall(r"^\| `((?:Broker|Queue|Topic)\w+)` \|", OPERATIONS.read_text(), re.M)
     assert explained == [rule["alert"] for rule in RULES]
 
 

@@ -1,8 +1,14 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from queue_runtime import Message
+from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.operations.decoding import send_command
+from queue_runtime_broker.store.opening import open_store
 from tests.support.cli import qrt, refusal
 from tests.support.postgres import free_port
 
@@ -55,6 +61,57 @@ def test_a_fault_is_named_with_its_queue_and_exits_with_1(damage):
     assert not damaged.startswith("damaged: ok")
     assert sound.startswith("sound: ok")
     assert "faults in 1 of 2 queues" in outcome.errors
+
+
+@pytest.fixture
+def with_topic():
+    """A database whose topic holds a scheduled message, and whose subscription holds another."""
+
+    async def publish():
+        engine = Engine(await open_store("sqlite:///queues.db"))
+        await engine.topics.create("topic:events", Settings())
+        await engine.topics.subscribe("topic:events", "billing", Settings())
+        messages = [Message("now"), Message("later", delay=600)]
+        await engine.queue("topic:events").run(send_command(messages, None, engine.now()))
+        await engine.close()
+
+    asyncio.run(publish())
+    return "sqlite:///queues.db"
+
+
+def test_a_backup_holds_topics_and_subscriptions_and_they_are_verified(with_topic):
+    qrt("db", "backup", "copy.db", "--url", with_topic)
+    reports = qrt("verify", "--url", "sqlite:///copy.db", "--json").json
+    assert [(each["kind"], each["queue"], each["bodies"]) for each in reports] == [
+        ("subscription", "events/subscriptions/billing", 1),
+        ("topic", "events", 1),
+    ]
+    assert "1 topic and 1 subscription: no faults" in qrt("verify", "--url", with_topic).text
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (
+            "DELETE FROM qrt_queues WHERE name LIKE '%billing'",
+            "topic events: the queue of subscription 'billing' is missing",
+        ),
+        (
+            "DELETE FROM qrt_queues WHERE name = 'topic:events'",
+            "events/subscriptions/billing: its topic 'events' is missing",
+        ),
+        ("DELETE FROM qrt_messages", "topic events: the body of message 2 is damaged or missing"),
+        (
+            "DELETE FROM qrt_log WHERE position > 1 AND stream = "
+            "(SELECT stream FROM qrt_queues WHERE name = 'topic:events')",
+            "topic events: no subscription delivers to its queue 'events/subscriptions/billing'",
+        ),
+    ],
+    ids=["queue", "topic", "scheduled", "subscription"],
+)
+def test_a_fault_of_a_topic_is_found(with_topic, damage, fault):
+    execute("queues.db", damage)
+    assert fault in qrt("verify", "--url", with_topic, status=1).text.splitlines()
 
 
 def test_a_mistyped_path_neither_passes_nor_is_created(tmp_path):

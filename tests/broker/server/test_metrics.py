@@ -1,5 +1,4 @@
 import base64
-import re
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -8,8 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
+from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.common.access import Key
-from tests.support.documents import ROOT
+from queue_runtime_broker.operations.decoding import send_command
 from tests.support.server import ServerThread
 from tests.support.sqs_frontend import sqs_client
 
@@ -71,10 +71,32 @@ def test_queues_and_traffic_are_counted_for_every_protocol(tmp_path):
     assert {name: seen.get(name) for name in expected} == expected
     assert seen["server_connections",] >= 2
 
-    rules = (ROOT / "docker/alerts.yml").read_text()
-    used = set(re.findall(r"queue_runtime_(\w+)", rules))
-    assert used
-    assert used <= {name for name, *_ in seen}
+
+async def publish_to_events(engine):
+    await engine.topics.create("topic:events", Settings())
+    await engine.topics.subscribe("topic:events", "billing", Settings())
+    messages = [qr.Message("now"), qr.Message("later", delay=60)]
+    await engine.queue("topic:events", "native:k").run(send_command(messages, None, engine.now()))
+
+
+def test_a_topic_is_counted_by_its_plain_name_and_a_subscription_as_a_queue():
+    with ServerThread() as server:
+        server.run(publish_to_events(server.context.engine))
+        seen = scrape(server)
+        with urlopen(f"{server.url}/metrics", timeout=60) as reply:
+            text = reply.read().decode()
+    expected = {
+        ("topic_up", "events"): 1,
+        ("topic_subscriptions", "events"): 1,
+        ("topic_scheduled_messages", "events"): 1,
+        ("topic_overdue_messages", "events"): 0,
+        ("topic_sent_total", "events"): 2,
+        ("queue_messages", "active", "events/subscriptions/billing"): 1,
+        ("queue_up", "events"): None,
+    }
+    assert {name: seen.get(name) for name in expected} == expected
+    assert 'server_messages_sent_total{protocol="native",topic="events"} 2' in text
+    assert "topic:" not in text
 
 
 def test_a_queue_that_only_another_process_uses_is_counted(tmp_path):

@@ -1,6 +1,7 @@
 """`qrt verify` and `qrt db`: the commands that open the database themselves."""
 
 import asyncio
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -81,33 +82,36 @@ def verify(
 ) -> None:
     """Check checksums, and that each snapshot plus the later log equals a replay."""
     database = find_database(url, data_dir, config)
-    passed = asyncio.run(_verify(database, as_json))
-    checked = output.counted(len(passed), "queue")
-    if not all(passed):
-        raise output.Failure(f"found faults in {passed.count(False)} of {checked}")
+    kinds, faulty = asyncio.run(_verify(database, as_json))
+    checked = output.counted_kinds(kinds)
+    if faulty:
+        raise output.Failure(f"found faults in {faulty} of {checked}")
     if not as_json:
         output.line(f"Checked {checked}: no faults.")
 
 
-async def _verify(database: str, as_json: bool) -> list[bool]:
+async def _verify(database: str, as_json: bool) -> tuple[Counter[str], int]:
+    """Returns how many of each kind were checked, and how many had faults."""
     from queue_runtime_broker.engine.persistence.verify import verify_store
     from queue_runtime_broker.store.opening import open_store
 
     await require_set_up(database)
-    passed = []
+    kinds, faulty = Counter[str](), 0
     store = await open_store(database, writing=False)
     try:
         async for report in verify_store(store):
-            passed.append(not report.faults)
+            kinds[report.kind] += 1
+            faulty += bool(report.faults)
             if as_json:
                 output.json_line(asdict(report))
                 continue
             counts = f"log rows {report.rows:,}, snapshots {report.snapshots:,}"
+            name = f"topic {report.queue}" if report.kind == "topic" else report.queue
             for finding in report.faults or [f"ok ({counts}, bodies {report.bodies:,})"]:
-                output.line(f"{report.queue}: {finding}")
+                output.line(f"{name}: {finding}")
     finally:
         await store.close()
-    return passed
+    return kinds, faulty
 
 
 @app.command()

@@ -82,7 +82,7 @@ async def _prune(
         "stored": engine.history_limits.known,
         "free_bytes": space.free if space else None,
         "reserve_bytes": space.reserve if space else None,
-        "failures": {queue: str(error) for queue, error in failures.items()},
+        "failures": {output.destination(name): str(error) for name, error in failures.items()},
     }
 
 

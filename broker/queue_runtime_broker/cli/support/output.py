@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 import typer
 
 from queue_runtime_broker.cli.support.times import format_time
+from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 
 INTERRUPTED = 130
 """The exit status after Ctrl-C."""
@@ -127,6 +128,18 @@ def sentence(error: Exception) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def counted_kinds(kinds: Mapping[str, int]) -> str:
+    """Such as `2 queues, 1 topic and 3 subscriptions`."""
+    nouns = [noun for noun in ("queue", "topic", "subscription") if kinds.get(noun)] or ["queue"]
+    *others, last = (counted(kinds.get(noun, 0), noun) for noun in nouns)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def destination(name: str) -> str:
+    """A queue's name as it is, or a topic's as `topic NAME`."""
+    return f"topic {without_topic_prefix(name)}" if is_topic(name) else name
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -14,15 +14,19 @@ from prometheus_client.registry import Collector
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.telemetry import prometheus
 from queue_runtime_broker.core.commands import Summary
+from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _QUEUE = "queue_runtime_queue_"
+_TOPIC = "queue_runtime_topic_"
 _SERVER = "queue_runtime_server_"
 
 _STATES = ("active", "locked", "scheduled", "deferred", "dead_lettered")
 
 _Kind = type[GaugeMetricFamily | CounterMetricFamily]
+_Figure = tuple[_Kind, str, str, Callable[[Summary], float | None]]
+"""A metric's type, the end of its name, its help text, and how to read it."""
 
 
 class _Fixed(Collector):
@@ -35,9 +39,19 @@ class _Fixed(Collector):
 
 def as_text(families: Iterable[Metric]) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Fixed(families))
+    registry.register(_Fixed([_with_topic_labels(family) for family in families]))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
+
+
+def _with_topic_labels(family: Metric) -> Metric:
+    """A topic is counted as a queue is, and is shown with the label `topic` in place of `queue`."""
+    for index, sample in enumerate(family.samples):
+        if is_topic(sample.labels.get("queue", "")):
+            labels = dict(sample.labels)
+            labels["topic"] = without_topic_prefix(labels.pop("queue"))
+            family.samples[index] = sample._replace(labels=labels)
+    return family
 
 
 def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Metric]:
@@ -57,7 +71,7 @@ def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Met
         return 0 if oldest is None else max(0, now_ms - oldest) / 1000
 
     gauge, counter = GaugeMetricFamily, CounterMetricFamily
-    figures: list[tuple[_Kind, str, str, Callable[[Summary], float | None]]] = [
+    figures: list[_Figure] = [
         (gauge, "oldest_message_age_seconds", "Of the oldest that waits.", oldest_age),
         (gauge, "sessions", "Sessions that exist.", lambda s: s.sessions),
         (gauge, "bytes", "The size of the messages held.", lambda s: s.size),
@@ -67,10 +81,37 @@ def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Met
         (counter, "completed", "Messages ever completed.", lambda s: s.total_completed),
         (counter, "dead_lettered", "Messages ever dead-lettered.", lambda s: s.total_dead_lettered),
     ]
+    yield from _families(_QUEUE, figures, known)
+
+
+def of_topics(
+    topics: Mapping[str, Summary | None], subscriptions: Mapping[str, int]
+) -> Iterator[Metric]:
+    """A subscription's messages are reported by `of_queues`, under its queue's name."""
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    up = gauge(f"{_TOPIC}up", "1 if the topic can be read.", labels=["queue"])
+    subscribed = gauge(f"{_TOPIC}subscriptions", "Subscriptions that exist.", labels=["queue"])
+    for name, summary in topics.items():
+        up.add_metric([name], summary is not None)
+        if name in subscriptions:
+            subscribed.add_metric([name], subscriptions[name])
+    yield from (up, subscribed)
+    figures: list[_Figure] = [
+        (gauge, "scheduled_messages", "Messages that are not due yet.", lambda s: s.scheduled),
+        (gauge, "overdue_messages", "Due, but not yet published.", lambda s: s.active),
+        (gauge, "bytes", "The size of the messages held.", lambda s: s.size),
+        (counter, "sent", "Messages ever accepted.", lambda s: s.total_sent),
+    ]
+    yield from _families(_TOPIC, figures, topics)
+
+
+def _families(
+    stem: str, figures: Iterable[_Figure], summaries: Mapping[str, Summary | None]
+) -> Iterator[Metric]:
     for kind, suffix, text, read in figures:
-        family = kind(_QUEUE + suffix, text, labels=["queue"])
-        for name, summary in known.items():
-            if (value := read(summary)) is not None:
+        family = kind(stem + suffix, text, labels=["queue"])
+        for name, summary in summaries.items():
+            if summary is not None and (value := read(summary)) is not None:
                 family.add_metric([name], value)
         yield family
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from queue_runtime.errors import Unauthorized
+from queue_runtime_broker.engine.names import is_topic
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.native.responses import error_response
 from queue_runtime_broker.server.metrics.queue_counts import QueueCounts
@@ -44,10 +45,13 @@ class MetricsFrontend(Frontend):
         if counts.database_is_up:
             self._traffic.keep_only(counts.queues)
         visible = {name: summary for name, summary in counts.queues.items() if key.covers(name)}
+        topics = {name: summary for name, summary in visible.items() if is_topic(name)}
+        queues = {name: summary for name, summary in visible.items() if name not in topics}
         found = [
             *families.of_server(self._connections(), counts.database_is_up),
             *families.of_disk(self._context.engine.disk),
-            *families.of_queues(visible, self._context.engine.now()),
+            *families.of_queues(queues, self._context.engine.now()),
+            *families.of_topics(topics, counts.subscriptions),
             *families.of_outbox(
                 visible, [each for each in counts.outbox if key.covers(each.queue)]
             ),

@@ -1,4 +1,4 @@
-"""The message counts of every queue. Idle queues are included, since alerts watch for them."""
+"""The message counts of every queue and topic. Idle ones are included, since alerts watch them."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from contextlib import suppress
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.commands import Describe, Summary
+from queue_runtime_broker.core.decisions.topics import ListSubscriptions
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.store.protocol import Head
@@ -24,6 +25,8 @@ class QueueCounts:
         self.database_is_up = False
         self.queues: dict[str, Summary | None] = {}
         """None for a queue that failed, or has yet to be read."""
+        self.subscriptions: dict[str, int] = {}
+        """How many each topic has."""
         self.outbox: list[OutboxHealth] = []
         self._engine = engine
         self._heads: dict[int, Head | None] = {}
@@ -45,7 +48,7 @@ class QueueCounts:
     async def _count(self) -> None:
         self.database_is_up = False
         try:
-            queues = await self._engine.list_queues()
+            queues = await self._engine.list_entities()
             heads = await self._engine.store.heads([queue.stream for queue in queues])
             self.outbox = await outbox_health(self._engine.store)
         except QueueError as error:
@@ -53,6 +56,7 @@ class QueueCounts:
             return
         self.database_is_up = True
         self.queues = {queue.name: self.queues.get(queue.name) for queue in queues}
+        self.subscriptions = {t: n for t, n in self.subscriptions.items() if t in self.queues}
         self._heads = {stream: head for stream, head in self._heads.items() if stream in heads}
         changed = [q for q in queues if self._heads.get(q.stream, ()) != heads.get(q.stream)]
         await asyncio.gather(*(self._read(queue, heads.get(queue.stream)) for queue in changed))
@@ -60,7 +64,10 @@ class QueueCounts:
     async def _read(self, queue: QueueInfo, head: Head | None) -> None:
         async with self._slots:
             try:
-                self.queues[queue.name] = await self._engine.queue(queue.name).run(Describe())
+                handle = self._engine.queue(queue.name)
+                if queue.settings.is_topic:
+                    self.subscriptions[queue.name] = len(await handle.run(ListSubscriptions()))
+                self.queues[queue.name] = await handle.run(Describe())
                 self._heads[queue.stream] = head
             except QueueNotFound:
                 del self.queues[queue.name]
