@@ -12,6 +12,8 @@ from queue_runtime._model.history import HistoryEvent
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import QueueLog
+from queue_runtime_broker.history.publishes import copies_by_sequence, describe_publishes
+from queue_runtime_broker.history.rule_text import action_text, filter_text
 from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.transactions import describe_transactions
 from queue_runtime_broker.store.protocol import LogRow
@@ -39,8 +41,16 @@ _TYPES: dict[type[ev.Event], str] = {
     ev.SessionExpired: "session_expired",
     ev.SessionStateSet: "session_state_set",
     ev.TransactionCommitted: "transaction",
+    ev.Published: "published",
+    ev.SubscriptionSet: "subscription_set",
+    ev.SubscriptionRemoved: "subscription_removed",
+    ev.RuleSet: "rule_set",
+    ev.RuleRemoved: "rule_removed",
 }
-FINAL_TYPES = frozenset(["completed", "consumed", "expired", "cancelled", "purged", "moved"])
+_TOPIC_SETTINGS = ("ttl", "duplicate_window", "max_message_bytes", "max_messages", "max_bytes")
+FINAL_TYPES = frozenset(
+    ["completed", "consumed", "expired", "cancelled", "purged", "moved", "published"]
+)
 """The event types after which a message is no longer in its queue."""
 
 
@@ -72,6 +82,11 @@ def history_events(
             if everything or own or in_session:
                 only = own[0] if len(set(own)) == 1 else None
                 yield _history_event(row, skew, event, sequence_number=only)
+        elif isinstance(event, ev.Published):
+            own = [n for n in event.sequences if sequences is None or n in sequences]
+            for sequence, copies in copies_by_sequence(event, own).items():
+                details = {"copies": copies, "position": row.position}
+                yield _history_event(row, skew, event, sequence_number=sequence, details=details)
         elif isinstance(event, ev.MessageEvent):
             # A dead letter's reason is stored as an amendment, which is not shown separately.
             if not (isinstance(event, ev.Amended) and _has_stored_reason(following)):
@@ -126,6 +141,21 @@ def _history_event(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> H
     elif isinstance(event, ev.Configured):
         result.details = asdict(event.settings.definition("queue"))
         del result.details["name"]
+        if event.settings.is_topic:
+            result.details = {name: result.details[name] for name in _TOPIC_SETTINGS}
+    elif isinstance(event, ev.SubscriptionSet):
+        result.details = {
+            "subscription": event.subscription.name,
+            "queue": event.subscription.queue,
+        }
+    elif isinstance(event, ev.SubscriptionRemoved):
+        result.details = {"subscription": event.name}
+    elif isinstance(event, ev.RuleSet):
+        rule = event.rule
+        result.details = {"subscription": event.subscription, "rule": rule.name}
+        result.details |= {"filter": filter_text(rule), "action": action_text(rule)}
+    elif isinstance(event, ev.RuleRemoved):
+        result.details = {"subscription": event.subscription, "rule": event.name}
     return result
 
 
@@ -168,12 +198,15 @@ class DeliveryCounter:
             counts[sequence] -= 1
 
 
-async def add_message_ids(log: QueueLog, events: list[HistoryEvent]) -> None:
+async def add_message_ids(
+    log: QueueLog, events: list[HistoryEvent], *, explain: bool = False
+) -> None:
     """Fill in message ids, which are stored with the bodies and not in the log.
 
-    This also hides the parts of transactions that the reader may not see, so every page needs it.
+    This also hides the queues that the reader may not know of, so every page needs it.
     """
     await describe_transactions(log, events)
+    await describe_publishes(log, events, explain)
     numbers = {event.sequence_number for event in events if event.sequence_number}
     ids = await log.message_ids(log.stream, numbers)
     for event in events:

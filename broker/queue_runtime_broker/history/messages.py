@@ -17,6 +17,7 @@ from queue_runtime_broker.history.events import (
     pruned_event,
 )
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
+from queue_runtime_broker.history.publishes import add_sources
 
 MAX_SENDS = 100
 """If more messages than this share an id, only the latest are shown."""
@@ -43,7 +44,8 @@ async def message_page(log: QueueLog, sequences: Sequence[int], after: int) -> H
             event.session_id = send.session_id
     for sequence in filter(None, sent):
         await _add_amendments(log, sequence, [e for e in events if e.sequence_number == sequence])
-    await add_message_ids(log, events)
+    await add_message_ids(log, events, explain=True)
+    await add_sources(log, events)
     if after == log.base > 0 and last == log.head and len(sent) < len(sequences):
         events.insert(0, pruned_event(log))
     return HistoryPage(events, log.cursor(last), last < log.head)

@@ -8,8 +8,18 @@ import msgspec
 from msgspec import Struct
 
 from queue_runtime.errors import DataDamaged, StorageError
-from queue_runtime_broker.core.events import EVENTS_VERSION, AnyEvent, Event, MessageEvent, Sent
+from queue_runtime_broker.core.events import (
+    EVENTS_VERSION,
+    AnyEvent,
+    Event,
+    MessageEvent,
+    Sent,
+    TopicEvent,
+)
 from queue_runtime_broker.store.protocol import Head, LogRow
+
+SUBSCRIPTIONS_MARK = 2**62
+"""Marks the rows that change a topic's subscriptions or rules. It is above every message's."""
 
 _HEADER = Layout(">QQQ")
 _MARK_SHIFT = 8
@@ -75,6 +85,8 @@ def marks_of(events: Iterable[Event]) -> set[int]:
         elif isinstance(event, Sent):
             last = event.first + len(event.messages) - 1
             marks.update(range(mark_of(event.first), mark_of(last) + 1))
+        elif isinstance(event, TopicEvent):
+            marks.add(SUBSCRIPTIONS_MARK)
     return marks
 
 
