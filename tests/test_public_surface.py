@@ -51,7 +51,7 @@ def _exported(cls):
 MADE_BY_THE_LIBRARY = {
     *("Capabilities", "Client", "Context", "DeadLetters", "Health", "HistoryEvent", "HistoryPage"),
     *("PastQueue", "Queue", "QueueHealth", "ReceivedMessage", "Receiver", "Resources", "Session"),
-    "Transaction",
+    *("Subscription", "Topic", "Transaction"),
 }
 
 

@@ -15,6 +15,7 @@ from ._client.queue import Queue as Queue
 from ._client.receivers import DeadLetters as DeadLetters
 from ._client.receivers import Receiver as Receiver
 from ._client.receivers import Session as Session
+from ._client.topic import Topic as Topic
 from ._client.transaction import Transaction as Transaction
 from ._crypto.cipher import CryptoProvider as CryptoProvider
 from ._crypto.config import CryptoConfig as CryptoConfig
@@ -46,6 +47,11 @@ from ._model.outbox_health import OutboxHealth as OutboxHealth
 from ._model.resilience import CircuitBreaker as CircuitBreaker
 from ._model.resilience import CircuitState as CircuitState
 from ._model.resilience import RetryPolicy as RetryPolicy
+from ._model.topics import CorrelationFilter as CorrelationFilter
+from ._model.topics import PolicyFilter as PolicyFilter
+from ._model.topics import Rule as Rule
+from ._model.topics import Subscription as Subscription
+from ._model.topics import TopicDefinition as TopicDefinition
 from ._worker.context import Context as Context
 from ._worker.context import Reject as Reject
 from ._worker.worker import Worker as Worker

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from queue_runtime._client import client, loop_thread, receivers
 from queue_runtime._client import connect as connecting
 from queue_runtime._client import queue as queues
+from queue_runtime._client import topic as topics
 from queue_runtime._client import transaction as transactions
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker import worker
@@ -29,6 +30,7 @@ __all__ = [
     "Queue",
     "Receiver",
     "Session",
+    "Topic",
     "Transaction",
     "Worker",
     "connect",
@@ -143,6 +145,19 @@ class Queue(Receiver[queues.Queue]):
         return None if session is None else Session(session)
 
 
+class Topic(_Facade[topics.Topic]):
+    name = _forwarded(topics.Topic.name)
+    send = _blocking(topics.Topic.send)
+    send_batch = _blocking(topics.Topic.send_batch)
+    cancel_scheduled = _blocking(topics.Topic.cancel_scheduled)
+    stats = _blocking(topics.Topic.stats)
+    history = _blocking(topics.Topic.history)
+    log = _blocking(topics.Topic.log)
+
+    def subscription(self, name: str) -> Queue:
+        return Queue(self._async.subscription(name))
+
+
 class Transaction(_Facade[transactions.Transaction]):
     results = _forwarded(transactions.Transaction.results)
     send = _buffering(transactions.Transaction.send)
@@ -172,6 +187,24 @@ class Client(_Facade[client.Client]):
     delete_queue = _blocking(client.Client.delete_queue)
     get_queue = _blocking(client.Client.get_queue)
     list_queues = _blocking(client.Client.list_queues)
+    create_topic = _blocking(client.Client.create_topic)
+    update_topic = _blocking(client.Client.update_topic)
+    change_topic = _blocking(client.Client.change_topic)
+    delete_topic = _blocking(client.Client.delete_topic)
+    get_topic = _blocking(client.Client.get_topic)
+    list_topics = _blocking(client.Client.list_topics)
+    create_subscription = _blocking(client.Client.create_subscription)
+    update_subscription = _blocking(client.Client.update_subscription)
+    change_subscription = _blocking(client.Client.change_subscription)
+    delete_subscription = _blocking(client.Client.delete_subscription)
+    get_subscription = _blocking(client.Client.get_subscription)
+    list_subscriptions = _blocking(client.Client.list_subscriptions)
+    create_rule = _blocking(client.Client.create_rule)
+    update_rule = _blocking(client.Client.update_rule)
+    set_rules = _blocking(client.Client.set_rules)
+    delete_rule = _blocking(client.Client.delete_rule)
+    get_rule = _blocking(client.Client.get_rule)
+    list_rules = _blocking(client.Client.list_rules)
     health = _blocking(client.Client.health)
 
     def __enter__(self) -> Self:
@@ -182,6 +215,9 @@ class Client(_Facade[client.Client]):
 
     def queue(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Queue:
         return Queue(self._async.queue(name, session_strategy=session_strategy))
+
+    def topic(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Topic:
+        return Topic(self._async.topic(name, session_strategy=session_strategy))
 
     def transaction(self) -> Transaction:
         """Use with `with`: sends and settlements on any queues, all or nothing."""

@@ -94,6 +94,25 @@ class Rig:
             await queue.send(qr.Message(message) if isinstance(message, str) else message)
         return queue
 
+    async def topic(self, *subscriptions, **settings):
+        """A new topic, with subscriptions of these names that get every message."""
+        name = f"contract-{uuid.uuid4().hex[:16]}"
+        await self.client.create_topic(qr.TopicDefinition(name, **settings))
+        self._cleanup.push_async_callback(self._delete_topic, name)
+        topic = self.client.topic(name)
+        for subscription in subscriptions:
+            await self.subscribe(topic, subscription)
+        return topic
+
+    async def _delete_topic(self, name):
+        with contextlib.suppress(qr.QueueNotFound):
+            await self.client.delete_topic(name)
+
+    async def subscribe(self, topic, name, *, filter=None, rules=None, **settings):
+        definition = qr.QueueDefinition(name, **{"lock_duration": 240, **settings})
+        await self.client.create_subscription(topic.name, definition, filter=filter, rules=rules)
+        return topic.subscription(name)
+
     async def another_client(self):
         """A second connection to the same queues, where there can be one."""
         if not self._target.shared:

@@ -1,4 +1,4 @@
-"""The table of operations: the `@entry` methods of `BrokerOperations`.
+"""The table of operations: the `@entry` methods of `BrokerOperations`, here and in `topics.py`.
 
 The embedded provider, the console, and the native socket and HTTP API call them. The SQS and
 Service Bus front ends do not: they build the core's commands themselves.
@@ -33,12 +33,12 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
-from queue_runtime._model.steps import Step
+from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
-from queue_runtime._providers.protocol import Provider
-from queue_runtime.errors import InvalidArgument, QueueExists
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
@@ -52,11 +52,12 @@ from queue_runtime_broker.history.travel import summary_at
 from queue_runtime_broker.operations import decoding
 from queue_runtime_broker.operations.entries import entry
 from queue_runtime_broker.operations.replies import received_of, send_results, stats_of
+from queue_runtime_broker.operations.topics import TopicOperations
 
 R = TypeVar("R")
 
 
-class BrokerOperations(Provider):
+class BrokerOperations(TopicOperations):
     """`actor` names the caller in the log. Rights are checked by the native front end."""
 
     def __init__(
@@ -70,18 +71,31 @@ class BrokerOperations(Provider):
     def capabilities(self) -> Capabilities:
         return BROKER_CAPABILITIES
 
-    def covers(self, queue: str) -> bool:
-        """Whether the caller may know of the queue."""
-        return True
-
     async def resolve_to_change(self, name: str) -> str:
+        await self._require_topics_for(name)
         return await self.engine.directory.resolve_to_change(name, Dialect.NATIVE)
 
     async def queue(self, name: str) -> QueueHandle:
         """With no exact match, `orders` reaches the SQS queue `orders.fifo`."""
         if not self.engine.is_loaded(name):
+            await self._require_topics_for(name)
             name = await self.engine.directory.resolve(name, Dialect.NATIVE)
         return self.engine.queue(name, self._actor, self._reply_quota)
+
+    async def _require_topics_for(self, name: str) -> None:
+        if names.is_topic(name):
+            await self.engine.store.require_level(2, "topics")
+
+    async def _queue_of_step(self, step: Step) -> str:
+        """A send may give a topic's plain name. It means the topic only if no queue has it."""
+        try:
+            return (await self.queue(step.queue)).name
+        except QueueNotFound:
+            topic = names.with_topic_prefix(step.queue)
+            sends = isinstance(step, SendStep | CancelStep)
+            if sends and (found := await self.engine.directory.find(topic, Dialect.NATIVE)):
+                return found.name
+            raise
 
     async def _run(self, queue: str, command: cmd.Command[R]) -> R:
         return await (await self.queue(queue)).run(command)
@@ -297,7 +311,7 @@ class BrokerOperations(Provider):
             return []
         now = self.engine.now()
         commands = [
-            cmd.Step((await self.queue(step.queue)).name, decoding.step_command(step, now))
+            cmd.Step(await self._queue_of_step(step), decoding.step_command(step, now))
             for step in steps
         ]
         transaction = cmd.Transaction(commands, request=request)

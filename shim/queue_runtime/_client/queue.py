@@ -37,9 +37,13 @@ class Queue(Receiver):
     """What `client.queue(name)` returns. Safe to share between tasks."""
 
     def __init__(
-        self, connection: Connection, name: str, session_strategy: SessionStrategy | None
+        self,
+        connection: Connection,
+        name: str,
+        session_strategy: SessionStrategy | None,
+        kind_prefix: str = "",
     ) -> None:
-        super().__init__(connection, Source(connection.full_name(name)))
+        super().__init__(connection, Source(kind_prefix + connection.full_name(name)))
         if session_strategy is not None and not callable(session_strategy):
             raise InvalidArgument(
                 f"session_strategy must be callable, not {type(session_strategy).__name__}"

@@ -17,6 +17,7 @@ from queue_runtime._client.receivers import (
     source_of,
     state_bytes,
 )
+from queue_runtime._client.topic import Topic
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
@@ -25,9 +26,9 @@ from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, StateSt
 from queue_runtime._model.validation import Duration
 from queue_runtime.errors import InvalidArgument
 
-Handle = TypeVar("Handle", bound=Receiver)
+Handle = TypeVar("Handle", bound=Receiver | Topic)
 
-Destination = Queue | str
+Destination = Queue | Topic | str
 """What can be sent to. `destination_of` is the one place that tells the kinds apart."""
 
 
@@ -50,7 +51,10 @@ def destination_of(connection: Connection, given: object) -> tuple[str, Queue]:
     """The destination's full name, and the handle that prepares messages for it."""
     if isinstance(given, str):
         given = Queue(connection, given, None)
-    queue = _own(connection, given, Queue, "a queue or its name")
+    if isinstance(getattr(given, "_async", given), Topic):
+        queue = _own(connection, given, Topic, "a topic")._as_queue
+    else:
+        queue = _own(connection, given, Queue, "a queue, a topic or the name of either")
     return source_of(queue).queue, queue
 
 

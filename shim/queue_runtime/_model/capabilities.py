@@ -31,6 +31,7 @@ FEATURES: Mapping[str, str] = {
     "history": "Message history, time travel and replay",
     "transactions": "`client.transaction()`: sends and settlements, all or nothing",
     "worker_send": "`context.send` commits with the message's completion",
+    "topics": "Topics, subscriptions and rules",
 }
 
 SENT_BEFORE_COMPLETION = (

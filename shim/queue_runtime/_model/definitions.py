@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from typing import Any
 
 from queue_runtime._model import limits, validation
 from queue_runtime._model.validation import MILLISECOND, Duration
@@ -97,8 +98,8 @@ class QueueDefinition:
         set_count("max_bytes", max_bytes, 2**62, optional=True)
 
 
-def differences_from(wanted: QueueDefinition, existing: QueueDefinition) -> str:
-    """How an existing queue's settings differ from those wanted, in words; empty if not at all."""
+def differences_from(wanted: Any, existing: Any) -> str:
+    """How the settings of two definitions of one kind differ, in words; empty if not at all."""
     return ", ".join(
         f"{field.name} is {theirs!r}, not {ours!r}"
         for field in fields(wanted)[1:]

@@ -29,6 +29,7 @@ from queue_runtime._model.history import (
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.steps import Step
+from queue_runtime._model.topics import Rule, RuleChange, Subscription, TopicDefinition
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
 from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
@@ -110,6 +111,53 @@ class Provider:
 
     @operation(37, changes=True, repeatable=False)
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        raise NotImplementedError
+
+    # Topics. These take a topic's plain name. The operations on queues take `topic:NAME`, and that
+    # is how a topic is sent to, counted and deleted.
+
+    @operation(46, changes=True, feature="topics")
+    async def create_topic(self, definition: TopicDefinition) -> None:
+        """Do nothing if an equal topic exists; raise `QueueExists` if a different one does."""
+        raise NotImplementedError
+
+    @operation(47, changes=True, feature="topics")
+    async def change_topic(self, topic: str, settings: dict[str, Any]) -> TopicDefinition:
+        """Change the given settings and keep the others."""
+        raise NotImplementedError
+
+    @operation(48, feature="topics")
+    async def get_topic(self, topic: str) -> TopicDefinition:
+        raise NotImplementedError
+
+    @operation(49, feature="topics")
+    async def list_topics(self) -> list[TopicDefinition]:
+        raise NotImplementedError
+
+    @operation(50, changes=True, feature="topics")
+    async def create_subscription(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
+    ) -> None:
+        """`definition` has the subscription's name. Do nothing if an equal one exists."""
+        raise NotImplementedError
+
+    @operation(51, feature="topics")
+    async def list_subscriptions(self, topic: str, name: str | None) -> list[Subscription]:
+        """All of them by name, or only the named one, which must exist."""
+        raise NotImplementedError
+
+    @operation(52, changes=True, feature="topics", repeatable=False)
+    async def delete_subscription(self, topic: str, name: str) -> None:
+        raise NotImplementedError
+
+    @operation(53, changes=True, feature="topics")
+    async def change_rules(
+        self, topic: str, subscription: str, rules: Sequence[Rule], change: RuleChange
+    ) -> None:
+        raise NotImplementedError
+
+    @operation(54, changes=True, feature="topics", repeatable=False)
+    async def delete_rule(self, topic: str, subscription: str, name: str) -> None:
         raise NotImplementedError
 
     # Messages

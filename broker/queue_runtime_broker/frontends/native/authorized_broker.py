@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from queue_runtime._model.arguments import Request, SessionLock, Source
-from queue_runtime._model.definitions import QueueDefinition, checked_queue_name
+from queue_runtime._model.definitions import QueueDefinition, checked_destination
 from queue_runtime._model.history import ReplayQuery, ReplayStep
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
@@ -49,7 +49,7 @@ class AuthorizedBroker(BrokerOperations):
     def require(self, right: Right | None, queue: str) -> None:
         """Check the queue's name and the key's right on it. None stands for any right."""
         if (right, queue) not in self._allowed:
-            self._key.require(right, checked_queue_name(queue))
+            self._key.require(right, checked_destination(queue))
             if len(self._allowed) < _MAX_CACHED_CHECKS:
                 self._allowed.add((right, queue))
 

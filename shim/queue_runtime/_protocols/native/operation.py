@@ -18,8 +18,15 @@ from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.history import PastQueue
 from queue_runtime._model.messages import ReceivedMessage, SendResult
+from queue_runtime._model.topics import Rule, Subscription, TopicDefinition
 from queue_runtime._protocols.native.calls import Layout
 from queue_runtime._protocols.native.records import Payload
+from queue_runtime._protocols.native.topics import (
+    WireRule,
+    WireSubscription,
+    topic_document,
+    topic_from,
+)
 from queue_runtime._protocols.native.values import (
     Accepted,
     Batch,
@@ -51,6 +58,7 @@ def _list_of(form: _WireForm) -> _WireForm:
 
 
 _DEFINITION = _WireForm(dict[str, Any], settings_of, partial(definition_from, ignore_unknown=True))
+_TOPIC = _WireForm(dict[str, Any], topic_document, partial(topic_from, ignore_unknown=True))
 
 _WIRE_FORMS: dict[Any, _WireForm] = {
     Source: _WireForm(Place, Place.of, Place.source),
@@ -63,11 +71,18 @@ _WIRE_FORMS: dict[Any, _WireForm] = {
     list[ReceivedMessage]: _list_of(_WireForm(Delivered, Delivered.of, Delivered.message)),
     list[SendResult]: _list_of(_WireForm(Accepted, Accepted.of, Accepted.result)),
     PastQueue: _WireForm(Past, Past.of, Past.past_queue),
+    TopicDefinition: _TOPIC,
+    list[TopicDefinition]: _list_of(_TOPIC),
+    Sequence[Rule]: _list_of(_WireForm(WireRule, WireRule.of, WireRule.rule)),
+    list[Subscription]: _list_of(
+        _WireForm(WireSubscription, WireSubscription.of, WireSubscription.subscription)
+    ),
 }
 
 # A client may skip a setting that it does not know, but a server would fail to apply it.
 _ARGUMENT_FORMS = _WIRE_FORMS | {
-    QueueDefinition: _DEFINITION._replace(unpack=partial(definition_from, ignore_unknown=False))
+    QueueDefinition: _DEFINITION._replace(unpack=partial(definition_from, ignore_unknown=False)),
+    TopicDefinition: _TOPIC._replace(unpack=partial(topic_from, ignore_unknown=False)),
 }
 
 
@@ -81,7 +96,7 @@ class Operation:
     changes: bool = False
     """Its outcome is unknown if the connection fails during the call."""
     repeatable: bool = True
-    """False if a repeat would act on messages that arrived after the first attempt."""
+    """False if a repeat would act on what arrived after the first attempt, or fail for it."""
     feature: str | None = None
     """The capability without which the client refuses the call."""
     extra_seconds: float = 0
@@ -105,11 +120,11 @@ class Operation:
         self.pack_result, self.unpack_result = self._result.pack, self._result.unpack
 
     def queue_of(self, arguments: Arguments) -> str | None:
-        """The queue that a call is about, which its first argument names."""
+        """The queue or topic that a call is about, which its first argument names."""
         first = arguments[0] if arguments else None
         if isinstance(first, Source):
             return first.queue
-        if isinstance(first, QueueDefinition):
+        if isinstance(first, QueueDefinition | TopicDefinition):
             return first.name
         return first if isinstance(first, str) else None
 

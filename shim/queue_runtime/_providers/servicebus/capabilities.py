@@ -29,6 +29,7 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "exact_stats": "Service Bus counts locked and deferred messages as active",
             "transactions": "the Python SDK has none; use `context.send` in a worker, "
             "or the broker",
+            "topics": "this client reaches only its queues; use the broker, or Azure's SDK",
             "history": "Service Bus keeps none; use the broker",
         },
     )
