@@ -19,7 +19,7 @@ from queue_runtime_broker.core.state.records import (
 
 _CONTENT_VERSION = b"\x01"
 _MAX_NOTE_BYTES = 64 * 1024
-_REASON_LABEL_LENGTH = 128
+REASON_LABEL_LENGTH = 128
 _STATES = ("active", "locked", "scheduled", "scheduled", "deferred")
 
 
@@ -143,7 +143,7 @@ def encode_amendment(
     if typed.size_of(changed) > _MAX_NOTE_BYTES:
         raise MessageTooLarge(f"changed properties are limited to {_MAX_NOTE_BYTES:,} bytes")
     amendment = _StoredAmendment(typed.to_msgpack(changed), reason, description)
-    return Amendment(_CONTENT_VERSION + _encode(amendment), (reason or "")[:_REASON_LABEL_LENGTH])
+    return Amendment(_CONTENT_VERSION + _encode(amendment), (reason or "")[:REASON_LABEL_LENGTH])
 
 
 def _unwrapped(payload: bytes) -> bytes:

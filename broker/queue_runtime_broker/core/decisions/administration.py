@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core import events as ev
@@ -85,33 +86,48 @@ def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
     return takewhile(lambda entry: entry.sequence < end, entries)
 
 
-class FindDeadLetters(Command[tuple[list[int], int | None]]):
+class FoundDeadLetters(NamedTuple):
+    sequences: list[int]
+    unlabelled: list[int]
+    """Those among them that are counted under no reason."""
+    following: int | None
+    """Where to go on from, if there may be more."""
+
+
+class FindDeadLetters(Command[FoundDeadLetters]):
     """Search the next 2,000 dead letters for those with a reason, as `Summary.reasons` spells it.
 
-    Replies with their sequence numbers, and where to go on from if there may be more.
+    With neither `reason` nor `unlabelled`, it finds all.
     """
 
     reason: str | None = None
     start: int = 0
     limit: int = 1_000
+    unlabelled: bool = False
+    """Also find those that are counted under no reason, because the state had no room for it."""
 
 
 @decides(FindDeadLetters)
 def find_dead_letters(
     state: QueueState, command: FindDeadLetters, now: int, actor: Actor
-) -> Decision[tuple[list[int], int | None]]:
-    codes = [
-        code for code, reason in state.reasons.values.items() if reason.label == command.reason
-    ]
-    found: list[int] = []
-    if codes or command.reason is None:
+) -> Decision[FoundDeadLetters]:
+    reasons = state.reasons.values
+    codes = [code for code, reason in reasons.items() if reason.label == command.reason]
+    if command.unlabelled and state.dead.count > sum(each.count for each in reasons.values()):
+        codes.append(0)
+    everything = command.reason is None and not command.unlabelled
+    found = FoundDeadLetters([], [], None)
+    if codes or everything:
         for searched, entry in enumerate(_between(state.dead, command.start, None)):
-            wanted = command.reason is None or entry.reason in codes
-            if searched == _SEARCHED_FOR_REASON or (wanted and len(found) == command.limit):
-                return Decision([], (found, entry.sequence))
+            wanted = everything or entry.reason in codes
+            full = len(found.sequences) == command.limit
+            if searched == _SEARCHED_FOR_REASON or (wanted and full):
+                return Decision([], found._replace(following=entry.sequence))
             if wanted:
-                found.append(entry.sequence)
-    return Decision([], (found, None))
+                found.sequences.append(entry.sequence)
+                if not entry.reason:
+                    found.unlabelled.append(entry.sequence)
+    return Decision([], found)
 
 
 class Purge(Command[int]):

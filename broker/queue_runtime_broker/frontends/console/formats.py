@@ -59,6 +59,12 @@ def moment(time: datetime | int, precise: bool = False) -> str:
     return text[: 23 if precise else 19]
 
 
+def abridged(text: str) -> str:
+    """Both ends of a long text, since similar texts often differ only at one of them."""
+    half = _PREVIEW_CHARACTERS // 2
+    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
 def property_text(value: PropertyValue) -> str:
     shown = properties.to_json({"": value})[""]
     shown = shown["value"] if isinstance(shown, dict) else shown

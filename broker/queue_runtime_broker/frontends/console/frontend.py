@@ -11,7 +11,8 @@ from aiohttp import web
 from multidict import MultiDict
 
 from queue_runtime._model.limits import MIB
-from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized
+from queue_runtime.errors import InvalidArgument, QueueError, QueueNotFound, Unauthorized
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
@@ -20,7 +21,7 @@ from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import pages, rendering  # noqa: F401 (adds the pages)
 from queue_runtime_broker.frontends.console.monitor import Monitor
-from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, PageRequest
+from queue_runtime_broker.frontends.console.page_request import PAGES, QUEUE, TOPIC, PageRequest
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect
 from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, SessionCookies
 
@@ -168,9 +169,14 @@ def _refuse_other_sites(request: web.BaseRequest) -> None:
 
 def _split(raw_path: str) -> tuple[str, str | None]:
     parts = raw_path.rstrip("/").split("/")
-    if len(parts) < 4 or parts[2] != "queues":
+    if len(parts) < 4 or parts[2] not in ("queues", "topics"):
         return "/".join(parts) or "/", None
-    return "/".join([QUEUE, *parts[4:]]), unquote(parts[3])
+    name = unquote(parts[3])
+    if parts[2] == "topics":
+        return "/".join([TOPIC, *parts[4:]]), names.with_topic_prefix(name)
+    if names.is_topic(name):
+        raise QueueNotFound(f"there is no queue named {name[:300]!r}")
+    return "/".join([QUEUE, *parts[4:]]), name
 
 
 def _fields(encoded: str | bytes) -> MultiDict[str]:

@@ -15,10 +15,12 @@ from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import formats, rendering
 from queue_runtime_broker.frontends.console.monitor import Monitor, TrackedQueue
 
 QUEUE = "/console/queues/{queue}"
+TOPIC = "/console/topics/{queue}"
 PAGE_ROWS = 25
 
 # A URL can only choose among these, so a crafted link cannot show text of its own.
@@ -27,8 +29,16 @@ _NOTICES = {
     "saved": "The settings are saved.",
     "sent": "The message is sent.",
     "duplicate": "That id was sent recently, so the copy was dropped.",
-    "redriven": "Moved {} back to the queue.",
-    "deleted": "Deleted {}.",
+    "redriven": "Moved {dead_letters} back to the queue.",
+    "deleted": "Deleted {dead_letters}.",
+    "purged": "Purged {messages}.",
+    "removed": "It is deleted.",
+    "topic_created": "The topic is ready.",
+    "subscribed": "The subscription is ready.",
+    "rule_added": "The rule is added.",
+    "rule_removed": "The rule is removed.",
+    "retried": "Returned {messages} to the outbox.",
+    "discarded": "Deleted {messages}.",
 }
 
 
@@ -77,6 +87,24 @@ class PageRequest:
     def summary(self) -> Summary | None:
         return self.track.summary
 
+    @property
+    def kind(self) -> str:
+        settings = self.queue.settings
+        return "topic" if settings.is_topic else "subscription" if settings.topic else "queue"
+
+    def covers(self, queue: str) -> bool:
+        return self.signed_in_key.covers(queue)
+
+    def is_confirmed(self) -> bool:
+        """Whether the form answers a question that was asked about this very queue."""
+        if "confirmed" not in self.form:
+            return False
+        if self.form.get("stream") != str(self.queue.stream):
+            raise InvalidArgument(
+                f"the {self.kind} has been replaced since you were asked, so nothing was changed"
+            )
+        return True
+
     def may(self, right: str) -> bool:
         """Whether the key has the right on this page's queue, or on any if the page has none."""
         if self.found is None:
@@ -96,6 +124,12 @@ class PageRequest:
         }
         return rendering.html(template, shared | values, status)
 
+    def render_form(self, template: str, refusal: Exception | None, **values: Any) -> web.Response:
+        """A page with a form, and the reason if what was submitted has been refused."""
+        if refusal is None:
+            return self.render(template, **values)
+        return self.render(template, status_of(refusal), error=str(refusal), **values)
+
     def redirect_to(self, page: str = "", **query: object) -> web.Response:
         return rendering.redirect(rendering.queue_url(self.queue.name, page, **query))
 
@@ -103,7 +137,10 @@ class PageRequest:
         count = self.query.get("count", "")
         number = int(count) if count.isascii() and count.isdigit() and len(count) < 12 else 0
         words = _NOTICES.get(self.query.get("done", ""), "")
-        return words.format(formats.counted(number, "dead letter"))
+        return words.format(
+            dead_letters=formats.counted(number, "dead letter"),
+            messages=formats.counted(number, "message"),
+        )
 
 
 def whole_number(name: str, text: str) -> int:

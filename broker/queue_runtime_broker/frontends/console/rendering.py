@@ -9,8 +9,9 @@ from urllib.parse import quote, urlencode
 
 from aiohttp import web
 
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.frontends.console import charts, formats, monitor
-from queue_runtime_broker.history import wording
+from queue_runtime_broker.history import rule_text, wording
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -49,7 +50,10 @@ def url(path: str, **query: object) -> str:
 
 
 def queue_url(queue: str, page: str = "", **query: object) -> str:
-    return url(f"{PREFIX}/queues/{quote(queue, safe='')}/{page}".rstrip("/"), **query)
+    """The address of a queue's page, or of a topic's if the name has that prefix."""
+    section = "topics" if names.is_topic(queue) else "queues"
+    name = quote(names.without_topic_prefix(queue), safe="")
+    return url(f"{PREFIX}/{section}/{name}/{page}".rstrip("/"), **query)
 
 
 def redirect(location: str) -> web.Response:
@@ -89,8 +93,14 @@ def templates() -> "Environment":
         environment.filters[name] = getattr(formats, name)
     environment.filters |= {
         "property_text": formats.property_text,
+        "abridged": formats.abridged,
         "actor": wording.actor,
         "particulars": wording.particulars,
+        "why": wording.why,
+        "filter_text": rule_text.filter_text,
+        "action_text": rule_text.action_text,
+        "plain": names.without_topic_prefix,
+        "subscription_name": names.subscription_name,
         "sparkline": charts.sparkline,
         "age_at": monitor.age_of,
     }

@@ -56,7 +56,7 @@ def test_a_poison_message_is_followed_to_its_timeline_and_redriven(page, make_qu
         queue.abandon(queue.receive()[0])
 
     page.get_by_role("link", name=f"1 dead letter in {queue.name}").click()  # with no reload
-    page.get_by_role("link", name="MaxDeliveryCountExceeded").click()
+    page.get_by_role("link", name="MaxDeliveryCountExceeded").first.click()
     page.get_by_role("link", name="poison").click()
     steps = page.get_by_role("list", name="Timeline").locator("b")
     life = ["Sent", "Delivered", "Abandoned", "Delivered", "Abandoned", "Dead-lettered"]
@@ -68,6 +68,36 @@ def test_a_poison_message_is_followed_to_its_timeline_and_redriven(page, make_qu
     expect(steps).to_have_text([*life, "Redriven"])
     expect(page.get_by_role("listitem").last).to_contain_text("by console:admin")
     assert [(m.message_id, m.delivery_count) for m in queue.receive()] == [("poison", 1)]
+
+
+def test_a_topic_is_made_tried_published_to_and_followed_to_a_copy(page):
+    name = unique()
+    page.goto("/console/topics")
+    page.get_by_label("Name", exact=True).fill(name)
+    page.get_by_role("button", name="Create topic").dblclick()
+    expect(page.get_by_role("status")).to_have_text("The topic is ready.")
+    for subscription, kind in [("audit", "paid"), ("billing", MARKUP.replace("'", "''"))]:
+        page.get_by_label("Name", exact=True).fill(subscription)
+        page.get_by_label("SQL filter").fill(f"kind = '{kind}'")
+        page.get_by_role("button", name="Create subscription").click()
+        expect(page.get_by_role("link", name=f"Rules of {subscription}")).to_be_visible()
+
+    page.get_by_role("link", name="Send", exact=True).click()
+    page.get_by_label("Properties").fill('{"kind": "paid"}')
+    outcomes = page.get_by_role("table", name="Routing").locator(".badge")
+    page.get_by_role("button", name="Test the rules").click()
+    expect(outcomes).to_have_text(["Matched", "No match"])
+    page.get_by_role("button", name="Send message").click()
+    page.get_by_role("link", name=f"{name}/subscriptions/audit #1").click()
+    page.get_by_role("link", name=f"{name} #1").click()
+    expect(outcomes).to_have_text(["Matched", "No match"])
+    expect(page.get_by_role("table", name="Routing")).to_contain_text("<script>window.ran=1")
+
+    page.get_by_role("link", name="Settings").click()
+    page.get_by_role("button", name="Delete topic").click()
+    page.get_by_role("button", name="Delete", exact=True).dblclick()
+    expect(page.get_by_role("status")).to_have_text("It is deleted.")
+    expect(page.get_by_role("link", name=name)).to_have_count(0)
 
 
 def test_markup_in_bodies_ids_and_properties_stays_text(page, make_queue):

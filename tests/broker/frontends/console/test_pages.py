@@ -295,9 +295,9 @@ def test_no_odd_address_gives_a_server_error(admin, make_queue):
 @pytest.mark.parametrize("sessions", [False, True])
 def test_the_snippets_run(admin, make_queue, sessions):
     queue = make_queue(sessions=sessions)
-    page = Visitor(admin.server, SENDER).get(f"/console/connect?queue={queue.name}").text
+    page = admin.get(f"/console/connect?queue={queue.name}").text
     found = re.findall(r'<pre id="([\w-]+)"[^>]*>(.*?)</pre>', page, re.DOTALL)
-    code = {name: html.unescape(text).replace("SECRET", SENDER.secret) for name, text in found}
+    code = {name: html.unescape(text).replace("SECRET", ADMIN.secret) for name, text in found}
     for name in ("python", "boto3", "azure-python"):
         exec(code[name], {})
     assert queue.stats().active == 3
@@ -311,3 +311,10 @@ def test_the_snippets_run(admin, make_queue, sessions):
     both = f"{code['aws-js']}\n{code['azure-js']}"
     subprocess.run(["node", "--input-type=module", "-e", both], **options)
     assert queue.stats().active == 7
+
+
+def test_connect_names_a_queue_that_exists_or_says_that_there_is_none(server, make_queue):
+    assert "snippets fail" in Visitor(server, TEAM).get("/console/connect?queue=team-no").text
+    name = make_queue("team-0").name
+    page = Visitor(server, TEAM).get("/console/connect").text
+    assert name in page and "snippets fail" not in page

@@ -1,15 +1,16 @@
 """Dead letters by reason, and redriving or deleting them."""
 
-from array import array
-from collections.abc import AsyncIterator
+import hashlib
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.commands import Peek
-from queue_runtime_broker.core.decisions.administration import FindDeadLetters, Purge, Redrive
+from queue_runtime_broker.core.commands import Describe, Peek
+from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.console.dead_letter_groups import Group, find, members_below
 from queue_runtime_broker.frontends.console.page_request import (
     PAGE_ROWS,
     QUEUE,
@@ -24,14 +25,13 @@ _SEARCHES_A_PAGE = 20
 
 @page("GET", f"{QUEUE}/dead-letters", Right.LISTEN)
 async def dead_letters(request: PageRequest) -> web.Response:
-    reason = request.query.get("reason")
+    group = Group.in_query(request.query)
     sequences: list[int] = []
     following: int | None = request.number("from")
     for _ in range(_SEARCHES_A_PAGE):
         if following is None or len(sequences) == PAGE_ROWS:
             break
-        search = FindDeadLetters(reason, following, PAGE_ROWS - len(sequences))
-        more, following = await request.handle.run(search)
+        more, following = await find(request.handle, group, following, PAGE_ROWS - len(sequences))
         sequences += more
     found = []
     if sequences:
@@ -39,79 +39,98 @@ async def dead_letters(request: PageRequest) -> web.Response:
         found = await request.handle.peek(peek)
     if found and found[-1].entry.sequence < sequences[-1]:
         following = found[-1].entry.sequence + 1
-    return request.render("dead_letters", messages=found, following=following, reason=reason)
+    return request.render(
+        "dead_letters",
+        messages=found,
+        following=following,
+        group=group,
+        Group=Group,
+        place=_place(request),
+        left=request.number("left"),
+    )
 
 
 @page("POST", f"{QUEUE}/dead-letters/redrive", Right.MANAGE)
 async def redrive(request: PageRequest) -> web.Response:
-    chosen = _chosen(request)
-    if chosen is None and "confirmed" not in request.form:
-        return _confirmation_page(request, "redrive", chosen)
-    count = 0
-    async for sequences in _batches(request, chosen):
+    if "group" in request.query and not request.is_confirmed():
+        return await _question(request, "redrive")
+    chosen, count = await _chosen(request), 0
+    for sequences in _batches(chosen):
         count += len(await request.handle.run(Redrive(sequences=sequences)))
-    return _back(request, "redriven", count)
+    return _back(request, "redriven", count, len(chosen) - count)
 
 
 @page("POST", f"{QUEUE}/dead-letters/delete", Right.MANAGE)
 async def delete(request: PageRequest) -> web.Response:
-    chosen = _chosen(request)
-    if "confirmed" not in request.form:
-        return _confirmation_page(request, "delete", chosen)
-    batches = [array("q", sequences) async for sequences in _batches(request, chosen)]
-    # A group can grow from three to thousands while the confirmation page is open.
-    if chosen is None and sum(map(len, batches)) > whole_number(
-        "count", request.form.get("count", "")
-    ):
-        return _confirmation_page(
-            request, "delete", chosen, "The group has grown, so nothing was deleted."
-        )
-    count = 0
-    for sequences in batches:
+    if not request.is_confirmed():
+        return await _question(request, "delete")
+    chosen, count = await _chosen(request), 0
+    # Even with the same count, a group may have other members than when the user was asked.
+    if _digest(chosen) != request.form.get("members"):
+        return await _question(request, "delete", "The group has changed, so nothing was deleted.")
+    for sequences in _batches(chosen):
         count += await request.handle.run(Purge(dead=True, sequences=sequences))
     return _back(request, "deleted", count)
 
 
-def _chosen(request: PageRequest) -> list[int] | None:
-    """None means a whole group, which the form has to ask for explicitly."""
-    if "group" in request.query:
-        return None
-    if not (ticked := request.form.getall("sequence", [])):
-        raise InvalidArgument("no dead letter is selected, so nothing was changed")
-    return sorted({whole_number("sequence", text) for text in ticked})
+async def _chosen(request: PageRequest, below: int | None = None) -> Sequence[int]:
+    """The ticked dead letters, or a whole group, which the form has to ask for explicitly."""
+    if "group" not in request.query:
+        if not (ticked := request.form.getall("sequence", [])):
+            raise InvalidArgument("no dead letter is selected, so nothing was changed")
+        return sorted({whole_number("sequence", text) for text in ticked})
+    if (group := Group.in_query(request.query)).is_mixed:
+        raise InvalidArgument("these dead letters may have different reasons; choose one of them")
+    if below is None:
+        # The user's confirmation does not cover messages that were sent after it was shown.
+        below = whole_number("below", request.form.get("below", ""))
+    return await members_below(request.handle, group, below)
 
 
-async def _batches(request: PageRequest, chosen: list[int] | None) -> AsyncIterator[list[int]]:
-    if chosen is not None:
-        yield chosen
-        return
-    # The user's confirmation does not cover messages that were sent after it was shown.
-    below = whole_number("below", request.form.get("below", ""))
-    start: int | None = 0
-    while start is not None and start < below:
-        search = FindDeadLetters(request.query.get("reason"), start, MAX_BATCH_MESSAGES)
-        found, start = await request.handle.run(search)
-        if agreed := [sequence for sequence in found if sequence < below]:
-            yield agreed
+def _batches(chosen: Sequence[int]) -> Iterator[list[int]]:
+    for start in range(0, len(chosen), MAX_BATCH_MESSAGES):
+        yield list(chosen[start : start + MAX_BATCH_MESSAGES])
 
 
-def _confirmation_page(
-    request: PageRequest, verb: str, chosen: list[int] | None, error: str = ""
-) -> web.Response:
-    if (summary := request.summary) is None:
-        raise InvalidArgument("the queue is still loading; try again in a moment")
-    reason = request.query.get("reason") if chosen is None else None
-    in_group = summary.dead_lettered if reason is None else summary.reasons.get(reason, 0)
-    count = in_group if chosen is None else len(chosen)
-    status = 409 if error else 200
+def _digest(chosen: Sequence[int]) -> str:
+    digest = hashlib.sha256()
+    for sequences in _batches(chosen):
+        digest.update(repr(sequences).encode())
+    return digest.hexdigest()
+
+
+async def _question(request: PageRequest, verb: str, error: str = "") -> web.Response:
+    below = (await request.handle.run(Describe())).next_sequence
+    chosen, whole = await _chosen(request, below), "group" in request.query
+    group = Group.in_query(request.query) if whole else Group()
+    reason = group.reason
+    if group.is_cut and chosen:
+        for first in await request.handle.peek(Peek(dead=True, sequences=[chosen[0]])):
+            reason = first.dead_letter_reason
     return request.render(
-        "confirm", status, verb=verb, chosen=chosen or [], reason=reason, count=count, error=error
+        "confirm",
+        409 if error else 200,
+        verb=verb,
+        ticked=[] if whole else chosen,
+        reason=reason,
+        count=len(chosen),
+        below=below,
+        members=_digest(chosen),
+        place=_place(request),
+        error=error,
     )
 
 
-def _back(request: PageRequest, done: str, count: int) -> web.Response:
+def _place(request: PageRequest) -> dict[str, str | None]:
+    """The query of the list that the user is on."""
+    return Group.in_query(request.query).query | {"from": request.query.get("from")}
+
+
+def _back(request: PageRequest, done: str, count: int, left: int = 0) -> web.Response:
     if "timeline" in request.query and count == 1:
         return request.redirect_to(
             "message", sequence=request.form["sequence"], done=done, count=count
         )
-    return request.redirect_to("dead-letters", done=done, count=count)
+    place = {} if "group" in request.query and not left else _place(request)
+    outcome = {"done": done, "count": count} if count or not left else {}
+    return request.redirect_to("dead-letters", **place, **outcome, left=left or None)

@@ -3,11 +3,18 @@
 from aiohttp import web
 
 from queue_runtime._model import limits, validation
+from queue_runtime._model.routes import Route
 from queue_runtime.errors import DataDamaged, MessageNotFound
 from queue_runtime_broker.core.commands import Peek
 from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.frontends.common.access import Right
-from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, PageRequest, page
+from queue_runtime_broker.frontends.console.page_request import (
+    PAGE_ROWS,
+    QUEUE,
+    TOPIC,
+    PageRequest,
+    page,
+)
 from queue_runtime_broker.frontends.console.rendering import attachment
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
@@ -19,6 +26,7 @@ _TIMELINE_EVENTS = 200
 
 
 @page("GET", f"{QUEUE}/messages", Right.LISTEN)
+@page("GET", f"{TOPIC}/messages", Right.LISTEN)
 async def messages(request: PageRequest) -> web.Response:
     session, start = request.query.get("session"), request.number("from")
     peek = Peek(PAGE_ROWS, start, session_id=session, max_bytes=LISTED_BYTES)
@@ -35,6 +43,7 @@ async def _sends_of(request: PageRequest, message_id: str) -> list[int]:
 
 
 @page("GET", f"{QUEUE}/find", Right.LISTEN)
+@page("GET", f"{TOPIC}/find", Right.LISTEN)
 async def find(request: PageRequest) -> web.Response:
     message_id = request.query.get("id", "")
     if sequences := await _sends_of(request, message_id) or await _sends_of(
@@ -60,6 +69,7 @@ async def _find_message(
 
 
 @page("GET", f"{QUEUE}/message", Right.LISTEN)
+@page("GET", f"{TOPIC}/message", Right.LISTEN)
 async def message(request: PageRequest) -> web.Response:
     sequence = request.number("sequence")
     message_id = await request.stored_messages.message_id(sequence)
@@ -70,8 +80,12 @@ async def message(request: PageRequest) -> web.Response:
     history = await message_page(log, [sequence], log.base)
     events, half = history.events, _TIMELINE_EVENTS // 2
     skipped = max(0, len(events) - _TIMELINE_EVENTS)
+    published = next((event.details for event in events if event.type == "published"), None)
     return request.render(
         "message",
+        routes=published and [Route(**route) for route in published["routes"]],
+        hidden_routes=published and published.get("routes_not_shown"),
+        source=next((e.details["source"] for e in events if "source" in e.details), None),
         sequence=sequence,
         message_id=message_id,
         delivery=delivery,
@@ -84,6 +98,7 @@ async def message(request: PageRequest) -> web.Response:
 
 
 @page("GET", f"{QUEUE}/body", Right.LISTEN)
+@page("GET", f"{TOPIC}/body", Right.LISTEN)
 async def download(request: PageRequest) -> web.Response:
     sequence = request.number("sequence")
     _, content = await _find_message(request, sequence)

@@ -9,22 +9,30 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from queue_runtime._model.definitions import QueueDefinition, checked_queue_name
+from queue_runtime._model.history import HistoryEvent
 from queue_runtime.errors import InvalidArgument, MessageNotFound, QueueExists
 from queue_runtime_broker.core.commands import ListSessions
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console import charts
-from queue_runtime_broker.frontends.console.page_request import PAGE_ROWS, QUEUE, PageRequest, page
+from queue_runtime_broker.frontends.console.page_request import (
+    PAGE_ROWS,
+    QUEUE,
+    TOPIC,
+    PageRequest,
+    page,
+)
 from queue_runtime_broker.frontends.console.rendering import PREFIX, attachment, queue_url, redirect
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.reading import latest_events
 from queue_runtime_broker.quantities import format_duration, format_size
 
 QUEUES_PER_PAGE = 50
+COUNTS_TIMEOUT_SECONDS = 1
 
-_COUNTS_TIMEOUT_SECONDS = 1
 _RECENT_EVENTS = 10
 _SHOWN_STATE_BYTES = 4096
 _TYPED: dict[str, Callable[[Any], str]] = {
@@ -38,6 +46,7 @@ _TYPED: dict[str, Callable[[Any], str]] = {
 }
 _CAN_BE_OFF = ("max_delivery_count", "ttl", "duplicate_window", "max_bytes")
 _SWITCHES = ("sessions", "dead_letter_on_expiry")
+_NOT_OF_TOPICS = (*_SWITCHES, "lock_duration", "max_delivery_count")
 
 
 @page("GET", "/")
@@ -45,10 +54,12 @@ async def overview(request: PageRequest) -> web.Response:
     search, start = request.query.get("q", "").strip().lower(), request.number("start")
     streams = await request.engine.stream_ids()
     names = [
-        name for name in streams if search in name.lower() and request.signed_in_key.covers(name)
+        name
+        for name in streams
+        if search in name.lower() and not is_topic(name) and request.covers(name)
     ]
     shown = {name: streams[name] for name in names[start : start + QUEUES_PER_PAGE]}
-    tracks = await request.monitor.look(shown, _COUNTS_TIMEOUT_SECONDS)
+    tracks = await request.monitor.look(shown, COUNTS_TIMEOUT_SECONDS)
     return request.render(
         "overview",
         tracks=tracks,
@@ -60,12 +71,16 @@ async def overview(request: PageRequest) -> web.Response:
     )
 
 
+async def recent_events(request: PageRequest) -> list[HistoryEvent]:
+    if not request.may("listen"):
+        return []
+    log = await QueueLog.of(request.engine, request.queue.name, request.covers)
+    return await latest_events(log, _RECENT_EVENTS)
+
+
 @page("GET", QUEUE)
 async def queue(request: PageRequest) -> web.Response:
-    events = None
-    if request.may("listen"):
-        log = await QueueLog.of(request.engine, request.queue.name, request.signed_in_key.covers)
-        events = await latest_events(log, _RECENT_EVENTS)
+    events = await recent_events(request)
     return request.render(
         "queue", charts=charts.charts_of(list(request.track.samples)), events=events
     )
@@ -95,13 +110,15 @@ async def connect(request: PageRequest) -> web.Response:
     context = request.context
     address = urlsplit(context.base_url(request.http))
     tls = address.scheme == "https" or context.endpoint.tls
-    name = checked_queue_name(request.query.get("queue", "orders"))
-    found = await request.engine.find_queue(name) if request.signed_in_key.covers(name) else None
+    queues = {q.name: q for q in await request.engine.list_queues() if request.covers(q.name)}
+    name = checked_queue_name(request.query.get("queue", next(iter(queues), "orders")))
+    found = queues.get(name)
     return request.render(
         "connect",
         scheme="https" if tls else "http",
         authority=address.netloc,
         target=name,
+        exists=found is not None,
         sessions=found is not None and found.settings.sessions,
     )
 
@@ -131,7 +148,12 @@ def _settings_from(typed: dict[str, str]) -> documents.QueueSettings:
 async def new_queue(request: PageRequest) -> web.Response:
     if not request.may("manage"):
         raise Forbidden(f"key {request.signed_in_key.name!r} lacks the manage right")
-    return request.render("settings", name="", values=_as_typed(QueueDefinition("new")), was={})
+    return request.render(
+        "settings",
+        name=request.query.get("name", ""),
+        values=_as_typed(QueueDefinition("new")),
+        was={},
+    )
 
 
 @page("POST", f"{PREFIX}/new")
@@ -152,22 +174,27 @@ async def create_queue(request: PageRequest) -> web.Response:
 
 
 @page("GET", f"{QUEUE}/settings")
+@page("GET", f"{TOPIC}/settings")
 async def settings(request: PageRequest) -> web.Response:
-    values = _as_typed(request.queue.settings.definition(request.queue.name))
+    values = _as_typed(request.queue.settings.definition(without_topic_prefix(request.queue.name)))
     return request.render("settings", values=values, was=values)
 
 
 @page("POST", f"{QUEUE}/settings", Right.MANAGE)
+@page("POST", f"{TOPIC}/settings", Right.MANAGE)
 async def update_queue(request: PageRequest) -> web.Response:
     """Only what was edited is written, so a form left open undoes nobody else's change."""
     name, values = request.queue.name, _submitted(request)
     was = {setting: request.form.get(f"was_{setting}", "") for setting in values}
-    values["sessions"] = was["sessions"]
+    fixed = _NOT_OF_TOPICS if is_topic(name) else ("sessions",)
+    values |= {setting: was[setting] for setting in fixed}
     try:
         edits = _settings_from({s: text for s, text in values.items() if text != was[s]})
         await request.engine.update_queue(
             name,
-            lambda old: old.with_definition(edits.applied_to(old.definition(name))),
+            lambda old: old.with_definition(
+                edits.applied_to(old.definition(without_topic_prefix(name)))
+            ),
             request.actor,
         )
     except InvalidArgument as error:

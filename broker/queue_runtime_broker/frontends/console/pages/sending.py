@@ -10,10 +10,13 @@ from queue_runtime._model import properties
 from queue_runtime._model.arguments import Request
 from queue_runtime._model.messages import Message
 from queue_runtime._model.properties import Properties
+from queue_runtime._model.routes import Route
 from queue_runtime.errors import InvalidArgument, QueueError
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.statuses import status_of
-from queue_runtime_broker.frontends.console.page_request import QUEUE, PageRequest, page
+from queue_runtime_broker.frontends.console.page_request import QUEUE, TOPIC, PageRequest, page
+from queue_runtime_broker.history.dry_run import try_routes
+from queue_runtime_broker.operations.decoding import send_command
 from queue_runtime_broker.quantities import parse_duration
 
 _LABELS = ("message_id", "session_id", "correlation_id", "content_type", "subject")
@@ -21,17 +24,22 @@ _FIELDS = ("body", *_LABELS, "properties", "delay", "ttl")
 
 
 @page("GET", f"{QUEUE}/send", Right.SEND)
+@page("GET", f"{TOPIC}/send", Right.SEND)
 async def form(request: PageRequest) -> web.Response:
     return request.render("send", values=dict.fromkeys(_FIELDS, ""), once=secrets.token_hex(16))
 
 
 @page("POST", f"{QUEUE}/send", Right.SEND)
+@page("POST", f"{TOPIC}/send", Right.SEND)
 async def send(request: PageRequest) -> web.Response:
     values = {name: request.form.get(name, "") for name in _FIELDS}
     once = request.form.get("once") or secrets.token_hex(16)
     try:
         request_id = _request_id(once, values)
         message = _message(values, request_id.slot)
+        if "dry_run" in request.form:
+            routes = await _routes(request, message)
+            return request.render("send", values=values, once=once, routes=routes)
         (result,) = await request.provider.send(request.queue.name, [message], request_id)
     except QueueError as error:
         return request.render("send", status_of(error), values=values, once=once, error=str(error))
@@ -39,6 +47,14 @@ async def send(request: PageRequest) -> web.Response:
     if not request.may("listen"):
         return request.redirect_to("send", done=done)
     return request.redirect_to("message", sequence=result.sequence_number, done=done)
+
+
+async def _routes(request: PageRequest, message: Message) -> list[Route]:
+    if not request.queue.settings.is_topic:
+        raise InvalidArgument("only a topic has rules to test")
+    request.signed_in_key.require(Right.LISTEN, request.queue.name)
+    (sample,) = send_command([message], None, request.engine.now()).new_messages
+    return await try_routes(request.engine, request.queue.name, sample, request.covers)
 
 
 def _request_id(once: str, values: dict[str, str]) -> Request:

@@ -97,6 +97,14 @@ function setUpCopying() {
   }
 }
 
+// The second half of a double click would find the work done, and report that as a failure.
+let submittedAt = -Infinity;
+function submitOnce(event) {
+  if (event.target.method !== "post") return;
+  if (event.timeStamp - submittedAt < PATIENCE_MS) return event.preventDefault();
+  submittedAt = event.timeStamp;
+}
+
 function focusSearchOnSlash(event) {
   const search = document.querySelector("[type=search]");
   if (event.key === "/" && search && !event.target.matches("input, textarea")) {
@@ -108,6 +116,8 @@ function focusSearchOnSlash(event) {
 // Before the first paint, so that the other theme never flashes.
 if (storedTheme()) root.dataset.theme = storedTheme();
 
+addEventListener("submit", submitOnce);
+addEventListener("pageshow", () => (submittedAt = -Infinity));
 addEventListener("keydown", focusSearchOnSlash);
 addEventListener("DOMContentLoaded", () => {
   setUpTheme();
