@@ -28,9 +28,12 @@ from queue_runtime_broker.cli.commands import (
     prune,
     queues,
     receive,
+    rules,
     run,
     send,
     serve,
+    subscriptions,
+    topics,
     work,
 )
 from queue_runtime_broker.cli.support import output, stdio
@@ -89,6 +92,10 @@ app.command("advance")(controls.advance)
 app.command("inject")(controls.inject)
 app.command("sent")(controls.sent)
 app.add_typer(queues.app, name="queue")
+topics.app.command("send")(send.send)
+app.add_typer(topics.app, name="topic")
+subscriptions.app.add_typer(rules.app, name="rules")
+app.add_typer(subscriptions.app, name="subscription")
 app.add_typer(dead_letters.app, name="dlq")
 app.add_typer(outbox.app, name="outbox")
 database.app.command("prune")(prune.prune)

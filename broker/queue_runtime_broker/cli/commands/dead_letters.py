@@ -9,7 +9,7 @@ from queue_runtime import Client
 from queue_runtime_broker.cli.commands import peek
 from queue_runtime_broker.cli.commands.queues import stats_for_confirmation, with_exact_name
 from queue_runtime_broker.cli.support import messages, output
-from queue_runtime_broker.cli.support.connection import with_client
+from queue_runtime_broker.cli.support.destinations import with_queue
 from queue_runtime_broker.cli.support.options import Count, Json, QueueName, Url, Yes
 
 app = typer.Typer(no_args_is_help=True, help="List, redrive and purge dead letters.")
@@ -37,7 +37,7 @@ def list_dead_letters(
         if not await peek.print_pages(found, _COLUMNS, as_json):
             output.note(f"No dead letters were found in {queue}.")
 
-    with_client(url, look)
+    with_queue(url, queue, look)
 
 
 @app.command()
@@ -52,8 +52,8 @@ def redrive(
     as_json: Json = False,
 ) -> None:
     """Move dead letters back to their queue, with their delivery counts reset."""
-    count = with_client(
-        url, lambda client: client.queue(queue).dead_letters.redrive(message_ids or None)
+    count = with_queue(
+        url, queue, lambda client: client.queue(queue).dead_letters.redrive(message_ids or None)
     )
     moved = output.counted(count, "dead letter")
     output.outcome(as_json, {"redriven": count}, f"Moved {moved} back to {queue}.")

@@ -9,6 +9,7 @@ import typer
 from queue_runtime import Client, ReceivedMessage, Receiver
 from queue_runtime_broker.cli.support import messages, output
 from queue_runtime_broker.cli.support.connection import with_client
+from queue_runtime_broker.cli.support.destinations import queue_or_topic
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, text
 
 PAGE = 250
@@ -39,10 +40,11 @@ def peek(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Show messages without locking or removing them."""
+    """Show messages without locking or removing them. A topic holds only scheduled ones."""
 
     async def look(client: Client) -> None:
-        found = pages(client.queue(queue), start, None if everything else count, session)
+        receiver = await queue_or_topic(client, queue)
+        found = pages(receiver, start, None if everything else count, session)
         if not await print_pages(found, _COLUMNS, as_json):
             output.note(f"No messages were found in {queue}.")
 

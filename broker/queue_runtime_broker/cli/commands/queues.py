@@ -1,6 +1,5 @@
 """`qrt queue`: making, inspecting and removing queues."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from datetime import datetime
@@ -9,18 +8,32 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from queue_runtime import Client, QueueDefinition, QueueStats
-from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
-from queue_runtime_broker import quantities
+from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.connection import with_client
+from queue_runtime_broker.cli.support.destinations import with_queue
 from queue_runtime_broker.cli.support.options import (
     Json,
     QueueName,
     Url,
     Yes,
-    duration,
     moment,
-    parsed,
+)
+from queue_runtime_broker.cli.support.settings import (
+    COUNTS,
+    DeadLetterOnExpiry,
+    DuplicateWindow,
+    LockDuration,
+    MaxBytes,
+    MaxDeliveryCount,
+    MaxMessageBytes,
+    MaxMessages,
+    Sessions,
+    Ttl,
+    given_settings,
+    live_messages,
+    read_each,
+    shown_settings,
 )
 from queue_runtime_broker.engine.names import needs_own_name, with_suffix
 
@@ -28,71 +41,12 @@ T = TypeVar("T")
 
 app = typer.Typer(no_args_is_help=True, help="Create, change, inspect and delete queues.")
 
-# None stands for an option that was not given, so "none" needs a value of its own.
-_OFF = object()
-_COUNTS = ("active", "locked", "scheduled", "deferred", "dead_lettered")
-_STATS_AT_ONCE = 8
-_FORMATS: dict[str, Callable[[Any], str]] = {
-    "lock_duration": quantities.format_duration,
-    "ttl": quantities.format_duration,
-    "duplicate_window": quantities.format_duration,
-    "max_message_bytes": quantities.format_size,
-    "max_bytes": quantities.format_size,
-}
-
-
-def _or_none(parse: Callable[[str], float], metavar: str, help: str) -> Any:
-    def parse_or_turn_off(text: str) -> object:
-        return _OFF if text.lower() == "none" else parse(text)
-
-    return parsed(parse_or_turn_off, f"{metavar}|none", help=help)
-
-
-LockDuration = Annotated[float | None, duration(help="How long a receive locks. Default: 30s.")]
-MaxDeliveryCount = Annotated[
-    int | None,
-    _or_none(quantities.parse_count, "N", "Dead-letter after N failed deliveries. Default: 10."),
-]
-Ttl = Annotated[
-    float | None, _or_none(quantities.parse_duration, "DURATION", "How long a message may wait.")
-]
-DeadLetterOnExpiry = Annotated[
-    bool | None,
-    typer.Option(
-        "--dead-letter-on-expiry/--no-dead-letter-on-expiry",
-        help="Keep expired messages as dead letters (the default), or drop them.",
-    ),
-]
-DuplicateWindow = Annotated[
-    float | None,
-    _or_none(
-        quantities.parse_duration, "DURATION", "Drop a message whose id was sent this recently."
-    ),
-]
-MaxMessageBytes = Annotated[
-    int | None, parsed(quantities.parse_size, "SIZE", help="The largest message. Default: 1MiB.")
-]
-MaxMessages = Annotated[
-    int | None, parsed(quantities.parse_count, "N", help="The most messages. Default: 5000000.")
-]
-MaxBytes = Annotated[int | None, _or_none(quantities.parse_size, "SIZE", "The most bytes in all.")]
-
-
-def _given_settings(context: typer.Context) -> dict[str, Any]:
-    return {
-        setting: None if value is _OFF else value
-        for setting, value in context.params.items()
-        if setting in QueueDefinition.__slots__ and value is not None
-    }
-
 
 @app.command()
 def create(
     context: typer.Context,
     queue: QueueName,
-    sessions: Annotated[
-        bool, typer.Option("--sessions", help="Deliver each session in order, to one receiver.")
-    ] = False,
+    sessions: Sessions = False,
     lock_duration: LockDuration = None,
     max_delivery_count: MaxDeliveryCount = None,
     ttl: Ttl = None,
@@ -105,7 +59,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Create a queue. It is no error if an equal one exists."""
-    definition = QueueDefinition(queue, **_given_settings(context))
+    definition = QueueDefinition(queue, **given_settings(context))
     with_client(url, lambda client: client.create_queue(definition))
     output.outcome(as_json, asdict(definition), f"Queue {queue} is ready.")
 
@@ -126,9 +80,9 @@ def update(
     as_json: Json = False,
 ) -> None:
     """Change the settings given, and keep the others."""
-    if not (changes := _given_settings(context)):
+    if not (changes := given_settings(context)):
         raise InvalidArgument("name a setting to change; `qrt queue update --help` lists them")
-    definition = with_client(url, lambda client: client.change_queue(queue, **changes))
+    definition = with_queue(url, queue, lambda client: client.change_queue(queue, **changes))
     output.outcome(as_json, asdict(definition), f"Updated {queue}.")
 
 
@@ -141,24 +95,17 @@ def list_queues(url: Url = None, as_json: Json = False) -> None:
             output.json_line(_document(definition, stats))
     elif found:
         output.table(
-            ["name", "sessions", *_COUNTS],
-            ([q.name, q.sessions, *(getattr(s, c, None) for c in _COUNTS)] for q, s in found),
+            ["name", "sessions", *COUNTS],
+            ([q.name, q.sessions, *(getattr(s, c, None) for c in COUNTS)] for q, s in found),
         )
     else:
         output.note("There are no queues. Make one with `qrt queue create QUEUE`.")
 
 
 async def _queues_with_stats(client: Client) -> list[tuple[QueueDefinition, QueueStats | None]]:
-    slots = asyncio.Semaphore(_STATS_AT_ONCE)
-
-    async def with_stats(queue: QueueDefinition) -> tuple[QueueDefinition, QueueStats | None]:
-        async with slots:
-            try:
-                return queue, await client.queue(queue.name).stats()
-            except (QueueNotFound, Unauthorized):
-                return queue, None
-
-    return await asyncio.gather(*map(with_stats, await client.list_queues()))
+    queues = await client.list_queues()
+    stats = await read_each((q.name for q in queues), lambda name: client.queue(name).stats())
+    return list(zip(queues, stats, strict=True))
 
 
 @app.command()
@@ -178,20 +125,14 @@ def show(
             return past.definition, past.stats
         return await client.get_queue(queue), await client.queue(queue).stats()
 
-    print_queue(*with_client(url, look), as_json)
+    print_queue(*with_queue(url, queue, look), as_json)
 
 
 def print_queue(definition: QueueDefinition, stats: QueueStats, as_json: bool) -> None:
     if as_json:
         output.json_line(_document(definition, stats))
         return
-    shown = asdict(definition)
-    for setting, value in shown.items():
-        if value is None:
-            shown[setting] = "none"
-        elif setting in _FORMATS:
-            shown[setting] = _FORMATS[setting](value)
-    shown |= {count: getattr(stats, count) for count in _COUNTS}
+    shown = shown_settings(definition) | {count: getattr(stats, count) for count in COUNTS}
     if definition.sessions:
         shown["session_count"] = stats.sessions
     output.fields(shown)
@@ -205,7 +146,7 @@ def _document(definition: QueueDefinition, stats: QueueStats | None) -> dict[str
 def purge(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
     """Remove a queue's messages. Its dead letters stay."""
     if not yes:
-        held = output.counted(_live_messages(stats_for_confirmation(queue, url)), "message")
+        held = output.counted(live_messages(stats_for_confirmation(queue, url)), "message")
         output.confirm(f"Remove {held} from {queue}, for good?", yes)
     count = with_exact_name(url, queue, lambda client: client.queue(queue).purge())
     removed = "the messages" if count is None else output.counted(count, "message")
@@ -217,7 +158,7 @@ def delete(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = 
     """Delete a queue with its messages, dead letters and sessions."""
     if not yes:
         stats = stats_for_confirmation(queue, url)
-        held = output.counted(_live_messages(stats), "message")
+        held = output.counted(live_messages(stats), "message")
         dead = output.counted(stats.dead_lettered, "dead letter")
         output.confirm(f"Delete {queue}, with {held} and {dead}, for good?", yes)
     with_exact_name(url, queue, lambda client: client.delete_queue(queue))
@@ -243,8 +184,4 @@ def with_exact_name(url: str | None, queue: str, work: Callable[[Client], Awaita
                 raise needs_own_name(queue, with_suffix(queue))
         return await work(client)
 
-    return with_client(url, checked)
-
-
-def _live_messages(stats: QueueStats) -> int:
-    return stats.active + stats.scheduled + (stats.locked or 0) + (stats.deferred or 0)
+    return with_queue(url, queue, checked)

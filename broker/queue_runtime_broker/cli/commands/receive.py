@@ -10,7 +10,8 @@ from queue_runtime import Client
 from queue_runtime._model.limits import MAX_WAIT_SECONDS
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.cli.support import messages, output, stdio
-from queue_runtime_broker.cli.support.connection import definition_if_readable, with_client
+from queue_runtime_broker.cli.support.connection import definition_if_readable
+from queue_runtime_broker.cli.support.destinations import with_queue
 from queue_runtime_broker.cli.support.drain import Drain
 from queue_runtime_broker.cli.support.options import (
     Count,
@@ -69,14 +70,14 @@ def receive(
             await _drain(drain, client, queue, session, dead_letters)
         return drain.done
 
-    done = with_client(url, work)
+    done = with_queue(url, queue, work)
     if not done or not on_terminal:
         output.note(f"Received {output.counted(done, 'message')} from {queue}.")
 
 
 def _confirm_if_many(queue: str, dead_letters: bool, url: str | None) -> None:
     """Ask before removing more messages than a screen holds, since the rest would be lost."""
-    stats = with_client(url, lambda client: client.queue(queue).stats())
+    stats = with_queue(url, queue, lambda client: client.queue(queue).stats())
     if (waiting := stats.dead_lettered if dead_letters else stats.active) > SCREENFUL:
         output.confirm(f"Print {waiting:,} messages here and remove them from {queue}?", yes=False)
 

@@ -8,14 +8,22 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from queue_runtime import Message
+from queue_runtime import Client, Message, SendResult
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime_broker.cli.support import output, stdio, times
 from queue_runtime_broker.cli.support.bulk_send import BulkSend, LineFormat
 from queue_runtime_broker.cli.support.connection import with_client
+from queue_runtime_broker.cli.support.destinations import means_topic
 from queue_runtime_broker.cli.support.line_reader import CHUNK_BYTES, checked_encoding, read_some
-from queue_runtime_broker.cli.support.options import Json, QueueName, Url, duration, parsed, text
+from queue_runtime_broker.cli.support.options import (
+    Json,
+    Url,
+    duration,
+    parsed,
+    parsed_pairs,
+    text,
+)
 
 _ALTERNATIVES = [
     ("BODY", "--file", "--lines"),
@@ -27,7 +35,8 @@ _ONLY_WITH_LINES = ("--session-field", "--id-field", "--encoding", "--from-line"
 
 
 def send(
-    queue: QueueName,
+    context: typer.Context,
+    queue: Annotated[str, typer.Argument(metavar="NAME", help="The queue or topic.")],
     body: Annotated[
         str | None, typer.Argument(metavar="BODY", help="Default: all of standard input.")
     ] = None,
@@ -77,20 +86,21 @@ def send(
         content_type=content_type,
         subject=subject,
         reply_to=reply_to,
-        properties=_parsed_properties(properties),
+        properties=parsed_pairs("--property", properties) or None,
         ttl=ttl,
         delay=delay,
         scheduled_for=at,
     )
     message = Message(b"", **shared)
+    # This is also `qrt topic send`, which reaches a topic that shares its name with a queue.
+    to_topic = context.parent is not None and context.parent.info_name == "topic"
     if lines is None:
         message.body = _whole_body(body, file)
-        _send_one(queue, message, url, as_json)
+        _send_one(queue, to_topic, message, url, as_json)
     else:
         picked = _without_none(session_id=session_field, message_id=id_field)
-        _send_lines(
-            queue, lines, LineFormat(shared, picked, encoding, from_line or 1), url, as_json
-        )
+        line_format = LineFormat(shared, picked, encoding, from_line or 1)
+        _send_lines(queue, to_topic, lines, line_format, url, as_json)
 
 
 def _without_none(**values: Any) -> dict[str, Any]:
@@ -105,18 +115,6 @@ def _check_combination(options: dict[str, Any]) -> None:
     for name in _ONLY_WITH_LINES:
         if name in given and "--lines" not in given:
             raise InvalidArgument(f"{name} goes with --lines")
-
-
-def _parsed_properties(pairs: list[str] | None) -> dict[str, str] | None:
-    properties: dict[str, str] = {}
-    for pair in pairs or ():
-        name, equals, value = pair.partition("=")
-        if not name or not equals:
-            raise InvalidArgument(f"--property takes NAME=VALUE, not {pair!r}")
-        if name in properties:
-            raise InvalidArgument(f"--property {name!r} is given twice")
-        properties[name] = value
-    return properties or None
 
 
 def _opened(path: str) -> BinaryIO:
@@ -145,8 +143,13 @@ def _whole_body(body: str | None, path: str | None) -> bytes:
     return bytes(data)
 
 
-def _send_one(queue: str, message: Message, url: str | None, as_json: bool) -> None:
-    result = with_client(url, lambda client: client.queue(queue).send(message))
+def _send_one(queue: str, to_topic: bool, message: Message, url: str | None, as_json: bool) -> None:
+    async def work(client: Client) -> SendResult:
+        if to_topic or await means_topic(client, queue):
+            return await client.topic(queue).send(message)
+        return await client.queue(queue).send(message)
+
+    result = with_client(url, work)
     sentence = f"Sent {result.message_id} to {queue}."
     if result.duplicate:
         sentence = f"Dropped {result.message_id} as a duplicate: {queue} has had that id already."
@@ -154,11 +157,14 @@ def _send_one(queue: str, message: Message, url: str | None, as_json: bool) -> N
 
 
 def _send_lines(
-    queue: str, path: str, line_format: LineFormat, url: str | None, as_json: bool
+    queue: str, to_topic: bool, path: str, line_format: LineFormat, url: str | None, as_json: bool
 ) -> None:
+    async def work(client: Client) -> None:
+        await bulk.run(client, queue, to_topic or await means_topic(client, queue))
+
     with _opened(path) as file:
         bulk = BulkSend(file, line_format)
-        with_client(url, lambda client: bulk.run(client, queue))
+        with_client(url, work)
     dropped = f"; {output.counted(bulk.duplicates, 'duplicate')} dropped" if bulk.duplicates else ""
     output.outcome(
         as_json,

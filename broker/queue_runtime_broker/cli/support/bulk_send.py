@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
 
-from queue_runtime import Client, Message, Queue, SendResult
+from queue_runtime import Client, Message, Queue, SendResult, Topic
 from queue_runtime._model import properties
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES, MIB
 from queue_runtime.errors import (
@@ -118,7 +118,7 @@ def batches(file: BinaryIO, line_format: LineFormat, max_bytes: int) -> Iterator
 
 
 class BulkSend:
-    """Sends one file to one queue. If it fails, the error names the line to resume from."""
+    """Sends one file to a queue or topic. If it fails, the error names the line to resume from."""
 
     def __init__(self, file: BinaryIO, line_format: LineFormat) -> None:
         self.sent = 0
@@ -128,11 +128,15 @@ class BulkSend:
         self._last_line = line_format.first_line - 1
         self._last_batch_note = ""
 
-    async def run(self, client: Client, name: str) -> None:
-        max_bytes = await self._checked_size_limit(client, name)
+    async def run(self, client: Client, name: str, to_topic: bool = False) -> None:
+        if to_topic:
+            max_bytes = (await client.get_topic(name)).max_message_bytes
+        else:
+            max_bytes = await self._checked_size_limit(client, name)
+        destination = client.topic(name) if to_topic else client.queue(name)
         try:
             total = await in_daemon_thread(self._validate_and_count, max_bytes)
-            await self._send_all(client.queue(name), max_bytes, total)
+            await self._send_all(destination, max_bytes, total)
         except (QueueError, OSError) as error:
             raise output.Failure(f"{output.sentence(error)} {self._progress_report()}") from error
         except asyncio.CancelledError:
@@ -156,14 +160,14 @@ class BulkSend:
         self._file.seek(start)
         return total
 
-    async def _send_all(self, queue: Queue, max_bytes: int, total: int | None) -> None:
+    async def _send_all(self, queue: Queue | Topic, max_bytes: int, total: int | None) -> None:
         pending = batches(self._file, self._format, max_bytes)
         with progress("Sending", total) as advance:
             while batch := await in_daemon_thread(lambda: next(pending, None)):
                 await uninterrupted(self._send(queue, batch))
                 advance(len(batch.messages))
 
-    async def _send(self, queue: Queue, batch: Batch) -> None:
+    async def _send(self, queue: Queue | Topic, batch: Batch) -> None:
         numbers = batch.line_numbers
         try:
             results = await queue.send_batch(batch.messages)

@@ -13,6 +13,10 @@ from queue_runtime_broker.cli.support import times
 T = TypeVar("T")
 
 QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
+TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
+SubscriptionName = Annotated[
+    str, typer.Argument(metavar="SUBSCRIPTION", help="The subscription's name.")
+]
 Url = Annotated[
     str | None,
     typer.Option(
@@ -65,3 +69,16 @@ def duration(*names: str, help: str) -> Any:
 def moment(*names: str, help: str) -> Any:
     """For `Annotated[datetime, moment("--since", help=…)]`."""
     return parsed(times.parse_moment, "TIME", *names, help=help)
+
+
+def parsed_pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    """The values of an option that takes NAME=VALUE and may be repeated."""
+    pairs: dict[str, str] = {}
+    for pair in given or ():
+        name, equals, value = pair.partition("=")
+        if not name or not equals:
+            raise InvalidArgument(f"{option} takes NAME=VALUE, not {pair!r}")
+        if name in pairs:
+            raise InvalidArgument(f"{option} {name!r} is given twice")
+        pairs[name] = value
+    return pairs
