@@ -69,6 +69,7 @@ class Engine:
         self._runtime = runtime = Runtime(store, self.options, clock or SystemClock(), random)
         self.log_clock = runtime.log_clock
         self.disk = runtime.disk
+        self.signer = runtime.signer
         scheduler = Scheduler(runtime, self._on_committed)
         self._links = LinkScheduler(runtime, scheduler)
         runtime.spawn(Committer(runtime, scheduler, self._links).run())

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from queue_runtime._model.clock import Clock
+from queue_runtime_broker.engine.aws.signing import Signer
 from queue_runtime_broker.engine.commit.failures import Failures
 from queue_runtime_broker.engine.commit.round import Budget
 from queue_runtime_broker.engine.commit.stream import Stream
@@ -34,6 +35,7 @@ class Runtime:
         max_reading = options.max_pending_bytes // 4
         self.bodies = Bodies(store, options.body_cache_bytes, max_reading, self.spawn)
         self.disk = Disk(store, self.spawn)
+        self.signer = Signer(store, self.random)
         self.failures = Failures()
         self.observer = Observer()
         self.streams: dict[str, Stream] = {}

@@ -8,14 +8,16 @@ def _create(context: Context, section: SqsSection) -> Frontend:
     from queue_runtime_broker.engine.quota import Quota
     from queue_runtime_broker.frontends.aws.account import Account
     from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
+    from queue_runtime_broker.frontends.sns.api import SnsApi
     from queue_runtime_broker.frontends.sqs.api import SqsApi
     from queue_runtime_broker.frontends.sqs.service import Service
     from queue_runtime_broker.frontends.sts import StsApi
 
     quota = Quota.for_setting("sqs.max_pending_bytes", section.max_pending_bytes)
     account = Account(section.account_id, section.region, DEFAULT_REGION)
+    service = Service(context, section, account, quota)
     # SQS is first, because its older clients send other versions and may not sign.
-    apis = [SqsApi(Service(context, section, account, quota)), StsApi(account)]
+    apis = [SqsApi(service), SnsApi(service), StsApi(account)]
     return AwsFrontend(context, apis, quota, section.max_clock_skew)
 
 
@@ -24,6 +26,7 @@ def _environment(endpoint: Endpoint, section: SqsSection) -> dict[str, str]:
     variables = {
         "AWS_ENDPOINT_URL": endpoint.url,
         "AWS_ENDPOINT_URL_SQS": endpoint.url,
+        "AWS_ENDPOINT_URL_SNS": endpoint.url,
         # SDKs insist on credentials even where the broker does not.
         "AWS_ACCESS_KEY_ID": endpoint.key.name if endpoint.key else "local",
         "AWS_SECRET_ACCESS_KEY": endpoint.key.secret if endpoint.key else "local",

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decisions.publishing import Deliver
 from queue_runtime_broker.core.state.records import READY
+from queue_runtime_broker.engine.aws.notifications import UnnumberedMessage
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.content import encode_amendment
 
@@ -54,6 +55,8 @@ def fan_out(
             reply = replies[index]
             if not reply.duplicate and published.get(reply.sequence) is plan:
                 sources[route.queue].append((route, reply.sequence))
+                if isinstance(message, UnnumberedMessage):
+                    message = message.numbered(reply.sequence)
                 if message is not None:
                     messages[route.queue].append(message)
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from queue_runtime_broker.core.filters.router import Copy, Facts
+from queue_runtime_broker.engine.aws.sns_data import attribute_types
 from queue_runtime_broker.engine.content import Content
 
 _FIELDS = {
@@ -36,7 +37,7 @@ def facts_of(content: Content, size: int, sequence: int, now: int) -> Facts:
         system["ExpiresAtUtc"] = _time(now + content.ttl_ms)
     if content.scheduled_for:
         system["ScheduledEnqueueTimeUtc"] = _time(content.scheduled_for)
-    return Facts(properties=content.properties, body=content.body, system=system)
+    return Facts(content.properties, content.body, system, attribute_types(content))
 
 
 def changed_by(copy: Copy, content: Content) -> Content:

@@ -9,9 +9,12 @@ from queue_runtime._model import limits, properties
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import CopyRoute, FanOut, NewMessage, PlannedCopy
 from queue_runtime_broker.core.filters.router import Copy
+from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.subscriptions import MAX_COPIES, Subscription
 from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.aws.notifications import FormatInput, Formatted
+from queue_runtime_broker.engine.catalog import info_of
 from queue_runtime_broker.engine.content import (
     Content,
     decode_content,
@@ -20,10 +23,11 @@ from queue_runtime_broker.engine.content import (
 )
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.topics.facts import changed_by, facts_of
-from queue_runtime_broker.engine.topics.formats import FORMATS, FormatInput
+from queue_runtime_broker.engine.topics.formats import FORMATS
 
 _SHARED_PAYLOAD_BYTES = 2 * 1024
 _MAX_ERROR_LENGTH = 200
+_UNDELIVERABLE = "Undeliverable"
 
 
 class Planner:
@@ -36,7 +40,7 @@ class Planner:
         self._router = state.router()
         self._subscriptions = state.subscriptions.values
         self._next_sequence = state.totals.next_sequence
-        self._exists: dict[str, bool] = {}
+        self._targets: dict[str, Settings | None] = {}
 
     def shared(self, message: NewMessage) -> NewMessage:
         """The message, marked so that the topic and its copies store a large payload once."""
@@ -107,22 +111,49 @@ class Planner:
             note = encode_amendment(error[0], error[1][: limits.MAX_REASON_LENGTH])
             message = replace(message, dead_letter=note)
 
-        problem = None
-        if subscription.format:
-            given = FormatInput(self._runtime, self._topic, self._settings, subscription, content)
-            try:
-                formatted = await FORMATS[subscription.format](given)
-                message = replace(formatted, ttl_ms=message.ttl_ms, dead_letter=message.dead_letter)
-            except InvalidArgument as refusal:
-                problem = str(refusal)[:_MAX_ERROR_LENGTH]
-        if not (subscription.owns_queue or await self._queue_exists(subscription.queue)):
-            problem = f"there is no queue named {subscription.queue!r}"
-        if problem is None:
+        if subscription.owns_queue and not subscription.format:
             return route, message
+        return await self._delivered(subscription, route, message, content)
+
+    async def _delivered(
+        self, subscription: Subscription, route: CopyRoute, message: NewMessage, content: Content
+    ) -> tuple[CopyRoute, NewMessage | None]:
+        """A copy that its queue cannot take goes to the fallback queue, or else becomes a dead
+        letter. It is dropped only if neither queue exists."""
+        refused = None
+        problem: str | None = f"there is no queue named {subscription.queue!r}"
+        if (target := await self._settings_of(subscription.queue)) is not None:
+            refused, problem = await self._formatted(subscription, message, content, target)
+            if (problem := problem or _why_refused(refused, target)) is None:
+                return route, refused
+        route = route._replace(error=str(problem)[:_MAX_ERROR_LENGTH])
         fallback = subscription.fallback_queue
-        if fallback is not None and await self._queue_exists(fallback):
-            return route._replace(queue=fallback, error=problem), message
-        return route._replace(queue="", error=problem), None
+        if fallback is not None and (target := await self._settings_of(fallback)) is not None:
+            copy, _ = await self._formatted(subscription, message, content, target)
+            return route._replace(queue=fallback), copy
+        if refused is None:
+            return route._replace(queue=""), None
+        note = refused.dead_letter or encode_amendment(_UNDELIVERABLE, route.error)
+        return route, replace(refused, dead_letter=note, delay_ms=0)
+
+    async def _formatted(
+        self, subscription: Subscription, message: NewMessage, content: Content, target: Settings
+    ) -> Formatted:
+        if not subscription.format:
+            return Formatted(message)
+        given = FormatInput(
+            self._runtime.signer,
+            self._topic,
+            self._settings,
+            subscription,
+            target,
+            content,
+            message.size,
+            self._runtime.store.now(),
+        )
+        copy, problem = await FORMATS[subscription.format](given)
+        copy = replace(copy, ttl_ms=message.ttl_ms, dead_letter=message.dead_letter)
+        return Formatted(replace(copy, delay_ms=0) if copy.dead_letter else copy, problem)
 
     def _changed(
         self, copy: Copy, plain: NewMessage, content: Content
@@ -132,12 +163,24 @@ class Planner:
         encoded = encode_content(changed, size=max(0, plain.size + growth))
         return changed, self._as_copy(encoded)
 
-    async def _queue_exists(self, name: str) -> bool:
-        if name not in self._exists:
+    async def _settings_of(self, name: str) -> Settings | None:
+        """None if there is no such queue."""
+        if name not in self._targets:
             stream = self._runtime.streams.get(name)
-            loaded = stream is not None and stream.replica is not None
-            self._exists[name] = loaded or await self._runtime.store.find_queue(name) is not None
-        return self._exists[name]
+            if stream is not None and stream.replica is not None:
+                self._targets[name] = stream.replica.state.settings
+            else:
+                row = await self._runtime.store.find_queue(name)
+                self._targets[name] = None if row is None else info_of(row).settings
+        return self._targets[name]
 
     def _new_id(self) -> UUID:
         return UUID(bytes=self._runtime.random(16), version=4)
+
+
+def _why_refused(message: NewMessage, queue: Settings) -> str | None:
+    if message.size > queue.largest_message:
+        return f"the copy is {message.size:,} bytes, and the queue takes {queue.largest_message:,}"
+    if queue.sessions and message.session_id is None:
+        return "the queue has sessions, and the message has no session id"
+    return None

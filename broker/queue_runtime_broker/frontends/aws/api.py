@@ -33,6 +33,8 @@ class Api(ABC):
     json_names: JsonNames | None = None
     """None for a service that has only the Query protocol."""
     actions: Mapping[str, Action]
+    public_files: Mapping[str, Callable[[], Awaitable[web.Response]]] = {}
+    """What anyone may GET without a signature, by path."""
 
     async def start(self) -> None:  # noqa: B027 - Most services have nothing to start.
         """Runs before the port answers."""

@@ -2,7 +2,7 @@
 
 Several services share the port, and two may have an action of the same name. So a JSON request is
 for the service that its target header names, and a Query request for the one that its `Version`
-names. Failing that, the signature's scope decides, and then the first service takes the request.
+names. Failing that, the signature's scope decides, and then the first service that has the action.
 """
 
 import logging
@@ -62,6 +62,8 @@ class AwsFrontend(Frontend):
         self._by_name = {api.name: api for api in apis}
         self._by_version = {api.version: api for api in apis}
         self._by_target = {api.json_names.target_prefix: api for api in apis if api.json_names}
+        self._by_action = {action: api for api in reversed(apis) for action in api.actions}
+        self._public_files = {path: get for api in apis for path, get in api.public_files.items()}
         self._request_ids = Ids()
 
     async def start(self) -> None:
@@ -76,6 +78,8 @@ class AwsFrontend(Frontend):
             return request.method == "POST"
         if request.method not in ("GET", "POST"):
             return False
+        if request.method == "GET" and request.path in self._public_files:
+            return True
         if request.headers.get("Authorization", "").startswith("AWS4-"):
             return True
         # Any path can be a queue's URL, but the console's pages post forms too.
@@ -88,6 +92,8 @@ class AwsFrontend(Frontend):
         protocol = query_protocol if target is None else json_protocol
         headers = {"Content-Type": protocol.CONTENT_TYPE, "x-amzn-RequestId": call.id}
         try:
+            if request.method == "GET" and (get := self._public_files.get(request.path)):
+                return await get()
             with self.bytes.lease() as take:
                 if target is None:
                     pieces = await self._answer_query(call, take)
@@ -135,12 +141,14 @@ class AwsFrontend(Frontend):
 
     async def _answer_query(self, call: _Call, take: _Take) -> list[bytes]:
         request = call.http
-        call.api = self._by_name.get(signature.service_of(request), call.api)
+        signed_for = self._by_name.get(signature.service_of(request))
+        call.api = signed_for or call.api
         key, body = await self._authenticate(call, take)
         posted = body.decode(errors="surrogateescape") if request.method == "POST" else ""
         form = query_protocol.parse_form(request.rel_url.raw_query_string, posted)
-        call.api = self._by_version.get(form.get("Version", ""), call.api)
         call.action = form.get("Action", "")
+        named = self._by_version.get(form.get("Version", ""), signed_for)
+        call.api = named or self._by_action.get(call.action, call.api)
         shape, function = self._action(call)
         params = query_protocol.decode(call.api.query_names, form, shape)
         reply = await function(call.api.request(key, request, call.action), params)

@@ -1,4 +1,4 @@
-"""The Query protocol of older SDKs: flattened form fields in, XML out."""
+"""The Query protocol: form fields in, XML out."""
 
 import base64
 from collections.abc import Iterator, Mapping
@@ -46,6 +46,8 @@ class QueryNames:
     """The elements for an entry of each map, and for the entry's name."""
     aliases: Mapping[str, str]
     """A second JSON name under which some action expects a field."""
+    flattened: bool = True
+    """Otherwise a list's items are each a `member` of it, and a map's are each an `entry`."""
 
 
 def parse_form(*encoded: str) -> dict[str, str]:
@@ -97,16 +99,20 @@ def _structure(names: QueryNames, node: Any) -> Any:
     document: _Tree = {}
     for name, child in node.items():
         if name in names.lists:
-            document[names.lists[name]] = [_structure(names, item) for item in _items(child)]
+            document[names.lists[name]] = [_structure(names, item) for item in _items(names, child)]
         elif name in names.maps:
-            document[names.maps[name]] = dict(_pair(names, name, item) for item in _items(child))
+            document[names.maps[name]] = dict(
+                _pair(names, name, item) for item in _items(names, child)
+            )
         else:
             document[name] = _structure(names, child)
     return document
 
 
-def _items(node: Any) -> list[Any]:
+def _items(names: QueryNames, node: Any) -> list[Any]:
     """Numbered children in order. A single item may go without its number."""
+    if not names.flattened and isinstance(node, dict):
+        node = node.get("member", node.get("entry", node))
     if not node:
         return []
     if isinstance(node, dict) and all(key.isascii() and key.isdigit() for key in node):
@@ -115,11 +121,11 @@ def _items(node: Any) -> list[Any]:
 
 
 def _pair(names: QueryNames, parameter: str, item: Any) -> tuple[str, Any]:
-    key = item.get("Name", item.get("Key")) if isinstance(item, dict) else None
+    key = item.get("Name", item.get("Key", item.get("key"))) if isinstance(item, dict) else None
     if not isinstance(key, str):
         _, key_element = names.pair_elements.get(names.maps[parameter], ("", "Name"))
         raise missing_parameter(f"{parameter}.{key_element}")
-    return key, _structure(names, item.get("Value", ""))
+    return key, _structure(names, item.get("Value", item.get("value", "")))
 
 
 async def encode(
@@ -151,10 +157,12 @@ class _XmlWriter:
 
     def element(self, name: str, value: Any, action: str = "") -> str:
         match value:
-            case Shape():
+            case msgspec.Struct():
                 return self.element(name, msgspec.to_builtins(value))
             case dict():
                 content = "".join(self._members(value, action))
+            case list():
+                content = "".join(self.element("member", item) for item in value)
             case bytes():
                 content = base64.b64encode(value).decode()
             case bool():
@@ -168,7 +176,9 @@ class _XmlWriter:
 
     def _members(self, structure: Reply, action: str) -> Iterator[str]:
         for name, value in structure.items():
-            if name in self._names.pair_elements:
+            if not self._names.flattened:
+                yield self._wrapped(name, value)
+            elif name in self._names.pair_elements:
                 element, key_element = self._names.pair_elements[name]
                 for key, item in value.items():
                     yield self.element(element, {key_element: key, "Value": item})
@@ -177,6 +187,12 @@ class _XmlWriter:
                 yield from (self.element(element, item) for item in value)
             else:
                 yield self.element(name, value)
+
+    def _wrapped(self, name: str, value: Any) -> str:
+        if name not in self._names.maps:
+            return self.element(name, value)
+        entries = (self.element("entry", {"key": k, "value": v}) for k, v in value.items())
+        return f"<{name}>{''.join(entries)}</{name}>"
 
 
 def _escaped(content: str) -> str:

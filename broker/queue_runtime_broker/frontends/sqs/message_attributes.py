@@ -1,4 +1,4 @@
-"""Message attributes: AWS's rules for them, their size, their digest and their selection."""
+"""Message attributes: AWS's rules for them, their digest and their selection."""
 
 import hashlib
 import re
@@ -7,9 +7,13 @@ from decimal import Decimal
 
 from queue_runtime._protocols.sqs import text
 from queue_runtime._protocols.sqs.limits import MAX_ATTRIBUTES
+from queue_runtime_broker.engine.aws.sqs_messages import (
+    AttributeValue,
+    MessageAttributes,
+    value_bytes,
+)
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, invalid_parameter
 from queue_runtime_broker.frontends.sqs import errors
-from queue_runtime_broker.frontends.sqs.shapes import AttributeValue, MessageAttributes
 
 TRACE_HEADER = "AWSTraceHeader"
 
@@ -32,25 +36,12 @@ def digest(attributes: MessageAttributes) -> str:
         attribute = attributes[name]
         transport = b"\1" if attribute.binary_value is None else b"\2"
         parts += [_sized(name.encode()), _sized(attribute.data_type.encode()), transport]
-        parts.append(_sized(_value_bytes(attribute)))
+        parts.append(_sized(value_bytes(attribute)))
     return md5(b"".join(parts))
 
 
 def _sized(data: bytes) -> bytes:
     return len(data).to_bytes(4) + data
-
-
-def _value_bytes(attribute: AttributeValue) -> bytes:
-    return attribute.binary_value or (attribute.string_value or "").encode()
-
-
-def size_of(attributes: MessageAttributes | None) -> int:
-    if not attributes:
-        return 0
-    return sum(
-        len(name.encode()) + len(attribute.data_type.encode()) + len(_value_bytes(attribute))
-        for name, attribute in attributes.items()
-    )
 
 
 def selected(attributes: MessageAttributes, patterns: Sequence[str]) -> MessageAttributes:
@@ -87,7 +78,7 @@ def _is_name(name: str) -> bool:
     return len(name) <= _MAX_NAME_LENGTH and _NAME.fullmatch(name) is not None
 
 
-def _is_number(spelled: str) -> bool:
+def is_number(spelled: str) -> bool:
     if not _NUMBER.fullmatch(spelled):
         return False
     size = Decimal(spelled).copy_abs()
@@ -158,5 +149,5 @@ def _check_value(name: str, attribute: AttributeValue) -> None:
         raise refusal("must have a single value, not both a string and a binary one")
     if not text.is_legal(attribute.string_value or ""):
         raise refusal(f"has invalid characters. Valid unicode characters are {text.ALLOWED}")
-    if kind == "Number" and not _is_number(attribute.string_value or ""):
+    if kind == "Number" and not is_number(attribute.string_value or ""):
         raise refusal(f"must be a number of at most {_NUMBER_DIGITS} digits, from 1e-128 to 1e126")

@@ -15,11 +15,12 @@ from queue_runtime.errors import QueueError, TransientError, Unauthorized
 from queue_runtime_broker.core.commands import Describe, NewMessage, PeekNext, Superseded
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
+from queue_runtime_broker.engine.aws import sqs_messages
+from queue_runtime_broker.engine.aws.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.engine.background.forwarding import BATCH, move_what_fits
 from queue_runtime_broker.engine.content import Delivery, encode_content
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, mapping
-from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import Service
 
 _LONGEST_TASK_MS = 36 * 3600 * 1000
@@ -97,7 +98,7 @@ class MoveTaskRoute:
         )
 
     def _as_new(self, delivery: Delivery) -> NewMessage:
-        content = mapping.renamed(delivery.content, self._service.ids.next())
+        content = sqs_messages.renamed(delivery.content, self._service.ids.next())
         content = replace(content, sent_at=self._engine.now(), origin=None, scheduled_for=0)
         new_message = encode_content(content, size=delivery.entry.size, detect_duplicates=False)
         new_message.tenant = self._service.tenant_of(content.session_id)

@@ -7,13 +7,13 @@ import msgspec
 from queue_runtime.errors import QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.aws.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.aws.errors import invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes
 from queue_runtime_broker.frontends.sqs.move_route import running_task, with_task
-from queue_runtime_broker.frontends.sqs.queue_data import MoveTask, data_of, with_data
 from queue_runtime_broker.frontends.sqs.queues import dead_letter_sources
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 

@@ -1,15 +1,15 @@
 """AddPermission and RemovePermission, which edit a queue's `Policy`. It is not enforced."""
 
 import json
-import re
 from typing import Any
 
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.aws.queue_data import data_of
+from queue_runtime_broker.frontends.aws import policies
 from queue_runtime_broker.frontends.aws.errors import missing_parameter
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import batches, errors, shapes
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_data import data_of
 from queue_runtime_broker.frontends.sqs.service import SqsRequest
 
 _MAX_ACTIONS = 7
@@ -35,7 +35,7 @@ async def add_permission(request: SqsRequest, params: shapes.AddPermission) -> N
 
     def add(settings: Settings) -> Settings:
         policy, statements = _policy(settings)
-        if any(_is_labelled(other, params.label) for other in statements):
+        if any(policies.is_labelled(other, params.label) for other in statements):
             raise errors.invalid_value("Label", params.label, "Already exists.")
         policy = policy or {"Version": "2012-10-17", "Id": f"{arn}/SQSDefaultPolicy"}
         return _with_policy(settings, policy, [*statements, statement])
@@ -48,7 +48,11 @@ async def remove_permission(request: SqsRequest, params: shapes.RemovePermission
 
     def remove(settings: Settings) -> Settings:
         policy, statements = _policy(settings)
-        kept = [statement for statement in statements if not _is_labelled(statement, params.label)]
+        kept = [
+            statement
+            for statement in statements
+            if not policies.is_labelled(statement, params.label)
+        ]
         if len(kept) == len(statements):
             raise errors.invalid_value(
                 "Label", params.label, "can't find label on existing policy."
@@ -72,31 +76,14 @@ def _statement(params: shapes.AddPermission, arn: str) -> dict[str, Any]:
         if action not in _SHAREABLE:
             reason = "Only the queue owner is allowed to invoke this action."
             raise errors.invalid_value("ActionName", f"SQS:{action}", reason)
-    if not accounts or not all(re.fullmatch("[0-9]{12}", account) for account in accounts):
+    if not policies.are_accounts(accounts):
         raise errors.invalid_value("PrincipalId", f"[{', '.join(accounts)}]", "Unable to verify.")
-    partition = arn.split(":")[1]
-    principals = [f"arn:{partition}:iam::{account}:root" for account in accounts]
-    return {
-        "Sid": params.label,
-        "Effect": "Allow",
-        "Principal": {"AWS": _one_or_many(principals)},
-        "Action": _one_or_many([f"SQS:{action}" for action in actions]),
-        "Resource": arn,
-    }
-
-
-def _one_or_many(values: list[str]) -> str | list[str]:
-    return values[0] if len(values) == 1 else values
-
-
-def _is_labelled(statement: object, label: str) -> bool:
-    return isinstance(statement, dict) and statement.get("Sid") == label
+    return policies.statement(params.label, accounts, [f"SQS:{a}" for a in actions], arn)
 
 
 def _policy(settings: Settings) -> tuple[dict[str, Any], list[Any]]:
     policy = attributes.policy_document(data_of(settings).attributes.get("Policy", "{}"))
-    statements = policy.get("Statement", [])
-    return policy, statements if isinstance(statements, list) else [statements]
+    return policy, policies.statements_of(policy)
 
 
 def _with_policy(settings: Settings, policy: dict[str, Any], statements: list[Any]) -> Settings:

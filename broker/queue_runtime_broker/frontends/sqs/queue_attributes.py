@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from queue_runtime._protocols.sqs import limits, text
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.aws.queue_data import data_of, with_data
 from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.aws.errors import echo
 from queue_runtime_broker.frontends.sqs import errors, names
-from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 
 T = TypeVar("T")
 
@@ -223,10 +223,6 @@ def configured(settings: Settings, arn_prefix: str) -> dict[str, str]:
         policy = {"deadLetterTargetArn": arn, "maxReceiveCount": settings.max_delivery_count}
         attributes["RedrivePolicy"] = msgspec.json.encode(policy).decode()
     return attributes
-
-
-def delay(settings: Settings) -> int:
-    return int(data_of(settings).attributes.get("DelaySeconds", 0))
 
 
 def max_message_size(settings: Settings) -> int:

@@ -8,6 +8,7 @@ from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.decisions.administration import ResetDuplicates
 from queue_runtime_broker.core.settings import Settings, milliseconds
+from queue_runtime_broker.engine.aws.queue_data import data_of, delay, with_data
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect, sqs_name
 from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
@@ -15,7 +16,6 @@ from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import errors, names, shapes, tags
 from queue_runtime_broker.frontends.sqs import queue_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 _PAGE = 1_000
@@ -34,7 +34,7 @@ async def create_queue(request: SqsRequest, params: shapes.CreateQueue) -> Reply
     if (existing := await directory.find(name, Dialect.SQS)) is None:
         _check_not_deleted_recently(request, name)
         try:
-            await request.engine.create_queue(name, settings, request.actor)
+            await request.engine.create_queue(name, settings, request.actor, share_name=True)
             return {"QueueUrl": request.url_of(name)}
         except QueueExists as error:
             # Another request was first, or the name reaches a queue through another protocol.
@@ -117,8 +117,8 @@ async def set_queue_attributes(request: SqsRequest, params: shapes.SetQueueAttri
 
     def change(before: Settings) -> Settings:
         after = attributes.applied(before, given, target)
-        if some_delayed and attributes.delay(after) < attributes.delay(before):
-            last_due = max(data_of(before).held_until, now + attributes.delay(before) * 1000)
+        if some_delayed and delay(after) < delay(before):
+            last_due = max(data_of(before).held_until, now + delay(before) * 1000)
             return with_data(after, held_until=last_due)
         return after
 

@@ -9,6 +9,8 @@ from queue_runtime._protocols.sqs.limits import (
     LONGEST_POLL_SECONDS,
 )
 from queue_runtime_broker.core.commands import Receive
+from queue_runtime_broker.engine.aws.queue_data import data_of
+from queue_runtime_broker.engine.aws.sqs_messages import sequence_number
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.aws.shapes import Reply
@@ -16,8 +18,7 @@ from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.long_text import LongText, off_loop_if_long
 from queue_runtime_broker.frontends.sqs import errors, mapping, receipts, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_data import data_of
-from queue_runtime_broker.frontends.sqs.sending import check_token, sequence_number
+from queue_runtime_broker.frontends.sqs.sending import check_token
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 

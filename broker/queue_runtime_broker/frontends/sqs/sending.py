@@ -10,14 +10,15 @@ from queue_runtime._protocols.sqs.limits import (
 )
 from queue_runtime._protocols.sqs.names import FIFO_ID
 from queue_runtime_broker.core.commands import NewMessage, Send, SendReply
+from queue_runtime_broker.engine.aws import sqs_messages
+from queue_runtime_broker.engine.aws.queue_data import data_of, delay
 from queue_runtime_broker.engine.content import Content, encode_content
 from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import ANYONE, Right
-from queue_runtime_broker.frontends.sqs import batches, errors, mapping, shapes
+from queue_runtime_broker.frontends.sqs import batches, errors, shapes
 from queue_runtime_broker.frontends.sqs import message_attributes as attributes
-from queue_runtime_broker.frontends.sqs.queue_attributes import delay, max_message_size
-from queue_runtime_broker.frontends.sqs.queue_data import data_of
+from queue_runtime_broker.frontends.sqs.queue_attributes import max_message_size
 from queue_runtime_broker.frontends.sqs.service import Queue, SqsRequest
 
 
@@ -65,7 +66,7 @@ def batch_too_long(sent: object, status: int = 400) -> AwsError:
 def _check_whole_batch(
     queue: Queue, entries: list[shapes.SendMessage], bodies: list[bytes]
 ) -> None:
-    size = sum(map(len, bodies)) + sum(attributes.size_of(e.message_attributes) for e in entries)
+    size = sum(map(len, bodies)) + sum(sqs_messages.size_of(e.message_attributes) for e in entries)
     if size > MESSAGE_BYTES:
         raise batch_too_long(size)
     if queue.settings.sessions:
@@ -81,7 +82,7 @@ def _prepared(
     """Check one message, and make what the engine stores and what the sender is told."""
     size = _checked_size(queue, message, body)
     reply = {"MD5OfMessageBody": attributes.md5(body)}
-    data = mapping.MessageData(
+    data = sqs_messages.MessageData(
         version=1, sender=None if request.key is ANYONE else request.key.name
     )
     if message.message_attributes:
@@ -105,7 +106,7 @@ def _prepared(
     now = request.engine.now()
     content = Content(body, request.service.ids.next(), now, message.message_group_id)
     new_message = encode_content(
-        mapping.to_content(content, data, fifo),
+        sqs_messages.to_content(content, data, fifo),
         size=size,
         delay_ms=_delay(queue, message.delay_seconds) * 1000,
         duplicate_keys=keys,
@@ -123,7 +124,7 @@ def _prepared(
 def _checked_size(queue: Queue, message: shapes.SendMessage, body: bytes) -> int:
     if not body:
         raise missing_parameter("MessageBody")
-    size = len(body) + attributes.size_of(message.message_attributes)
+    size = len(body) + sqs_messages.size_of(message.message_attributes)
     if size > (limit := max_message_size(queue.settings)):
         raise errors.message_too_long(limit)
     if not text.is_legal_utf8(body):
@@ -175,13 +176,8 @@ def _deduplication(queue: Queue, message: shapes.SendMessage, body: bytes) -> tu
 async def _add_fifo_fields(
     request: SqsRequest, queue: Queue, reply: Reply, accepted: SendReply
 ) -> None:
-    reply["SequenceNumber"] = sequence_number(accepted.sequence)
+    reply["SequenceNumber"] = sqs_messages.sequence_number(accepted.sequence)
     if accepted.duplicate:
         stored = request.engine.stored_messages(await queue.handle.stream_id())
         if (first := await stored.content(accepted.sequence)) is not None:
-            reply["MessageId"] = mapping.message_id_of(first)
-
-
-def sequence_number(sequence: int) -> str:
-    """Twenty digits like AWS's, so that it sorts the same as text and as a number."""
-    return f"{sequence:020}"
+            reply["MessageId"] = sqs_messages.message_id_of(first)

@@ -5,18 +5,8 @@ A required field defaults to empty, so that the action can refuse it in AWS's wo
 
 from msgspec import field
 
+from queue_runtime_broker.engine.aws.sqs_messages import MessageAttributes
 from queue_runtime_broker.frontends.aws.shapes import Shape
-
-
-class AttributeValue(Shape):
-    data_type: str = ""
-    string_value: str | None = None
-    binary_value: bytes | None = None
-    string_list_values: list[str] | None = None
-    binary_list_values: list[bytes] | None = None
-
-
-MessageAttributes = dict[str, AttributeValue]
 
 
 class OnQueue(Shape):

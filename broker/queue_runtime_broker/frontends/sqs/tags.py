@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from queue_runtime._protocols.sqs import text
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.aws.queue_data import data_of, with_data
 from queue_runtime_broker.frontends.aws.errors import invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.sqs import shapes
-from queue_runtime_broker.frontends.sqs.queue_data import data_of, with_data
 from queue_runtime_broker.frontends.sqs.service import SqsRequest
 
 _MAX_TAGS = 50

@@ -93,7 +93,9 @@ _decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_version = msgspec.json.Decoder(_Versioned).decode
 
 
-def pack(message: Message, *, with_ids: bool = True, **fields: Any) -> Packed:
+def pack(
+    message: Message, *, with_ids: bool = True, most_plain: int = PLAIN_ATTRIBUTES, **fields: Any
+) -> Packed:
     """`message` as SQS can carry it. An empty envelope is left out.
 
     `fields` set the envelope's own, from `due` on. Without `with_ids`, the caller has another
@@ -113,7 +115,7 @@ def pack(message: Message, *, with_ids: bool = True, **fields: Any) -> Packed:
     body, envelope.body = _body_as_text(message.body)
     attributes: Attributes = {}
     if message.properties:
-        attributes, envelope.properties = _split(message.properties)
+        attributes, envelope.properties = _split(message.properties, most_plain)
     if envelope != _EMPTY_ENVELOPE:
         attributes[ATTRIBUTE] = _as_attribute(envelope)
     return Packed(body, attributes)
@@ -186,12 +188,12 @@ def _body_from_text(text: str, form: str) -> bytes:
     return b"" if form == "empty" else text.encode()
 
 
-def _split(properties: Properties) -> tuple[Attributes, dict[str, Any]]:
+def _split(properties: Properties, most_plain: int) -> tuple[Attributes, dict[str, Any]]:
     """The properties that can be plain attributes, and those that need the envelope."""
     plain: Attributes = {}
     in_envelope: Properties = {}
     for name, value in properties.items():
-        has_room = len(plain) < PLAIN_ATTRIBUTES and _is_attribute_name(name)
+        has_room = len(plain) < most_plain and _is_attribute_name(name)
         attribute = _plain_attribute(value) if has_room else None
         if attribute is not None:
             plain[name] = attribute

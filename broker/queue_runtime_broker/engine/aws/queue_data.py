@@ -61,3 +61,8 @@ def _decoded(stored: bytes) -> QueueData:
 def with_data(settings: Settings, **changes: object) -> Settings:
     stored = msgspec.json.encode(replace(data_of(settings), **changes), order="deterministic")
     return replace(settings, protocol_data=settings.protocol_data | {PROTOCOL: stored})
+
+
+def delay(settings: Settings) -> int:
+    """In seconds."""
+    return int(data_of(settings).attributes.get("DelaySeconds", 0))

@@ -1,0 +1,114 @@
+"""What only SNS knows about a topic, a subscription and a message, kept in their protocol data."""
+
+import functools
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from queue_runtime.errors import StorageError
+from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.subscriptions import Subscription
+from queue_runtime_broker.engine.aws import sqs_messages
+from queue_runtime_broker.engine.aws.sqs_messages import MessageAttributes
+from queue_runtime_broker.engine.content import Content
+
+PROTOCOL = "sns"
+WRAPPED, RAW = "sns", "sns-raw"
+"""The values of `Subscription.format`."""
+
+T = TypeVar("T")
+
+
+class TopicData(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    version: Literal[1]
+    attributes: dict[str, str] = {}
+    """Those that were set."""
+    tags: dict[str, str] = {}
+
+
+class SubscriptionData(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The ARNs and the URL are as the subscriber knew them. A publisher may know of neither."""
+
+    version: Literal[1]
+    topic_arn: str
+    endpoint: str
+    base_url: str
+    attributes: dict[str, str] = {}
+    """Those that were set, except for `FilterPolicy` and `RawMessageDelivery`."""
+
+
+class PublishData(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Stored by position: add fields at the end."""
+
+    version: Literal[1]
+    attributes: MessageAttributes = {}
+    """Exactly as sent, because properties keep neither type labels nor a number's spelling."""
+    deduplication_id: str | None = None
+    sqs_message: str | None = None
+    """What `MessageStructure` gives SQS queues in place of the body."""
+    trace_header: str | None = None
+
+
+_NOTHING = TopicData(version=1)
+_decode_publish = msgspec.msgpack.Decoder(PublishData).decode
+
+
+def topic_data(settings: Settings) -> TopicData:
+    stored = settings.protocol_data.get(PROTOCOL)
+    return _NOTHING if stored is None else _topic_data(stored)
+
+
+def with_topic_data(settings: Settings, **changes: object) -> Settings:
+    stored = msgspec.json.encode(replace(topic_data(settings), **changes))
+    return replace(settings, protocol_data=settings.protocol_data | {PROTOCOL: stored})
+
+
+@functools.lru_cache(maxsize=256)
+def _topic_data(stored: bytes) -> TopicData:
+    return _decoded(stored, TopicData)
+
+
+def is_from_sns(subscription: Subscription) -> bool:
+    return PROTOCOL in subscription.protocol_data
+
+
+def subscription_data(subscription: Subscription) -> SubscriptionData:
+    return _decoded(subscription.protocol_data.get(PROTOCOL, b""), SubscriptionData)
+
+
+def with_subscription_data(subscription: Subscription, data: SubscriptionData) -> Subscription:
+    stored = msgspec.json.encode(data, order="deterministic")
+    return replace(subscription, protocol_data=subscription.protocol_data | {PROTOCOL: stored})
+
+
+def _decoded(stored: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(stored, type=kind)
+    except msgspec.DecodeError as error:
+        raise StorageError(f"this release cannot read stored SNS settings: {error}") from None
+
+
+def publish_data(content: Content) -> PublishData | None:
+    """None for a message that was not published through SNS."""
+    stored = content.protocol_data.get(PROTOCOL)
+    try:
+        return None if stored is None else _decode_publish(stored)
+    except msgspec.DecodeError as error:
+        raise StorageError(f"this release cannot read a message's SNS fields: {error}") from None
+
+
+def with_publish_data(content: Content, data: PublishData) -> Content:
+    return replace(
+        content,
+        properties=sqs_messages.properties_from(data.attributes),
+        protocol_data={PROTOCOL: msgspec.msgpack.encode(data)},
+    )
+
+
+def attribute_types(content: Content) -> dict[str, str]:
+    """Each attribute's `DataType`, if the message came through SNS or SQS."""
+    data = publish_data(content) or sqs_messages.data_of(content)
+    attributes = (data and data.attributes) or {}
+    return {name: attribute.data_type for name, attribute in attributes.items()}
