@@ -24,7 +24,7 @@ from queue_runtime_broker.cli.main import app
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server import config
-from queue_runtime_broker.server.addresses import write_server_record
+from queue_runtime_broker.server.records import write_server_record
 from tests.support.documents import ROOT
 from tests.support.postgres import free_port
 from tests.support.server import PATIENCE, ServerThread

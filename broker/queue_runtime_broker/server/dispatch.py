@@ -1,17 +1,22 @@
 """Hands each HTTP request to the front end that claims it."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from queue_runtime._protocols.native.records import ERROR_HEADER
 from queue_runtime.errors import QueueError, Unsupported
+from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
+from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.access import Forbidden
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import refuse_upload
 from queue_runtime_broker.frontends.native.responses import error_response, json_response
+from queue_runtime_broker.server.emulator_probes import healthy_bodies
 from queue_runtime_broker.server.origins import OriginGuard
 from queue_runtime_broker.server.settings import ServerSettings
 
@@ -34,12 +39,26 @@ class Dispatcher:
         self._pinging: asyncio.Task[bool] | None = None
         self._require_tls = settings.tls.require
         self._guard = OriginGuard(settings, open_access=context.access.open)
-        self._probes = {"/healthz": self._health, "/readyz": self._readiness}
+        self._probes: dict[str, Callable[[], Awaitable[web.Response]]] = {
+            "/healthz": self._health,
+            "/readyz": self._readiness,
+        }
+        aws = next((each for each in frontends if isinstance(each, AwsFrontend)), None)
+        for path, body in healthy_bodies(aws.service_names if aws else []).items():
+            self._probes[path] = functools.partial(self._readiness_as, body)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         probe = self._probes.get(request.path)
-        if probe and request.method in ("GET", "HEAD") and "api-version" not in request.query:
+        if probe and request.method in ("GET", "HEAD") and not _is_for_queue(request):
             return await probe()
+        response = await self._answer(request)
+        if request_log.enabled():
+            outcome = f"{response.status} {response.headers.get(ERROR_HEADER, response.reason)}"
+            # The query is left out, because it can hold a signature.
+            request_log.record("http", request.method, request.rel_url.raw_path, outcome)
+        return response
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._require_tls and not request.secure:
             return error_response(Forbidden("this broker requires TLS: use https://"))
         if (reason := self._guard.refusal_reason(request)) is not None:
@@ -69,6 +88,12 @@ class Dispatcher:
             return json_response({"status": "the disk is full" if full else "ok"})
         return json_response({"status": "the database does not answer"}, 503)
 
+    async def _readiness_as(self, body: bytes) -> web.Response:
+        readiness = await self._readiness()
+        if readiness.status != 200:
+            return readiness
+        return web.Response(body=body, content_type="application/json")
+
     async def _database_answers(self) -> bool:
         try:
             async with asyncio.timeout(_READY_SECONDS):
@@ -77,6 +102,11 @@ class Dispatcher:
             _log.warning("Not ready: %s", str(error) or "the database did not answer in time")
             return False
         return True
+
+
+def _is_for_queue(request: web.BaseRequest) -> bool:
+    """Service Bus and SQS both put a queue's name in the path, and a queue may be `health`."""
+    return "api-version" in request.query or "Action" in request.query
 
 
 def http_logger() -> logging.Logger:

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import cast
 
-from queue_runtime_broker.server.addresses import remove_server_record, write_server_record
 from queue_runtime_broker.server.config import empty_location_variables, misspelled_variables
 from queue_runtime_broker.server.extension import Extension
 from queue_runtime_broker.server.log import start_logging
+from queue_runtime_broker.server.records import remove_server_record, write_server_record
 from queue_runtime_broker.server.server import Server, serving
 from queue_runtime_broker.server.settings import ServerSettings
 

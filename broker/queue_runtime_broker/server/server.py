@@ -45,11 +45,12 @@ async def serving(
     extension = extension or Extension()
     async with AsyncExitStack() as stack:
         access = settings.access()
-        sockets = bind(
-            settings.host, settings.port, loopback_only=access.open and not settings.insecure
-        )
-        for listening in sockets:
-            stack.callback(listening.close)
+        loopback_only = access.open and not settings.insecure
+        sockets = [
+            stack.enter_context(listening)
+            for port in dict.fromkeys([settings.port, *settings.extra_ports])
+            for listening in bind(settings.host, port, loopback_only=loopback_only)
+        ]
         engine = await _start_engine(stack, settings, clock, extension)
         tls = tls_context(settings)
         provider = EmbeddedProvider(engine, actor="config")
@@ -97,7 +98,8 @@ async def _start_engine(
         body_cache_bytes=settings.cache.max_bytes,
         server=True,
     )
-    store = await open_store_when_ready(settings.database_url, clock)
+    relaxed = settings.durability == "relaxed"
+    store = await open_store_when_ready(settings.database_url, clock, relaxed=relaxed)
     engine = extension.engine(store, options, clock)
     stack.push_async_callback(engine.close)
     await engine.start()

@@ -110,7 +110,9 @@ class ServerSettings(Section, frozen=True, kw_only=True):
 
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = DEFAULT_PORT
+    extra_ports: list[Annotated[int, Meta(ge=1, le=65_535)]] = field(default_factory=list)
     database: str | None = None
+    durability: Literal["full", "relaxed"] = "full"
     data_dir: Annotated[str, Meta(min_length=1)] = "qrt-data"
     insecure: bool = False
     public_url: str | None = None

@@ -20,17 +20,22 @@ log = logging.getLogger("queue_runtime.broker")
 _BACKOFF = RetryPolicy(initial_delay=0.1, max_delay=2)
 
 
-async def open_store(url: str, clock: Clock | None = None, *, writing: bool = True) -> Store:
+async def open_store(
+    url: str, clock: Clock | None = None, *, writing: bool = True, relaxed: bool = False
+) -> Store:
     """Connect, and set the database up if it is empty.
 
-    Without `writing`, a PostgreSQL role that may only read will do.
+    Without `writing`, a PostgreSQL role that may only read will do. With `relaxed`, SQLite does
+    not wait for the disk at each commit.
     """
     kind = database_kind(url)
     if kind == "sqlite":
         from queue_runtime_broker.store.sqlite.store import SqliteStore
 
-        return await SqliteStore.open(sqlite_path(url), clock)
+        return await SqliteStore.open(sqlite_path(url), clock, relaxed=relaxed)
     if kind == "postgresql":
+        if relaxed:
+            raise InvalidArgument("relaxed durability is only for SQLite, not for PostgreSQL")
         from queue_runtime_broker.store.postgres.store import PostgresStore
 
         return await PostgresStore.open(postgres_address(url), clock, writing=writing)
@@ -39,7 +44,9 @@ async def open_store(url: str, clock: Clock | None = None, *, writing: bool = Tr
     return MemoryStore(clock)
 
 
-async def open_store_when_ready(url: str, clock: Clock | None = None) -> Store:
+async def open_store_when_ready(
+    url: str, clock: Clock | None = None, *, relaxed: bool = False
+) -> Store:
     """Wait for a database that is there but not ready, also if it restarts meanwhile.
 
     If the database has never answered, the address is probably wrong, so that error is raised.
@@ -47,7 +54,7 @@ async def open_store_when_ready(url: str, clock: Clock | None = None) -> Store:
     failures, reported = 0, ""
     while True:
         try:
-            return await open_store(url, clock)
+            return await open_store(url, clock, relaxed=relaxed)
         except TransientError as error:
             if not failures and not isinstance(error, NotReady):
                 raise

@@ -25,7 +25,7 @@ from queue_runtime_broker.testing.extension import ControlsExtension, with_testi
 
 def _settings(folder: str, config: str | None = None) -> ServerSettings:
     """The file's queues, keys and limits apply, but not where it listens or keeps its data."""
-    settings = load_config(config, {}, host="127.0.0.1", port=0, data_dir=folder)
+    settings = load_config(config, {}, host="127.0.0.1", port=0, extra_ports=[], data_dir=folder)
     keys = settings.keys
     if keys and _manager(settings) is None:
         key = KeySettings(secret=secrets.token_hex(16), rights=["manage"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,8 +21,10 @@ def serve(
         str | None, typer.Option(metavar="ADDRESS", help="Where to listen. Default: 127.0.0.1.")
     ] = None,
     port: Annotated[
-        int | None,
-        typer.Option("--port", metavar="PORT", help="Default: 9672. 0 picks a free one."),
+        list[int] | None,
+        typer.Option(
+            "--port", metavar="PORT", help="Default: 9672. 0 picks a free one. Repeat it for more."
+        ),
     ] = None,
     database: Annotated[
         str | None,
@@ -30,8 +33,19 @@ def serve(
             help="A sqlite:, postgresql: or memory: URL. Default: SQLite in the data folder.",
         ),
     ] = None,
+    durability: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LEVEL",
+            help="full (the default), or relaxed: faster on SQLite, but a power cut loses commits.",
+        ),
+    ] = None,
     data_dir: DataDir = None,
     config: ConfigFile = None,
+    log_level: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="debug (logs every request), info, warning or error."),
+    ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback even with no access keys.")
     ] = False,
@@ -49,7 +63,10 @@ def serve(
     settings = load_config(
         config,
         host=host,
-        port=port,
+        port=port[0] if port else None,
+        extra_ports=port[1:] if port and port[1:] else None,
+        durability=durability,
+        log_level=log_level,
         database=database,
         data_dir=data_dir,
         insecure=insecure or None,
@@ -81,6 +98,10 @@ def print_banner(
         keys = f"no keys: {reach} has every right"
     url = endpoint.url if access.open else endpoint.url.replace("://", "://NAME:SECRET@")
     rows = {"Database": _shown(settings.database_url), "Access": keys}
+    if settings.durability == "relaxed":
+        rows["Durability"] = "relaxed: a power cut can lose acknowledged messages"
+    if settings.extra_ports:
+        rows["Other ports"] = ", ".join(map(str, settings.extra_ports))
     if testing:
         rows["Testing"] = "the manage right can reset queues, move the clock and inject faults"
     if endpoint.host != settings.host:
@@ -93,9 +114,18 @@ def print_banner(
         "Python": f'queue_runtime.connect("{url}")',
         "HTTP": f"curl {url}/v1/queues",
         "AWS, Azure SDKs": f'eval "$({shlex.join(["qrt", "env", *given])})"',
+        "  in PowerShell": f"{_powershell_env(given)} | Out-String | Invoke-Expression",
     }
     output.line(f"queue-runtime is listening on {endpoint.url}")
     output.fields({f"  {name}": value for name, value in rows.items()})
+
+
+def _powershell_env(given: list[str]) -> str:
+    words = (
+        word if re.fullmatch(r"[\w./-]+", word) else "'{}'".format(word.replace("'", "''"))
+        for word in given
+    )
+    return " ".join(["qrt env --shell powershell", *words])
 
 
 def _shown(database_url: str) -> str:

@@ -20,6 +20,7 @@ from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, si
 from queue_runtime_broker.frontends.aws.api import Action, Api
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
 from queue_runtime_broker.frontends.aws.ids import Ids
+from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.access import ANYONE, Key
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
@@ -35,6 +36,7 @@ _REQUEST_BYTES = 1024
 _Take = Callable[[int], None]
 """Counts bytes against the quota until the request is answered, or raises `Throttled`."""
 
+_TARGET_FIELDS = ("queue_url", "queue_name", "topic_arn", "source_arn")
 _FORM = "application/x-www-form-urlencoded"
 _CONSOLE_PATH = re.compile(r"/console(/|$)")
 
@@ -48,6 +50,7 @@ class _Call:
     api: Api
     """A Query request's service is certain only once its body has been read."""
     action: str = ""
+    params: object = None
     claim: signature.Signature | None = None
 
 
@@ -65,6 +68,10 @@ class AwsFrontend(Frontend):
         self._by_action = {action: api for api in reversed(apis) for action in api.actions}
         self._public_files = {path: get for api in apis for path, get in api.public_files.items()}
         self._request_ids = Ids()
+
+    @property
+    def service_names(self) -> list[str]:
+        return list(self._by_name)
 
     async def start(self) -> None:
         for api in self._apis:
@@ -99,6 +106,7 @@ class AwsFrontend(Frontend):
                     pieces = await self._answer_query(call, take)
                 else:
                     pieces = await self._answer_json(call, target, take)
+            _log_call(call)
             return await self._reply(request, pieces, headers)
         except AwsError as error:
             failure = error
@@ -110,6 +118,7 @@ class AwsFrontend(Frontend):
             logger.exception("%s request %s failed", call.api.name.upper(), call.id)
             failure = internal_failure()
 
+        _log_call(call, failure)
         if target is None:
             body = query_protocol.encode_error(call.api.query_names, failure, call.id)
         else:
@@ -135,7 +144,7 @@ class AwsFrontend(Frontend):
             call.action = target
         key, body = await self._authenticate(call, take)
         shape, function = self._action(call)
-        params = json_protocol.decode(body, shape)
+        params = call.params = json_protocol.decode(body, shape)
         reply = await function(call.api.request(key, call.http, call.action), params)
         return await json_protocol.encode(reply)
 
@@ -150,7 +159,7 @@ class AwsFrontend(Frontend):
         named = self._by_version.get(form.get("Version", ""), signed_for)
         call.api = named or self._by_action.get(call.action, call.api)
         shape, function = self._action(call)
-        params = query_protocol.decode(call.api.query_names, form, shape)
+        params = call.params = query_protocol.decode(call.api.query_names, form, shape)
         reply = await function(call.api.request(key, request, call.action), params)
         return await query_protocol.encode(call.api.query_names, call.action, reply, call.id)
 
@@ -186,6 +195,14 @@ class AwsFrontend(Frontend):
         if key is None:
             raise signature.unknown_key()
         return key
+
+
+def _log_call(call: _Call, failure: AwsError | None = None) -> None:
+    """Only the error's code is logged, because its message can quote a body or a signature."""
+    if request_log.enabled():
+        named = (getattr(call.params, field, None) for field in _TARGET_FIELDS)
+        target = next(filter(None, named), "").rpartition("/")[2]
+        request_log.record(call.api.name, call.action, target, failure.code if failure else "ok")
 
 
 def _has_form(request: web.BaseRequest) -> bool:

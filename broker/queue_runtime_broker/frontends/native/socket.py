@@ -33,6 +33,7 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.native import uploads
 from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
@@ -219,14 +220,17 @@ class Socket:
             if not entry.large_reply:
                 result = await self._broker.call(entry, arguments)
                 self._put(number, records.RESULT, entry.operation.pack_result(result))
-                return
-            async with self._large_replies:
-                while self._backed_up:
-                    await self._wait_for_progress()
-                result = await self._broker.call(entry, arguments)
-                self._put(number, records.RESULT, entry.operation.pack_result(result))
+            else:
+                async with self._large_replies:
+                    while self._backed_up:
+                        await self._wait_for_progress()
+                    result = await self._broker.call(entry, arguments)
+                    self._put(number, records.RESULT, entry.operation.pack_result(result))
         except Exception as error:
             self._put_error(number, error)
+            _log_call(entry, arguments, type(error).__name__)
+        else:
+            _log_call(entry, arguments, "ok")
 
     def _finished(self, number: int, calls: int, size: int, task: asyncio.Task[None]) -> None:
         del self._tasks[number]
@@ -267,3 +271,10 @@ class Socket:
             self._progress.set()
             if not self._draining:
                 self._long_polls.resume()
+
+
+def _log_call(entry: TableEntry, arguments: Arguments, outcome: str) -> None:
+    if request_log.enabled():
+        # An operation on a queue takes the queue's name first.
+        target = arguments[0] if arguments and isinstance(arguments[0], str) else ""
+        request_log.record("native", entry.operation.name, target, outcome)

@@ -18,7 +18,6 @@ from queue_runtime_broker.store import common
 from queue_runtime_broker.store.sqlite import errors, space
 
 _PRAGMAS = (
-    "synchronous = FULL",
     "fullfsync = ON",
     "checkpoint_fullfsync = ON",
     # The writer makes the checkpoints: see checkpoints.py.
@@ -34,8 +33,10 @@ _paused: "list[ForkSafeConnection]" = []
 
 
 class ForkSafeConnection:
-    def __init__(self, path: Path, *, create: bool = False) -> None:
+    def __init__(self, path: Path, *, create: bool = False, relaxed: bool = False) -> None:
         self.path = path
+        # NORMAL still syncs at checkpoints, so a power cut loses commits but damages nothing.
+        self._pragmas = (f"synchronous = {'NORMAL' if relaxed else 'FULL'}", *_PRAGMAS)
         self._uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
         self._connection: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
@@ -89,7 +90,7 @@ class ForkSafeConnection:
             cached_statements=512,
         )
         try:
-            for pragma in (*_PRAGMAS, f"journal_size_limit = {space.wal_limit(self.path)}"):
+            for pragma in (*self._pragmas, f"journal_size_limit = {space.wal_limit(self.path)}"):
                 connection.execute(f"PRAGMA {pragma}")
         except BaseException:
             connection.close()

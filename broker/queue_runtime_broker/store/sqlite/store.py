@@ -47,9 +47,9 @@ class SqliteStore(SqlStore):
         self._closed = False
 
     @classmethod
-    async def open(cls, path: Path, clock: Clock | None = None) -> Self:
+    async def open(cls, path: Path, clock: Clock | None = None, *, relaxed: bool = False) -> Self:
         await setup.prepare(path)
-        writer = Writer(path)
+        writer = Writer(path, relaxed=relaxed)
         try:
             handle = cast(Connection, ForkSafeConnection(path))
             # Made on the writer's thread, aiosqlite's own thread is a daemon too.

@@ -27,8 +27,8 @@ _Job = tuple[Callable[[], Any], "asyncio.Future[Any] | None"]
 class Writer:
     """Jobs run in the order given, even if whoever gave them has stopped waiting."""
 
-    def __init__(self, path: Path) -> None:
-        self.handle = ForkSafeConnection(path)
+    def __init__(self, path: Path, *, relaxed: bool = False) -> None:
+        self.handle = ForkSafeConnection(path, relaxed=relaxed)
         self.lock = LockFile(path)
         self.watchers: list[common.Watcher] = []
         self._checkpoints = Checkpoints(self.handle, self.lock)

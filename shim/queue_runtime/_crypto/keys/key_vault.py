@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from queue_runtime._crypto.errors import KeyStoreUnavailable
 from queue_runtime._crypto.keys.document_store import Change, KeyStore, encode
 from queue_runtime._crypto.keys.key_set import KeySet
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized, Unsupported
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class KeyVaultKeyProvider(KeyStore):
             from azure.identity import DefaultAzureCredential
             from azure.keyvault.secrets import SecretClient
         except ImportError:
-            raise Unsupported("Key Vault needs: pip install 'queue-runtime[azure]'") from None
+            raise Unsupported(f"Key Vault needs: {install_command('azure')}") from None
         with self._connecting:
             client = self._client
             if client is None or self._process != os.getpid():

@@ -10,6 +10,7 @@ from queue_runtime._crypto.errors import KeyStoreUnavailable
 from queue_runtime._crypto.keys.document_store import Change, KeyStore, encode
 from queue_runtime._crypto.keys.key_set import KeySet
 from queue_runtime._model import validation
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized, Unsupported
 
 _DRAFT_STAGE = "QRT_DRAFT"
@@ -100,7 +101,7 @@ class SecretsManagerKeyProvider(KeyStore):
         try:
             from botocore.exceptions import BotoCoreError, ClientError
         except ImportError:
-            raise Unsupported("Secrets Manager needs: pip install 'queue-runtime[aws]'") from None
+            raise Unsupported(f"Secrets Manager needs: {install_command('aws')}") from None
         token = _handling_keys.set(True)
         try:
             return getattr(self._connected(), operation)(**arguments)

@@ -6,6 +6,7 @@ what Service Bus lacks. `links` holds the AMQP connections. `envelope` and `code
 """
 
 from queue_runtime._providers.protocol import Provider, ProviderOptions
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import Unsupported
 
 
@@ -14,7 +15,7 @@ async def open_provider(url: str, options: ProviderOptions) -> Provider:
         from queue_runtime._providers.servicebus.provider import ServiceBusProvider
     except ModuleNotFoundError as error:
         raise Unsupported(
-            f"Service Bus needs the module {error.name}: pip install 'queue-runtime[azure]'"
+            f"Service Bus needs the module {error.name}: {install_command('azure')}"
         ) from error
 
     provider = await ServiceBusProvider.open(url, options)

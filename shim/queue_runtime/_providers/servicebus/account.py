@@ -15,6 +15,7 @@ from azure.servicebus.aio import ServiceBusClient
 from azure.servicebus.aio._base_handler_async import ServiceBusSharedKeyCredential
 
 from queue_runtime._providers.protocol import ProviderOptions
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import (
     ConnectionFailed,
     CredentialsExpired,
@@ -169,7 +170,7 @@ def _default_credential(client_id: str | None) -> Any:
         from azure.identity import aio
     except ModuleNotFoundError as error:
         raise Unsupported(
-            "Entra credentials need azure-identity: pip install 'queue-runtime[azure]'"
+            f"Entra credentials need azure-identity: {install_command('azure')}"
         ) from error
     if client_id:
         return aio.ManagedIdentityCredential(client_id=client_id)

@@ -1,6 +1,7 @@
 """The provider for `sqs://` URLs. Importing this package does not import boto3."""
 
 from queue_runtime._providers.protocol import Provider, ProviderOptions
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import Unsupported
 
 
@@ -9,7 +10,7 @@ async def open_provider(url: str, options: ProviderOptions) -> Provider:
         from queue_runtime._providers.sqs.api import Api
     except ModuleNotFoundError as error:
         raise Unsupported(
-            f"sqs:// needs the module {error.name}: pip install 'queue-runtime[aws]'"
+            f"sqs:// needs the module {error.name}: {install_command('aws')}"
         ) from error
     from queue_runtime._providers.sqs.broker_backed import BrokerBackedSqsProvider
     from queue_runtime._providers.sqs.direct import DirectSqsProvider

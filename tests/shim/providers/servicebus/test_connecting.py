@@ -279,7 +279,7 @@ def test_a_missing_extra_names_the_install_command():
     """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "Unsupported" in ran.stderr
-    assert "pip install 'queue-runtime[azure]'" in ran.stderr
+    assert 'pip install "azure-servicebus' in ran.stderr
 
 
 def response_error(status, text):

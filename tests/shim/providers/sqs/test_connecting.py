@@ -53,7 +53,7 @@ def test_a_missing_extra_names_the_install_command():
         f"asyncio.run(qr.connect('sqs://us-east-1?{LOCAL}'))"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'queue-runtime[aws]'" in run.stderr.splitlines()[-1]
+    assert 'pip install "boto3' in run.stderr.splitlines()[-1]
 
 
 async def test_the_callers_session_signs_and_gives_the_region(sqs):
