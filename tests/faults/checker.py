@@ -4,10 +4,11 @@ A rule is broken only if no order of the overlapping and unanswered calls would 
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import chain, combinations, permutations
 from typing import NamedTuple
 
-from tests.faults.history import ABANDON, COMPLETE, DEAD_LETTER, REFUSED, RELEASE, UNKNOWN
+from tests.faults.history import ABANDON, COMPLETE, DEAD_LETTER, OK, REFUSED, RELEASE, UNKNOWN, Call
 
 _ROUNDING = 0.0005
 
@@ -18,7 +19,7 @@ class Violation(NamedTuple):
 
 
 def check(history):
-    checker = _Checker(history)
+    checker = _Checker(_with_copies_as_sends(history))
     return [Violation(rule, text) for rule in RULES for text in getattr(checker, rule)()]
 
 
@@ -27,6 +28,8 @@ RULES = (
     "invented",
     "torn_batch",
     "torn_transaction",
+    "torn_publish",
+    "misrouted",
     "came_back",
     "two_holders",
     "wrong_receipt",
@@ -46,6 +49,18 @@ def _grouped(items, key):
     for item in items:
         groups[key(item)].append(item)
     return groups
+
+
+def _with_copies_as_sends(history):
+    """A copy that reached a subscription is then held to the rules of any other message."""
+    seen = {delivery.subject for delivery in history.deliveries}
+    copies = [
+        replace(send, queue=queue, body=subject, duplicate=None)
+        for send in history.sends
+        for queue in history.selections
+        if (subject := history.subject(send.body, queue)) in seen
+    ]
+    return replace(history, sends=history.sends + copies)
 
 
 def _may_follow(first, second):
@@ -174,6 +189,50 @@ class _Checker:
             for other in self.seen[delivery.subject]
             if other is not delivery and self.stands(other.call)
         )
+
+    def torn_publish(self):
+        for send, arrivals, selected in self._publishes():
+            for queue, answers in selected.items():
+                arrived = self.history.subject(send.body, queue) in self.seen
+                if all(answers) and not (arrived or self._may_be_unseen(queue)):
+                    yield f"{send.body} reached {arrivals[0].queue} but not {queue}"
+
+    def misrouted(self):
+        for send, arrivals, selected in self._publishes():
+            for queue in dict.fromkeys(delivery.queue for delivery in arrivals):
+                if not any(selected[queue]):
+                    yield f"{send.body} reached {queue}, which did not select {send.colour} then"
+
+    def _publishes(self):
+        """Each published message that arrived somewhere, with its deliveries and, by queue, whether
+        each set of rules that can have been in force selects it."""
+        history = self.history
+        published = [send for send in history.sends if history.rules[send.queue].is_topic]
+        # Behind a scheduled message that is due, any other waits in the topic too.
+        may_wait = any(send.scheduled_for for send in published)
+        for send in published:
+            subjects = [send.body, *(history.subject(send.body, q) for q in history.selections)]
+            arrivals = [d for s in subjects for d in self.seen.get(s, ()) if self.stands(d.call)]
+            if not arrivals or any(self._may_be_rewound(send, d) for d in arrivals):
+                continue
+            routed = Call(send.call.start, min(delivery.call.end for delivery in arrivals))
+            if not (may_wait or send.through_outbox):
+                routed.end = min(routed.end, send.call.end)
+            selected = {
+                q: [True] for q, rules in history.rules.items() if rules.fed_by == send.queue
+            }
+            for queue, selections in history.selections.items():
+                in_force = self._possible(selections, routed)
+                selected[queue] = [send.colour in selection.colours for selection in in_force]
+            yield send, arrivals, selected
+
+    def _may_be_rewound(self, send, delivery):
+        return not self.stands(Call(send.call.start, min(send.call.end, delivery.call.end), OK))
+
+    def _possible(self, writes, call):
+        """The writes that can have been the latest at some time during the call."""
+        done = [w.call for w in writes if self.stands(w.call) and w.call.before(call)]
+        return [w for w in writes if w.call.may_precede(call) and not any(map(w.call.before, done))]
 
     def invented(self):
         for delivery in self.history.deliveries:
@@ -339,12 +398,8 @@ class _Checker:
         sessions = _grouped(self.history.state_writes, lambda write: (write.queue, write.session))
         for read in self.history.state_reads:
             writes = sessions.get((read.queue, read.session), ())
-            done = [w.call for w in writes if self.stands(w.call) and w.call.before(read.call)]
-            possible = [None] * (not done) + [
-                write.value
-                for write in writes
-                if write.call.may_precede(read.call) and not any(map(write.call.before, done))
-            ]
+            was_set = any(self.stands(w.call) and w.call.before(read.call) for w in writes)
+            possible = [None] * (not was_set) + [w.value for w in self._possible(writes, read.call)]
             if read.value not in possible:
                 yield f"session {read.session} had the state {read.value}, not one of {possible}"
 

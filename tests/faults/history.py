@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 OK, REFUSED, UNKNOWN = "ok", "refused", "unknown"
@@ -32,7 +32,8 @@ class Rules:
     detects_duplicates: bool = False
     ordered: bool = False
     fed_by: str | None = None
-    """The queue that forwards to this one."""
+    """The queue that forwards to this one, or the topic that gives it every message."""
+    is_topic: bool = False
 
 
 @dataclass(eq=False)
@@ -48,6 +49,20 @@ class Send:
     """None if the protocol does not say."""
     through_outbox: bool = False
     """Its call is the application's SQL transaction, and it is enqueued some time after that."""
+    colour: str | None = None
+    """What subscriptions select a published message by."""
+
+
+@dataclass(eq=False)
+class Selection:
+    """A call after which a subscription selects these colours. Unsubscribing selects none."""
+
+    call: Call
+    colours: Sequence[str]
+
+    @classmethod
+    def from_the_start(cls, colours):
+        return cls(Call(-math.inf, -math.inf, OK), colours)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -128,6 +143,8 @@ class History:
     state_writes: list[StateAccess] = field(default_factory=list)
     state_reads: list[StateAccess] = field(default_factory=list)
     transactions: list[Transaction] = field(default_factory=list)
+    selections: dict[str, list[Selection]] = field(default_factory=dict)
+    """By queue, for the subscriptions that are not `fed_by` the topic. A run has one topic."""
     unheard: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     """By queue, the receives that may have locked messages which no client saw."""
     removals: list[Removal] = field(default_factory=list)
@@ -140,6 +157,10 @@ class History:
     """What was still stored long after it should have been pruned or erased."""
     surprises: list[str] = field(default_factory=list)
     """Errors that no fault excuses, and calls that never returned."""
+
+    def subject(self, body, queue):
+        """Each subscription's copy is a message of its own."""
+        return f"{body}@{queue}" if queue in self.selections else body
 
     def begin(self):
         return Call(self.now())

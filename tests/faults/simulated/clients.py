@@ -22,6 +22,9 @@ from tests.faults.history import REFUSED, UNKNOWN
 from tests.faults.simulated.cluster import EPOCH, Cancelled, Unanswered, true_time
 
 LOCK_SECONDS = 2
+COLOURS = ("red", "green", "blue")
+_PADDING = "x" * 3_000
+"""Enough that a topic and its subscriptions share one stored body."""
 _ATTEMPTS = 4
 _ACTIONS = [Action.COMPLETE] * 6 + [Action.ABANDON] * 2 + [Action.RELEASE, Action.DEAD_LETTER, None]
 
@@ -42,7 +45,7 @@ class Client:
         self._history = history
         self._numbers = itertools.count(1)
         self._slot = name
-        self._doubts = 0
+        self.doubts = 0
         """How many attempts of the latest call went unanswered."""
         # Slot names reach the log, so random ones would keep a seed from replaying.
         slots = RequestPool(lambda: f"{name}/{next(self._numbers)}")
@@ -62,21 +65,21 @@ class Client:
         `remembered` says that the broker knows a retry by its request.
         """
         request = Request(self._slot, next(self._numbers))
-        self._doubts = 0
+        self.doubts = 0
         for attempt in range(_ATTEMPTS):
             await asyncio.sleep(attempt * self._weather.moment())
             try:
                 reply = await once(request)
             except LockLost:
                 # Had an earlier attempt of a remembered request worked, this would have said so.
-                self._history.finish(call, REFUSED if remembered or not self._doubts else UNKNOWN)
+                self._history.finish(call, REFUSED if remembered or not self.doubts else UNKNOWN)
                 raise LockWasLost from None
             except expected:
                 break
             except (Unanswered, TransientError) as error:
                 if unheard_in is not None:
                     self._history.unheard[unheard_in].append(seen.Call(call.start))
-                self._doubts += isinstance(error, Unanswered | OutcomeUnknown)
+                self.doubts += isinstance(error, Unanswered | OutcomeUnknown)
                 if isinstance(error, Cancelled):
                     self._slot = f"{self._name}.{request.number}"
                     break
@@ -86,7 +89,7 @@ class Client:
             else:
                 self._history.finish(call)
                 return reply
-        self._history.finish(call, UNKNOWN if self._doubts else REFUSED)
+        self._history.finish(call, UNKNOWN if self.doubts else REFUSED)
         raise Failed
 
     async def repeat(self, step, going, pause):
@@ -114,7 +117,11 @@ class Client:
             session = f"s{weather.randrange(3)}" if sessions else None
             message = Message(body, message_id=message_id, session_id=session)
             send = seen.Send(call, queue, body, message_id, session)
-            if timed and weather.random() < 0.2:
+            if self._history.rules[queue].is_topic:
+                # It gets no TTL, because a topic drops a message that expires while it waits there.
+                send.colour = weather.choice(COLOURS)
+                message.properties = {"colour": send.colour, "pad": weather.choice(("", _PADDING))}
+            elif timed and weather.random() < 0.2:
                 message.ttl, send.expires = weather.choice((0.05, 1, 3)), True
             later = timed and weather.random() < 0.2
             if later and self._cluster.clock_steps:
@@ -133,7 +140,7 @@ class Client:
         # It has no request, so an unanswered attempt may take effect after the answered one.
         self._history.redrives[queue].append(effect := self._history.begin())
         await self.call(self._history.begin(), lambda provider, _: provider.redrive(queue, None))
-        if not self._doubts:
+        if not self.doubts:
             self._history.finish(effect)
 
     # Receiving
@@ -149,11 +156,11 @@ class Client:
         once = partial(receive, source, most, wait)
         messages = await self._retry(call, once, unheard_in=source.queue)
         # A repeated receive restarts its locks, which then do not show when they began.
-        exact = not (self._doubts or holder or source.dead_letters)
+        exact = not (self.doubts or holder or source.dead_letters)
         exact = exact and not any(
             c.start == call.start for c in self._history.unheard[source.queue]
         )
-        deliveries = [delivery_of(call, source, m, holder, **lock_times(m)) for m in messages]
+        deliveries = [self._delivery(call, source, m, holder, **lock_times(m)) for m in messages]
         for message, delivery in zip(messages, deliveries, strict=True):
             if exact and message.ttl:
                 expiry = true_time(message.enqueued_at.timestamp()) + message.ttl
@@ -242,22 +249,21 @@ class Client:
                 held.endings.append(ending)
         await self.call(self._history.begin(), lambda p, r: p.close_session(source, failed, r))
 
+    def _delivery(self, call, source, message, holder, **times):
+        return seen.Delivery(
+            call=call,
+            queue=source.queue,
+            subject=self._history.subject(message.text, source.queue),
+            count=message.delivery_count,
+            session=message.session_id,
+            sequence=message.sequence_number,
+            holder=holder,
+            dead=source.dead_letters,
+            reason=message.dead_letter_reason if source.dead_letters else None,
+            **times,
+        )
+
 
 def lock_times(locked, length=LOCK_SECONDS):
     until = true_time(locked.locked_until.timestamp())
     return {"granted_by": until - length, "until": until}
-
-
-def delivery_of(call, source, message, holder, **times):
-    return seen.Delivery(
-        call=call,
-        queue=source.queue,
-        subject=message.text,
-        count=message.delivery_count,
-        session=message.session_id,
-        sequence=message.sequence_number,
-        holder=holder,
-        dead=source.dead_letters,
-        reason=message.dead_letter_reason if source.dead_letters else None,
-        **times,
-    )

@@ -92,11 +92,11 @@ class Node(Process):
 
 
 class Cluster:
-    def __init__(self, weather):
+    def __init__(self, weather, lowest_level):
         self.weather = weather
         self.database = MemoryDatabase()
         if weather.random() < 0.15:
-            self.database.format_level = 1
+            self.database.format_level = lowest_level
         self.options = _options(weather)
         self.clocks = [SkewedClock() for _ in range(weather.choice((1, 2, 2, 3)))]
         """One for each machine."""

@@ -13,7 +13,6 @@ from tests.faults.simulated.clients import (
     Client,
     Failed,
     LockWasLost,
-    delivery_of,
     lock_times,
 )
 from tests.faults.simulated.cluster import true_time
@@ -59,7 +58,7 @@ class FrontEndClient(Client):
         for one in received:
             message = received_of(one)
             times = lock_times(message, LOCK_SECONDS if length is None else length)
-            delivery = delivery_of(call, source, message, call if grouped else None, **times)
+            delivery = self._delivery(call, source, message, call if grouped else None, **times)
             delivery.grouped = grouped
             delivery.granted_within = (
                 true_time(one.entry.first_received_at / 1000),
@@ -115,11 +114,11 @@ class FrontEndClient(Client):
             received = await self._retry(call, once, unheard_in=source.queue, remembered=False)
         finally:
             removal = seen.Removal(seen.Call(call.start), source.queue, most)
-            history.removals += [removal] * self._doubts
+            history.removals += [removal] * self.doubts
         self._weather.struck["received and deleted"] += len(received)
         times = {"granted_by": self._cluster.latest_time(), "until": -math.inf}
         for one in received:
-            delivery = delivery_of(call, source, received_of(one), holder, **times)
+            delivery = self._delivery(call, source, received_of(one), holder, **times)
             delivery.endings.append((seen.COMPLETE, call))
             history.deliveries.append(delivery)
 

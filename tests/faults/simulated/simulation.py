@@ -22,6 +22,7 @@ from tests.faults.simulated.clients import LOCK_SECONDS, Client
 from tests.faults.simulated.cluster import Cluster
 from tests.faults.simulated.front_ends import FrontEndClient
 from tests.faults.simulated.loop import Stuck, VirtualLoop
+from tests.faults.simulated.topics import TOPIC, Topic
 from tests.faults.simulated.weather import Weather
 
 _STORM_SECONDS = 4
@@ -74,7 +75,14 @@ def simulate(seed):
     logs = [stream.log for stream in run.cluster.database.streams.values() if stream.log]
     outbox = Counter(send.call.outcome for send in history.sends if send.through_outbox)
     transactions = Counter(transaction.call.outcome for transaction in history.transactions)
+    published = [send for send in history.sends if send.colour]
     work = {
+        "messages published": len(published),
+        "messages published for later": sum(bool(send.scheduled_for) for send in published),
+        "messages published in transactions": sum(
+            bool(send.colour) for transaction in history.transactions for send in transaction.sends
+        ),
+        "messages published through the outbox": sum(send.through_outbox for send in published),
         "messages sent": len(history.sends),
         "deliveries": len(history.deliveries),
         "dead letters seen": sum(delivery.dead for delivery in history.deliveries),
@@ -114,9 +122,9 @@ class _Run:
         self._queues = {}
         self._transacting = weather.random() < 0.4
         self._using_outbox = weather.random() < 0.4
-        for layout in weather.sample(
-            _LAYOUTS, 2 if self._transacting else weather.choice((1, 1, 2))
-        ):
+        self._topic = Topic(weather, history, _queue()) if weather.random() < 0.25 else None
+        layouts = 2 if self._transacting else weather.choice((1, 1, 2))
+        for layout in weather.sample(_LAYOUTS, int(self._transacting) if self._topic else layouts):
             self._queues |= layout
         self._targets = {
             name: {"sessions": settings.sessions, "timed": name not in _UNTIMED}
@@ -124,13 +132,15 @@ class _Run:
             if name not in _FED_BY
         }
         """The queues that clients send to, and what their messages may have."""
+        if self._topic:
+            self._targets[TOPIC] = self._topic.traits
         self._clients = []
         self._like_sqs = weather.random() < 0.5
         # Most runs go without, since an unanswered receive-and-delete can hide a lost message.
         self._deleting = weather.random() < 0.3
 
     async def main(self):
-        self.cluster = Cluster(self._weather)
+        self.cluster = Cluster(self._weather, lowest_level=2 if self._topic else 1)
         for name, settings in self._queues.items():
             await self.cluster.call(lambda p, n=name, s=settings: p.engine.create_queue(n, s))
             self._history.rules[name] = Rules(
@@ -139,12 +149,18 @@ class _Run:
                 name == "ordered",
                 _FED_BY.get(name),
             )
+        if self._topic:
+            await self.cluster.call(self._topic.create)
+            self._queues |= self._topic.queues
         storm = asyncio.create_task(self.cluster.disturb(_STORM_SECONDS))
         await asyncio.sleep(0)
         await self._work()
         await storm
         if self._deleting:
             await asyncio.sleep(_DELETING_LOCK_SECONDS)
+        if self._topic:
+            await self.cluster.call(self._topic.prepare_to_drain)
+            self._queues |= self._topic.queues
         await self._drain()
         await self._inspect()
 
@@ -181,17 +197,23 @@ class _Run:
     async def _work(self):
         weather, end = self._weather, self._history.now() + _STORM_SECONDS
         start = partial(self._start, going=lambda: self._history.now() < end)
+        for name, traits in self._targets.items():
+            send = partial(Client.send, queue=name, **traits)
+            start(send, pause=2 if self._transacting or self._using_outbox else 1)
+            if not (self._transacting or self._using_outbox):
+                start(send, pause=weather.choice((0.5, 2)))
+        if self._topic:
+            for pause in (0.5, 2):
+                start(self._topic.change, pause=pause)
         for name in self._queues:
-            if name in self._targets:
-                send = partial(Client.send, queue=name, **self._targets[name])
-                start(send, pause=2 if self._transacting or self._using_outbox else 1)
-                if not (self._transacting or self._using_outbox):
-                    start(send, pause=weather.choice((0.5, 2)))
             wait = weather.choice((0, 1, 3))
             live, dead = self._consumers(name, wait)
             if live:
                 steps = list(self._front_end_consumers(name, wait))
                 steps += [live] * (weather.choice((2, 3)) - len(steps))
+                if self._topic and name in self._topic.queues:
+                    # Other runs have consumers compete. One each keeps this run as short as those.
+                    steps = [weather.choice(steps)]
                 for step in steps:
                     start(step, pause=0.6)
             if live and dead and weather.random() < 0.5:
@@ -266,7 +288,9 @@ class _Run:
 
     async def _inspect(self):
         history, cluster = self._history, self.cluster
-        for name in self._queues:
+        if self._topic:
+            await cluster.call(self._topic.delete_unread)
+        for name in self._queues | self._targets:
             stats = await cluster.call(lambda provider, name=name: provider.stats(name))
             if any(astuple(stats)[:5]):
                 history.leftovers[name] = stats
