@@ -173,3 +173,18 @@ async def test_a_handler_sends_within_its_trace_and_the_transaction_is_counted(t
     assert f"{spans[f'process {source.name}'].context.span_id:x}" in sent.properties["traceparent"]
     counted = metrics.by_provider["broker"]
     assert (counted[source.name].settled["complete"], counted[target.name].sent) == (1, 1)
+
+
+async def test_a_publish_is_traced_and_counted_under_the_topics_name(queue_client, traced):
+    name, finished = uuid.uuid4().hex, traced()
+    await queue_client.create_topic(qr.TopicDefinition(name))
+    await queue_client.create_subscription(name, qr.QueueDefinition("audit"))
+    await queue_client.topic(name).send("a")
+    await queue_client.topic(name).subscription("audit").receive()
+    send, receive = finished()
+    assert send.name == f"send {name}"
+    assert {span.attributes["messaging.destination.name"] for span in (send, receive)} == {name}
+    assert receive.attributes["messaging.destination.subscription.name"] == "audit"
+    assert receive.links[0].context.span_id == send.context.span_id
+    labels = {"provider": "broker", "queue": name}
+    assert REGISTRY.get_sample_value("queue_runtime_messages_sent_total", labels) == 1

@@ -53,6 +53,8 @@ class Content(Struct, array_like=True, omit_defaults=True):
     origin: Origin | None = None
     system_properties: dict[str, str] = {}
     """Those that rules read and that have no field here: To, ReplyToSessionId and PartitionKey."""
+    rule: str = ""
+    """The rule that made this copy, if a rule's action or failure made one of its own."""
 
 
 class _StoredAmendment(Struct, array_like=True):

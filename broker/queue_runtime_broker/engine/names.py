@@ -15,8 +15,9 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from queue_runtime._model.definitions import TOPIC_PREFIX, checked_queue_name
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
+from queue_runtime._model.definitions import TOPIC_PREFIX
+from queue_runtime._model.topics import subscription_path
+from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.settings import Settings
 
 FIFO_SUFFIX = ".fifo"
@@ -104,9 +105,7 @@ def described(name: str) -> str:
 
 
 def subscription_queue(topic: str, subscription: str) -> str:
-    if "/" in checked_queue_name(subscription):
-        raise InvalidArgument(f"a subscription's name cannot hold a '/', as {subscription!r} does")
-    return checked_queue_name(f"{without_topic_prefix(topic)}/subscriptions/{subscription}")
+    return subscription_path(without_topic_prefix(topic), subscription)
 
 
 def subscription_name(queue: str) -> str:

@@ -2,9 +2,10 @@
 
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import ReceivedMessage, SendResult
+from queue_runtime._model.topics import split_subscription_path
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
-from queue_runtime_broker.engine.content import Delivery
+from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.history.times import time_of
 
 
@@ -34,7 +35,15 @@ def received_of(delivery: Delivery) -> ReceivedMessage:
         reason,
         description,
         "locked" if token else delivery.state,
+        _route_of(content) if content.rule or content.origin else "",
     )
+
+
+def _route_of(content: Content) -> str:
+    """The subscription that forwarded the message, if any, and the rule that made this copy."""
+    if content.origin is not None and split_subscription_path(content.origin.queue):
+        return f"{content.origin.queue} {content.rule}"
+    return content.rule and f" {content.rule}"
 
 
 def send_results(command: cmd.Send, replies: list[cmd.SendReply]) -> list[SendResult]:

@@ -10,7 +10,7 @@ from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Relay, Request, Settlement, Source
 from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
-from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.resilience import Circuit, CircuitBreaker, RetryPolicy
 from queue_runtime._model.steps import SendStep, SettleStep, Step
@@ -178,7 +178,7 @@ class RetryingProvider(ProviderWrapper):
                 f"{queue!r} may have been deleted, and a repeat would delete "
                 f"'{queue}.fifo': if you mean that queue, give its whole name"
             )
-        self.metrics.pop(queue, None)
+        self.metrics.pop(queue.removeprefix(TOPIC_PREFIX), None)
 
     async def _reaches_fifo_queue(self, queue: str) -> bool:
         """Once a broker has no `orders`, that name reaches `orders.fifo`."""

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 
@@ -163,6 +163,9 @@ class ReceivedMessage(Message):
     dead_letter_description: str | None = None
     state: str = "locked"
     """`locked`, or for a peeked message also `active`, `scheduled` or `deferred`."""
+    _route: str = field(default="", compare=False)
+    """The broker's own note of which copy of a publish this is. Unlike the property `RuleName`,
+    a sender cannot set it, so replay detection can rely on it."""
 
     @property
     def text(self) -> str:

@@ -169,6 +169,12 @@ def subscription_path(topic: str, subscription: object) -> str:
     return checked_queue_name(f"{topic}/subscriptions/{name}")
 
 
+def split_subscription_path(queue: str) -> tuple[str, str] | None:
+    """The topic and the subscription, if this is the name of a subscription's own queue."""
+    topic, _, name = queue.rpartition("/subscriptions/")
+    return (topic, name) if topic and "/" not in name else None
+
+
 def _string(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}")

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.resilience import Circuit
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -52,9 +52,11 @@ class QueueMetrics:
 
 
 class ProviderMetrics(dict[str, QueueMetrics]):
-    """Queue name → its numbers. Calls that concern no one queue count under ''."""
+    """A queue's or topic's name → its numbers. Calls that concern no one queue count under ''."""
 
     def __missing__(self, queue: str) -> QueueMetrics:
+        if queue.startswith(TOPIC_PREFIX):
+            return self[queue.removeprefix(TOPIC_PREFIX)]
         return self.setdefault(queue if len(self) < MAX_QUEUES else OTHER_QUEUES, QueueMetrics())
 
 

@@ -12,8 +12,10 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from queue_runtime._model.definitions import TOPIC_PREFIX
 from queue_runtime._model.limits import MAX_PROPERTIES
 from queue_runtime._model.messages import Message, ReceivedMessage
+from queue_runtime._model.topics import split_subscription_path
 
 _SYSTEMS = {"sqs": "aws_sqs", "servicebus": "servicebus"}
 _FIELDS = ("traceparent", "tracestate")
@@ -51,10 +53,13 @@ def _attributes(
 ) -> dict[str, Any]:
     attributes: dict[str, Any] = {
         "messaging.system": _SYSTEMS.get(scheme, "queue_runtime"),
-        "messaging.destination.name": queue,
+        "messaging.destination.name": queue.removeprefix(TOPIC_PREFIX),
         "messaging.operation.name": name,
         "messaging.operation.type": kind,
     }
+    if parts := split_subscription_path(queue):
+        attributes["messaging.destination.name"] = parts[0]
+        attributes["messaging.destination.subscription.name"] = parts[1]
     if len(messages) != 1:
         return attributes | {"messaging.batch.message_count": len(messages)}
     message = messages[0]
@@ -80,7 +85,7 @@ def start_span(
     start_time: int | None = None,
 ) -> Iterator[Span]:
     with _tracer.start_as_current_span(
-        f"{name} {queue}",
+        f"{name} {queue.removeprefix(TOPIC_PREFIX)}",
         context=parent,
         kind=span_kind,
         attributes=_attributes(scheme, queue, name, kind, messages),

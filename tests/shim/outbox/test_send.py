@@ -186,3 +186,13 @@ async def test_a_message_carries_the_trace_context(connection, queue, monkeypatc
     connection.commit()
     (message,) = await queue.receive(wait=60)
     assert f"{span.get_span_context().trace_id:032x}" in message.properties["traceparent"]
+
+
+async def test_a_topics_name_publishes_to_its_subscriptions(client, connection):
+    name = f"t{secrets.token_hex(6)}"
+    await client.create_topic(qr.TopicDefinition(name))
+    await client.create_subscription(name, qr.QueueDefinition("paid"), filter="paid = true")
+    for paid in (False, True):
+        qr.outbox.send(connection, name, qr.Message(str(paid), properties={"paid": paid}))
+    connection.commit()
+    assert await texts(client.topic(name).subscription("paid")) == ["True"]

@@ -49,3 +49,11 @@ class TestSharingOneBroker:
         await queue_client.create_queue(qr.QueueDefinition("jobs"))
         await asyncio.to_thread(sync_queue_client.queue("jobs").send, "shared")
         assert [m.text for m in await queue_client.queue("jobs").receive()] == ["shared"]
+
+
+@pytest.mark.parametrize("run", ["first", "second"])
+def test_a_tests_topics_and_subscriptions_are_gone_by_the_next(queue_server, run):
+    with qr.sync.connect(queue_server.url) as client:
+        assert client.list_topics() == []
+        client.create_topic(qr.TopicDefinition("events"))
+        client.create_subscription("events", qr.QueueDefinition("audit"), filter=f"run = '{run}'")

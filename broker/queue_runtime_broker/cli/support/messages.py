@@ -11,7 +11,7 @@ from queue_runtime_broker.cli.support import output
 PREVIEW_CHARACTERS = 60
 
 # A receipt is a secret, and is no longer valid once the message has been printed.
-_HIDDEN = ("body", "receipt", "delay")
+_HIDDEN = ("body", "receipt", "delay", "_route")
 _FIELDS = [field.name for field in fields(ReceivedMessage) if field.name not in _HIDDEN]
 # DEL is escaped too, because terminals act on it.
 _ESCAPED = body_text.JSON_CONTROLS + b"\x7f"

@@ -53,9 +53,12 @@ class DuePublishes:
         return True
 
     async def _publish(self, topic: str, due: list[Delivery]) -> None:
+        # The copies date from when the message fell due, however late a process finds it.
         messages = {
             each.entry.sequence: replace(
-                encode_content(each.content, size=each.entry.size), scheduled_for=0
+                encode_content(each.content, size=each.entry.size),
+                scheduled_for=0,
+                enqueued_at=each.entry.enqueued_at,
             )
             for each in due
         }

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from queue_runtime._crypto.envelope import BoundIds, is_encrypted
 from queue_runtime_broker.core.filters.router import Copy, Facts
 from queue_runtime_broker.engine.aws.sns_data import attribute_types
 from queue_runtime_broker.engine.content import Content
@@ -45,14 +46,16 @@ def changed_by(copy: Copy, content: Content) -> Content:
     others = dict(content.system_properties)
     for name, value in (copy.system or {}).items():
         if name in _FIELDS:
-            changes[_FIELDS[name]] = value
+            # A change to an id that the body is bound to would make the copy fail to decrypt.
+            if not (_FIELDS[name] in BoundIds._fields and is_encrypted(content.body)):
+                changes[_FIELDS[name]] = value
         elif isinstance(value, timedelta):
             changes["ttl_ms"] = max(1, value // _MILLISECOND)
         elif isinstance(value, datetime):
             changes["scheduled_for"] = max(0, (value - _EPOCH) // _MILLISECOND)
         else:
             others[name] = str(value)
-    return replace(content, system_properties=others, **changes)
+    return replace(content, system_properties=others, rule=copy.rules[0], **changes)
 
 
 def _time(ms: int) -> datetime:

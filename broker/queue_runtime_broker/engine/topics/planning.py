@@ -90,6 +90,7 @@ class Planner:
             message.message_id,
             message.session_id,
             min(ttls, default=None),
+            enqueued_at=message.enqueued_at,
             blob_id=message.blob_id,
         )
 
@@ -161,7 +162,7 @@ class Planner:
         changed = changed_by(copy, content)
         growth = properties.size_of(changed.properties) - properties.size_of(content.properties)
         encoded = encode_content(changed, size=max(0, plain.size + growth))
-        return changed, self._as_copy(encoded)
+        return changed, self._as_copy(replace(encoded, enqueued_at=plain.enqueued_at))
 
     async def _settings_of(self, name: str) -> Settings | None:
         """None if there is no such queue."""

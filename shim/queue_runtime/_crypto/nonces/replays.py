@@ -4,6 +4,9 @@ Both carry a nonce that has been seen before. A redelivery is the same stored me
 nonce belongs to the first stored message that carries it. That message is identified by its queue,
 sequence number and enqueue time. On a provider without sequence numbers two copies can have the
 same identity, so there a redelivery must also have a higher delivery count.
+
+A topic makes several copies of one ciphertext. Each subscription, and each rule that makes a copy
+of its own, therefore tracks the nonce apart from the others.
 """
 
 import hashlib
@@ -21,6 +24,7 @@ from queue_runtime._model.capabilities import Capabilities, Support
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES, MAX_DELIVERY_COUNT
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.topics import split_subscription_path
 
 _NEVER = 2**63 - 1
 _REPLAYED = "another message with the same ciphertext was received before"
@@ -32,6 +36,16 @@ def stored_message_id(queue: str, message: ReceivedMessage) -> bytes:
     # `orders` and `orders.fifo` can be one queue.
     identity = f"{queue.removesuffix('.fifo')} {message.sequence_number} {enqueued_ms}"
     return hashlib.blake2b(identity.encode(), digest_size=16).digest()
+
+
+def _as_tracked(source: Source, message: ReceivedMessage, header: Header) -> Header:
+    """The header, with the nonce under which this copy is tracked."""
+    subscription = source.queue if split_subscription_path(source.queue) else ""
+    if not (subscription or message._route):
+        return header
+    scope = f"{subscription} {message._route}".encode()
+    digest = hashlib.blake2b(header.nonce + scope, digest_size=envelope.NONCE_BYTES)
+    return header._replace(nonce=digest.digest())
 
 
 class ReplayGuard:
@@ -55,7 +69,11 @@ class ReplayGuard:
             self._healthy = True
 
     async def refuse_replays(self, source: Source, results: Sequence[Verification]) -> None:
-        waiting = [(each, each.header) for each in results if each.header and not each.problem]
+        waiting = [
+            (each, _as_tracked(source, each.stored, each.header))
+            for each in results
+            if each.header and not each.problem
+        ]
         # Copies in one batch claim one after another, since the nonce's holder may not be first.
         while waiting:
             firsts = {header.nonce: (result, header) for result, header in reversed(waiting)}
@@ -118,7 +136,8 @@ class ReplayGuard:
         claims = []
         for message in messages:
             with suppress(VerificationFailed):  # A plaintext message has no nonce.
-                claims.append(self._claim(source, message, envelope.parse(message.body)))
+                header = _as_tracked(source, message, envelope.parse(message.body))
+                claims.append(self._claim(source, message, header))
         return claims
 
     def _claim(self, source: Source, message: ReceivedMessage, header: Header) -> NonceClaim:

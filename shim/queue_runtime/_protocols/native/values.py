@@ -139,6 +139,7 @@ class Delivered(Value):
     dead_letter_reason: str | None
     dead_letter_description: str | None
     state: str
+    route: str = ""
 
     @classmethod
     def of(cls, message: ReceivedMessage) -> Self:
@@ -152,6 +153,7 @@ class Delivered(Value):
             message.dead_letter_reason,
             message.dead_letter_description,
             message.state,
+            message._route,
         )
 
     def message(self) -> ReceivedMessage:
@@ -176,6 +178,7 @@ class Delivered(Value):
             self.dead_letter_reason,
             self.dead_letter_description,
             self.state,
+            self.route,
         )
 
 
