@@ -10,7 +10,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Protocol, TypeVar
 
-from queue_runtime.errors import PermanentError, QueueError, QueueFull
+from queue_runtime.errors import (
+    InvalidArgument,
+    MessageTooLarge,
+    PermanentError,
+    QueueError,
+    QueueFull,
+)
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -163,11 +169,14 @@ class Forwarder:
 
 
 async def move_what_fits(moves: list[T], move: Callable[[list[T]], Awaitable[object]]) -> None:
-    """Move all of the messages, or as many of the first as the target has room for."""
+    """Move all of the messages, or as many of the first as the target takes.
+
+    A topic's rules multiply a batch, so its copies may pass the limits of one call.
+    """
     while len(moves) > 1:
         try:
             await move(moves)
             return
-        except QueueFull:
+        except (QueueFull, MessageTooLarge, InvalidArgument):
             moves = moves[: len(moves) // 2]
     await move(moves)

@@ -73,7 +73,11 @@ class LinkedRounds:
                 pending.popleft()
                 continue
             batch = [pending[0]] if singly else _like_calls(pending, budget)
+            left = budget.steps, budget.size
             if not _decide(rounds, batch):
+                # A batch that used up the budget would otherwise be tried again in every commit.
+                budget.steps, budget.size = left
+                budget.blob_ids.clear()
                 singly = len(batch)
                 continue
             singly = max(0, singly - 1)

@@ -31,7 +31,7 @@ class Publisher:
         topics = {queue for queue, _ in linked.steps if names.is_topic(queue)}
         if not topics:
             return await self._admission.run_linked(linked, actor)
-        missing: set[str] | None = None
+        failed = None
         for _ in range(_ATTEMPTS):
             planned = await self._planned(linked)
             try:
@@ -40,7 +40,9 @@ class Publisher:
                 continue
             except QueueNotFound:
                 # A subscription may have been deleted. If so, the next plan leaves its queue out.
-                if missing == (missing := planned.queues()):
+                # One that has been created again since has the same queue, but a new router.
+                routers = [plan.router for plan in planned.fan_outs.values()]
+                if failed == (failed := (planned.queues(), routers)):
                     raise
                 for topic in sorted(topics):
                     await self._admission.run(topic, cmd.Describe(), actor)

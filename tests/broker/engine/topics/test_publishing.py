@@ -13,7 +13,10 @@ from queue_runtime_broker.core.filters.rules import Rule, SqlAction, SqlFilter
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.content import Content, encode_content
+from queue_runtime_broker.engine.topics import planning
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
+from queue_runtime_broker.engine.topics.planning import Planner
+from queue_runtime_broker.engine.topics.publisher import Publisher
 from tests.broker.engine.helpers import bodies, faults, held, make, sending, settle_down, settling
 
 TOPIC = "topic:orders"
@@ -173,6 +176,67 @@ async def test_a_subscribed_queue_that_is_gone_gives_way_to_the_fallback(engine,
     await engine.delete_queue("target")
     await topic.run(sending("b"))
     assert await held(fallback) == ["b"]
+
+
+async def test_a_publish_outlasts_a_subscription_that_comes_and_goes(
+    engine, start, topic, monkeypatch
+):
+    kept, other, plan = await subscribe(engine, "kept"), await start(), Planner.plan
+    await subscribe(engine, "brief")
+    disturbances = [1, 2]
+    state_of = Publisher.state_of
+
+    async def plan_then_unsubscribe(planner, *arguments):
+        planned = await plan(planner, *arguments)
+        if disturbances:
+            disturbances.pop()
+            await other.topics.unsubscribe(TOPIC, "brief")
+        return planned
+
+    async def subscribe_again(publisher, name):
+        if len(disturbances) == 1:
+            await subscribe(engine, "brief")
+        return await state_of(publisher, name)
+
+    monkeypatch.setattr(Planner, "plan", plan_then_unsubscribe)
+    monkeypatch.setattr(Publisher, "state_of", subscribe_again)
+    await topic.run(sending("a"))
+    assert (await held(kept), disturbances) == (["a"], [])
+
+
+async def test_a_transaction_that_publishes_still_reports_a_missing_queue(engine, topic):
+    billing = await subscribe(engine, "billing")
+    steps = [cmd.Step(TOPIC, sending("a")), cmd.Step("missing", sending("b"))]
+    with pytest.raises(QueueNotFound, match="missing"):
+        await engine.transact(cmd.Transaction(steps))
+    assert await held(billing) == []
+
+
+async def test_a_refused_batch_of_publishes_that_fills_the_commit_is_tried_singly(start):
+    engine = await start(commit_steps=4)
+    topic = await make_topic(engine)
+    roomy, _ = await subscribe(engine, "a"), await subscribe(engine, "b", max_messages=1)
+    both = asyncio.gather(*[topic.run(sending(body)) for body in "xy"], return_exceptions=True)
+    await settle_down()
+    stuck = both.cancel()
+    assert not stuck
+    assert isinstance(both.result()[1], QueueFull)
+    assert await held(roomy) == ["x"]
+
+
+@pytest.mark.parametrize("way", ["forwarded", "scheduled"])
+async def test_a_backlog_with_too_many_copies_for_one_call_moves_in_parts(
+    engine, topic, clock, monkeypatch, way
+):
+    monkeypatch.setattr(planning, "MAX_COPIES", 3)
+    queues = [await subscribe(engine, name) for name in "ab"]
+    if way == "forwarded":
+        await (await make(engine, "source", forward_to=TOPIC)).run(sending(*"wxyz"))
+    else:
+        await topic.run(sending(*"wxyz", delay_ms=1000))
+        clock.advance(2)
+    await settle_down()
+    assert [await held(queue) for queue in queues] == [list("wxyz")] * 2
 
 
 async def test_a_subscription_takes_no_direct_send_and_a_topic_no_receive(engine, topic):
