@@ -22,11 +22,12 @@ from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
 from queue_runtime_broker.engine.background.retention import Retention
-from queue_runtime_broker.engine.commit import recovery
+from queue_runtime_broker.engine.commit import linked, recovery
 from queue_runtime_broker.engine.commit.deadline_timer import DeadlineTimer
 from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.handle import QueueHandle
+from queue_runtime_broker.engine.topics.planning import Planner
 from queue_runtime_broker.store import verdicts
 from queue_runtime_broker.store.memory import MemoryStore
 from queue_runtime_broker.store.memory_outbox import MemoryOutbox
@@ -97,11 +98,11 @@ def a_batch_is_sent_in_parts(patch):
 def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     commit_outcome = recovery.commit_outcome
 
-    async def singly(transaction, linked, catalog):
-        for round in linked.rounds:
+    async def singly(transaction, link, catalog):
+        for round in link.rounds:
             verdict = await commit_outcome(transaction, LinkedRounds([round]), catalog)
             # Other nodes get a turn before the next stream's outcome is known.
-            await asyncio.sleep(len(linked.rounds) - 1)
+            await asyncio.sleep(len(link.rounds) - 1)
         return verdict
 
     patch.setattr(recovery, "commit_outcome", singly)
@@ -115,6 +116,33 @@ def the_members_of_a_link_get_their_own_verdicts(patch):
 @caught_as("torn_transaction", seed=3)
 def the_steps_before_a_refused_one_are_kept(patch):
     patch.setattr(Round, "rollback_to", lambda *_: None)
+
+
+@caught_as("torn_publish", seed=2)
+def a_publish_skips_a_subscription_that_is_not_loaded(patch):
+    plan = Planner.plan
+
+    async def only_loaded(planner, *arguments):
+        planned, streams = await plan(planner, *arguments), planner._runtime.streams
+        return planned._replace(copies=[c for c in planned.copies if c.route.queue in streams])
+
+    patch.setattr(Planner, "plan", only_loaded)
+
+
+@caught_as("torn_publish", seed=7)
+def each_subscription_gets_its_own_verdict(patch):
+    patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
+
+
+@caught_as("misrouted", seed=23)
+def a_plan_outlasts_a_change_of_rules(patch):
+    fan_out = linked.fan_out
+
+    def unchecked(rounds, topic, plans, actor):
+        router = rounds[topic].state.router()
+        fan_out(rounds, topic, [(p._replace(router=router), sent) for p, sent in plans], actor)
+
+    patch.setattr(linked, "fan_out", unchecked)
 
 
 @caught_as("duplicated", seed=36)

@@ -1,6 +1,7 @@
 """A client that also uses transactions, and sends through the outbox."""
 
 import asyncio
+import json
 
 from queue_runtime._model.arguments import Action
 from queue_runtime._model.steps import SendStep, SettleStep, StateStep
@@ -72,15 +73,18 @@ class Application(FrontEndClient):
         if database.format_level < OUTBOX_LEVEL:
             return
         call, queue = self._history.begin(), weather.choice(list(self._targets))
-        _, sends = self._compose(
+        messages, sends = self._compose(
             call, queue, sessions=self._targets[queue]["sessions"], timed=False
         )
         rows = []
-        for send in sends:
+        for message, send in zip(messages, sends, strict=True):
             send.through_outbox = True
             now = round(self._cluster.clocks[0].now() * 1000)
             fields = queue, send.body.encode(), send.message_id, now
-            rows.append(database.outbox.new_row(*fields, session_id=send.session))
+            properties = json.dumps(message.properties) if message.properties else None
+            rows.append(
+                database.outbox.new_row(*fields, session_id=send.session, properties=properties)
+            )
             await asyncio.sleep(weather.choice((0, weather.moment(), weather.delay() / 3)))
         if weather.random() < 0.25:
             self._history.finish(call, seen.REFUSED)
