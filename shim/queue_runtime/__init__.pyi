@@ -54,6 +54,7 @@ from ._model.topics import Subscription as Subscription
 from ._model.topics import TopicDefinition as TopicDefinition
 from ._worker.context import Context as Context
 from ._worker.context import Reject as Reject
+from ._worker.context import Retry as Retry
 from ._worker.worker import Worker as Worker
 from .errors import BatchFailed as BatchFailed
 from .errors import CircuitOpen as CircuitOpen

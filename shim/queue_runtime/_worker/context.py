@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
+from queue_runtime._client import blocking
 from queue_runtime._client.client import Client
 from queue_runtime._client.loop_thread import is_running
 from queue_runtime._client.receivers import Session, state_bytes
@@ -33,6 +34,20 @@ class Reject(Exception):
         return self.reason if self.description is None else f"{self.reason}: {self.description}"
 
 
+class Retry(Exception):
+    """Raise this in a handler to have its message again after `delay`. It uses up a delivery."""
+
+    __module__ = "queue_runtime"
+
+    def __init__(self, delay: Duration, reason: str | None = None) -> None:
+        super().__init__(delay, reason)
+        self.delay = validation.seconds("delay", delay)
+        self.reason = None if reason is None else _storable(reason)
+
+    def __str__(self) -> str:
+        return self.reason or f"again in {self.delay:g} s"
+
+
 def _storable(value: object) -> str:
     # A description often quotes the bad message, and must not stop it being dead-lettered.
     text = str(value).encode(errors="backslashreplace").decode()
@@ -40,20 +55,25 @@ def _storable(value: object) -> str:
 
 
 class LockLostEvent:
-    """True once the worker has lost the lock, so that another receiver may get the message."""
+    """True once the lock is lost or given up, so that another receiver may get the message."""
 
     def __init__(self, lease: Lease, loop: asyncio.AbstractEventLoop) -> None:
         self._lease = lease
         self._loop = loop
+        self._given_up = False
 
     def __bool__(self) -> bool:
-        return self._lease.lost
+        return self.is_set()
 
     def __repr__(self) -> str:
-        return f"<lock_lost {self._lease.lost}>"
+        return f"<lock_lost {self.is_set()}>"
 
     def is_set(self) -> bool:
-        return self._lease.lost
+        return self._lease.lost or self._given_up
+
+    def _set(self) -> None:
+        self._given_up = True
+        self._lease.notify()
 
     def wait(self, timeout: Duration | None = None) -> Any:
         """Wait for the loss and return True, or False after `timeout`. Async handlers await it."""
@@ -65,8 +85,8 @@ class LockLostEvent:
         self._lease.watchers.append(lost.set)
         try:
             with suppress(TimeoutError):
-                return self._lease.lost or await asyncio.wait_for(lost.wait(), timeout)
-            return self._lease.lost
+                return self.is_set() or await asyncio.wait_for(lost.wait(), timeout)
+            return self.is_set()
         finally:
             self._lease.watchers.remove(lost.set)
 
@@ -74,7 +94,7 @@ class LockLostEvent:
         lost = threading.Event()
         self._lease.watchers.append(lost.set)
         try:
-            return self._lease.lost or lost.wait(timeout)
+            return self.is_set() or lost.wait(timeout)
         finally:
             self._lease.watchers.remove(lost.set)
 
@@ -96,11 +116,7 @@ class Context:
     def client(self) -> Any:
         """The worker's client: a `Client` in an async handler, a `sync.Client` in a plain one."""
         client = Client(self._outgoing.connection)
-        if is_running(self._loop):
-            return client
-        from queue_runtime import sync
-
-        return sync.Client(client)
+        return client if is_running(self._loop) else blocking.Client(client)
 
     def send(self, queue: Destination, message: Message | bytes | str) -> object:
         """Send a message with this one's completion, so only if the handler returns."""

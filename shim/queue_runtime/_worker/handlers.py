@@ -1,16 +1,16 @@
 """Calling a handler, whatever its kind, and turning how it ended into a settlement."""
 
 import asyncio
-import contextvars
 import inspect
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from queue_runtime import telemetry
 from queue_runtime._client.connection import Connection
+from queue_runtime._client.loop_thread import is_running
 from queue_runtime._client.receivers import COMPLETE
 from queue_runtime._client.transaction import BUFFERED
 from queue_runtime._model import validation
@@ -18,8 +18,12 @@ from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime._model.validation import Duration
-from queue_runtime._worker.context import Context, Reject
-from queue_runtime.errors import InvalidArgument
+from queue_runtime._worker.attempt import Attempt, HandlerTimeout
+from queue_runtime._worker.context import Context, Reject, Retry
+from queue_runtime._worker.leases import Leases
+from queue_runtime._worker.stopping import StopRequest
+from queue_runtime._worker.threads import HandlerThreads
+from queue_runtime.errors import InvalidArgument, QueueError, Unsupported
 from queue_runtime.telemetry import metrics
 
 log = logging.getLogger("queue_runtime.worker")
@@ -28,6 +32,11 @@ Handler = Callable[[ReceivedMessage], object] | Callable[[ReceivedMessage, Conte
 WorkerBackoff = RetryPolicy | Duration | Callable[[int], Duration]
 
 DEFAULT_BACKOFF = RetryPolicy(initial_delay=1, max_delay=60)
+
+MAX_STUCK_THREADS = 100
+"""With this many plain handlers still running past their timeout, the worker stops."""
+CANCEL_SECONDS = 5
+"""How long a cancelled handler may take to end before its lock is left to run out."""
 
 _WEIGHT_OF_LATEST = 0.25
 
@@ -64,14 +73,29 @@ def _wants_context(handler: Callable[..., object]) -> bool:
     return accepts(2) and (not accepts(1) or second in (["context"], ["ctx"]))
 
 
+def _is_current(task: asyncio.Task[Any]) -> bool:
+    return is_running(task.get_loop()) and asyncio.current_task() is task
+
+
+def _with_stack(why: str, attempt: Attempt) -> HandlerTimeout:
+    error = HandlerTimeout(why)
+    error.add_note("The handler was here:\n" + "".join(attempt.stack().format()).rstrip())
+    return error
+
+
+def _abandoning(error: BaseException, delay: float) -> Settlement:
+    return Settlement(Action.ABANDON, delay)
+
+
 class HandlerRunner:
     def __init__(
         self,
         connection: Connection,
         queue: str,
         handler: Handler,
-        concurrency: int,
         backoff: WorkerBackoff | None,
+        timeout: float | None,
+        stopping: StopRequest,
     ) -> None:
         if not callable(handler):
             raise InvalidArgument(f"handler must be callable, not {type(handler).__name__}")
@@ -87,34 +111,75 @@ class HandlerRunner:
         self._queue = queue
         self._scheme = connection.options.scheme
         self._provider = connection.capabilities.provider
-        self._threads = ThreadPoolExecutor(concurrency, "queue-runtime-handler")
+        self._clock = connection.clock
+        self._timeout = timeout
+        self._stopping = stopping
+        self._threads = HandlerThreads()
+        self._attempts: dict[Attempt, Leases] = {}
+        self._out_of_time = False
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
-    async def run(self, message: ReceivedMessage, context: Context | None) -> Settlement:
-        arguments = (message,) if context is None else (message, context)
+    def give_up_all(self) -> None:
+        """End the running handlers, and start no more, because the worker must stop now."""
+        self._out_of_time = True
+        for attempt in self._attempts:
+            self._give_up(attempt, "the worker had to stop before the handler finished")
+
+    def _give_up(self, attempt: Attempt, why: str) -> None:
+        if attempt.overdue is not None or attempt not in self._attempts:
+            return
+        log.error(
+            "gave up on message %r: %s",
+            attempt.message.message_id,
+            why,
+            exc_info=_with_stack(why, attempt),
+            extra={"event": "handler_timed_out", **self._about(attempt.message)},
+        )
+        attempt.give_up(why)
+        if attempt.timer is not None:
+            attempt.timer.cancel()
+        cause = "the handler goes on although it was cancelled"
+        lose = partial(self._attempts[attempt].lose, attempt.lease, cause)
+        attempt.timer = self._clock.call_later(CANCEL_SECONDS, lose)
+
+    async def run(self, attempt: Attempt, leases: Leases) -> Settlement:
+        if self._out_of_time:
+            return Settlement(Action.ABANDON)
+        message = attempt.message
+        self._attempts[attempt] = leases
+        if self._timeout is not None:
+            why = f"the handler did not finish in {self._timeout:g} s"
+            expire = partial(self._give_up, attempt, why)
+            attempt.timer = self._clock.call_later(self._timeout, expire)
+        failure: BaseException | None = None
         started = monotonic()
         try:
             if telemetry.tracing_is_on():
                 from queue_runtime.telemetry import tracing
 
                 with tracing.processing(self._scheme, self._queue, message):
-                    await self._call(arguments)
-            elif self.is_async:
-                await self._handler(*arguments)
+                    await self._call(attempt)
             else:
-                await self._call(arguments)
-        except (Exception, asyncio.CancelledError) as error:
-            task = asyncio.current_task()
-            # A handler that awaited some other cancelled task has failed like any other.
-            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                raise
-            self.average_seconds = None
-            return self._failed(message, error)
+                await self._call(attempt)
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) and not _is_current(attempt.task):
+                raise  # The garbage collector is closing this coroutine.
+            failure = error
         finally:
+            del self._attempts[attempt]
+            attempt.end()
             took = monotonic() - started
             metrics.by_provider[self._provider][self._queue].processing_seconds.observe(took)
+        # A handler that awaited some other cancelled task has failed like any other.
+        if isinstance(failure, asyncio.CancelledError) and attempt.task.cancelling():
+            raise failure
+        if attempt.overdue is not None:
+            failure = attempt.overdue
+        if failure is not None:
+            self.average_seconds = None
+            return self._failed(message, failure)
         average = took if self.average_seconds is None else self.average_seconds
         self.average_seconds = average + (took - average) * _WEIGHT_OF_LATEST
         return COMPLETE
@@ -125,32 +190,36 @@ class HandlerRunner:
         metrics.by_provider[self._provider][self._queue].handler_failures += 1
         return Settlement(Action.ABANDON, self._delay_after(message.delivery_count))
 
-    async def _call(self, arguments: tuple[Any, ...]) -> None:
+    async def _call(self, attempt: Attempt) -> None:
+        message, context = attempt.message, attempt.context
+        arguments = (message,) if context is None else (message, context)
         if self.is_async:
             await self._handler(*arguments)
             return
-        result = await asyncio.get_running_loop().run_in_executor(
-            self._threads, contextvars.copy_context().run, self._call_plain, arguments
-        )
+        call = attempt.thread_call = self._threads.start(partial(self._handler, *arguments))
+        try:
+            result = await call.result()
+        finally:
+            attempt.thread_call = None
+            if attempt.overdue is None:
+                self._threads.finished(call)
+            else:
+                self._threads.give_up(call)
         # A lambda may return what `context.send` gave it.
         if result is not BUFFERED and inspect.isawaitable(result):
             await result
 
-    def _call_plain(self, arguments: tuple[Any, ...]) -> object:
-        try:
-            return self._handler(*arguments)
-        except StopIteration as error:
-            # A future cannot carry this exception, and would never finish.
-            raise RuntimeError("the handler raised StopIteration") from error
-
-    def _failed(self, message: ReceivedMessage, error: BaseException) -> Settlement:
-        metrics.by_provider[self._provider][self._queue].handler_failures += 1
-        about = {
+    def _about(self, message: ReceivedMessage) -> dict[str, object]:
+        return {
             "queue": self._queue,
             "message_id": message.message_id,
             "session_id": message.session_id,
             "delivery_count": message.delivery_count,
         }
+
+    def _failed(self, message: ReceivedMessage, error: BaseException) -> Settlement:
+        metrics.by_provider[self._provider][self._queue].handler_failures += 1
+        about = self._about(message)
         if isinstance(error, Reject):
             log.warning(
                 "the handler rejected message %r: %r",
@@ -159,7 +228,36 @@ class HandlerRunner:
                 extra={"event": "message_rejected", **about},
             )
             return Settlement(Action.DEAD_LETTER, 0, error.reason, error.description)
-        delay = self._delay_after(message.delivery_count)
+        if isinstance(error, Retry):
+            log.info(
+                "the handler wants message %r again in %.1f s",
+                message.message_id,
+                error.delay,
+                extra={"event": "message_retried", **about},
+            )
+            return _abandoning(error, error.delay)
+        if isinstance(error, Unsupported | SystemExit | KeyboardInterrupt):
+            log.error(
+                "the handler of message %r raised %s, so the worker stops",
+                message.message_id,
+                type(error).__name__,
+                exc_info=error,
+                extra={"event": "handler_failed", **about},
+            )
+            # A supervisor would take the status 0 for a clean stop, and not restart the worker.
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            self._stopping.fail(SystemExit(1) if is_clean_exit else error)
+            return _abandoning(error, 0)
+        delay = 0 if self._out_of_time else self._delay_after(message.delivery_count)
+        if isinstance(error, HandlerTimeout):
+            if not self._out_of_time and (stuck := self._threads.stuck()) >= MAX_STUCK_THREADS:
+                self._stopping.fail(
+                    QueueError(
+                        f"{stuck} handlers of {self._queue!r} are still running past their "
+                        "timeout; only a restart of the process can end their threads"
+                    )
+                )
+            return _abandoning(error, delay)
         log.error(
             "the handler failed on delivery %d of message %r; backing off for %.1f s",
             message.delivery_count,
@@ -168,7 +266,7 @@ class HandlerRunner:
             exc_info=error,
             extra={"event": "handler_failed", **about},
         )
-        return Settlement(Action.ABANDON, delay)
+        return _abandoning(error, delay)
 
     def _delay_after(self, deliveries: int) -> float:
         try:

@@ -52,6 +52,10 @@ class Lease:
         self.renewal: asyncio.Task[None] | None = None
         self.watchers: list[Callable[[], None]] = []
 
+    def notify(self) -> None:
+        for watcher in self.watchers.copy():
+            watcher()
+
     async def renew_with(self, provider: Provider) -> datetime:
         if self.message is None:
             assert self.source.session is not None
@@ -169,5 +173,4 @@ class Leases:
 
 def _mark_lost(lease: Lease) -> None:
     lease.lost = True
-    for watcher in lease.watchers.copy():
-        watcher()
+    lease.notify()

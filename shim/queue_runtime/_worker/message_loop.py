@@ -37,7 +37,7 @@ class MessageLoop:
         try:
             await self._run.stopping.unless_stopped(self._fetch())
         except QueueError as error:
-            self._run.fail(error)
+            self._run.stopping.fail(error)
         await self._release_waiting()
 
     async def after_cancellation(self) -> None:

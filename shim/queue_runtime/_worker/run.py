@@ -12,6 +12,7 @@ from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.capabilities import Support
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.steps import Step
+from queue_runtime._worker.attempt import Attempt
 from queue_runtime._worker.committing import Committer
 from queue_runtime._worker.context import Context
 from queue_runtime._worker.handlers import HandlerRunner
@@ -62,18 +63,13 @@ class WorkerRun:
         self.leases = leases
         self.stopping = stopping
         self.tasks = asyncio.TaskGroup()
-        self.failure: QueueError | None = None
+        self._owner = asyncio.current_task()
         capabilities = self.connection.capabilities
         self.can_release = capabilities["release"] is Support.NATIVE
         self._can_delay = capabilities.supports("abandon_delay")
         self._backing_off = asyncio.Semaphore(MAX_BACKING_OFF)
         self._saw_redelivery = False
         self._committer = Committer(self.connection, leases, stopping)
-
-    def fail(self, error: QueueError) -> None:
-        """Finish what is held, as after `stop()`, and then have `run()` raise `error`."""
-        self.failure = self.failure or error
-        self.stopping.request()
 
     def note_received(self, messages: Sequence[ReceivedMessage]) -> None:
         # A redelivered message may have crashed a worker. Prefetching pauses, so that another
@@ -92,15 +88,25 @@ class WorkerRun:
     ) -> Settlement | None:
         """Run the handler and commit what it sent. Returns the settlement, if one is left to do."""
         if not self.handler.wants_context:
-            return await self.handler.run(message, None)
+            return await self._call_handler(Attempt(message, lease, None))
         outgoing = Outgoing(self.connection, lease.source, message)
         try:
-            settlement = await self.handler.run(message, Context(lease, session, outgoing))
+            context = Context(lease, session, outgoing)
+            settlement = await self._call_handler(Attempt(message, lease, context))
         finally:
             steps = outgoing.close()
         if settlement is not COMPLETE or not steps:
             return settlement
         return await self._commit(message, lease, steps)
+
+    async def _call_handler(self, attempt: Attempt) -> Settlement:
+        try:
+            return await self.handler.run(attempt, self.leases)
+        except asyncio.CancelledError:
+            # Otherwise the worker would hold this message for ever, with one task fewer.
+            if self._owner is not None and not self._owner.cancelling():
+                self.stopping.fail(QueueError("a handler cancelled the task that it runs in"))
+            raise
 
     async def _commit(
         self, message: ReceivedMessage, lease: Lease, steps: Sequence[Step]
@@ -130,7 +136,7 @@ class WorkerRun:
             # A broker without transactions would fail every message, until all were dead letters.
             on_broker = self.connection.capabilities["worker_send"] is not Support.EMULATED
             if on_broker and isinstance(error, Unsupported):
-                self.fail(error)
+                self.stopping.fail(error)
                 return give_back
             return self.handler.commit_failed(message)
 

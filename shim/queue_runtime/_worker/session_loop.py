@@ -63,7 +63,7 @@ class SessionLoop:
                 if session is not None:
                     await self._take_turn(session)
         except QueueError as error:
-            run.fail(error)
+            run.stopping.fail(error)
 
     async def _accept(self, busy: bool) -> Session | None:
         queue, name = self._run.queue, self._name

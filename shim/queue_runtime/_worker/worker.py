@@ -8,6 +8,8 @@ from queue_runtime._client.client import connection_of
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import Session, source_of
 from queue_runtime._model import validation
+from queue_runtime._model.clock import Timer
+from queue_runtime._model.validation import Duration
 from queue_runtime._worker.handlers import Handler, HandlerRunner, WorkerBackoff
 from queue_runtime._worker.leases import Leases
 from queue_runtime._worker.message_loop import MessageLoop
@@ -23,6 +25,7 @@ log = logging.getLogger("queue_runtime.worker")
 
 MAX_CONCURRENCY = 10_000
 _CLEAN_UP_SECONDS = 5
+_MIN_TIMEOUT_SECONDS = 0.001
 
 
 class Worker:
@@ -31,6 +34,9 @@ class Worker:
     Returning completes the message, raising `Reject` dead-letters it, and any other exception
     abandons it for `backoff`: a `RetryPolicy`, a duration, or a function of the delivery count.
     A plain handler runs in a thread. Up to `concurrency` run at once, and one per session.
+
+    A handler that runs for longer than `timeout` has failed. After a stop, running handlers have
+    `shutdown_timeout` to finish. Neither has a limit by default.
     """
 
     def __init__(
@@ -40,6 +46,8 @@ class Worker:
         *,
         concurrency: int = 1,
         backoff: WorkerBackoff | None = None,
+        timeout: Duration | None = None,
+        shutdown_timeout: Duration | None = None,
     ) -> None:
         if not isinstance(queue, Queue):
             raise InvalidArgument(
@@ -50,8 +58,16 @@ class Worker:
         self._connection = connection_of(queue)
         self._name = source_of(queue).queue
         self._concurrency = validation.whole_number("concurrency", concurrency, 1, MAX_CONCURRENCY)
-        self._handler = HandlerRunner(self._connection, self._name, handler, concurrency, backoff)
-        self._stopping = StopRequest()
+        if timeout is not None:
+            timeout = validation.seconds("timeout", timeout, _MIN_TIMEOUT_SECONDS)
+        if shutdown_timeout is not None:
+            shutdown_timeout = validation.seconds("shutdown_timeout", shutdown_timeout)
+        self._shutdown_timeout = shutdown_timeout
+        self._shutdown_timer: Timer | None = None
+        self._stopping = StopRequest(self._start_shutdown_timer)
+        self._handler = HandlerRunner(
+            self._connection, self._name, handler, backoff, timeout, self._stopping
+        )
         self._stop_wanted = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._accepted: Session | None = None
@@ -65,6 +81,26 @@ class Worker:
             self._stopping.requested = True
             self._loop.call_soon_threadsafe(self._stopping.request)
 
+    def _terminate(self, at_once: bool) -> None:
+        self.stop()
+        if self._loop is not None:
+            then = self._handler.give_up_all if at_once else self._log_stopping
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(then)
+
+    def _log_stopping(self) -> None:
+        log.info(
+            "finishing the running handlers of %r; a second SIGTERM gives up on them",
+            self._name,
+            extra={"event": "worker_stopping", "queue": self._name},
+        )
+
+    def _start_shutdown_timer(self) -> None:
+        if self._shutdown_timeout is not None and self._shutdown_timer is None:
+            self._shutdown_timer = self._connection.clock.call_later(
+                self._shutdown_timeout, self._handler.give_up_all
+            )
+
     async def run(self) -> None:
         """Work until `stop()` or SIGTERM. Outages are waited out; a permanent error is raised."""
         if self._loop is not None:
@@ -73,7 +109,7 @@ class Worker:
         if self._stop_wanted:
             return
         name = self._name
-        with stop_on_sigterm(self.stop):
+        with stop_on_sigterm(self._terminate):
             try:
                 if kind := await self._stopping.unless_stopped(
                     retry_through_outages(name, self._inspect_queue)
@@ -84,6 +120,8 @@ class Worker:
                     await self._work(*kind)
             finally:
                 self._handler.close()
+                if self._shutdown_timer is not None:
+                    self._shutdown_timer.cancel()
         log.info("stopped working on %r", name, extra={"event": "worker_stopped", "queue": name})
 
     async def _inspect_queue(self) -> tuple[bool, float | None]:
@@ -123,5 +161,5 @@ class Worker:
         finally:
             watchdog.stop()
             leases.close()
-        if run.failure is not None:
-            raise run.failure
+        if self._stopping.failure is not None:
+            raise self._stopping.failure

@@ -23,6 +23,20 @@ async def stuck(message):
     print("started", flush=True)
     await asyncio.Future()
 
+def hung(message):
+    print("started", flush=True)
+    time.sleep(600)
+
+async def opened():
+    print("opened", flush=True)
+
+def closed():
+    print("closed", flush=True)
+
+def exiting(message):
+    print("exiting", flush=True)
+    raise SystemExit(0)
+
 def failing(message):
     raise ValueError(message.text)
 """
@@ -84,6 +98,42 @@ def test_a_second_interrupt_cancels_a_handler_that_will_not_end(broker, start):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
     assert broker.stats(queue).active == 1
+
+
+def test_a_second_sigterm_ends_a_process_whose_thread_hangs(broker, start):
+    queue = broker.queue("a")
+    process = start("hung", queue)
+    process.stdout.readline()
+    process.send_signal(signal.SIGTERM)
+    assert any(b"second SIGTERM" in line for line in process.stderr)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(60) == 0
+    assert broker.stats(queue).active == 1
+
+
+def test_several_queues_run_between_the_hooks_and_stop_together(broker, start):
+    first, second = broker.queue("a"), broker.queue()
+    hooks = ("--on-start", "handlers:opened", "--on-stop", "handlers:closed")
+    process = start("quick", first, "--queue", f"{second}=handlers:exiting", *hooks)
+    assert [process.stdout.readline() for _ in range(2)] == [b"opened\n", b"a 1\n"]
+    broker.run(lambda client: client.queue(second).send("b"))
+    assert process.communicate(timeout=60)[0] == b"exiting\nclosed\n"
+    assert process.returncode == 1
+
+
+def test_a_subscription_is_worked_on_like_a_queue(broker, start):
+    async def publish(client):
+        await client.create_topic(qr.TopicDefinition("worked"))
+        await client.create_subscription("worked", qr.QueueDefinition("billing"))
+        await client.topic("worked").send("a")
+
+    broker.run(publish)
+    process = start("quick", "worked/subscriptions/billing")
+    assert process.stdout.readline() == b"a 1\n"
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(60) == 0
+    stats = broker.stats("worked/subscriptions/billing")
+    assert (stats.active, stats.locked) == (0, 0)
 
 
 def test_json_logs_and_metrics(broker, start):

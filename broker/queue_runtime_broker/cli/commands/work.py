@@ -1,14 +1,15 @@
-"""`qrt work`: run a handler for each message of a queue."""
+"""`qrt work`: run a handler for each message of one queue or several."""
 
 from __future__ import annotations
 
 import asyncio
 import importlib
+import inspect
 import logging
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any
@@ -46,15 +47,39 @@ def work(
         str,
         typer.Argument(metavar="MODULE:HANDLER", help="An async or plain function to import."),
     ],
-    queue: Annotated[str, typer.Option("--queue", "-q", metavar="NAME", help="The queue.")],
+    queues: Annotated[
+        list[str],
+        typer.Option(
+            "--queue",
+            "-q",
+            metavar="NAME[=MODULE:HANDLER]",
+            help="A queue, and its own handler if it has one. Repeat it for more queues.",
+        ),
+    ],
     concurrency: Annotated[
-        int, typer.Option("--concurrency", "-c", min=1, help="Messages, or sessions, at once.")
+        int,
+        typer.Option(
+            "--concurrency", "-c", min=1, help="Messages, or sessions, at once on each queue."
+        ),
     ] = 1,
     backoff: Annotated[
         float | None,
         options.duration(
             "--backoff", help="The delay after a failure. Default: 1s, doubling up to 1m."
         ),
+    ] = None,
+    timeout: Annotated[
+        float | None, options.duration("--timeout", help="Fail a handler that runs for longer.")
+    ] = None,
+    shutdown_timeout: Annotated[
+        float | None,
+        options.duration("--shutdown-timeout", help="How long handlers may run after a stop."),
+    ] = None,
+    on_start: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Call this before any handler.")
+    ] = None,
+    on_stop: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Call this after the last one.")
     ] = None,
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on this port.")
@@ -64,21 +89,63 @@ def work(
     log_level: Annotated[LogLevel, typer.Option(help="The least to log.")] = LogLevel.INFO,
     url: options.Url = None,
 ) -> None:
-    """Run a handler for each message of a queue, until SIGTERM or Ctrl-C."""
+    """Run a handler for each message of one or more queues, until SIGTERM or Ctrl-C."""
     from queue_runtime import Worker
 
-    function = _imported(handler)
+    handlers = _handlers_by_queue(queues, _imported(handler))
+    start_hook, stop_hook = _hook("--on-start", on_start), _hook("--on-stop", on_stop)
     _set_up_logging(log_format, log_level)
     if metrics_port is not None:
         _serve_metrics(metrics_host, metrics_port)
 
     async def work_with(client: Client) -> None:
-        await _run(Worker(client.queue(queue), function, concurrency=concurrency, backoff=backoff))
+        workers = [
+            Worker(
+                client.queue(queue),
+                function,
+                concurrency=concurrency,
+                backoff=backoff,
+                timeout=timeout,
+                shutdown_timeout=shutdown_timeout,
+            )
+            for queue, function in handlers.items()
+        ]
+        await start_hook()
+        try:
+            await _run(workers)
+        finally:
+            await stop_hook()
 
     if given := given_url(url):
-        asyncio.run(_once_connected(given, queue, work_with))
+        asyncio.run(_once_connected(given, ", ".join(handlers), work_with))
     else:
         with_client(None, work_with)
+
+
+def _handlers_by_queue(queues: Sequence[str], default: Any) -> dict[str, Any]:
+    handlers = {}
+    for given in queues:
+        name, has_own, reference = given.partition("=")
+        if name in handlers:
+            raise Failure(f"the queue {name!r} is given twice")
+        handlers[name] = _imported(reference) if has_own else default
+    return handlers
+
+
+def _hook(option: str, reference: str | None) -> Callable[[], Awaitable[None]]:
+    function = (lambda: None) if reference is None else _imported(reference)
+    if not callable(function):
+        raise Failure(f"{option} needs a function, and {reference!r} is not one")
+
+    async def call() -> None:
+        try:
+            if inspect.isawaitable(result := function()):
+                await result
+        except (Exception, SystemExit) as error:
+            traceback.print_exception(error)
+            raise Failure(f"{option} raised {type(error).__name__}: {error}") from None
+
+    return call
 
 
 async def _once_connected(
@@ -130,10 +197,24 @@ async def _connect(url: str, queue: str) -> Client:
             return client
 
 
-async def _run(worker: Worker) -> None:
+async def _run(workers: Sequence[Worker]) -> None:
+    """When one worker ends the others stop too, so that no queue goes unserved unnoticed."""
+    failures: list[BaseException] = []
+
+    def stop() -> None:
+        for worker in workers:
+            worker.stop()
+
+    async def run(worker: Worker) -> None:
+        try:
+            await worker.run()
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            failures.append(error)
+        stop()
+
     def on_interrupt(*_: object) -> None:
         signal.signal(signal.SIGINT, previous)
-        worker.stop()
+        stop()
         _log.warning(
             "finishing the running handlers; press Ctrl-C again to cancel them",
             extra={"event": "worker_stopping"},
@@ -141,9 +222,13 @@ async def _run(worker: Worker) -> None:
 
     previous = signal.signal(signal.SIGINT, on_interrupt)
     try:
-        await worker.run()
+        async with asyncio.TaskGroup() as tasks:
+            for worker in workers:
+                tasks.create_task(run(worker))
     finally:
         signal.signal(signal.SIGINT, previous)
+    if failures:
+        raise failures[0]
 
 
 def _imported(reference: str) -> Any:
