@@ -40,7 +40,7 @@ async function administration() {
   await admin.deleteQueue("js/admin");
   assert.equal(await admin.queueExists("js/admin"), false);
   assert.equal((await admin.getNamespaceProperties()).messagingSku, "Standard");
-  await assert.rejects(admin.createTopic("news"), /queues only/);
+  await assert.rejects(admin.createTopic("js-plain"), { statusCode: 409 });
 }
 
 async function settlements() {
@@ -111,7 +111,7 @@ async function refusals() {
   await assert.rejects(client.createSender("missing").sendMessages({ body: "x" }), notFound);
   await assert.rejects(client.createReceiver("missing").receiveMessages(1), notFound);
   await assert.rejects(client.createReceiver("missing").peekMessages(1), notFound);
-  await assert.rejects(client.createReceiver("news", "all").receiveMessages(1), /queues only/);
+  await assert.rejects(client.createReceiver("news", "all").receiveMessages(1), notFound);
   await assert.rejects(client.createSender("js-sessions").sendMessages({ body: "x" }), /session/);
 }
 

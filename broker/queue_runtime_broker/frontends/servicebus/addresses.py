@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.engine.names import ENTITY_PATH, is_subscription_path
-from queue_runtime_broker.frontends.servicebus.errors import no_topics
+from queue_runtime_broker.engine.names import ENTITY_PATH
 
 CBS = "$cbs"
 
 _ORIGIN = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]{0,15}:)?//[^/]*")
+_BELOW_TOPIC = re.compile(
+    r"(?P<topic>.+?)/subscriptions(/(?P<subscription>[^/]+)(?P<rules>/rules(/(?P<rule>.+))?)?)?",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def path_of(uri: str) -> str:
@@ -19,9 +22,25 @@ def path_of(uri: str) -> str:
     return unquote(uri[origin.end() if origin else 0 :].partition("?")[0]).strip("/")
 
 
-def refuse_subscription(path: str) -> None:
-    if is_subscription_path(path):
-        raise no_topics()
+def azure_path(queue: str) -> str:
+    """A subscription's queue as Azure spells it. Other names are unchanged."""
+    return "/Subscriptions/".join(queue.rsplit("/subscriptions/", 1))
+
+
+@dataclass(frozen=True, slots=True)
+class TopicPath:
+    """`TOPIC/Subscriptions[/SUBSCRIPTION[/Rules[/RULE]]]` in the administration API."""
+
+    topic: str
+    subscription: str | None
+    rules: bool
+    rule: str | None
+
+    @classmethod
+    def parse(cls, path: str) -> "TopicPath | None":
+        if (parts := _BELOW_TOPIC.fullmatch(path)) is None:
+            return None
+        return cls(parts["topic"], parts["subscription"], bool(parts["rules"]), parts["rule"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +57,6 @@ class Address:
         path = path_of(uri or "")
         parts = ENTITY_PATH.fullmatch(path)
         if parts is None:
-            raise InvalidArgument(f"{path!r} is not the address of a queue")
+            raise InvalidArgument(f"{path!r} is not the address of a queue, topic or subscription")
         flags = (bool(parts[name]) for name in ("dead", "transfer", "management"))
         return cls(path, parts["queue"], *flags)

@@ -2,79 +2,67 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from email.utils import formatdate
+from typing import TypeVar
 from xml.etree.ElementTree import Element
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from queue_runtime._model.definitions import checked_queue_name
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
+from queue_runtime.errors import InvalidArgument, QueueNotFound, Unauthorized
 from queue_runtime_broker.core.commands import Describe
-from queue_runtime_broker.engine.names import Dialect, folded
-from queue_runtime_broker.frontends.common.access import Key, Right
+from queue_runtime_broker.core.filters.rules import Rule
+from queue_runtime_broker.core.subscriptions import Subscription
+from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.engine import QueueInfo
+from queue_runtime_broker.engine.names import Dialect
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.http import read_body
-from queue_runtime_broker.frontends.servicebus import atom, description, tokens
-from queue_runtime_broker.frontends.servicebus.addresses import path_of, refuse_subscription
-from queue_runtime_broker.frontends.servicebus.config import DeclaredQueue, ServiceBusSection
-from queue_runtime_broker.frontends.servicebus.description import QueueDescription
-from queue_runtime_broker.frontends.servicebus.errors import no_topics, refusal_of
+from queue_runtime_broker.frontends.servicebus import atom, entities, rule_xml, tokens
+from queue_runtime_broker.frontends.servicebus.addresses import TopicPath, azure_path, path_of
+from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
+from queue_runtime_broker.frontends.servicebus.description import (
+    Description,
+    QueueDescription,
+    SubscriptionDescription,
+    TopicDescription,
+    with_exact_durations,
+)
+from queue_runtime_broker.frontends.servicebus.errors import refusal_of
+from queue_runtime_broker.frontends.servicebus.rules import Rules
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PAGE = 1_000
 
 _DEFAULT_PAGE = 100
 # Each forwarding setting, and the header that may hold a token for its target.
-_FORWARDING = {
+_TARGET_TOKENS = {
     "forward_to": "ServiceBusSupplementaryAuthorization",
     "forward_dead_lettered_messages_to": "ServiceBusDlqSupplementaryAuthorization",
 }
+
+T = TypeVar("T")
+_Reply = tuple[int, Element | None]
 
 
 class Administration:
     def __init__(self, context: Context, section: ServiceBusSection) -> None:
         self._context = context
-        self._engine = context.engine
         self._section = section
         self._started_at = context.engine.now()
-
-    async def declare_queues(self) -> None:
-        """Create or update the configured queues. Forwarding is set once all of them exist."""
-        declared = self._section.queues
-        # In name order, since `orders` can be created before `orders.fifo` but not after it.
-        for name in sorted(declared, key=folded):
-            wanted = declared[name]
-            if await self._find(name) is None:
-                bare = replace(wanted, forward_to="", forward_dead_lettered_messages_to="")
-                await self._declare(name, bare)
-        for name, wanted in declared.items():
-            await self._declare(name, wanted)
-
-    async def _declare(self, name: str, wanted: DeclaredQueue) -> None:
-        try:
-            if existing := await self._find(name):
-                summary = await self._engine.queue(existing).run(Describe())
-                current = description.describe(summary.settings)
-                await self._update(existing, wanted.for_existing(current), None)
-            else:
-                await self._create(name, wanted, None)
-        except QueueExists as error:
-            if await self._find(name) is None:
-                raise InvalidArgument(f"Service Bus queue {name!r}: {error}") from None
-            await self._declare(name, wanted)  # Another server created it first.
-        except (InvalidArgument, QueueNotFound) as error:
-            raise InvalidArgument(f"Service Bus queue {name!r}: {error}") from None
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         response = await self._respond(request)
         # Clients time their delays by this, and on PostgreSQL the clock is not this machine's.
-        response.headers["Date"] = formatdate(self._engine.now() // 1000, usegmt=True)
+        response.headers["Date"] = formatdate(self._context.engine.now() // 1000, usegmt=True)
         return response
 
     async def _respond(self, request: web.BaseRequest) -> web.Response:
         try:
-            status, root = await self._route(request)
+            status, root = await _Call(self._context, self._section, request).run(self._started_at)
         except Exception as error:
             status, reason = refusal_of(error)
             body = atom.serialize(atom.error(status, reason.description))
@@ -84,137 +72,215 @@ class Administration:
         headers = {"Content-Type": f"application/atom+xml;type={root.tag};charset=utf-8"}
         return web.Response(status=status, body=atom.serialize(root), headers=headers)
 
-    async def _route(self, request: web.BaseRequest) -> tuple[int, Element | None]:
-        path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
-        claim = self._claim(request, "Authorization", path)
-        key = claim.key
-        if Right.MANAGE not in key.rights:
-            key.require(Right.MANAGE, None if path.startswith("$") else path)
-        match request.method, path.lower():
-            case "GET", "$resources/queues":
-                return 200, await self._list(request, key)
-            case "GET", "$namespaceinfo":
-                host = self._context.endpoint.host
-                return 200, atom.namespace_entry(self._base(request), host, self._started_at)
-            case _, "$resources/topics":
-                raise no_topics()
-            case _, "":
-                raise InvalidArgument("the URL names no queue")
-        queue = await self._engine.directory.find(path, Dialect.SERVICE_BUS)
-        name = None if queue is None else queue.name
-        key.require(Right.MANAGE, name or path)
-        if name is None:
-            refuse_subscription(path)
-        return await self._on_queue(request, claim, path, name)
 
-    def _claim(self, request: web.BaseRequest, header: str, path: str) -> tokens.Claim:
-        return tokens.verify(self._context.access, request.headers.get(header, ""), path)
+class _Call:
+    """One request. Making it checks the request's token."""
 
-    async def _on_queue(
-        self, request: web.BaseRequest, claim: tokens.Claim, path: str, name: str | None
-    ) -> tuple[int, Element | None]:
-        key = claim.key
-        if request.method == "GET":
-            entry = None if name is None else await self._entry(request, name)
-            # An empty feed is how Azure says "not found" here.
-            return 200, self._feed(request, []) if entry is None else entry
-        if request.method == "DELETE":
-            await self._engine.delete_queue(await self._to_change(path, key), _actor(key))
-            return 200, None
-        if request.method != "PUT":
-            raise InvalidArgument(f"the administration API has no {request.method} request")
-        wanted = atom.parse_description(await read_body(request, MAX_BODY_BYTES))
-        if wanted.max_message_size_in_kilobytes and _version(request) <= atom.FIRST_API_VERSION:
-            raise InvalidArgument("MaxMessageSizeInKilobytes needs api-version 2021-05 or later")
-        await self._authorize_forwarding(request, claim, wanted)
-        if _is_update(request):
-            name = await self._to_change(path, key)
-            await self._update(name, wanted, key)
-            return 200, await self._entry(request, name)
-        key.require(Right.MANAGE, path)
-        await self._create(path, wanted, key)
-        return 201, await self._entry(request, path)
-
-    async def _authorize_forwarding(
-        self, request: web.BaseRequest, claim: tokens.Claim, wanted: QueueDescription
+    def __init__(
+        self, context: Context, section: ServiceBusSection, request: web.BaseRequest
     ) -> None:
-        """Require the manage right on each target, from the request's token or a second one."""
-        for field, header in _FORWARDING.items():
-            if path := path_of(getattr(wanted, field)):
-                proof = claim
-                if not claim.covers(path):
-                    if header not in request.headers:
-                        raise Unauthorized(f"forwarding to {path[:300]!r} needs a token for it")
-                    proof = self._claim(request, header, path)
-                proof.key.require(Right.MANAGE, await self._find(path) or path)
-
-    async def _find(self, name: str) -> str | None:
-        """The queue of that name in any case. A `.fifo` namesake does not count."""
-        queue = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
-        return queue.name if queue and folded(queue.name) == folded(name) else None
-
-    async def _to_change(self, path: str, key: Key) -> str:
-        name = await self._engine.directory.resolve_to_change(path, Dialect.SERVICE_BUS)
-        key.require(Right.MANAGE, name)
-        return name
-
-    async def _create(self, name: str, wanted: QueueDescription, key: Key | None) -> None:
-        checked_queue_name(name)
-        default_size = self._section.max_message_size_in_kilobytes
-        settings = description.new_settings(await self._with_targets(wanted), default_size)
-        await self._engine.create_queue(name, settings, _actor(key))
-
-    async def _update(self, name: str, wanted: QueueDescription, key: Key | None) -> None:
-        wanted = await self._with_targets(wanted)
-        await self._engine.update_queue(
-            name, lambda settings: description.updated_settings(settings, wanted), _actor(key)
+        self._context = context
+        self._engine = context.engine
+        self._request = request
+        self._method = request.method
+        self._is_update = request.method == "PUT" and "If-Match" in request.headers
+        self._path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
+        self._claim = self._verified("Authorization", self._path)
+        self._key = self._claim.key
+        self._actor = f"servicebus:{self._key.name}"
+        self._site = atom.Site(context.base_url(request), _version(request))
+        self._entities = entities.Entities(
+            self._engine, section.max_message_size_in_kilobytes, self._actor
         )
 
-    async def _with_targets(self, wanted: QueueDescription) -> QueueDescription:
-        """Forwarding targets by their real names."""
-        targets = {}
-        for field in _FORWARDING:
-            if path := path_of(getattr(wanted, field)):
-                targets[field] = await self._find(path)
-                if targets[field] is None:
-                    label = description.azure_name(field)
-                    raise InvalidArgument(f"{label} names {path[:300]!r}, which is not a queue")
-        return replace(wanted, **targets)
+    def _verified(self, header: str, path: str) -> tokens.Claim:
+        return tokens.verify(self._context.access, self._request.headers.get(header, ""), path)
 
-    async def _entry(self, request: web.BaseRequest, name: str) -> Element | None:
-        try:
-            summary = await self._engine.queue(name).run(Describe())
-        except QueueNotFound:
-            return None
-        return atom.queue_entry(self._base(request), _version(request), name, summary)
+    async def run(self, started_at: int) -> _Reply:
+        path = self._path
+        if Right.MANAGE not in self._key.rights:
+            self._key.require(Right.MANAGE, None if path.startswith("$") else path)
+        if self._method not in ("GET", "PUT", "DELETE"):
+            raise InvalidArgument(f"the administration API has no {self._method} request")
+        match self._method, path.lower():
+            case "GET", "$resources/queues":
+                return 200, await self._list("Queues", await self._engine.list_queues())
+            case "GET", "$resources/topics":
+                found = await self._engine.list_entities()
+                return 200, await self._list("Topics", [e for e in found if e.settings.is_topic])
+            case "GET", "$namespaceinfo":
+                host = self._context.endpoint.host
+                return 200, atom.namespace_entry(self._site.base_url, host, started_at)
+            case _, "":
+                raise InvalidArgument("the URL names no queue or topic")
+        entity = await entities.find(self._engine, path)
+        # A queue that another protocol made may have a name like a subscription's.
+        if (below := TopicPath.parse(path)) and (entity is None or entity.settings.topic):
+            return await self._below_topic(below)
+        return await self._on_queue_or_topic(entity)
 
-    async def _list(self, request: web.BaseRequest, key: Key) -> Element:
-        skip = _number(request, "$skip", 0)
-        top = min(_number(request, "$top", _DEFAULT_PAGE), MAX_PAGE)
-        names = [info.name for info in await self._engine.list_queues() if key.covers(info.name)]
-        page = sorted(names, key=folded)[skip : skip + top]
-        entries = await asyncio.gather(*(self._entry(request, name) for name in page))
-        following = None
-        if page and skip + top < len(names):
-            following = f"$skip={skip + top}&$top={top}&api-version={_version(request)}"
-        return self._feed(request, [entry for entry in entries if entry is not None], following)
+    async def _on_queue_or_topic(self, entity: QueueInfo | None) -> _Reply:
+        path = self._path
+        if self._method == "PUT":
+            return await self._put_queue_or_topic()
+        self._key.require(Right.MANAGE, path if entity is None else entity.name)
+        if self._method == "GET":
+            with suppress(QueueNotFound):
+                if entity is not None:
+                    return 200, await self._entry(entity.name)
+            return self._not_found()
+        if entity is None:
+            raise QueueNotFound(f"there is no queue or topic named {path[:300]!r}")
+        if await self._entities.named(names.of_other_kind(entity.name)):
+            raise InvalidArgument(
+                f"{path!r} is both a queue and a topic; delete the one that you mean with qrt"
+            )
+        name = names.with_topic_prefix(path) if entity.settings.is_topic else path
+        await self._engine.delete_queue(await self._to_change(name), self._actor)
+        return 200, None
 
-    def _feed(
-        self, request: web.BaseRequest, entries: list[Element], next_query: str | None = None
+    async def _put_queue_or_topic(self) -> _Reply:
+        content = await self._content("QueueDescription", "TopicDescription")
+        wanted: QueueDescription | TopicDescription
+        if atom.local_name(content) == "TopicDescription":
+            wanted = atom.parse_description(content, TopicDescription)
+        else:
+            wanted = atom.parse_description(content, QueueDescription)
+        name = entities.engine_name(self._path, wanted)
+        existing = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
+        self._key.require(Right.MANAGE, name if existing is None else existing.name)
+        too_old = self._site.api_version <= atom.FIRST_API_VERSION
+        if wanted.max_message_size_in_kilobytes and too_old:
+            raise InvalidArgument("MaxMessageSizeInKilobytes needs api-version 2021-05 or later")
+        await self._authorize_forwarding(wanted)
+        if self._is_update:
+            checked_queue_name(self._path)
+            name = await self._to_change(name)
+            current = await self._engine.queue(name).settings()
+            await self._entities.update(name, with_exact_durations(wanted, current))
+            return 200, await self._entry(name)
+        self._key.require(Right.MANAGE, name)
+        return 201, await self._entry(await self._entities.create(self._path, wanted))
+
+    async def _below_topic(self, path: TopicPath) -> _Reply:
+        found = await self._entities.named(names.with_topic_prefix(path.topic))
+        topic = names.with_topic_prefix(path.topic) if found is None else found.name
+        queue = await self._entities.named(f"{path.topic}/subscriptions/{path.subscription or ''}")
+        # A new subscription reads whatever the topic gets, so it needs the right on the topic.
+        is_subscription = queue is not None and queue.settings.topic == topic
+        self._key.require(Right.MANAGE, queue.name if queue and is_subscription else topic)
+        if found is None and self._method == "GET":
+            return self._not_found()
+        if found is None:
+            raise QueueNotFound(f"there is no topic named {path.topic[:300]!r}")
+        if path.subscription is None:
+            self._require_get("subscription")
+            subscriptions = [v.subscription for v in await self._entities.subscriptions(topic)]
+            return 200, await self._page("Subscriptions", subscriptions, self._subscription_entry)
+        if path.rules:
+            subscription = await self._entities.subscription(topic, path.subscription)
+            return await self._on_rules(topic, subscription, path.rule)
+        return await self._on_subscription(topic, path.subscription)
+
+    async def _on_subscription(self, topic: str, name: str) -> _Reply:
+        if self._method != "PUT":
+            subscription = await self._entities.subscription(topic, name)
+            if self._method == "GET":
+                return 200, await self._subscription_entry(subscription)
+            await self._engine.topics.unsubscribe(topic, name, self._actor)
+            return 200, None
+        content = await self._content("SubscriptionDescription")
+        wanted = atom.parse_description(content, SubscriptionDescription)
+        await self._authorize_forwarding(wanted)
+        if self._is_update:
+            subscription = await self._entities.subscription(topic, name)
+            current = await self._engine.queue(subscription.queue).settings()
+            wanted = with_exact_durations(wanted, current)
+            subscription = await self._entities.update_subscription(topic, subscription, wanted)
+            return 200, await self._subscription_entry(subscription)
+        rule = rule_xml.parse_default_rule(content)
+        subscription = await self._entities.subscribe(topic, name, wanted, [rule])
+        return 201, await self._subscription_entry(subscription)
+
+    async def _on_rules(self, topic: str, subscription: Subscription, name: str | None) -> _Reply:
+        async def entry(rule: Rule) -> Element:
+            return rule_xml.rule_entry(self._site, f"{azure_path(subscription.queue)}/Rules", rule)
+
+        rules = Rules(self._engine.queue(topic, self._actor), subscription.name)
+        if name is None:
+            self._require_get("rule")
+            return 200, await self._page("Rules", await rules.all(), entry)
+        if self._method == "GET":
+            return 200, await entry(await rules.get(name))
+        if self._method == "DELETE":
+            await rules.remove(name)
+            return 200, None
+        rule = rule_xml.parse_rule(await self._content("RuleDescription"), name)
+        if self._is_update:
+            return 200, await entry(await rules.update(rule))
+        return 201, await entry(await rules.add(rule))
+
+    def _require_get(self, kind: str) -> None:
+        if self._method != "GET":
+            raise InvalidArgument(f"the URL names no {kind}")
+
+    async def _content(self, *kinds: str) -> Element:
+        return atom.parse_entry(await read_body(self._request, MAX_BODY_BYTES), *kinds)
+
+    async def _authorize_forwarding(self, wanted: Description) -> None:
+        """Require the manage right on each target, from the request's token or a second one."""
+        for field, path in entities.forwarding_paths(wanted).items():
+            proof = self._claim
+            if not proof.covers(path):
+                if _TARGET_TOKENS[field] not in self._request.headers:
+                    raise Unauthorized(f"forwarding to {path[:300]!r} needs a token for it")
+                proof = self._verified(_TARGET_TOKENS[field], path)
+            for target in await self._entities.forwarding_targets(path) or [path]:
+                proof.key.require(Right.MANAGE, target)
+
+    async def _to_change(self, name: str) -> str:
+        name = await self._engine.directory.resolve_to_change(name, Dialect.SERVICE_BUS)
+        self._key.require(Right.MANAGE, name)
+        return name
+
+    async def _entry(self, name: str) -> Element:
+        summary = await self._engine.queue(name).run(Describe())
+        if not summary.settings.is_topic:
+            return atom.queue_entry(self._site, name, summary)
+        views, size = await self._entities.subscriptions(name), summary.size
+        for view in views:
+            with suppress(QueueNotFound):
+                size += (await self._engine.queue(view.subscription.queue).run(Describe())).size
+        return atom.topic_entry(self._site, name, summary, views, size)
+
+    async def _subscription_entry(self, subscription: Subscription) -> Element:
+        summary = await self._engine.queue(subscription.queue).run(Describe())
+        return atom.subscription_entry(self._site, subscription, summary)
+
+    async def _list(self, title: str, found: list[QueueInfo]) -> Element:
+        allowed = [info.name for info in found if self._key.covers(info.name)]
+        return await self._page(title, sorted(allowed, key=names.folded), self._entry)
+
+    async def _page(
+        self, title: str, items: Sequence[T], entry_of: Callable[[T], Awaitable[Element]]
     ) -> Element:
-        url = f"{self._base(request)}/$Resources/queues"
-        return atom.feed(url, self._engine.now(), entries, next_query and f"{url}?{next_query}")
+        async def unless_deleted(item: T) -> Element | None:
+            with suppress(QueueNotFound):
+                return await entry_of(item)
+            return None
 
-    def _base(self, request: web.BaseRequest) -> str:
-        return self._context.base_url(request)
+        skip = _number(self._request, "$skip", 0)
+        top = min(_number(self._request, "$top", _DEFAULT_PAGE), MAX_PAGE)
+        page = await asyncio.gather(*map(unless_deleted, items[skip : skip + top]))
+        url, following = self._site.url(self._path), None
+        if page and skip + top < len(items):
+            following = f"{url}&$skip={skip + top}&$top={top}"
+        entries = [entry for entry in page if entry is not None]
+        return atom.feed(title, url, self._engine.now(), entries, following)
 
-
-def _actor(key: Key | None) -> str:
-    return "config" if key is None else f"servicebus:{key.name}"
-
-
-def _is_update(request: web.BaseRequest) -> bool:
-    return request.method == "PUT" and "If-Match" in request.headers
+    def _not_found(self) -> _Reply:
+        """An empty feed is how Azure says that there is no such queue or topic."""
+        return 200, atom.feed("Entities", self._site.url(self._path), self._engine.now(), [])
 
 
 def _version(request: web.BaseRequest) -> str:

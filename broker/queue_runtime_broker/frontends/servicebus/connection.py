@@ -116,7 +116,7 @@ class ServiceBusConnection(AmqpTransport):
             raise no_transactions()
         terminus = link.target if isinstance(link, IncomingLink) else link.request.source
         if not isinstance(terminus, p.Source | p.Target) or not terminus.address:
-            raise InvalidArgument("a link needs the address of a queue")
+            raise InvalidArgument("a link needs the address of a queue, topic or subscription")
         is_cbs = path_of(terminus.address).lower() == CBS
         address = _CBS_ADDRESS if is_cbs else Address.parse(terminus.address)
         if isinstance(link, OutgoingLink):

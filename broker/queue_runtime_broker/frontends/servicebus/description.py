@@ -1,9 +1,9 @@
-"""A queue's settings as Azure names them, to and from the broker's own."""
+"""The settings of queues, topics and subscriptions as Azure names them, and as we store them."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from queue_runtime._model import limits
 from queue_runtime.errors import InvalidArgument
@@ -31,6 +31,13 @@ _DURATION_RANGES: dict[str, tuple[int, int | None]] = {
     "default_message_time_to_live": (1, None),
     "auto_delete_on_idle": (5 * _MINUTE, None),
 }
+# The .NET SDK cannot list any entity if one of them has a duration that is too short.
+_LEAST_SHOWN = {
+    "lock_duration": _SECOND,
+    "default_message_time_to_live": _SECOND,
+    "auto_delete_on_idle": 5 * _MINUTE,
+    "duplicate_detection_history_time_window": 20 * _SECOND,
+}
 _NUMBER_RANGES = {
     "max_size_in_megabytes": _UNLIMITED,
     "max_delivery_count": _UNLIMITED,
@@ -38,10 +45,19 @@ _NUMBER_RANGES = {
 }
 
 
-class QueueDescription(Section, frozen=True, kw_only=True):
+class Description(Section, frozen=True, kw_only=True):
     """The defaults are Azure's. The fields are in its XML's order, which .NET depends on."""
 
+    kind: ClassVar[str]
     least_window_ms: ClassVar[int] = 20 * _SECOND
+    refused_status: ClassVar[Status | None] = None
+
+
+D = TypeVar("D", bound=Description)
+
+
+class QueueDescription(Description, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "queue"
 
     lock_duration: str = "PT1M"
     max_size_in_megabytes: int = 1024
@@ -63,6 +79,43 @@ class QueueDescription(Section, frozen=True, kw_only=True):
     """None leaves it as it is, or at the server's default."""
 
 
+class TopicDescription(Description, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "topic"
+    refused_status: ClassVar[Status | None] = "ReceiveDisabled"
+
+    default_message_time_to_live: str = durations.NEVER
+    max_size_in_megabytes: int = 1024
+    requires_duplicate_detection: bool = False
+    duplicate_detection_history_time_window: str = "PT10M"
+    enable_batched_operations: bool = True
+    status: Status = "Active"
+    support_ordering: bool = True
+    auto_delete_on_idle: str = durations.NEVER
+    enable_partitioning: bool = False
+    enable_express: bool = False
+    user_metadata: str = ""
+    max_message_size_in_kilobytes: int | None = None
+
+
+class SubscriptionDescription(Description, frozen=True, kw_only=True):
+    kind: ClassVar[str] = "subscription"
+    refused_status: ClassVar[Status | None] = "SendDisabled"
+
+    lock_duration: str = "PT1M"
+    requires_session: bool = False
+    default_message_time_to_live: str = durations.NEVER
+    dead_lettering_on_message_expiration: bool = False
+    dead_lettering_on_filter_evaluation_exceptions: bool = True
+    """This one is stored with the topic, and the others with the subscription's queue."""
+    max_delivery_count: int = 10
+    enable_batched_operations: bool = True
+    status: Status = "Active"
+    forward_to: str = ""
+    user_metadata: str = ""
+    forward_dead_lettered_messages_to: str = ""
+    auto_delete_on_idle: str = durations.NEVER
+
+
 class _AzureSettings(msgspec.Struct, omit_defaults=True):
     """Settings that only this protocol reads. They are stored, so only add fields."""
 
@@ -72,15 +125,38 @@ class _AzureSettings(msgspec.Struct, omit_defaults=True):
     partitioned: bool = False
     express: bool = False
     metadata: str = ""
+    ordered: bool = True
 
 
 def azure_name(field: str) -> str:
     return field.title().replace("_", "")
 
 
-def describe(settings: Settings) -> QueueDescription:
+def _kept(settings: Settings) -> _AzureSettings:
     stored = settings.protocol_data.get(PROTOCOL)
-    kept = msgspec.json.decode(stored, type=_AzureSettings) if stored else _AzureSettings(1)
+    return msgspec.json.decode(stored, type=_AzureSettings) if stored else _AzureSettings(1)
+
+
+def describe_topic(settings: Settings) -> TopicDescription:
+    shared = _shared(describe(settings), TopicDescription)
+    return TopicDescription(**shared, support_ordering=_kept(settings).ordered)
+
+
+def describe_subscription(
+    settings: Settings, dead_letter_on_rule_error: bool
+) -> SubscriptionDescription:
+    return SubscriptionDescription(
+        **_shared(describe(settings), SubscriptionDescription),
+        dead_lettering_on_filter_evaluation_exceptions=dead_letter_on_rule_error,
+    )
+
+
+def _shared(source: Description, kind: type[Description]) -> dict[str, Any]:
+    return {name: value for name, value in asdict(source).items() if name in kind.__struct_fields__}
+
+
+def describe(settings: Settings) -> QueueDescription:
+    kept = _kept(settings)
     window_ms = settings.duplicate_window_ms or kept.duplicate_window_ms
     megabytes = -(-settings.max_bytes // limits.MIB) if settings.max_bytes else _UNLIMITED
     return QueueDescription(
@@ -104,32 +180,64 @@ def describe(settings: Settings) -> QueueDescription:
     )
 
 
-def new_settings(wanted: QueueDescription, default_message_kilobytes: int) -> Settings:
-    blank = Settings(max_message_bytes=default_message_kilobytes * 1024)
-    return _applied(blank, wanted)
+def within_azure_ranges(exact: D) -> D:
+    """Each duration as the nearest one that Azure's SDKs can read."""
+    nearest = {}
+    for field, least in _LEAST_SHOWN.items():
+        if field in exact.__struct_fields__:
+            value = durations.parse(field, getattr(exact, field))
+            if value is not None and value < least:
+                nearest[field] = durations.format_iso(least)
+    return replace(exact, **nearest)
 
 
-def updated_settings(settings: Settings, wanted: QueueDescription) -> Settings:
+def with_exact_durations(sent_back: D, settings: Settings) -> D:
+    """Undoes `within_azure_ranges` for the durations that a client sent back as it read them."""
+    exact = describe(settings)
+    shown = within_azure_ranges(exact)
+    unchanged = {
+        field: getattr(exact, field)
+        for field in _LEAST_SHOWN
+        if field in sent_back.__struct_fields__
+        and durations.parse(azure_name(field), getattr(sent_back, field))
+        == durations.parse(field, getattr(shown, field))
+    }
+    return replace(sent_back, **unchanged)
+
+
+def new_settings(wanted: Description, default_message_kilobytes: int) -> Settings:
+    if isinstance(wanted, SubscriptionDescription):
+        # The topic decides how large a message may be, and that can be raised later.
+        return _applied(Settings(max_message_bytes=limits.MAX_MESSAGE_BYTES), wanted)
+    return _applied(Settings(max_message_bytes=default_message_kilobytes * 1024), wanted)
+
+
+def updated_settings(settings: Settings, wanted: Description) -> Settings:
     shown = describe(settings)
-    for field in _FIXED:
-        if getattr(shown, field) != getattr(wanted, field):
-            raise InvalidArgument(f"{azure_name(field)} cannot be changed once a queue exists")
+    for field, value in asdict(wanted).items():
+        if field in _FIXED and value != getattr(shown, field):
+            raise InvalidArgument(
+                f"{azure_name(field)} cannot be changed once a {wanted.kind} exists"
+            )
     return _applied(settings, wanted)
 
 
-def _applied(settings: Settings, wanted: QueueDescription) -> Settings:
+def _applied(settings: Settings, given: Description) -> Settings:
     """SDKs send back every field that they read, so an unchanged field is not applied.
 
     That keeps what another protocol set and Azure cannot express, such as a lock of an hour.
     """
     shown = describe(settings)
+    wanted = replace(shown, **_shared(given, QueueDescription))
+    if wanted.status == given.refused_status != shown.status:
+        raise InvalidArgument(f"a {given.kind} cannot have the Status {wanted.status}")
     changes: dict[str, Any] = {}
     for field, setting in (
         ("lock_duration", "lock_ms"),
         ("default_message_time_to_live", "ttl_ms"),
         ("auto_delete_on_idle", "auto_delete_ms"),
     ):
-        changes[setting] = _duration(field, wanted, shown)
+        changes[setting] = _duration(field, wanted, shown, *_DURATION_RANGES[field])
     for field, setting, unit in (
         ("max_size_in_megabytes", "max_bytes", limits.MIB),
         ("max_delivery_count", "max_delivery_count", 1),
@@ -137,7 +245,10 @@ def _applied(settings: Settings, wanted: QueueDescription) -> Settings:
     ):
         if getattr(wanted, field) not in (None, getattr(shown, field)):
             changes[setting] = _number(field, wanted) * unit
-    window_ms = _duration("duplicate_detection_history_time_window", wanted, shown)
+    window_ms = _duration(
+        "duplicate_detection_history_time_window", wanted, shown, given.least_window_ms, 7 * _DAY
+    )
+    ordered = not isinstance(given, TopicDescription) or given.support_ordering
     return replace(
         settings,
         **changes,
@@ -148,24 +259,28 @@ def _applied(settings: Settings, wanted: QueueDescription) -> Settings:
         receive_enabled=wanted.status in ("Active", "SendDisabled"),
         forward_to=path_of(wanted.forward_to) or None,
         forward_dead_letters_to=path_of(wanted.forward_dead_lettered_messages_to) or None,
-        protocol_data={**settings.protocol_data, PROTOCOL: _azure_settings(wanted, window_ms or 0)},
+        protocol_data={
+            **settings.protocol_data,
+            PROTOCOL: _azure_settings(wanted, window_ms or 0, ordered),
+        },
     )
 
 
-def _azure_settings(wanted: QueueDescription, window_ms: int) -> bytes:
-    if len(wanted.user_metadata) > MAX_METADATA_LENGTH:
+def _azure_settings(wanted: QueueDescription, window_ms: int, ordered: bool) -> bytes:
+    # .NET counts UTF-16 units, and cannot list an entity that has more.
+    if len(wanted.user_metadata.encode("utf-16-le", "replace")) > 2 * MAX_METADATA_LENGTH:
         raise InvalidArgument(f"UserMetadata may have {MAX_METADATA_LENGTH:,} characters")
     flags = wanted.enable_batched_operations, wanted.enable_partitioning, wanted.enable_express
-    return msgspec.json.encode(_AzureSettings(1, window_ms, *flags, wanted.user_metadata))
+    return msgspec.json.encode(_AzureSettings(1, window_ms, *flags, wanted.user_metadata, ordered))
 
 
-def _duration(field: str, wanted: QueueDescription, shown: QueueDescription) -> int | None:
+def _duration(
+    field: str, wanted: QueueDescription, shown: QueueDescription, least: int, most: int | None
+) -> int | None:
     name = azure_name(field)
     value = durations.parse(name, getattr(wanted, field))
     if value == durations.parse(name, getattr(shown, field)):
         return value
-    window = {"duplicate_detection_history_time_window": (wanted.least_window_ms, 7 * _DAY)}
-    least, most = (_DURATION_RANGES | window)[field]
     if value is not None and value < least:
         raise InvalidArgument(f"{name} must be at least {durations.format_iso(least)}")
     if most is not None and (value is None or value > most):

@@ -14,9 +14,11 @@ TIMEOUT = "com.microsoft:timeout"
 _SERVER_BUSY = "com.microsoft:server-busy"
 
 
-def no_topics() -> ours.Unsupported:
-    return ours.Unsupported(
-        "topics, subscriptions and rules are not implemented: this broker has queues only"
+def forwarding_is_on() -> ours.InvalidArgument:
+    # Libraries that are built on the SDKs recognise Azure's wording.
+    return ours.InvalidArgument(
+        "Cannot create a message receiver on an entity with auto-forwarding enabled. "
+        "Receive from the entity that it forwards to."
     )
 
 

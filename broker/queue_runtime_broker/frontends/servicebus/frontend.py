@@ -10,6 +10,7 @@ from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
+from queue_runtime_broker.frontends.servicebus.declared import declare
 
 _CLOSE_SECONDS = 5
 
@@ -19,10 +20,11 @@ class ServiceBusFrontend(Frontend):
         self.limits = Limits()
         self.connections: set[ServiceBusConnection] = set()
         self._context = context
+        self._section = section
         self._administration = Administration(context, section)
 
     async def start(self) -> None:
-        await self._administration.declare_queues()
+        await declare(self._context.engine, self._section)
 
     def claims(self, request: web.BaseRequest) -> bool:
         signed = request.headers.get("Authorization", "").startswith("SharedAccessSignature ")

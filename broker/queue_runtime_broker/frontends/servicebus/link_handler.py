@@ -8,10 +8,10 @@ from queue_runtime.errors import (
     Unauthorized,
 )
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.amqp.link import Arrived, Disposed, Link
 from queue_runtime_broker.frontends.common.access import Right
-from queue_runtime_broker.frontends.servicebus.addresses import Address, refuse_subscription
+from queue_runtime_broker.frontends.servicebus.addresses import Address
+from queue_runtime_broker.frontends.servicebus.entities import resolve
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error
 from queue_runtime_broker.frontends.servicebus.peer import Peer
 
@@ -52,18 +52,16 @@ class LinkHandler(Generic[LinkT]):
         await self._changed.wait()
 
     async def find_queue(self, right: Right | None) -> None:
-        """Set `queue`. Only a caller with rights on a name learns whether it exists."""
+        """Set `queue`, which may be a topic. Only a caller with rights learns whether it exists."""
         claims, address, engine = self.peer.claims, self.address, self.peer.context.engine
         claims.for_path(address.path)
         try:
-            name = await engine.directory.resolve(address.queue, Dialect.SERVICE_BUS)
+            name = await resolve(engine, address.queue)
         except QueueNotFound:
             claims.require(right, address.path, address.queue)
-            refuse_subscription(address.queue)
             # The JavaScript SDK recognises a missing entity by this wording.
             raise QueueNotFound(
-                f"The messaging entity {address.queue[:300]!r} could not be found. "
-                "This broker has queues only."
+                f"The messaging entity {address.queue[:300]!r} could not be found."
             ) from None
         claim = claims.require(right, address.path, name)
         self.queue = engine.queue(name, f"servicebus:{claim.key.name}")

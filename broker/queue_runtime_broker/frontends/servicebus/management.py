@@ -1,8 +1,7 @@
-"""The operations of a queue's `$management` node."""
+"""The operations of the `$management` node of a queue, topic or subscription."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-from uuid import UUID
+from typing import Any
 
 from queue_runtime._model import limits
 from queue_runtime.errors import (
@@ -16,16 +15,20 @@ from queue_runtime.errors import (
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions.administration import Purge
 from queue_runtime_broker.core.state.records import READY
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS
 from queue_runtime_broker.frontends.amqp.types import Array, Int, Timestamp
 from queue_runtime_broker.frontends.common.access import Right
-from queue_runtime_broker.frontends.servicebus import messages, settlement
+from queue_runtime_broker.frontends.servicebus import messages, rule_amqp, settlement
 from queue_runtime_broker.frontends.servicebus.addresses import Address
-from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR, no_topics
+from queue_runtime_broker.frontends.servicebus.arguments import Arguments
+from queue_runtime_broker.frontends.servicebus.entities import check_not_forwarded
+from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR, amqp_error
 from queue_runtime_broker.frontends.servicebus.peer import Peer
+from queue_runtime_broker.frontends.servicebus.rules import Rules
 
 MAX_PEEK = 250
 MAX_BATCH_DELETE = 500
@@ -34,40 +37,9 @@ _PEEK_BYTES = 4 * limits.MIB
 _PAGE = limits.MAX_BATCH_MESSAGES
 # .NET's largest time, less a day: SDKs round it differently, and some apply a time zone.
 _ANY_TIME = 253_402_214_400_000
-_RULE_OPERATIONS = ("add-rule", "remove-rule", "enumerate-rules")
 
-T = TypeVar("T")
 Result = dict[str, Any] | None
 """None is answered with 204 No Content."""
-
-
-class Arguments:
-    def __init__(self, given: Any) -> None:
-        if not isinstance(given, dict):
-            raise AmqpError(ARGUMENT_ERROR, "a request's body must be a map")
-        self._given = given
-
-    def optional(self, name: str, kind: type[T]) -> T | None:
-        value = self._given.get(name)
-        return None if value is None else self._checked(name, value, kind)
-
-    def required(self, name: str, kind: type[T]) -> T:
-        return self._checked(name, self._given.get(name), kind)
-
-    def several(self, name: str, kind: type[T]) -> list[T]:
-        value = self._given.get(name)
-        items = value.items if isinstance(value, Array) else self._checked(name, value, list)
-        return [self._checked(name, item, kind) for item in items]
-
-    def lock_tokens(self) -> list[bytes]:
-        return [token.bytes_le for token in self.several("lock-tokens", UUID)]
-
-    def _checked(self, name: str, value: Any, kind: type[T]) -> T:
-        if not isinstance(value, kind):
-            raise AmqpError(ARGUMENT_ERROR, f"{name!r} is missing, or has the wrong type")
-        # The engine takes plain values, not the subclasses that stand for AMQP's types.
-        plain: Any = int(value) if isinstance(value, int) else value
-        return str(plain) if kind is str else plain  # type: ignore[return-value]
 
 
 class Management:
@@ -79,8 +51,6 @@ class Management:
 
     async def perform(self, operation: Any, body: Any) -> Result:
         name = str(operation).removeprefix("com.microsoft:")
-        if name in _RULE_OPERATIONS:
-            raise no_topics()
         if name not in _OPERATIONS:
             raise Unsupported(f"the operation {name[:100]!r} is not implemented")
         right, perform = _OPERATIONS[name]
@@ -119,6 +89,8 @@ class Management:
         return {}
 
     async def peek(self, given: Arguments) -> Result:
+        if (settings := await self._queue.settings()).topic:
+            check_not_forwarded(settings, dead=self._address.dead)
         command = cmd.Peek(
             min(given.required("message-count", int), MAX_PEEK),
             given.required("from-sequence-number", int),
@@ -230,6 +202,34 @@ class Management:
         )
         return {"message-count": Int(removed)}
 
+    async def _rules(self) -> Rules:
+        topic = (await self._queue.settings()).topic
+        if not topic or self._address.dead:
+            raise InvalidArgument("only a subscription has rules")
+        claim = self._peer.claims.require(Right.LISTEN, self._address.path, self._queue.name)
+        handle = self._peer.context.engine.queue(topic, f"servicebus:{claim.key.name}")
+        return Rules(handle, names.subscription_name(self._queue.name))
+
+    async def add_rule(self, given: Arguments) -> Result:
+        rules = await self._rules()
+        try:
+            await rules.add(rule_amqp.parse_rule(given))
+        except InvalidArgument as error:
+            raise AmqpError(ARGUMENT_ERROR, amqp_error(error).description) from None
+        return {}
+
+    async def remove_rule(self, given: Arguments) -> Result:
+        await (await self._rules()).remove(given.required("rule-name", str))
+        return {}
+
+    async def list_rules(self, given: Arguments) -> Result:
+        rules = await self._rules()
+        skip, top = given.required("skip", int), given.required("top", int)
+        if skip < 0 or top < 1:
+            raise AmqpError(ARGUMENT_ERROR, "skip must be at least 0, and top at least 1")
+        page = (await rules.all())[skip : skip + top]
+        return {"rules": [{"rule-description": rule_amqp.described(rule)} for rule in page]}
+
 
 def _is_listed(session: cmd.SessionInfo, since: int) -> bool:
     if since >= _ANY_TIME:
@@ -249,4 +249,7 @@ _OPERATIONS: dict[str, tuple[Right, Callable[[Management, Arguments], Awaitable[
     "set-session-state": (Right.LISTEN, Management.set_session_state),
     "get-message-sessions": (Right.LISTEN, Management.list_sessions),
     "batch-delete-messages": (Right.LISTEN, Management.delete_batch),
+    "add-rule": (Right.LISTEN, Management.add_rule),
+    "remove-rule": (Right.LISTEN, Management.remove_rule),
+    "enumerate-rules": (Right.LISTEN, Management.list_rules),
 }

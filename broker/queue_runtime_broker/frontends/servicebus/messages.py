@@ -25,6 +25,7 @@ from queue_runtime_broker.frontends.amqp.message import (
 )
 from queue_runtime_broker.frontends.amqp.types import Int, Symbol, Timestamp
 from queue_runtime_broker.frontends.servicebus import values
+from queue_runtime_broker.frontends.servicebus.addresses import azure_path
 from queue_runtime_broker.frontends.servicebus.description import PROTOCOL
 
 REASON = "DeadLetterReason"
@@ -56,6 +57,12 @@ _SHARED_FIELDS = (
     ("group_id", str),
     ("content_type", Symbol),
 )
+# What rules read beyond the content's own fields, by the names that rules use.
+_RULE_FIELDS = {"To": "to", "ReplyToSessionId": "reply_to_group_id"}
+_RULE_ANNOTATIONS = {
+    "PartitionKey": Symbol("x-opt-partition-key"),
+    "ViaPartitionKey": Symbol("x-opt-via-partition-key"),
+}
 
 
 class _AmqpData(NamedTuple):
@@ -102,6 +109,7 @@ def new_message_from(encoded: bytes, now: int) -> NewMessage:
         reply_to=values.id_text(fields.reply_to),
         ttl_ms=_ttl_ms(header, fields),
         scheduled_for=_scheduled_for(message),
+        system_properties=_system_properties(fields, message.annotations or {}),
     )
     amqp_data = _AmqpData(
         originals or None,
@@ -117,6 +125,13 @@ def new_message_from(encoded: bytes, now: int) -> NewMessage:
     if amqp_data != _NOTHING:
         content.protocol_data = {PROTOCOL: _packed(amqp_data)}
     return encode_content(content, size=len(encoded))
+
+
+def _system_properties(fields: Properties, annotations: dict[Any, Any]) -> dict[str, str]:
+    """The AMQP data keeps these as well, since that is where an older release reads them."""
+    given = {name: getattr(fields, field) for name, field in _RULE_FIELDS.items()}
+    given |= {name: annotations.get(key) for name, key in _RULE_ANNOTATIONS.items()}
+    return {name: text for name, value in given.items() if (text := values.id_text(value))}
 
 
 def _packed(amqp_data: _AmqpData) -> bytes:
@@ -228,6 +243,9 @@ def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
 def _annotations(delivery: Delivery, amqp_data: _AmqpData) -> dict[Any, Any]:
     content, entry = delivery.content, delivery.entry
     annotations = amqp_data.annotations or {}
+    for name, text in content.system_properties.items():
+        if (key := _RULE_ANNOTATIONS.get(name)) and values.id_text(annotations.get(key)) != text:
+            annotations[key] = text
     annotations[_SEQUENCE] = entry.sequence
     annotations[_ENQUEUED_AT] = Timestamp(entry.enqueued_at)
     if entry.status in (SCHEDULED, DELAYED):
@@ -241,7 +259,7 @@ def _annotations(delivery: Delivery, amqp_data: _AmqpData) -> dict[Any, Any]:
     if origin := content.origin:
         annotations[_FIRST_SEQUENCE] = origin.sequence
         if origin.reason is not None or origin.description is not None:
-            annotations[_DEAD_LETTER_SOURCE] = origin.queue
+            annotations[_DEAD_LETTER_SOURCE] = azure_path(origin.queue)
     return annotations
 
 
@@ -253,8 +271,10 @@ def _fields(delivery: Delivery, amqp_data: _AmqpData) -> Properties:
     for (name, _), value in zip(
         _SHARED_FIELDS, (*shared, content.session_id, content_type), strict=True
     ):
-        if value is not None and getattr(fields, name) is None:
-            setattr(fields, name, value)
+        _restore_field(fields, name, value)
+    for name, text in content.system_properties.items():
+        if name in _RULE_FIELDS:
+            _restore_field(fields, _RULE_FIELDS[name], text)
     if entry.ttl:
         # SDKs take the TTL from these two when both are present.
         fields.creation_time = entry.enqueued_at
@@ -262,9 +282,17 @@ def _fields(delivery: Delivery, amqp_data: _AmqpData) -> Properties:
     return fields
 
 
+def _restore_field(fields: Properties, name: str, text: str | None) -> None:
+    """The sender's value keeps its AMQP type, unless a rule's action has replaced it."""
+    if text is not None and values.id_text(getattr(fields, name)) != text:
+        setattr(fields, name, text)
+
+
 def _application_properties(delivery: Delivery, amqp_data: _AmqpData) -> dict[str, Any] | None:
     content = delivery.content
-    properties = values.joined_properties(content.properties, amqp_data.originals or {})
+    properties = values.joined_properties(
+        content.properties, amqp_data.originals or {}, delivery.changed_properties or ()
+    )
     reason, description = delivery.dead_letter_reason, delivery.dead_letter_description
     if content.origin and not delivery.entry.dead:
         reason, description = content.origin.reason, content.origin.description

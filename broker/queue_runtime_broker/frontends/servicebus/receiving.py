@@ -27,6 +27,7 @@ from queue_runtime_broker.frontends.amqp.link import Disposed, OutgoingLink
 from queue_runtime_broker.frontends.amqp.types import Described, Symbol
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
+from queue_runtime_broker.frontends.servicebus.entities import check_not_forwarded
 from queue_runtime_broker.frontends.servicebus.errors import TIMEOUT, amqp_error
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.pacing import Pacing
@@ -61,6 +62,7 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         assert source is not None
         with_session = _SESSION_FILTER in (source.filter or {})
         settings = await self.queue.settings()
+        check_not_forwarded(settings, dead=self.address.dead)
         check_attaching_receiver(settings, dead=self.address.dead, with_session=with_session)
         if with_session:
             await self._serve_session(source)

@@ -34,6 +34,8 @@ class ProducerLink(LinkHandler[IncomingLink]):
         if self.address.dead:
             raise InvalidArgument("messages cannot be sent to a dead-letter queue")
         settings = await self.queue.settings()
+        if settings.topic:
+            raise InvalidArgument("a subscription cannot be sent to; send to its topic")
         check_sending(settings)
         self._max_message_bytes = settings.max_message_bytes
         self.link.accept(
@@ -63,7 +65,7 @@ class ProducerLink(LinkHandler[IncomingLink]):
         if arrived.payload is None:
             raise MessageTooLarge(
                 f"the message or batch is {arrived.size:,} bytes; "
-                f"the queue's limit is {self._max_message_bytes:,}"
+                f"the limit is {self._max_message_bytes:,}"
             )
         now = self.peer.context.engine.now()
         if arrived.message_format == SINGLE_FORMAT:

@@ -1,6 +1,6 @@
 """AMQP values as the property values that every protocol can read, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -13,6 +13,15 @@ from queue_runtime_broker.frontends.amqp.codec import encode
 from queue_runtime_broker.history.times import ms_of, time_of
 
 _SHARED = frozenset({str, int, float, bool, bytes, UUID, type(None)})
+_INTEGER_RANGES: dict[type, range] = {
+    t.Byte: range(-(2**7), 2**7),
+    t.Short: range(-(2**15), 2**15),
+    t.Int: range(-(2**31), 2**31),
+    t.UByte: range(2**8),
+    t.UShort: range(2**16),
+    t.UInt: range(2**32),
+    t.ULong: range(2**64),
+}
 
 
 def neutral(value: Any) -> PropertyValue:
@@ -57,12 +66,20 @@ def split_properties(given: Mapping[Any, Any]) -> tuple[Properties, dict[str, An
     return properties, originals
 
 
-def joined_properties(properties: Properties, originals: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes `split_properties`, except for values that have been changed since."""
+def joined_properties(
+    properties: Properties, originals: Mapping[str, Any], set_on_settlement: Container[str] = ()
+) -> dict[str, Any]:
+    """Undoes `split_properties`, except for values that have been changed since.
+
+    An integer that a rule's action changed keeps its width if it fits, as .NET code casts to it.
+    """
     joined: dict[str, Any] = {}
     for name, value in properties.items():
+        kind = type(originals.get(name))
         if name in originals and _same(neutral(originals[name]), value):
             joined[name] = originals[name]
+        elif type(value) is int and value in _INTEGER_RANGES.get(kind, ()):
+            joined[name] = value if name in set_on_settlement else kind(value)
         elif isinstance(value, datetime):
             joined[name] = t.Timestamp(ms_of(value))
         else:

@@ -104,6 +104,26 @@ def test_an_update_leaves_alone_what_azure_cannot_express(server, admin):
     assert (settings.max_bytes, settings.protocol_data["other"]) == (None, b"x")
 
 
+def test_a_listing_shows_only_what_dotnet_accepts_and_an_update_keeps_the_rest(server, admin):
+    def durations_of(queue):
+        return [
+            queue.lock_duration.total_seconds(),
+            queue.default_message_time_to_live.total_seconds(),
+            queue.auto_delete_on_idle.total_seconds(),
+            queue.duplicate_detection_history_time_window.total_seconds(),
+        ]
+
+    short = {"lock_ms": 0, "ttl_ms": 10, "auto_delete_ms": 200_000, "duplicate_window_ms": 5_000}
+    name = new_queue(server, **short)
+    listed = {queue.name: queue for queue in admin.list_queues()}
+    assert durations_of(listed[name]) == [1, 1, 300, 20]
+    admin.update_queue(listed[name], user_metadata="changed")
+    settings = summary(server, name).settings
+    assert {field: getattr(settings, field) for field in short} == short
+    admin.update_queue(listed[name], lock_duration="PT2S")
+    assert summary(server, name).settings.lock_ms == 2_000
+
+
 def test_a_name_reaches_its_fifo_queue_and_no_new_queue_takes_it(server, admin):
     name = unique()
     admin.create_queue(f"{name}.fifo", requires_session=True)
@@ -180,12 +200,10 @@ def test_a_token_for_one_queue_needs_a_second_token_to_forward(keyed, setting, h
         assert request(keyed, "PUT", f"/{source}", body, Authorization=own, **second)[0] == status
 
 
-def test_topics_and_authorization_rules_are_not_implemented(admin):
+def test_authorization_rules_are_not_implemented(admin):
     rule = AuthorizationRule(type="SharedAccessAuthorizationRule", key_name="k", rights=["Send"])
     for attempt in (
-        lambda: admin.create_topic("news"),
-        lambda: list(admin.list_topics()),
-        lambda: admin.get_subscription("news", "all"),
+        lambda: admin.create_topic("ruled", authorization_rules=[rule]),
         lambda: admin.create_queue("ruled", authorization_rules=[rule]),
     ):
         with pytest.raises(HttpResponseError, match="not implemented") as caught:
@@ -208,6 +226,7 @@ def test_topics_and_authorization_rules_are_not_implemented(admin):
         (entry("<AutoDeleteOnIdle>PT1M</AutoDeleteOnIdle>"), "at least PT5M"),
         (entry("<MaxDeliveryCount>0</MaxDeliveryCount>"), "from 1 to"),
         (entry("<ForwardTo>nowhere</ForwardTo>"), "not a queue"),
+        (entry(f"<UserMetadata>{'&#x1F600;' * 513}</UserMetadata>"), "1,024 characters"),
         (entry(" " * 70_000), "over the limit"),
     ],
     ids=lambda value: value[:24],
@@ -239,11 +258,11 @@ def emulator_config(tmp_path, queues):
     return load_config(tmp_path / "Config.json", {}).servicebus
 
 
-def test_the_emulators_config_declares_queues(tmp_path, caplog):
+def test_the_emulators_config_declares_queues(tmp_path):
     properties = {"LockDuration": "PT20S", "ForwardTo": "", "ForwardDeadLetteredMessagesTo": "last"}
     queues = [{"Name": "queue.1", "Properties": properties}, {"name": "last"}]
     section = emulator_config(tmp_path, queues)
-    assert "'topic.1' is left out" in caplog.text
+    assert list(section.topics) == ["topic.1"]
     declared = {name: msgspec.to_builtins(queue) for name, queue in section.queues.items()}
     database = f"sqlite:///{tmp_path / 'queues.db'}"
     for lock_ms in (20_000, 40_000):

@@ -280,8 +280,8 @@ def test_what_cannot_work_is_refused_at_once_with_its_cause(server, raw):
     forwarding = new_queue(server, forward_to=plain)
     for attempt, complaint in [
         (lambda: raw.sender(p.Coordinator()), "not-implemented: transactions"),
-        (lambda: raw.receiver("news/Subscriptions/all"), "not-implemented: topics"),
-        (lambda: raw.manage(plain, "add-rule"), "not-implemented: topics"),
+        (lambda: raw.receiver("news/Subscriptions/all"), "amqp:not-found"),
+        (lambda: raw.manage(plain, "add-rule"), "not-allowed: only a subscription"),
         (lambda: raw.manage(plain, "frobnicate"), "not-implemented.*frobnicate"),
         (lambda: raw.manage(plain, "renew-lock", lock_tokens=[1]), "argument-error.*lock-tokens"),
         (lambda: raw.manage(plain, "cancel-scheduled-message", sequence_numbers=[9]), "not-found"),

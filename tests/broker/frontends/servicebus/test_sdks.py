@@ -146,7 +146,7 @@ async def test_refusals_become_the_exceptions_that_azure_gives(keyed):
         refused(exceptions.MessagingEntityNotFoundError, ADMIN, lambda c: c.get_queue_sender("no")),
         refused(exceptions.ServiceBusError, ADMIN, lambda c: c.get_subscription_receiver("t", "s")),
     )
-    assert "queues only" in subscription
+    assert "'t/Subscriptions/s' could not be found" in subscription
 
 
 async def test_messages_cross_between_protocols_with_their_sessions(keyless):
