@@ -20,11 +20,20 @@ else:
     _importing = contextlib.nullcontext()
 
 with _importing:
-    from queue_runtime_broker.frontends.amqp import codec, frames
+    from queue_runtime._protocols.amqp import codec
+    from queue_runtime._protocols.amqp import types as t
+    from queue_runtime._protocols.amqp.errors import AmqpError
+    from queue_runtime._protocols.amqp.message import (
+        AmqpMessage,
+        Header,
+        Properties,
+        Section,
+        decode_message,
+        encode_message,
+    )
+    from queue_runtime_broker.frontends.amqp import frames
     from queue_runtime_broker.frontends.amqp import performatives as p
-    from queue_runtime_broker.frontends.amqp import types as t
     from queue_runtime_broker.frontends.amqp.connection import Connection
-    from queue_runtime_broker.frontends.amqp.errors import AmqpError
     from queue_runtime_broker.frontends.amqp.limits import Limits
     from queue_runtime_broker.frontends.amqp.link import (
         Arrived,
@@ -33,14 +42,6 @@ with _importing:
         IncomingLink,
         LinkEnded,
         LinkRequested,
-    )
-    from queue_runtime_broker.frontends.amqp.message import (
-        AmqpMessage,
-        Header,
-        Properties,
-        Section,
-        decode_message,
-        encode_message,
     )
 
 LIMITS = Limits(frame_bytes=4096, sessions=4, links=4, partial_bytes=300, unsettled=4)

@@ -8,17 +8,18 @@ import socket
 import time
 from urllib.parse import quote
 
-from queue_runtime_broker.frontends.amqp import codec, frames
-from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.composite import typed
-from queue_runtime_broker.frontends.amqp.message import (
+from queue_runtime._protocols.amqp import codec
+from queue_runtime._protocols.amqp.composite import typed
+from queue_runtime._protocols.amqp.message import (
     AmqpMessage,
     Properties,
     Section,
     decode_message,
     encode_message,
 )
-from queue_runtime_broker.frontends.amqp.types import Symbol
+from queue_runtime._protocols.amqp.types import Symbol
+from queue_runtime_broker.frontends.amqp import frames
+from queue_runtime_broker.frontends.amqp import performatives as p
 
 PATIENCE = 60
 SESSION_FILTER = Symbol("com.microsoft:session-filter")

@@ -1,52 +1,24 @@
 """How a message that an SQS client sent, or that SNS delivered, is stored for every protocol."""
 
-import base64
 import zlib
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime._model.messages import Message
 from queue_runtime._model.properties import Properties
-from queue_runtime._protocols.sqs import envelope
+from queue_runtime._protocols.sqs import envelope, protocol_data
 from queue_runtime._protocols.sqs.names import group_id_of
-from queue_runtime.errors import StorageError
+from queue_runtime._protocols.sqs.protocol_data import AttributeValue as AttributeValue
+from queue_runtime._protocols.sqs.protocol_data import MessageAttributes as MessageAttributes
+from queue_runtime._protocols.sqs.protocol_data import MessageData as MessageData
+from queue_runtime._protocols.sqs.protocol_data import attributes_from as attributes_from
+from queue_runtime._protocols.sqs.protocol_data import body_text as body_text
 from queue_runtime_broker.core.message_uuids import is_uuid, uuid_for
 from queue_runtime_broker.engine.aws.queue_data import PROTOCOL
 from queue_runtime_broker.engine.content import Content
 
-
-class AttributeValue(Struct, rename="pascal", kw_only=True, omit_defaults=True, gc=False):
-    data_type: str = ""
-    string_value: str | None = None
-    binary_value: bytes | None = None
-    string_list_values: list[str] | None = None
-    binary_list_values: list[bytes] | None = None
-
-
-MessageAttributes = dict[str, AttributeValue]
-
-
-class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What only SQS knows about a message. Stored by position: add fields at the end."""
-
-    version: Literal[1]
-    sender: str | None = None
-    deduplication_id: str | None = None
-    attributes: MessageAttributes | None = None
-    """Exactly as sent, because properties keep neither type labels nor a number's spelling."""
-    trace_header: str | None = None
-    body_form: Literal["text", "base64", "empty"] = "text"
-    message_id: str | None = None
-    """SQS's id, where it is not the broker's."""
-    group_id: str | None = None
-    """SQS's group, where it is not the session id."""
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(MessageData).decode
 FROM_ELSEWHERE = MessageData(1)
 
 
@@ -54,7 +26,7 @@ def to_content(content: Content, data: MessageData, fifo: bool) -> Content:
     """Complete the content of an SQS send: convert its attributes and unpack any envelope."""
     if data.attributes:
         _unpack(content, data, fifo)
-    content.protocol_data = {PROTOCOL: _encode(data)}
+    content.protocol_data = {PROTOCOL: protocol_data.packed(data)}
     return content
 
 
@@ -91,18 +63,8 @@ def _opened(
     return (message, fields.body) if body_text(message.body, fields.body) == text else None
 
 
-def body_text(body: bytes, form: str) -> str:
-    if form == "text":
-        return body.decode()
-    return base64.b64encode(body).decode() if form == "base64" else envelope.EMPTY_BODY
-
-
 def data_of(content: Content) -> MessageData | None:
-    data = content.protocol_data.get(PROTOCOL)
-    try:
-        return None if data is None else _decode(data)
-    except msgspec.DecodeError as error:
-        raise StorageError(f"this release cannot read a message's SQS fields: {error}") from None
+    return protocol_data.unpacked(content.protocol_data)
 
 
 def message_id_of(content: Content) -> str:
@@ -125,7 +87,9 @@ def renamed(content: Content, unique: str) -> Content:
     if data is None:
         return content
     data.message_id = uuid_for(content.message_id, unique)
-    return replace(content, protocol_data=content.protocol_data | {PROTOCOL: _encode(data)})
+    return replace(
+        content, protocol_data=content.protocol_data | {PROTOCOL: protocol_data.packed(data)}
+    )
 
 
 def as_message(content: Content, body: bytes) -> Message:
@@ -137,17 +101,6 @@ def as_message(content: Content, body: bytes) -> Message:
     message.subject, message.reply_to = content.subject, content.reply_to
     message.properties = content.properties
     return message
-
-
-def attributes_from(plain: envelope.Attributes) -> MessageAttributes:
-    return {
-        name: AttributeValue(
-            data_type=value["DataType"],
-            string_value=value.get("StringValue"),
-            binary_value=value.get("BinaryValue"),
-        )
-        for name, value in plain.items()
-    }
 
 
 def properties_from(attributes: MessageAttributes) -> Properties:

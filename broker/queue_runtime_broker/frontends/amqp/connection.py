@@ -10,14 +10,15 @@ import enum
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from queue_runtime_broker.frontends.amqp import errors, frames
+from queue_runtime._protocols.amqp import errors
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.types import Array, Symbol
+from queue_runtime_broker.frontends.amqp import frames
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.frames import Frame, FrameReader, encode_frame
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import Event
 from queue_runtime_broker.frontends.amqp.session import Session
-from queue_runtime_broker.frontends.amqp.types import Array, Symbol
 
 Mechanisms = Mapping[str, Callable[[bytes], bool]]
 """The SASL mechanisms on offer, each with a function that checks the initial response."""

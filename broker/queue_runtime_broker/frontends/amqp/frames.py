@@ -3,9 +3,9 @@
 import struct
 from typing import Any, NamedTuple
 
-from queue_runtime_broker.frontends.amqp.codec import decode, encode
-from queue_runtime_broker.frontends.amqp.composite import typed
-from queue_runtime_broker.frontends.amqp.errors import FRAMING_ERROR, AmqpError
+from queue_runtime._protocols.amqp.codec import decode, encode
+from queue_runtime._protocols.amqp.composite import typed
+from queue_runtime._protocols.amqp.errors import FRAMING_ERROR, AmqpError
 
 AMQP_HEADER = b"AMQP\x00\x01\x00\x00"
 SASL_HEADER = b"AMQP\x03\x01\x00\x00"

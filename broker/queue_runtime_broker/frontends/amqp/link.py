@@ -8,10 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from queue_runtime_broker.frontends.amqp import errors
+from queue_runtime._protocols.amqp import errors
+from queue_runtime._protocols.amqp.composite import typed
+from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.composite import typed
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 
 SERIAL_MASK = 2**32 - 1
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from queue_runtime_broker.frontends.amqp.composite import (
+from queue_runtime._protocols.amqp.composite import (
     composite,
     symbol,
     ubyte,
@@ -10,7 +10,7 @@ from queue_runtime_broker.frontends.amqp.composite import (
     ulong,
     ushort,
 )
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.errors import AmqpError
 
 SENDER, RECEIVER = False, True
 SEND_UNSETTLED, SEND_SETTLED, SEND_MIXED = 0, 1, 2

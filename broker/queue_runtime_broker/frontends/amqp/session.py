@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from typing import Any, Protocol
 
-from queue_runtime_broker.frontends.amqp import errors
+from queue_runtime._protocols.amqp import errors
+from queue_runtime._protocols.amqp.codec import encode
+from queue_runtime._protocols.amqp.composite import typed
+from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.codec import encode
-from queue_runtime_broker.frontends.amqp.composite import typed
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.frames import encode_frame
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import (

@@ -3,8 +3,8 @@
 from typing import Any, TypeVar
 from uuid import UUID
 
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.types import Array
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.types import Array
 from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from queue_runtime._protocols.amqp import errors
+from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.frontends.amqp import errors
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import (
     Arrived,

@@ -4,8 +4,8 @@ import logging
 from typing import NamedTuple
 
 from queue_runtime import errors as ours
-from queue_runtime_broker.frontends.amqp import errors as amqp
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp import errors as amqp
+from queue_runtime._protocols.amqp.errors import AmqpError
 
 log = logging.getLogger("queue_runtime.servicebus")
 

@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from queue_runtime_broker.frontends.amqp.errors import CONNECTION_FORCED, AmqpError
+from queue_runtime._protocols.amqp.errors import CONNECTION_FORCED, AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus.administration import Administration

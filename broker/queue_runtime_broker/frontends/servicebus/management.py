@@ -4,6 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from queue_runtime._model import limits
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.message import MAX_SECTIONS
+from queue_runtime._protocols.amqp.types import Array, Int, Timestamp
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
@@ -18,9 +21,6 @@ from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.handle import QueueHandle
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
-from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS
-from queue_runtime_broker.frontends.amqp.types import Array, Int, Timestamp
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, rule_amqp, settlement
 from queue_runtime_broker.frontends.servicebus.addresses import Address

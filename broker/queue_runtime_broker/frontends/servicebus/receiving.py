@@ -9,6 +9,8 @@ from typing import Any
 
 from queue_runtime._model import limits
 from queue_runtime._model.arguments import Action
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.types import Described, Symbol
 from queue_runtime.errors import (
     DataDamaged,
     InvalidArgument,
@@ -22,9 +24,7 @@ from queue_runtime_broker.core.decisions.guards import check_attaching_receiver
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.content import Delivery
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.link import Disposed, OutgoingLink
-from queue_runtime_broker.frontends.amqp.types import Described, Symbol
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus import messages, settlement
 from queue_runtime_broker.frontends.servicebus.entities import check_not_forwarded

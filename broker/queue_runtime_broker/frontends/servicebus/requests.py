@@ -4,20 +4,20 @@ import asyncio
 from typing import Any
 
 from queue_runtime._model.limits import MIB
-from queue_runtime.errors import InvalidArgument, MessageTooLarge
-from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.codec import decode, encode
-from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
-from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
-from queue_runtime_broker.frontends.amqp.message import (
+from queue_runtime._protocols.amqp.codec import decode, encode
+from queue_runtime._protocols.amqp.message import (
     AmqpMessage,
     Properties,
     Section,
     decode_message,
     encode_message,
 )
-from queue_runtime_broker.frontends.amqp.types import Int, Symbol
+from queue_runtime._protocols.amqp.types import Int, Symbol
+from queue_runtime.errors import InvalidArgument, MessageTooLarge
+from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.frontends.amqp import performatives as p
+from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
+from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
 from queue_runtime_broker.frontends.servicebus import tokens
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of

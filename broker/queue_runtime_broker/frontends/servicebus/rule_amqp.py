@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from queue_runtime._protocols.amqp import values
+from queue_runtime._protocols.amqp.types import Described, Int, Timestamp, ULong
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.filters.rules import (
     CorrelationFilter,
@@ -14,8 +16,6 @@ from queue_runtime_broker.core.filters.rules import (
     Value,
     values_of,
 )
-from queue_runtime_broker.frontends.amqp.types import Described, Int, Timestamp, ULong
-from queue_runtime_broker.frontends.servicebus import values
 from queue_runtime_broker.frontends.servicebus.arguments import Arguments
 from queue_runtime_broker.frontends.servicebus.rules import COMPATIBILITY_LEVEL, CORRELATION_FIELDS
 from queue_runtime_broker.history.times import ms_of

@@ -1,6 +1,8 @@
 """A sender's link: each message or batch is stored, and then accepted or rejected."""
 
 from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.amqp.message import MAX_SECTIONS, Section, decode_message
+from queue_runtime._protocols.amqp.types import Symbol
 from queue_runtime.errors import (
     InvalidArgument,
     MessageTooLarge,
@@ -10,8 +12,6 @@ from queue_runtime_broker.core.commands import NewMessage, Send
 from queue_runtime_broker.core.decisions.guards import check_sending
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink
-from queue_runtime_broker.frontends.amqp.message import MAX_SECTIONS, Section, decode_message
-from queue_runtime_broker.frontends.amqp.types import Symbol
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler

@@ -5,13 +5,13 @@ from typing import Any
 
 from queue_runtime._model.arguments import Action
 from queue_runtime._model.limits import MAX_REASON_LENGTH
+from queue_runtime._protocols.amqp.values import id_text, split_properties
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import Settle
 from queue_runtime_broker.engine.content import encode_amendment
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.servicebus.errors import no_transactions
 from queue_runtime_broker.frontends.servicebus.messages import DESCRIPTION, REASON
-from queue_runtime_broker.frontends.servicebus.values import id_text, split_properties
 
 _STATUSES = {
     "completed": Action.COMPLETE,

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import MAX_DEPTH, MAX_VALUES, decode, encode, skip
+from queue_runtime._protocols.amqp.composite import typed
+from queue_runtime._protocols.amqp.errors import AmqpError, DecodeError
+from queue_runtime._protocols.amqp.message import decode_message
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.codec import MAX_DEPTH, MAX_VALUES, decode, encode, skip
-from queue_runtime_broker.frontends.amqp.composite import typed
-from queue_runtime_broker.frontends.amqp.errors import AmqpError, DecodeError
-from queue_runtime_broker.frontends.amqp.message import decode_message
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -1,6 +1,7 @@
 import pytest
 
-from queue_runtime_broker.frontends.amqp import errors, frames
+from queue_runtime._protocols.amqp import errors
+from queue_runtime_broker.frontends.amqp import frames
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.connection import Connection
 from queue_runtime_broker.frontends.amqp.limits import Limits

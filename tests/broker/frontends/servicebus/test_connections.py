@@ -11,8 +11,9 @@ import threading
 import pytest
 
 from queue_runtime._model.limits import MIB
+from queue_runtime._protocols.amqp import errors
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.frontends.amqp import errors, frames
+from queue_runtime_broker.frontends.amqp import frames
 from queue_runtime_broker.frontends.amqp import performatives as p
 from tests.support.amqp import RawClient, Refused, message, sas
 from tests.support.server import ServerThread

@@ -4,10 +4,9 @@ from uuid import UUID
 
 import pytest
 
-from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.codec import encode
-from queue_runtime_broker.frontends.amqp.message import (
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import encode
+from queue_runtime._protocols.amqp.message import (
     AmqpMessage,
     Header,
     Properties,
@@ -15,6 +14,7 @@ from queue_runtime_broker.frontends.amqp.message import (
     decode_message,
     encode_message,
 )
+from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.servicebus.sending import BATCH_FORMAT
 from tests.support.amqp import SESSION_FILTER, RawClient, Refused, message
 from tests.support.servicebus_frontend import eventually, new_queue, summary

@@ -3,9 +3,9 @@
 import contextlib
 from uuid import UUID
 
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.codec import MAX_DEPTH
-from queue_runtime_broker.frontends.amqp.message import AmqpMessage, Properties, encode_message
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import MAX_DEPTH
+from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, encode_message
 from tests.support.amqp import Refused, message
 from tests.support.servicebus_frontend import new_queue, summary
 

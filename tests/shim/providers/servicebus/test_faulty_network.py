@@ -9,11 +9,11 @@ from collections import Counter, defaultdict
 import pytest
 
 import queue_runtime as qr
+from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._providers.servicebus import retries
 from queue_runtime_broker.core import commands
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.frontends.amqp import performatives
-from queue_runtime_broker.frontends.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp.link import IncomingLink
 from tests.contract.rig import in_session, texts
 

@@ -4,11 +4,11 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-from queue_runtime_broker.frontends.amqp import errors
-from queue_runtime_broker.frontends.amqp.codec import decode, encode, skip
-from queue_runtime_broker.frontends.amqp.composite import composite, timestamp, typed, ubyte, uint
-from queue_runtime_broker.frontends.amqp.errors import AmqpError, DecodeError
-from queue_runtime_broker.frontends.amqp.types import Described
+from queue_runtime._protocols.amqp import errors
+from queue_runtime._protocols.amqp.codec import decode, encode, skip
+from queue_runtime._protocols.amqp.composite import composite, timestamp, typed, ubyte, uint
+from queue_runtime._protocols.amqp.errors import AmqpError, DecodeError
+from queue_runtime._protocols.amqp.types import Described
 
 MAX_METADATA_BYTES = 1024 * 1024
 """The limit on all sections but the body. They are decoded, which multiplies their size."""

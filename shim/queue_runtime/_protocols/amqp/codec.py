@@ -10,8 +10,8 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.errors import DecodeError
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.errors import DecodeError
 
 MAX_DEPTH = 32
 MAX_VALUES = 250_000

@@ -1,17 +1,18 @@
 """AMQP values as the property values that every protocol can read, and back."""
 
 from collections.abc import Container, Mapping
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from queue_runtime._model import limits
 from queue_runtime._model.properties import Properties, PropertyValue
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import encode
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.codec import encode
-from queue_runtime_broker.history.times import ms_of, time_of
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
 _SHARED = frozenset({str, int, float, bool, bytes, UUID, type(None)})
 _INTEGER_RANGES: dict[type, range] = {
     t.Byte: range(-(2**7), 2**7),
@@ -33,7 +34,7 @@ def neutral(value: Any) -> PropertyValue:
         return neutral(value.value)
     if isinstance(value, t.Timestamp):
         try:
-            return time_of(value)
+            return _EPOCH + value * _MILLISECOND
         except OverflowError:
             return int(value)
     if isinstance(value, t.Char) and (value < 0xD800 or 0xE000 <= value <= 0x10FFFF):
@@ -81,7 +82,7 @@ def joined_properties(
         elif type(value) is int and value in _INTEGER_RANGES.get(kind, ()):
             joined[name] = value if name in set_on_settlement else kind(value)
         elif isinstance(value, datetime):
-            joined[name] = t.Timestamp(ms_of(value))
+            joined[name] = t.Timestamp((value - _EPOCH) // _MILLISECOND)
         else:
             joined[name] = value
     return joined

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, dataclass_transform, get_args, get_origin
 
-from queue_runtime_broker.frontends.amqp import types as t
-from queue_runtime_broker.frontends.amqp.codec import ENCODERS, encode, encode_list
-from queue_runtime_broker.frontends.amqp.errors import INVALID_FIELD, AmqpError
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import ENCODERS, encode, encode_list
+from queue_runtime._protocols.amqp.errors import INVALID_FIELD, AmqpError
 
 # A field holds a plain Python value; the annotation says what it is on the wire.
 ubyte = Annotated[int, t.UByte]
