@@ -39,6 +39,7 @@ from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.engine.refused_rows import RefusedRows
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.engine.topics.administration import Topics
@@ -97,6 +98,7 @@ class Engine:
             self._forwarding_under_way,
         )
         self._outbox = OutboxDrainer(runtime, self._admission, self.queue)
+        self.refused_rows = RefusedRows(store)
         self.directory = Directory(runtime, self._catalog, self.is_loaded)
 
     async def start(self) -> None:

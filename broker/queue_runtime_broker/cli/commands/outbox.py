@@ -145,9 +145,11 @@ async def _change(
     if not ids:
         pages = _refused_pages(store, queue)
         return sum([await change([row.id for row in page]) async for page in pages])
+    from queue_runtime_broker.engine.refused_rows import RefusedRows
+
     ids = sorted(set(ids))
     for row_id in ids:
-        if [row.id for row in await store.list_refused(None, row_id - 1, 1)] != [row_id]:
+        if await RefusedRows(store).get(row_id) is None:
             raise InvalidArgument(f"no refused message has the id {row_id}; nothing was changed")
     return await change(ids)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 from multidict import MultiDict
@@ -150,15 +150,14 @@ def whole_number(name: str, text: str) -> int:
 
 
 PageHandler = Callable[[PageRequest], Awaitable[web.Response]]
+HandlerT = TypeVar("HandlerT", bound=PageHandler)
 
 PAGES: dict[str, dict[str, tuple[PageHandler, Right | None]]] = {}
 """By path, and then by method. The right is needed on the path's queue."""
 
 
-def page(
-    method: str, path: str, right: Right | None = None
-) -> Callable[[PageHandler], PageHandler]:
-    def register(show: PageHandler) -> PageHandler:
+def page(method: str, path: str, right: Right | None = None) -> Callable[[HandlerT], HandlerT]:
+    def register(show: HandlerT) -> HandlerT:
         PAGES.setdefault(path, {})[method] = show, right
         return show
 
