@@ -135,7 +135,15 @@ def _from_file(path: Path) -> Tree:
     try:
         file = absolute_path(path)
         text = _read_text(file)
-        tree = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
+        match path.suffix.lower():
+            case ".json":
+                tree = _from_json(text)
+            case ".conf" if not _holds_our_toml(text):
+                from queue_runtime_broker.server import elasticmq
+
+                tree = elasticmq.settings_from(text, file)
+            case _:
+                tree = _from_toml(text)
         if not tree:
             _log.warning("%s holds no settings, so the defaults apply", path)
         return _with_absolute_paths(_coerced(tree), file.parent)
@@ -164,6 +172,16 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _holds_our_toml(text: str) -> bool:
+    """Programs written against the first release may keep TOML in a `.conf` file."""
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        # HOCON has no table headers, so this is TOML with a mistake in it.
+        return re.search(r"(?m)^\[\[?\w+[].]", text) is not None
+    return not tables or not tables.keys().isdisjoint(ServerSettings.__struct_fields__)
 
 
 def _from_toml(text: str) -> Tree:

@@ -27,6 +27,7 @@ from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.definitions import checked_queue_name
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.protocol import OpenProvider, Provider
+from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import InvalidArgument, Unsupported
 from queue_runtime.telemetry import tracing_is_on
 
@@ -195,7 +196,7 @@ def _opener(scheme: str) -> OpenProvider:
         opener: OpenProvider = known[scheme].load()
     except ModuleNotFoundError as error:
         extra = {"sqs": "aws", "servicebus": "azure"}.get(scheme)
-        hint = f": pip install 'queue-runtime[{extra}]'" if extra else ""
+        hint = f": {install_command(extra)}" if extra else ""
         raise Unsupported(f"{scheme}:// needs the module {error.name}{hint}") from error
     return opener
 
