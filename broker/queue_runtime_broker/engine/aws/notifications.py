@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from queue_runtime._protocols.sqs import envelope, text
 from queue_runtime._protocols.sqs.limits import MAX_ATTRIBUTES
-from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
+from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, group_id_of
 from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.message_uuids import uuid_for
 from queue_runtime_broker.core.settings import Settings
@@ -41,6 +41,7 @@ class FormatInput(NamedTuple):
     """The message, after any action. Other copies share it, so do not change it."""
     size: int
     now: int
+    log_time: int
 
     @property
     def fifo(self) -> bool:
@@ -73,7 +74,7 @@ async def raw(given: FormatInput) -> Formatted:
         # It stays whole, and SQS shows it as it shows any message from another protocol.
         return Formatted(_encoded(given, replace(content, session_id=_group(given)), given.size))
 
-    body = content.body if published.sqs_message is None else published.sqs_message.encode()
+    body = published.body_for_sqs(content)
     if text.is_legal_utf8(body):
         copy = _for_sqs(given, body, published.attributes, published)
     else:
@@ -108,7 +109,6 @@ def _as_published(content: Content) -> PublishData:
 
 async def _notification(given: FormatInput, published: PublishData) -> dict[str, Any]:
     content, subscriber = given.content, sns_data.subscription_data(given.subscription)
-    message = content.body.decode() if published.sqs_message is None else published.sqs_message
     sent_at = _EPOCH + timedelta(milliseconds=content.sent_at or given.now)
     fields: dict[str, Any] = {
         "Type": "Notification",
@@ -116,7 +116,7 @@ async def _notification(given: FormatInput, published: PublishData) -> dict[str,
         "SequenceNumber": sequence_number(0) if given.fifo else None,
         "TopicArn": subscriber.topic_arn,
         "Subject": content.subject or None,
-        "Message": message,
+        "Message": published.body_for_sqs(content).decode(),
         "Timestamp": sent_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
     }
     fields = {name: value for name, value in fields.items() if value is not None}
@@ -144,7 +144,7 @@ def _for_sqs(
     given: FormatInput, body: bytes, attributes: MessageAttributes, published: PublishData
 ) -> Content:
     """The copy keeps the broker's id, by which its history is found. SQS shows one of its own."""
-    source = given.content
+    source, group = given.content, _group(given)
     distinction = f"{sqs_messages.message_id_of(source)} {given.subscription.name}"
     data = MessageData(
         1,
@@ -153,7 +153,10 @@ def _for_sqs(
         trace_header=published.trace_header,
         message_id=uuid_for(source.message_id, distinction),
     )
-    copy = Content(body, source.message_id, given.now, _group(given), origin=source.origin)
+    # Another protocol's session id may be one that SQS forbids as a group.
+    if group is not None and (shown := group_id_of(group)) != group:
+        data.group_id = shown
+    copy = Content(body, source.message_id, given.now, group, origin=source.origin)
     return sqs_messages.to_content(copy, data, given.target.sessions)
 
 
@@ -166,6 +169,6 @@ def _encoded(given: FormatInput, copy: Content, size: int) -> NewMessage:
     """The topic has applied the message's own schedule, which leaves the queue's delay."""
     delay_ms = queue_data.delay(given.target) * 1000
     if held_until := queue_data.data_of(given.target).held_until:
-        delay_ms = max(delay_ms, held_until - given.now)
+        delay_ms = max(delay_ms, held_until - given.log_time)
     message = encode_content(copy, size=size, delay_ms=delay_ms, detect_duplicates=False)
     return replace(message, scheduled_for=0, tenant=_group(given))

@@ -50,6 +50,9 @@ class PublishData(Struct, array_like=True, omit_defaults=True, gc=False):
     """What `MessageStructure` gives SQS queues in place of the body."""
     trace_header: str | None = None
 
+    def body_for_sqs(self, content: Content) -> bytes:
+        return content.body if self.sqs_message is None else self.sqs_message.encode()
+
 
 _NOTHING = TopicData(version=1)
 _decode_publish = msgspec.msgpack.Decoder(PublishData).decode
@@ -107,8 +110,11 @@ def with_publish_data(content: Content, data: PublishData) -> Content:
     )
 
 
-def attribute_types(content: Content) -> dict[str, str]:
-    """Each attribute's `DataType`, if the message came through SNS or SQS."""
-    data = publish_data(content) or sqs_messages.data_of(content)
+def as_filtered(content: Content) -> tuple[bytes, dict[str, str]]:
+    """The body that a filter policy reads, which is the one for SQS queues, and each attribute's
+    `DataType` if the message came through SNS or SQS."""
+    published = publish_data(content)
+    data = published or sqs_messages.data_of(content)
     attributes = (data and data.attributes) or {}
-    return {name: attribute.data_type for name, attribute in attributes.items()}
+    body = content.body if published is None else published.body_for_sqs(content)
+    return body, {name: attribute.data_type for name, attribute in attributes.items()}

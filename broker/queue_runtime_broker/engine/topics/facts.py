@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from queue_runtime._crypto.envelope import BoundIds, is_encrypted
 from queue_runtime_broker.core.filters.router import Copy, Facts
-from queue_runtime_broker.engine.aws.sns_data import attribute_types
+from queue_runtime_broker.engine.aws.sns_data import as_filtered
 from queue_runtime_broker.engine.content import Content
 
 _FIELDS = {
@@ -38,7 +38,8 @@ def facts_of(content: Content, size: int, sequence: int, now: int) -> Facts:
         system["ExpiresAtUtc"] = _time(now + content.ttl_ms)
     if content.scheduled_for:
         system["ScheduledEnqueueTimeUtc"] = _time(content.scheduled_for)
-    return Facts(content.properties, content.body, system, attribute_types(content))
+    body, attribute_types = as_filtered(content)
+    return Facts(content.properties, body, system, attribute_types)
 
 
 def changed_by(copy: Copy, content: Content) -> Content:

@@ -151,6 +151,7 @@ class Planner:
             content,
             message.size,
             self._runtime.store.now(),
+            self._runtime.log_clock.now(),
         )
         copy, problem = await FORMATS[subscription.format](given)
         copy = replace(copy, ttl_ms=message.ttl_ms, dead_letter=message.dead_letter)

@@ -55,14 +55,15 @@ class SnsRequest:
 
     async def topic_named(self, name: str, right: Right | None) -> Topic:
         # Rights come first, so that a key learns nothing of topics that it does not cover.
-        self.key.require(right, name)
-        handle = self.engine.queue(names.with_topic_prefix(name), self.actor)
+        stream = names.with_topic_prefix(name)
+        self.key.require(right, stream)
+        handle = self.engine.queue(stream, self.actor)
         return Topic(name, self.arn_of(name), handle, await handle.settings())
 
     async def topic_names(self) -> list[str]:
         """Those that the key covers, sorted."""
         streams = filter(names.is_topic, await self.engine.stream_ids())
-        return sorted(filter(self.key.covers, map(names.without_topic_prefix, streams)))
+        return sorted(map(names.without_topic_prefix, filter(self.key.covers, streams)))
 
     async def update(self, topic: Topic, change: Change) -> None:
         await self.engine.update_queue(topic.handle.name, change, self.actor)

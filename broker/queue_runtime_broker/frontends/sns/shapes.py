@@ -13,8 +13,8 @@ class Tag(Shape):
 
 class CreateTopic(Shape):
     name: str = ""
-    attributes: dict[str, str] = {}
-    tags: list[Tag] = []
+    attributes: dict[str, str] = field(default_factory=dict)
+    tags: list[Tag] = field(default_factory=list)
     data_protection_policy: str = ""
 
 
@@ -41,7 +41,7 @@ class RemovePermission(OnTopic):
 
 class AddPermission(RemovePermission):
     account_ids: list[str] = field(default_factory=list, name="AWSAccountId")
-    action_name: list[str] = []
+    action_name: list[str] = field(default_factory=list)
 
 
 class OnResource(Shape):
@@ -49,17 +49,17 @@ class OnResource(Shape):
 
 
 class TagResource(OnResource):
-    tags: list[Tag] = []
+    tags: list[Tag] = field(default_factory=list)
 
 
 class UntagResource(OnResource):
-    tag_keys: list[str] = []
+    tag_keys: list[str] = field(default_factory=list)
 
 
 class Subscribe(OnTopic):
     protocol: str = ""
     endpoint: str = ""
-    attributes: dict[str, str] = {}
+    attributes: dict[str, str] = field(default_factory=dict)
 
 
 class OnSubscription(Shape):
@@ -76,7 +76,7 @@ class Entry(Shape):
     message: str = ""
     subject: str | None = None
     message_structure: str | None = None
-    message_attributes: MessageAttributes = {}
+    message_attributes: MessageAttributes = field(default_factory=dict)
     message_group_id: str | None = None
     message_deduplication_id: str | None = None
 
@@ -88,4 +88,4 @@ class Publish(Entry):
 
 
 class PublishBatch(OnTopic):
-    entries: list[Entry] = []
+    entries: list[Entry] = field(default_factory=list)

@@ -5,7 +5,6 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from queue_runtime._protocols.sqs import text
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.decisions.topics import SubscriptionView
 from queue_runtime_broker.core.filters import expressions, policies
@@ -14,7 +13,7 @@ from queue_runtime_broker.engine.aws import sns_data
 from queue_runtime_broker.engine.names import has_suffix
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 from queue_runtime_broker.frontends.sns import errors
-from queue_runtime_broker.frontends.sns.topic_attributes import boolean, document
+from queue_runtime_broker.frontends.sns.topic_attributes import boolean, check_text, document
 from queue_runtime_broker.frontends.sqs.names import in_arn
 
 _DEFAULT_SCOPE = "MessageAttributes"
@@ -35,8 +34,7 @@ def checked(name: str, value: str) -> str:
         raise errors.invalid("AttributeName")
     if name == "RawMessageDelivery":
         return boolean(name, value)
-    if not text.is_legal(value):
-        raise errors.invalid(f"{name}: Valid unicode characters are {text.ALLOWED}")
+    check_text(name, value)
     if name == "DeliveryPolicy" and value:
         document(name, value)
     return value

@@ -1,6 +1,7 @@
 """TagResource, UntagResource and ListTagsForResource."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from queue_runtime._protocols.sqs import text
 from queue_runtime.errors import QueueNotFound
@@ -42,10 +43,11 @@ async def list_tags_for_resource(request: SnsRequest, params: shapes.OnResource)
 
 
 async def _resource(request: SnsRequest, params: shapes.OnResource, right: Right | None) -> Topic:
-    try:
-        return await request.topic_at(params.resource_arn, right, "ResourceArn")
-    except QueueNotFound:
-        raise AwsError("ResourceNotFound", "Resource does not exist", status=404) from None
+    # Text that is no ARN names no resource either.
+    if params.resource_arn.startswith("arn:"):
+        with suppress(QueueNotFound):
+            return await request.topic_at(params.resource_arn, right, "ResourceArn")
+    raise AwsError("ResourceNotFound", "Resource does not exist", status=404)
 
 
 def added(settings: Settings, tags: Sequence[shapes.Tag]) -> Settings:

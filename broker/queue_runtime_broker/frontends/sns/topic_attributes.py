@@ -27,6 +27,7 @@ POLICY_ACTIONS = (
 )
 
 _SMALLEST_LIMIT = 1024
+_MAX_VALUE_BYTES = 30 * 1024
 _FEEDBACK = re.compile(
     "(HTTP|SQS|Lambda|Firehose|Application)"
     "(SuccessFeedbackRoleArn|SuccessFeedbackSampleRate|FailureFeedbackRoleArn)"
@@ -71,8 +72,7 @@ def checked(name: str, value: str, fifo: bool) -> str:
         raise errors.invalid("AttributeName")
     if not value:
         return value
-    if not text.is_legal(value):
-        raise errors.invalid(f"{name}: Valid unicode characters are {text.ALLOWED}")
+    check_text(name, value)
     if name == "ContentBasedDeduplication":
         return boolean(name, value)
     if name in _DOCUMENTS:
@@ -85,6 +85,14 @@ def checked(name: str, value: str, fifo: bool) -> str:
     elif name.endswith("SampleRate"):
         _check_range(name, value, 0, 100)
     return value
+
+
+def check_text(name: str, value: str) -> None:
+    if not text.is_legal(value):
+        raise errors.invalid(f"{name}: Valid unicode characters are {text.ALLOWED}")
+    # The filter's parser has a limit of its own.
+    if name != "FilterPolicy" and len(value.encode()) > _MAX_VALUE_BYTES:
+        raise errors.invalid(f"{name}: Must be at most {_MAX_VALUE_BYTES} bytes long.")
 
 
 def boolean(name: str, value: str) -> str:

@@ -22,9 +22,9 @@ _MAX_NAME_LENGTH = 256
 async def create_topic(request: SnsRequest, params: shapes.CreateTopic) -> Reply:
     name, fifo = params.name, names.has_suffix(params.name)
     given = _checked(params)
-    request.key.require(Right.MANAGE, name)
-    settings = tags.added(attributes.applied(attributes.new_settings(), given), params.tags)
     stream, arn = names.with_topic_prefix(name), request.arn_of(name)
+    request.key.require(Right.MANAGE, stream)
+    settings = tags.added(attributes.applied(attributes.new_settings(), given), params.tags)
     if (existing := await request.engine.find_queue(stream)) is None:
         try:
             await request.engine.topics.create(stream, settings, request.actor, share_name=True)

@@ -1,4 +1,4 @@
-"""Whole programs, given nothing but the variables that `qrt env` prints."""
+"""Other clients. Whole programs are given nothing but the variables that `qrt env` prints."""
 
 import json
 import os
@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import kombu
 import pytest
 
 from tests.support.services import missing
+from tests.support.sns_frontend import sns_client
 from tests.support.sqs_frontend import KEYS, SqsQueue, eventually, sqs_client, unique
 
 NODE_TESTS = Path(__file__).parents[3] / "node"
@@ -55,3 +57,25 @@ def test_a_celery_worker_runs_and_retries_tasks(keyed_server, tmp_path):
     assert [path.read_text() for path in results] == [
         f"{n + 10} after {int(n == 0)} retries" for n in range(5)
     ]
+
+
+def test_kombu_fans_out_through_sns(keyed_server):
+    # The URL holds the endpoint and the credentials, so that kombu searches for neither.
+    url = keyed_server.url_for(KEYS["admin"]).replace("http", "sqs", 1)
+    options = {"region": "us-east-1", "is_secure": False, "supports_fanout": True}
+    exchange = kombu.Exchange(unique("news"), type="fanout")
+    queues, received = [kombu.Queue(unique("reader"), exchange) for _ in range(2)], []
+    with (
+        kombu.Connection(url, transport_options=options | {"wait_time_seconds": 0}) as connection,
+        connection.Consumer(queues, on_message=received.append),
+    ):
+        connection.Producer(exchange=exchange).publish({"headline": "é"})
+        while len(received) < len(queues):
+            connection.drain_events(timeout=60)
+        for message in received:
+            message.ack()
+    assert [message.payload for message in received] == [{"headline": "é"}] * 2
+    sns, sqs = sns_client(keyed_server.url), sqs_client(keyed_server.url)
+    arn = sns.create_topic(Name=exchange.name)["TopicArn"]
+    assert len(sns.list_subscriptions_by_topic(TopicArn=arn)["Subscriptions"]) == 2
+    assert [SqsQueue(sqs, queue.name).counts() for queue in queues] == [(0, 0, 0)] * 2
