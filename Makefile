@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 PREPARE := $(PYTHON) scripts/prepare_venv.py $(VENV)
 RUNNING := .make-run-$(shell echo $$PPID)
 
+# Tests start hundreds of processes, and each would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-quick lint bench torture dev-venv always
 
 run: $(RUNNING)

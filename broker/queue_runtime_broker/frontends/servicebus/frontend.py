@@ -1,6 +1,9 @@
 """The Service Bus front end's life cycle."""
 
+from __future__ import annotations
+
 import asyncio
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -9,8 +12,10 @@ from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
-from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 from queue_runtime_broker.frontends.servicebus.declared import declare
+
+if TYPE_CHECKING:
+    from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 
 _CLOSE_SECONDS = 5
 
@@ -34,6 +39,9 @@ class ServiceBusFrontend(Frontend):
         return await self._administration.handle(request)
 
     def amqp_protocol(self) -> asyncio.Protocol:
+        # A server with no AMQP clients starts sooner without these modules.
+        from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
+
         connection = ServiceBusConnection(self._context, self.limits, self.connections.discard)
         self.connections.add(connection)
         return connection
