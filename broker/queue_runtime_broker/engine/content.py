@@ -7,6 +7,7 @@ from msgspec import Struct, msgpack
 
 from queue_runtime._model import limits, validation
 from queue_runtime._model import properties as typed
+from queue_runtime._model.failures import out_of_deliveries
 from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime.errors import MessageTooLarge, StorageError
 from queue_runtime_broker.core.commands import Amendment, MessageRef, NewMessage
@@ -20,6 +21,8 @@ from queue_runtime_broker.core.state.records import (
 _CONTENT_VERSION = b"\x01"
 _MAX_NOTE_BYTES = 64 * 1024
 REASON_LABEL_LENGTH = 128
+_CLOCK_ERROR_MS = 2_000
+"""How far two nodes may disagree about the time."""
 _STATES = ("active", "locked", "scheduled", "scheduled", "deferred")
 
 
@@ -57,10 +60,15 @@ class Content(Struct, array_like=True, omit_defaults=True):
     """The rule that made this copy, if a rule's action or failure made one of its own."""
 
 
-class _StoredAmendment(Struct, array_like=True):
+class _StoredAmendment(Struct, array_like=True, omit_defaults=True):
+    """Stored by position. Earlier releases skip the fields that they do not know."""
+
     properties: dict[str, Any]
     reason: str | None
     description: str | None
+    failure: str = ""
+    """Why a delivery failed."""
+    failed_at: int = 0
 
 
 class Delivery(Struct):
@@ -148,6 +156,12 @@ def encode_amendment(
     return Amendment(_CONTENT_VERSION + _encode(amendment), (reason or "")[:REASON_LABEL_LENGTH])
 
 
+def encode_failure(failure: str, now: int) -> Amendment:
+    """The note of an abandon that says why its delivery failed."""
+    amendment = _StoredAmendment({}, None, None, failure, now)
+    return Amendment(_CONTENT_VERSION + _encode(amendment), failure[:REASON_LABEL_LENGTH])
+
+
 def _unwrapped(payload: bytes) -> bytes:
     if payload[:1] != _CONTENT_VERSION:
         raise StorageError(
@@ -169,13 +183,18 @@ def decode_amendment(payload: bytes) -> tuple[Properties, str | None, str | None
     return typed.from_msgpack(amendment.properties), amendment.reason, amendment.description
 
 
+def decode_failure(payload: bytes) -> str:
+    return _decode_amendment(_unwrapped(payload)).failure
+
+
 def delivery_of(ref: MessageRef, revisions: Sequence[bytes]) -> Delivery:
     entry = ref.entry
     delivery = Delivery(entry, decode_content(revisions[0]), ref.token, ref.locked_until)
     if entry.revisions:
         _apply_amendments(delivery, revisions[1:])
     if entry.dead and not entry.explained:
-        delivery.dead_letter_reason, delivery.dead_letter_description = _built_in_reason(entry)
+        why = _built_in_reason(entry, _last_failure(entry, revisions[1:]))
+        delivery.dead_letter_reason, delivery.dead_letter_description = why
     return delivery
 
 
@@ -192,9 +211,18 @@ def _apply_amendments(delivery: Delivery, payloads: Sequence[bytes]) -> None:
     delivery.content.properties |= changed
 
 
-def _built_in_reason(entry: Entry) -> tuple[str | None, str | None]:
+def _last_failure(entry: Entry, payloads: Sequence[bytes]) -> str:
+    """A redrive enqueues a message anew, and the failures before that no longer explain it."""
+    for payload in reversed(payloads):
+        amendment = _decode_amendment(_unwrapped(payload))
+        if amendment.failure and amendment.failed_at + _CLOCK_ERROR_MS >= entry.enqueued_at:
+            return amendment.failure
+    return ""
+
+
+def _built_in_reason(entry: Entry, failure: str) -> tuple[str | None, str | None]:
     if entry.reason == BUILT_IN_REASONS[MAX_DELIVERIES_REASON]:
-        return MAX_DELIVERIES_REASON, f"Not completed in {entry.deliveries} deliveries."
+        return MAX_DELIVERIES_REASON, out_of_deliveries(entry.deliveries, failure)
     if entry.reason == BUILT_IN_REASONS[EXPIRED_REASON]:
         return EXPIRED_REASON, "The message's time to live ran out."
     return None, None

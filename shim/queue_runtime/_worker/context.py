@@ -12,7 +12,7 @@ from queue_runtime._client.loop_thread import is_running
 from queue_runtime._client.receivers import Session, state_bytes
 from queue_runtime._client.transaction import BUFFERED, Destination
 from queue_runtime._model import validation
-from queue_runtime._model.limits import MAX_REASON_LENGTH
+from queue_runtime._model.failures import storable
 from queue_runtime._model.messages import Message
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.leases import Lease
@@ -27,8 +27,8 @@ class Reject(Exception):
 
     def __init__(self, reason: str, description: str | None = None) -> None:
         super().__init__(reason, description)
-        self.reason = _storable(reason) or "Rejected"
-        self.description = None if description is None else _storable(description)
+        self.reason = storable(reason) or "Rejected"
+        self.description = None if description is None else storable(description)
 
     def __str__(self) -> str:
         return self.reason if self.description is None else f"{self.reason}: {self.description}"
@@ -42,16 +42,10 @@ class Retry(Exception):
     def __init__(self, delay: Duration, reason: str | None = None) -> None:
         super().__init__(delay, reason)
         self.delay = validation.seconds("delay", delay)
-        self.reason = None if reason is None else _storable(reason)
+        self.reason = None if reason is None else storable(reason)
 
     def __str__(self) -> str:
         return self.reason or f"again in {self.delay:g} s"
-
-
-def _storable(value: object) -> str:
-    # A description often quotes the bad message, and must not stop it being dead-lettered.
-    text = str(value).encode(errors="backslashreplace").decode()
-    return text.replace("\0", "\\x00")[:MAX_REASON_LENGTH]
 
 
 class LockLostEvent:

@@ -22,6 +22,10 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import LOCKED, MAX_DELIVERIES_REASON, Entry
 from queue_runtime_broker.core.tokens import lock_digest, sequence_of
 
+MAX_RECORDED_FAILURES = 100
+"""Each delivery reads all of a message's amendments. Past this many, only the failure that uses up
+its deliveries is recorded."""
+
 
 @decides(Settle)
 def settle(state: QueueState, command: Settle, now: int, actor: Actor) -> Decision[None]:
@@ -33,17 +37,34 @@ def settle(state: QueueState, command: Settle, now: int, actor: Actor) -> Decisi
     if action is Action.DEAD_LETTER:
         return dead_letter(entries, note)
 
+    # An abandon's note holds either changed properties, or the reason why the delivery failed.
+    failure = None
+    if action is Action.ABANDON and note and note.reason:
+        failure, note = note, None
     if note and any(entry.revisions >= MAX_AMENDMENTS for entry in entries):
         raise InvalidArgument(f"a message's properties can change at most {MAX_AMENDMENTS:,} times")
     decision = _amend(entries, note)
     if action is Action.ABANDON:
         delay = validation.whole_number("the delay in ms", command.delay_ms, 0, LONGEST_MS)
-        failure = ev.Abandoned(sequences, now + delay if delay else 0)
-        decision.events += with_dead_lettering(state, entries, failure)
+        abandoned = ev.Abandoned(sequences, now + delay if delay else 0)
+        outcome = with_dead_lettering(state, entries, abandoned)
+        if failure and (recorded := [one for one in entries if _records_failure(state, one)]):
+            # History knows a failure's amendment by its place, which is just after the abandon.
+            recording = _amend(recorded, failure)
+            outcome[1:1], decision.writes = recording.events, recording.writes
+        decision.events += outcome
     else:
         event = ev.Deferred if action is Action.DEFER else ev.Released
         decision.events.append(event(sequences))
     return decision
+
+
+def _records_failure(state: QueueState, entry: Entry) -> bool:
+    """A dead letter keeps the reason that it has."""
+    most = state.settings.max_delivery_count
+    is_last = most is not None and entry.deliveries >= most
+    limit = 2 * MAX_AMENDMENTS if is_last else MAX_RECORDED_FAILURES
+    return not entry.dead and entry.revisions < limit
 
 
 @decides(Consume)
