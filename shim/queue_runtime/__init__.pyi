@@ -47,6 +47,7 @@ from ._model.outbox_health import OutboxHealth as OutboxHealth
 from ._model.resilience import CircuitBreaker as CircuitBreaker
 from ._model.resilience import CircuitState as CircuitState
 from ._model.resilience import RetryPolicy as RetryPolicy
+from ._model.routes import Route as Route
 from ._model.topics import CorrelationFilter as CorrelationFilter
 from ._model.topics import PolicyFilter as PolicyFilter
 from ._model.topics import Rule as Rule

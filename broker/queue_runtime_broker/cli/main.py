@@ -28,6 +28,7 @@ from queue_runtime_broker.cli.commands import (
     prune,
     queues,
     receive,
+    routes,
     rules,
     run,
     send,
@@ -93,6 +94,9 @@ app.command("inject")(controls.inject)
 app.command("sent")(controls.sent)
 app.add_typer(queues.app, name="queue")
 topics.app.command("send")(send.send)
+topics.app.command("test")(routes.test)
+topics.app.command("history")(history.history)
+topics.app.command("log")(history.log)
 app.add_typer(topics.app, name="topic")
 subscriptions.app.add_typer(rules.app, name="rules")
 app.add_typer(subscriptions.app, name="subscription")

@@ -11,6 +11,8 @@ from typing import Any
 from msgspec import structs
 
 from queue_runtime._model.definitions import QueueDefinition, checked_queue_name, differences_from
+from queue_runtime._model.messages import Message
+from queue_runtime._model.routes import Route
 from queue_runtime._model.topics import (
     Rule,
     RuleChange,
@@ -32,6 +34,8 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.names import Dialect
+from queue_runtime_broker.history import dry_run
+from queue_runtime_broker.operations.decoding import send_command
 from queue_runtime_broker.operations.entries import entry
 from queue_runtime_broker.operations.rules import (
     changed_rules,
@@ -154,6 +158,12 @@ class TopicOperations(Provider):
     @entry("manage")
     async def delete_rule(self, topic: str, subscription: str, name: str) -> None:
         await self._set_rules(topic, subscription, lambda old: without_rule(old, name))
+
+    @entry("listen", large_reply=True)
+    async def try_routes(self, topic: str, message: Message) -> list[Route]:
+        stream = (await self._topic(topic)).name
+        (sample,) = send_command([message], None, self.engine.now()).new_messages
+        return await dry_run.try_routes(self.engine, stream, sample, self.covers)
 
     async def _views(self, stream: str, name: str | None) -> list[SubscriptionView]:
         return await self.engine.queue(stream, self._actor).run(ListSubscriptions(name))

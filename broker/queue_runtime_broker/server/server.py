@@ -19,6 +19,7 @@ from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
 from queue_runtime_broker.server.certificate import tls_context
+from queue_runtime_broker.server.declared_topics import declare_topics, subscribe_queues
 from queue_runtime_broker.server.dispatch import Dispatcher, http_logger
 from queue_runtime_broker.server.extension import Extension
 from queue_runtime_broker.server.listener import Listener
@@ -55,6 +56,7 @@ async def serving(
         tls = tls_context(settings)
         provider = EmbeddedProvider(engine, actor="config")
         await _apply_declared_queues(provider, settings.definitions())
+        await declare_topics(provider, settings.topics)
 
         endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
         public_url = settings.public_url and settings.public_url.rstrip("/")
@@ -63,6 +65,7 @@ async def serving(
         metrics = MetricsFrontend(context, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
+        await subscribe_queues(provider, settings.topics)
         frontends = [*await extension.frontends(context, settings), metrics, *named.values()]
         http = web.Server(
             Dispatcher(context, settings, frontends, provider.ping),

@@ -21,6 +21,7 @@ from queue_runtime_broker.frontends.console.plugin import ConsoleSection
 from queue_runtime_broker.frontends.native.load import NativeSection
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.sqs.config import SqsSection
+from queue_runtime_broker.server.declared_topics import DeclaredTopic, check_topics
 
 DEFAULT_PORT = 9672
 
@@ -125,6 +126,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     cache: CacheSection = field(default_factory=CacheSection)
     keys: dict[str, KeySettings] = field(default_factory=dict)
     queues: dict[str, QueueSettings] = field(default_factory=dict)
+    topics: dict[str, DeclaredTopic] = field(default_factory=dict)
     seeds: list[Seed] = field(default_factory=list)
     native: NativeSection = field(default_factory=NativeSection)
     servicebus: ServiceBusSection = field(default_factory=ServiceBusSection)
@@ -139,6 +141,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
             raise ValueError("public_url must have the form http(s)://host[:port]")
         if self.database == "":
             raise ValueError("database is empty")
+        check_topics(self.topics)
 
     @property
     def data_path(self) -> Path:

@@ -124,6 +124,7 @@ class Topic(_Facade[topics.Topic]):
     name = _forwarded(topics.Topic.name)
     send = _blocking(topics.Topic.send)
     send_batch = _blocking(topics.Topic.send_batch)
+    test = _blocking(topics.Topic.test)
     cancel_scheduled = _blocking(topics.Topic.cancel_scheduled)
     stats = _blocking(topics.Topic.stats)
     history = _blocking(topics.Topic.history)

@@ -9,6 +9,7 @@ from queue_runtime._client.receivers import SequenceNumbers
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.history import HistoryEvent, HistoryPage
 from queue_runtime._model.messages import Message, SendResult
+from queue_runtime._model.routes import Route
 from queue_runtime._model.topics import subscription_path
 from queue_runtime.strategies import SessionStrategy
 
@@ -48,6 +49,11 @@ class Topic:
     ) -> list[SendResult]:
         """Publish messages in order, all or none."""
         return await self._as_queue.send_batch(messages, atomic)
+
+    async def test(self, message: Message | bytes | str) -> list[Route]:
+        """Say which subscriptions would get the message now, and why. Nothing is sent."""
+        sample, provider = self._as_queue._prepared(message), await self._connection.provider()
+        return await provider.try_routes(self._connection.full_name(self.name), sample)
 
     async def cancel_scheduled(self, sequence_numbers: SequenceNumbers) -> None:
         """Withdraw messages that are not yet due, by sequence number or by `send`'s result."""

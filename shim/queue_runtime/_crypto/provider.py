@@ -20,6 +20,7 @@ from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.clock import Clock, SystemClock
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.routes import Route
 from queue_runtime._model.steps import SendStep, SettleStep, StateStep, Step
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import InvalidArgument, QueueError
@@ -57,6 +58,10 @@ class EncryptingProvider(ProviderWrapper):
         return await self.inner.send(
             queue, await self._encryptor.encrypt(messages), request, relays
         )
+
+    async def try_routes(self, topic: str, message: Message) -> list[Route]:
+        (encrypted,) = await self._encryptor.encrypt([message])
+        return await self.inner.try_routes(topic, encrypted)
 
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request

@@ -28,11 +28,13 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
+from queue_runtime._model.routes import Route
 from queue_runtime._model.steps import Step
 from queue_runtime._model.topics import Rule, RuleChange, Subscription, TopicDefinition
 from queue_runtime._protocols.native import calls
 from queue_runtime._protocols.native.operation import operation
 from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
+from queue_runtime.errors import Unsupported
 
 _LOG_SCAN_SECONDS = 120
 
@@ -159,6 +161,11 @@ class Provider:
     @operation(54, changes=True, feature="topics", repeatable=False)
     async def delete_rule(self, topic: str, subscription: str, name: str) -> None:
         raise NotImplementedError
+
+    @operation(60, feature="topics", layout=calls.TryRoutes)
+    async def try_routes(self, topic: str, message: Message) -> list[Route]:
+        """Where the topic would send the message now. Nothing is sent."""
+        raise Unsupported("only the broker can say where a message would go")
 
     # Messages
 

@@ -119,3 +119,30 @@ def test_deleting_asks_first_and_says_what_would_be_lost(broker, topic):
     qrt("topic", "delete", topic, "--yes")
     with pytest.raises(qr.QueueNotFound):
         broker.definition(f"{topic}/subscriptions/billing")
+
+
+def test_a_sample_is_tested_against_the_rules_and_not_sent(broker, topic):
+    large = subscribe(topic, "large", "--filter", "total > 5")
+    subscribe(topic, "ordered", "--sessions")
+    subscribe(topic, "paid", "--filter", "kind = 'paid'")
+    sample = "topic", "test", topic, "--properties", '{"total": 9}', "--property", "kind=new"
+    outcomes = [route["outcome"] for route in qrt(*sample, "--json").json]
+    assert outcomes == ["matched", "failed", "no_match"]
+    assert "no rule matched; tried $Default (kind = 'paid')" in qrt(*sample).text
+    assert broker.peek(large) == []
+    assert "JSON object" in refusal("topic", "test", topic, "--properties", "total=9")
+    assert "twice" in refusal(*sample, "--property", "total=1")
+
+
+def test_the_history_of_a_publish_leads_on_to_each_copy(topic):
+    audit = subscribe(topic, "audit", "--filter", "total > 5")
+    subscribe(topic, "billing", "--filter", "kind = 'paid'")
+    qrt("send", topic, "a", "--id", "m", "--properties", '{"total": 9}')
+    qrt("receive", audit)
+    events = qrt("history", topic, "m", "--json").json
+    in_copy = [event["type"] for event in events if event.get("queue") == audit]
+    assert (in_copy[0], in_copy[-1]) == ("sent", "completed")
+    text = qrt("topic", "history", topic, "m").text
+    assert "billing: no rule matched; tried $Default (kind = 'paid')\n" in text
+    assert f"The copy in {audit}:" in text
+    assert "published" in qrt("log", topic).text

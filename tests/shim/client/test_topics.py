@@ -168,3 +168,14 @@ async def test_a_server_that_does_not_list_topics_is_not_asked(keyed, monkeypatc
 def test_a_malformed_value_is_refused_when_it_is_made(make, problem):
     with pytest.raises(qr.InvalidArgument, match=problem):
         make()
+
+
+def test_a_large_sample_is_tested_over_the_socket_by_a_key_that_may_listen(keyed):
+    with qr.sync.connect(keyed.url_for(OWNER)) as owner:
+        routes = owner.topic("events").test(bytes(500_000))
+    assert [(route.subscription, route.outcome) for route in routes] == [
+        ("audit", "matched"),
+        ("billing", "matched"),
+    ]
+    with qr.sync.connect(keyed.url_for(PUBLISHER)) as publisher, pytest.raises(qr.Unauthorized):
+        publisher.topic("events").test("a")

@@ -97,3 +97,11 @@ async def test_a_scheduled_publish_that_is_routed_late_is_not_stale(rig, action)
     await topic.send(qr.Message("pay", delay=60))
     rig.clock.advance(3600)
     assert await texts(topic.subscription("a"), wait=5) == ["pay"]
+
+
+async def test_the_broker_does_not_see_the_body_of_a_sample(rig):
+    by_body = qr.PolicyFilter('{"kind": ["paid"]}', "MessageBody")
+    topic = await topic_with(rig, {}, a=[qr.Rule("paid", by_body)])
+    (plain,) = await rig.plain_client.topic("t").test('{"kind": "paid"}')
+    (encrypted,) = await topic.test('{"kind": "paid"}')
+    assert (plain.outcome, encrypted.outcome) == ("matched", "no_match")

@@ -10,21 +10,32 @@ from typing import Annotated
 import typer
 
 from queue_runtime import Client, HistoryEvent, Queue, ReplayStep
-from queue_runtime.errors import ConnectionFailed, InvalidArgument, QueueError, TransientError
+from queue_runtime.errors import (
+    ConnectionFailed,
+    InvalidArgument,
+    QueueError,
+    QueueNotFound,
+    TransientError,
+    Unauthorized,
+)
 from queue_runtime_broker.cli.support import messages, output
 from queue_runtime_broker.cli.support.connection import controls_at, with_client, with_prefix
+from queue_runtime_broker.cli.support.destinations import queue_or_topic, topic_as_queue
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, moment, text
 from queue_runtime_broker.history import wording
 from queue_runtime_broker.history.times import precise
 
 _FOLLOW_SECONDS = 0.25
+_MOST_COPIES = 20
 _HEADINGS = ["time", "event", "sequence", "message_id", "session", "by", "details"]
 
+QueueOrTopic = Annotated[str, typer.Argument(metavar="NAME", help="The queue or topic.")]
 Since = Annotated[datetime | None, moment("--since", help="Start at this time, or this long ago.")]
 
 
 def history(
-    queue: QueueName,
+    context: typer.Context,
+    queue: QueueOrTopic,
     message_id: Annotated[
         str | None, typer.Argument(metavar="MESSAGE_ID", help="The message's id.")
     ] = None,
@@ -33,20 +44,60 @@ def history(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Show all that happened to one message, or in one session."""
+    """Show all that happened to one message and its copies, or in one session."""
     if message_id is None and session is None:
         raise InvalidArgument("give a MESSAGE_ID or --session; `qrt log` shows the whole queue")
-    events = with_client(
-        url, lambda client: client.queue(queue).history(message_id, session_id=session, since=since)
-    )
-    _print_events(output.Table(_HEADINGS), events, as_json)
+
+    async def work(client: Client) -> list[HistoryEvent]:
+        source = await _source(client, queue, context)
+        events = await source.history(message_id, session_id=session, since=since)
+        _print_events(output.Table(_HEADINGS), events, as_json)
+        if message_id is not None:
+            await _print_copies(client, events, message_id, as_json)
+        return events
+
+    events = with_client(url, work)
     if all(event.type == "pruned" for event in events):
         subject = f"message {message_id!r}" if session is None else f"session {session!r}"
         raise output.Failure(f"the kept history of {queue} has nothing on {subject}")
 
 
+async def _source(client: Client, name: str, context: typer.Context) -> Queue:
+    """Under `qrt topic`, a name is a topic's even if a queue has it too."""
+    if context.parent is not None and context.parent.info_name == "topic":
+        return topic_as_queue(client, name)
+    return await queue_or_topic(client, name)
+
+
+async def _print_copies(
+    client: Client, events: list[HistoryEvent], message_id: str, as_json: bool
+) -> None:
+    """Go on with the message's history in each queue that a publish put a copy in."""
+    publishes = [event for event in events if event.type == "published"]
+    routes = [route for event in publishes for route in event.details["routes"]]
+    copies = (route["queue"] for route in routes if route["sequence_number"] is not None)
+    queues = list(dict.fromkeys(copies))
+    for full_name in queues[:_MOST_COPIES]:
+        name = full_name.removeprefix(with_prefix(""))
+        try:
+            found = await client.queue(name).history(message_id)
+        except (QueueNotFound, Unauthorized) as error:
+            output.note(f"warning: the copy in {name} cannot be followed: {error}")
+            continue
+        if as_json:
+            for event in found:
+                output.json_line(asdict(event) | {"queue": name})
+        else:
+            output.line()
+            output.line(f"The copy in {name}:")
+            _print_events(output.Table(_HEADINGS), found, as_json)
+    if rest := queues[_MOST_COPIES:]:
+        output.note(f"For the copies in {len(rest):,} more queues, run `qrt history QUEUE ID`.")
+
+
 def log(
-    queue: QueueName,
+    context: typer.Context,
+    queue: QueueOrTopic,
     since: Since = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing events as they happen.")
@@ -57,9 +108,13 @@ def log(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Show all that happened in a queue, oldest first."""
+    """Show all that happened in a queue or a topic, oldest first."""
     amend = partial(_add_bodies, url, queue) if bodies else lambda events: None
-    with_client(url, lambda client: _print_log(client.queue(queue), since, follow, as_json, amend))
+
+    async def work(client: Client) -> None:
+        await _print_log(await _source(client, queue, context), since, follow, as_json, amend)
+
+    with_client(url, work)
 
 
 def _add_bodies(url: str | None, queue: str, events: list[HistoryEvent]) -> None:
@@ -107,13 +162,16 @@ def _print_events(table: output.Table, events: list[HistoryEvent], as_json: bool
     if as_json:
         output.write(b"".join(output.encoded_json(asdict(event)) for event in events))
     elif events:
-        table.print(map(_cells, events))
+        table.print(row for event in events for row in _rows(event))
 
 
-def _cells(event: HistoryEvent) -> list[object]:
+def _rows(event: HistoryEvent) -> list[list[object]]:
+    """A publish takes a row for each subscription."""
     subject = [event.sequence_number, event.message_id, event.session_id]
-    words = [wording.actor(event), wording.particulars(event)]
-    return [precise(event.time), event.type, *subject, *words]
+    cells = [precise(event.time), event.type, *subject, wording.actor(event)]
+    is_publish = event.type == "published"
+    first, *rest = wording.route_lines(event) if is_publish else [wording.particulars(event)]
+    return [[*cells, first], *([*[""] * len(cells), line] for line in rest)]
 
 
 def replay(

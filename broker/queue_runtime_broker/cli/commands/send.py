@@ -1,5 +1,6 @@
 """`qrt send`."""
 
+import json
 import os
 import sys
 from dataclasses import asdict
@@ -10,6 +11,7 @@ import typer
 
 from queue_runtime import Client, Message, SendResult
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime._model.properties import from_json
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime_broker.cli.support import output, stdio, times
 from queue_runtime_broker.cli.support.bulk_send import BulkSend, LineFormat
@@ -32,6 +34,13 @@ _ALTERNATIVES = [
     ("--delay", "--at"),
 ]
 _ONLY_WITH_LINES = ("--session-field", "--id-field", "--encoding", "--from-line")
+
+Properties = Annotated[
+    list[str] | None, text("--property", "NAME=VALUE", "A text property; may be repeated.")
+]
+TypedProperties = Annotated[
+    str | None, text("--properties", "JSON", 'Properties of any type, such as {"total": 5}.')
+]
 
 
 def send(
@@ -58,9 +67,8 @@ def send(
     ] = None,
     message_id: Annotated[str | None, text("--id", "ID", "The message id.")] = None,
     session: Annotated[str | None, text("--session", "ID", "The session id.")] = None,
-    properties: Annotated[
-        list[str] | None, text("--property", "NAME=VALUE", "A text property; may be repeated.")
-    ] = None,
+    properties: Properties = None,
+    typed_properties: TypedProperties = None,
     correlation_id: Annotated[str | None, typer.Option(metavar="ID")] = None,
     content_type: Annotated[str | None, typer.Option(metavar="TYPE")] = None,
     subject: Annotated[str | None, typer.Option(metavar="TEXT")] = None,
@@ -74,7 +82,7 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Send one message, or one for each line of a file."""
-    _check_combination(
+    check_combination(
         {"BODY": body, "--file": file, "--lines": lines, "--id": message_id, "--session": session}
         | {"--session-field": session_field, "--id-field": id_field, "--encoding": encoding}
         | {"--from-line": from_line, "--delay": delay, "--at": at}
@@ -86,7 +94,7 @@ def send(
         content_type=content_type,
         subject=subject,
         reply_to=reply_to,
-        properties=parsed_pairs("--property", properties) or None,
+        properties=given_properties(properties, typed_properties) or None,
         ttl=ttl,
         delay=delay,
         scheduled_for=at,
@@ -95,7 +103,7 @@ def send(
     # This is also `qrt topic send`, which reaches a topic that shares its name with a queue.
     to_topic = context.parent is not None and context.parent.info_name == "topic"
     if lines is None:
-        message.body = _whole_body(body, file)
+        message.body = whole_body(body, file)
         _send_one(queue, to_topic, message, url, as_json)
     else:
         picked = _without_none(session_id=session_field, message_id=id_field)
@@ -103,11 +111,24 @@ def send(
         _send_lines(queue, to_topic, lines, line_format, url, as_json)
 
 
+def given_properties(pairs: list[str] | None, typed: str | None) -> dict[str, Any]:
+    found = parsed_pairs("--property", pairs)
+    try:
+        document = {} if typed is None else json.loads(typed)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise InvalidArgument('--properties takes a JSON object, such as {"total": 5}')
+    if twice := found.keys() & document.keys():
+        raise InvalidArgument(f"the property {min(twice)!r} is given twice")
+    return {**found, **from_json(document)}
+
+
 def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _check_combination(options: dict[str, Any]) -> None:
+def check_combination(options: dict[str, Any]) -> None:
     given = _without_none(**options)
     for alternatives in _ALTERNATIVES:
         if len(clashing := [name for name in alternatives if name in given]) > 1:
@@ -125,7 +146,7 @@ def _opened(path: str) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
-def _whole_body(body: str | None, path: str | None) -> bytes:
+def whole_body(body: str | None, path: str | None) -> bytes:
     if body is not None and body != "-":
         return os.fsencode(body)
     asked_for = body is not None or path is not None

@@ -23,6 +23,7 @@ from queue_runtime_broker.frontends.native.routes import OPENAPI_PATH
 from queue_runtime_broker.frontends.native.routing import (
     QUEUE_PATH,
     ROUTES,
+    TOPIC_PATH,
     HttpCall,
     Route,
     split_path,
@@ -97,7 +98,7 @@ class NativeFrontend(Frontend):
     async def _serve_route(
         self, request: web.BaseRequest, route: Route, broker: AuthorizedBroker, queue: str
     ) -> web.StreamResponse:
-        if route.path.startswith(QUEUE_PATH):
+        if route.path.startswith((QUEUE_PATH, TOPIC_PATH)):
             broker.require(route.right, queue)
         with self.load.bytes.lease() as take:
             take(_REQUEST_BYTES)
@@ -120,10 +121,12 @@ def _no_route(method: str, path: str) -> web.Response:
         response = error_response(InvalidArgument(f"{path} takes {allowed}, not {method}"), 405)
         response.headers["Allow"] = allowed
         return response
-    if not path.startswith(QUEUE_PATH):
+    if not path.startswith((QUEUE_PATH, TOPIC_PATH)):
         return error_response(InvalidArgument(f"no such path; {OPENAPI_PATH} lists them"), 404)
-    below = f"{QUEUE_PATH}/"
+    kind, below = "queue", f"{QUEUE_PATH}/"
+    if path.startswith(TOPIC_PATH):
+        kind, below = "topic", f"{TOPIC_PATH}/"
     action = path.removeprefix(below)[:100]
     hint = suggestion(action, [p.removeprefix(below) for p in ROUTES if p.startswith(below)])
-    text = f"a queue has no {action!r} (write a '/' in its name as %2F); {hint}"
+    text = f"a {kind} has no {action!r} (write a '/' in its name as %2F); {hint}"
     return error_response(InvalidArgument(text), 404)

@@ -1,11 +1,12 @@
 """The OpenAPI document, made from the routes so that it cannot fall behind them."""
 
 import functools
+import re
 from typing import Any
 
 import msgspec
 
-from queue_runtime_broker.frontends.native import history_routes, transaction_routes  # noqa: F401 (they add their routes)
+from queue_runtime_broker.frontends.native import history_routes, topic_routes, transaction_routes  # noqa: F401 (they add their routes)
 from queue_runtime_broker.frontends.native.responses import Problem
 from queue_runtime_broker.frontends.native.routes import VERSION
 from queue_runtime_broker.frontends.native.routing import ROUTES, Route
@@ -14,15 +15,9 @@ Schema = dict[str, Any]
 
 _DESCRIPTION = (
     "The HTTP API of a queue-runtime broker. Any argument may be given in the query string or in "
-    "a JSON body. Durations are seconds."
+    "a JSON body. Durations are seconds. Each route below /v1/queues/{queue} is also served "
+    "below /v1/topics/{topic}/subscriptions/{subscription}, for that subscription's messages."
 )
-_QUEUE = {
-    "name": "queue",
-    "in": "path",
-    "required": True,
-    "description": "The queue's name, with any '/' written as %2F.",
-    "schema": {"type": "string"},
-}
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -68,7 +63,7 @@ def _rights(route: Route) -> str:
 
 
 def _request(route: Route, reference: Schema, arguments: Schema) -> Schema:
-    parameters: list[Schema] = [_QUEUE] if "{queue}" in route.path else []
+    parameters: list[Schema] = list(map(_path_parameter, re.findall(r"\{(\w+)\}", route.path)))
     if route.idempotency_key:
         parameters.append(_IDEMPOTENCY_KEY)
     if not route.raw_body and route.method not in ("GET", "DELETE"):
@@ -81,6 +76,16 @@ def _request(route: Route, reference: Schema, arguments: Schema) -> Schema:
     if route.raw_body:
         return {"parameters": parameters, "requestBody": {"content": {"*/*": {}}}}
     return {"parameters": parameters}
+
+
+def _path_parameter(name: str) -> Schema:
+    return {
+        "name": name,
+        "in": "path",
+        "required": True,
+        "description": f"The {name}'s name, with any '/' written as %2F.",
+        "schema": {"type": "string"},
+    }
 
 
 def _responses(result: Schema | None, problem: Schema) -> Schema:

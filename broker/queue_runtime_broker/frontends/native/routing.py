@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 from aiohttp import web
 
 from queue_runtime._model.arguments import Request
+from queue_runtime._model.definitions import TOPIC_PREFIX
 from queue_runtime._model.messages import Message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
@@ -21,17 +22,47 @@ from queue_runtime_broker.frontends.common.http import has_more_values
 from queue_runtime_broker.frontends.native.authorized_broker import RIGHTS, AuthorizedBroker
 
 QUEUE_PATH = "/v1/queues/{queue}"
+TOPIC_PATH = "/v1/topics/{topic}"
+SUBSCRIPTION_PATH = f"{TOPIC_PATH}/subscriptions/{{subscription}}"
+RULE_PATH = f"{SUBSCRIPTION_PATH}/rules/{{rule}}"
 
 MAX_JSON_VALUES = 250_000
 _MAX_IDEMPOTENCY_KEY = 256
+# curl sends this content type when it is given none.
+_UNSTATED_TYPE = "application/x-www-form-urlencoded"
 
 
 @dataclass(slots=True)
 class HttpCall:
     broker: AuthorizedBroker
     queue: str
+    """The queue that the path names, or its topic as `topic:NAME`."""
     http: web.BaseRequest
     body: bytes
+
+    @property
+    def topic(self) -> str:
+        return self.queue.removeprefix(TOPIC_PREFIX)
+
+    @property
+    def subscription(self) -> str:
+        return self._name_at(SUBSCRIPTION_PATH)
+
+    @property
+    def rule(self) -> str:
+        return self._name_at(RULE_PATH)
+
+    def _name_at(self, path: str) -> str:
+        """The name in the place of the last segment of `path`."""
+        try:
+            return unquote(self.http.rel_url.raw_path.split("/")[path.count("/")], errors="strict")
+        except UnicodeError:
+            raise InvalidArgument("the path is not UTF-8") from None
+
+    @property
+    def content_type(self) -> str | None:
+        stated = self.http.headers.get("Content-Type")
+        return None if stated == _UNSTATED_TYPE else stated
 
     def request(self) -> Request | None:
         """The same for every repeat of this HTTP request under one `Idempotency-Key`.
@@ -124,11 +155,27 @@ def route(
 
 
 def split_path(raw_path: str) -> tuple[str, str]:
-    """The route's path, and the queue's name if there is one."""
+    """The route's path, and the queue or `topic:NAME` that it names, if any."""
     parts = raw_path.rstrip("/").split("/")
+    if len(parts) >= 4 and parts[2] == "topics":
+        return _below_topic(unquote(parts[3]), parts[4:])
     if len(parts) < 4 or parts[2] != "queues":
         return "/".join(parts), ""
     return "/".join([QUEUE_PATH, *parts[4:]]), unquote(parts[3])
+
+
+def _below_topic(topic: str, parts: list[str]) -> tuple[str, str]:
+    match parts:
+        case ["subscriptions", _, "rules", _, *rest]:
+            path = RULE_PATH
+        case ["subscriptions", name, *rest] if rest and rest[0] != "rules":
+            # A subscription's messages are in its own queue.
+            return "/".join([QUEUE_PATH, *rest]), f"{topic}/subscriptions/{unquote(name)}"
+        case ["subscriptions", _, *rest]:
+            path = SUBSCRIPTION_PATH
+        case _:
+            path, rest = TOPIC_PATH, parts
+    return "/".join([path, *rest]), TOPIC_PREFIX + topic
 
 
 def _query(request: web.BaseRequest) -> list[tuple[str, str]]:

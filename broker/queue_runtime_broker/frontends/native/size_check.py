@@ -17,6 +17,7 @@ _LARGEST_CALLS = {
     "send": MAX_CALL_BYTES,
     "set_session_state": MAX_CALL_BYTES,
     "transact": MAX_CALL_BYTES,
+    "try_routes": MAX_CALL_BYTES,
     "redrive": 8 * MIB,
 }
 _MAP_AND_ARRAY_MARKS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
@@ -61,7 +62,7 @@ def check_size(operation: Operation, payload: Payload) -> None:
         return
     if len(payload) > (limit := _LARGEST_CALLS.get(operation.name, FRAME_BYTES)):
         raise MessageTooLarge(f"the call has {len(payload):,} bytes; the limit is {limit:,}")
-    if operation.name == "send":
+    if operation.name in ("send", "try_routes"):
         _check_properties(_decode_outline(payload).messages)
     elif operation.name == "transact":
         _check_steps(_decode_transaction(payload).steps)

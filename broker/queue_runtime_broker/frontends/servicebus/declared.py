@@ -7,7 +7,6 @@ from typing import TypeVar
 from msgspec.structs import asdict, replace
 
 from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unsupported
-from queue_runtime_broker.core.decisions.topics import ChangeSubscription, SubscriptionView
 from queue_runtime_broker.core.filters.rules import (
     CorrelationFilter,
     Filter,
@@ -18,10 +17,10 @@ from queue_runtime_broker.core.filters.rules import (
     values_of,
 )
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.core.subscriptions import subscription_id
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
+from queue_runtime_broker.frontends.common.declared_rules import declare_rules
 from queue_runtime_broker.frontends.servicebus import description
 from queue_runtime_broker.frontends.servicebus.config import (
     DeclaredQueue,
@@ -40,8 +39,6 @@ from queue_runtime_broker.frontends.servicebus.rules import checked_rule_name
 D = TypeVar("D", bound=DeclaredQueue | DeclaredTopic | DeclaredSubscription)
 
 _ACTOR = "config"
-# The key in a subscription's protocol data for the names of the rules that were last declared.
-_DECLARED_RULES = "servicebus-declared-rules"
 
 
 async def declare(engine: Engine, section: ServiceBusSection) -> None:
@@ -101,23 +98,7 @@ async def _subscribe(
     subscription = await entities.subscription(topic, name)
     settings = await engine.queue(subscription.queue).settings()
     await entities.update_subscription(topic, subscription, _for_existing(wanted, settings))
-    command = ChangeSubscription(name, lambda view: _with_declared_rules(view, rules))
-    await engine.queue(topic, _ACTOR).run(command)
-
-
-def _with_declared_rules(view: SubscriptionView, rules: list[Rule]) -> SubscriptionView:
-    """Replace the rules that were declared before, and keep those that an application added."""
-    data = dict(view.subscription.protocol_data)
-    before = data.pop(_DECLARED_RULES, b"").decode().splitlines()
-    if not (rules or before):
-        return view
-    if rules:
-        data[_DECLARED_RULES] = "\n".join(rule.name for rule in rules).encode()
-    replaced = {*(before or [DEFAULT_RULE.name]), *(rule.name for rule in rules)}
-    ids = set(map(subscription_id, replaced))
-    kept = [rule for rule in view.rules if subscription_id(rule.name) not in ids]
-    subscription = replace(view.subscription, protocol_data=data)
-    return SubscriptionView(subscription, (*kept, *rules) or (DEFAULT_RULE,))
+    await engine.queue(topic, _ACTOR).run(declare_rules(name, rules))
 
 
 def _rule(name: str, given: DeclaredRule) -> Rule:

@@ -42,6 +42,20 @@ class Send(Layout):
         return self.queue, messages, self.request, self.relays
 
 
+class TryRoutes(Layout):
+    """It begins as `Send` does, so that a server checks its size in the same way."""
+
+    topic: str
+    messages: tuple[Sent]
+
+    @classmethod
+    def of(cls, topic: str, message: Message) -> Self:
+        return cls(topic, (Sent.of(message),))
+
+    def arguments(self) -> tuple[str, Message]:
+        return self.topic, self.messages[0].message(relayed=False)
+
+
 class CancelScheduled(Layout):
     place: Place
     sequence_numbers: Batch[int]

@@ -123,7 +123,9 @@ def test_every_route_of_a_queue_works(server):
 
     ours = "queue_runtime_broker.frontends.native.routes"
     routes = [route for methods in ROUTES.values() for route in methods.values()]
-    expected = {(r.method, r.path) for r in routes if r.run.__module__ == ours and "{" in r.path}
+    expected = {
+        (r.method, r.path) for r in routes if r.run.__module__ == ours and "{queue}" in r.path
+    }
     assert queue.used | ordered.used == expected
 
 
@@ -190,7 +192,9 @@ ODD_VALUES = [
 
 @pytest.mark.parametrize("sessions", [False, True])
 def test_no_odd_argument_gives_a_server_error(server, sessions):
-    queue, chance = Queue(server, sessions=sessions), random.Random(7)
+    queue, chance, topic = Queue(server, sessions=sessions), random.Random(7), unique()
+    for path in (topic, f"{topic}/subscriptions/s"):
+        assert call(server, "PUT", f"/v1/topics/{path}").status == 200
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
     needed = {"receipt": "00" * 24, "reason": "r", "sequence_numbers": [1]}
     needed |= {"session_id": "s", "session_token": "00" * 16} if sessions else {}
@@ -198,14 +202,17 @@ def test_no_odd_argument_gives_a_server_error(server, sessions):
         route = ROUTES[path][method]
         fields = route.arguments.__struct_fields__
         usual = {name: value for name, value in needed.items() if name in fields}
+        if "{topic}" in path and (sessions or route.name.startswith("topic_")):
+            continue  # The queue's routes, or the other run, cover these.
         url = path.replace("/v1/queues/{queue}", queue.path)
+        url = url.format(topic=topic, subscription="s", rule="r")
         for name in fields if method != "DELETE" else ():
             # Fields that many routes share are sampled; a message's own get every value.
-            for value in ODD_VALUES if route.raw_body else chance.sample(ODD_VALUES, 10):
+            for value in ODD_VALUES if route.name == "send" else chance.sample(ODD_VALUES, 10):
                 if name == "wait" and value in (1, 0.5):
                     continue
                 target, body = url, usual | {name: value}
-                if route.raw_body:
+                if route.name == "send":
                     target, body = f"{url}-batch", {"messages": [{"body": ""} | body]}
                 connection.request(method, target, json.dumps(body))
                 response = connection.getresponse()
@@ -313,7 +320,7 @@ async def test_a_client_that_never_reads_its_reply_is_dropped():
 
 @pytest.mark.parametrize(("method", "path"), OPERATIONS)
 def test_every_route_checks_the_key_and_its_rights(keyed, method, path):
-    url = path.replace("{queue}", unique())
+    url = path.format(queue=unique(), topic=unique(), subscription="s", rule="r")
     refused = call(keyed, method, url)
     assert (refused.status, refused.json["error"]) == (401, "Unauthorized")
     assert refused.headers["WWW-Authenticate"].startswith("Basic ")
