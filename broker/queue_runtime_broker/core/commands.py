@@ -94,6 +94,8 @@ class NewMessage(Struct, gc=False):
     """Copies that are committed together with one nonzero, random id store their payload once."""
     tenant: str | None = None
     """On a queue without sessions, tenants take turns. This needs `events.TENANT_LEVEL`."""
+    replaces: int = 0
+    """The dead letter that it is a copy of. If that halts its session, the copy takes its place."""
 
 
 class Amendment(Struct, gc=False):
@@ -263,6 +265,8 @@ class SessionInfo(Struct, frozen=True):
     locked_until: int
     state_size: int | None
     state_set_at: int
+    halted_by: int | None = None
+    """The sequence number of the dead letter at which it stops."""
 
 
 class ListSessions(Command[list[SessionInfo]]):
@@ -271,6 +275,8 @@ class ListSessions(Command[list[SessionInfo]]):
     limit: int = 100
     after: str | None = None
     skip: int = 0
+    halted: bool = False
+    """List the halted sessions instead, including those that have nothing but dead letters."""
 
 
 # Administration
@@ -284,6 +290,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     deferred: int
     dead_lettered: int
     sessions: int
+    halted_sessions: int
     size: int
     next_sequence: int
     oldest_enqueued_at: int | None

@@ -13,6 +13,7 @@ from queue_runtime_broker.core.decisions import (  # noqa: F401
     sending,
     topics,
 )
+from queue_runtime_broker.core.decisions.halting import halt_at_dead_letters
 from queue_runtime_broker.core.decisions.registry import DECISIONS
 from queue_runtime_broker.core.events import Event, Touched
 from queue_runtime_broker.core.state.queue_state import QueueState
@@ -36,6 +37,8 @@ def decide(state: QueueState, command: Command[R], now: int, actor: Actor) -> De
         attribute_events(state, decision.events, command, now, actor)
         return decision
     decision = DECISIONS[type(command)](state, command, now, actor)
+    if state.settings.halt_sessions:
+        halt_at_dead_letters(state, decision.events)
     changes = bool(decision.events)
     attribute_events(state, decision.events, command, now, actor)
     if request and changes:

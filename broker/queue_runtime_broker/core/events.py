@@ -47,6 +47,8 @@ class SentMessage(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fal
     inherits_ttl: bool = False
     tenant: str | None = None
     """Needs format level 2."""
+    rank: int = 0
+    """That of the dead letter whose place it takes, on a queue with `halt_sessions`."""
 
 
 class Sent(Event, tag="sent"):
@@ -115,6 +117,8 @@ class Amended(MessageEvent, tag="amended"):
 class DeadLettered(MessageEvent, tag="dead_lettered"):
     reason: str
     explained: bool = False
+    halts: bool = False
+    """For history: the queue had `halt_sessions`, which needs format level 2."""
 
 
 class Redriven(MessageEvent, tag="redriven"):

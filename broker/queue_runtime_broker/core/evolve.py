@@ -17,6 +17,7 @@ from queue_runtime_broker.core.state.records import (
     DUPLICATE_DIGEST,
     DUPLICATE_RECORD,
     DUPLICATE_WINDOW_END,
+    ENTRY,
     EXPIRY_SUBJECT,
     LOCKED,
     MAIN_SUBQUEUE,
@@ -244,9 +245,9 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
         enqueued_at = message.due or message.enqueued_at or now
         # fmt: off
         entries.append(Entry(
-            sequence, sequence + rank_offset, subqueue, status, False, False, False, 0,
-            message.deliveries, 0, message.size, enqueued_at, message.ttl, message.due, 0, 0,
-            message.inherits_ttl,
+            sequence, message.rank or sequence + rank_offset, subqueue, status, False, False,
+            False, 0, message.deliveries, 0, message.size, enqueued_at, message.ttl, message.due,
+            0, 0, message.inherits_ttl,
         ))
         # fmt: on
         for digest, window in message.duplicate_keys:
@@ -324,10 +325,19 @@ def _outcome_recorded(state: QueueState, event: ev.OutcomeRecorded, now: int) ->
             state.outcomes.put(oldest[EXPIRY_SUBJECT], None)
 
 
-def _configured(state: QueueState, event: ev.Configured, now: int) -> None:
-    state.settings = event.settings
+def _configured(state: QueueState, event: ev.Configured, now: int) -> Collection[bytes]:
+    halted_before, state.settings = state.settings.halt_sessions, event.settings
     state.totals.created_at = state.totals.created_at or now
     state.totals.updated_at = state.totals.active_at = now
+    touched: dict[bytes, None] = {}
+    if event.settings.halt_sessions != halted_before:
+        for record in state.dead.scan():
+            entry = Entry(*ENTRY.unpack(record))
+            state.halts.update(entry, 1 if event.settings.halt_sessions else -1)
+            touched[entry.session] = None
+        for subqueue in touched:
+            state.reindex_session(subqueue)
+    return touched
 
 
 def _touched(state: QueueState, event: ev.Event, now: int) -> None:

@@ -44,6 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     is_topic: bool | UnsetType = UNSET
     topic: str | UnsetType = UNSET
     """For a subscription's own queue, the name of its topic, with the prefix."""
+    halt_sessions: bool | UnsetType = UNSET
 
     @property
     def format_level(self) -> int:
@@ -76,6 +77,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             max_message_bytes=definition.max_message_bytes,
             max_messages=definition.max_messages,
             max_bytes=definition.max_bytes,
+            halt_sessions=definition.halt_sessions or UNSET,
         )
 
     def definition(self, name: str) -> QueueDefinition:
@@ -92,6 +94,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             max_message_bytes=self.max_message_bytes,
             max_messages=self.max_messages,
             max_bytes=self.max_bytes,
+            halt_sessions=bool(self.halt_sessions),
         )
 
 

@@ -33,6 +33,12 @@ def _damaged_placeholder(ref: MessageRef) -> Delivery:
     return Delivery(ref.entry, content, b"", 0, None, DAMAGED_REASON, description)
 
 
+def _ahead_of(damaged: list[MessageRef], deliveries: list[Delivery]) -> list[Delivery]:
+    """Leave out what follows a damaged message in its session. Dead-lettering it releases those."""
+    stops = {ref.entry.session: ref.entry.rank for ref in reversed(damaged) if not ref.entry.dead}
+    return [d for d in deliveries if d.entry.rank <= stops.get(d.entry.session, d.entry.rank)]
+
+
 class QueueHandle:
     """A queue's name and an actor. It is cheap to make.
 
@@ -125,7 +131,9 @@ class QueueHandle:
         for ref in call.reply:
             if (revisions := take(replica, ref.entry)) is None:
                 uncached = call.reply[len(deliveries) :]
-                return await self._read_bodies(replica, uncached, deliveries, read_ahead=True)
+                return await self._read_bodies(
+                    replica, uncached, deliveries, read_ahead=True, in_order=True
+                )
             deliveries.append(delivery_of(ref, revisions))
         return deliveries
 
@@ -156,7 +164,8 @@ class QueueHandle:
         refs, replica = await self._run_with_replica(command)
         self._check_reply(sum([ref.entry.size for ref in refs]))
         if not (isinstance(command, cmd.Peek) and command.dead):
-            return await self._read_bodies(replica, refs, [], read_ahead=False)
+            in_order = isinstance(command, cmd.PeekNext)
+            return await self._read_bodies(replica, refs, [], read_ahead=False, in_order=in_order)
         # A damaged dead letter is listed without its content, so that it can be seen and purged.
         try:
             intact = await self._read_bodies(replica, refs, [], read_ahead=False)
@@ -176,6 +185,7 @@ class QueueHandle:
         deliveries: list[Delivery],
         *,
         read_ahead: bool,
+        in_order: bool = False,
     ) -> list[Delivery]:
         entries = [ref.entry for ref in refs]
         if refs:
@@ -188,6 +198,8 @@ class QueueHandle:
         ]
         if len(found) < len(refs):
             missing = [ref for ref in refs if ref.entry.sequence not in found]
+            if in_order and replica.state.settings.halt_sessions:
+                deliveries = _ahead_of(missing, deliveries)
             damage = await self._dead_letter_damaged(replica, missing)
             if damage is not None and not deliveries:
                 raise damage

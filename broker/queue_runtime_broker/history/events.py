@@ -130,6 +130,8 @@ def _history_event(row: LogRow, skew: int, event: ev.Event, **subject: Any) -> H
         result.details["reason"] = event.reason
         if event.explained:
             result.details["description"] = None
+        if event.halts:
+            result.details["halts_session"] = True
     elif isinstance(event, ev.Removed) and event.to is not None:
         result.details["to"] = event.to
     elif isinstance(event, ev.TtlExtended) and event.ttl:

@@ -89,6 +89,8 @@ def _detail(event: HistoryEvent, name: str) -> str:
             return f"{value} deliveries used" if event.type == "sent" else f"delivery {value}"
         case "dead_letter":
             return "from the dead letters"
+        case "halts_session":
+            return "halts its session"
         case "ttl":
             return f"ttl {format_duration(value)}"
         case "reason" | "description":

@@ -155,6 +155,9 @@ def _apply_relay(new_message: cmd.NewMessage, relay: Relay) -> None:
     new_message.enqueued_at = 0 if relay.enqueued_at is None else ms_of(relay.enqueued_at)
     new_message.deliveries = relay.deliveries_used
     new_message.deferred = relay.deferred
+    new_message.replaces = validation.whole_number(
+        "replaces", relay.replaces, 0, MAX_SEQUENCE_NUMBER
+    )
     if relay.dead_letter_reason is not None:
         new_message.dead_letter = encode_amendment(
             relay.dead_letter_reason, relay.dead_letter_description

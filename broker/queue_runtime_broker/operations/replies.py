@@ -61,4 +61,5 @@ def stats_of(summary: cmd.Summary) -> QueueStats:
         summary.deferred,
         summary.dead_lettered,
         summary.sessions,
+        summary.halted_sessions,
     )

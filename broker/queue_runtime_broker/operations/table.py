@@ -295,10 +295,12 @@ class BrokerOperations(TopicOperations):
         await self._run_once(source.queue, command, request)
 
     @entry("listen", large_reply=True)
-    async def list_sessions(self, queue: str, after: str | None, limit: int) -> list[str]:
+    async def list_sessions(
+        self, queue: str, after: str | None, limit: int, halted: bool = False
+    ) -> list[str]:
         decoding.check_count("limit", limit)
         decoding.check_id("after", after)
-        sessions = await self._run(queue, cmd.ListSessions(limit, after))
+        sessions = await self._run(queue, cmd.ListSessions(limit, after, halted=halted))
         return [session.session_id for session in sessions]
 
     # Transactions

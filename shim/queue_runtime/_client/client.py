@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from typing import Any, Self, TypeVar
 
 from queue_runtime._client.connection import Connection
@@ -25,7 +25,6 @@ from queue_runtime._model.topics import (
     checked_subscription_name,
     topic_settings,
 )
-from queue_runtime._protocols.native.values import settings_of
 from queue_runtime.errors import InvalidArgument, QueueNotFound
 from queue_runtime.strategies import SessionStrategy
 
@@ -160,7 +159,7 @@ class Client:
 
     async def update_subscription(self, topic: str, definition: QueueDefinition) -> None:
         """Replace the settings of the subscription that `definition` names. Its rules stay."""
-        settings = settings_of(_expect(definition, QueueDefinition))
+        settings = asdict(_expect(definition, QueueDefinition))
         await self.change_subscription(topic, settings.pop("name"), **settings)
 
     async def change_subscription(
@@ -267,7 +266,8 @@ def _checked_changes(kind: str, known: tuple[str, ...], settings: dict[str, Any]
         raise InvalidArgument(
             f"{min(unknown)!r} is not a {kind} setting; the settings are {', '.join(known)}"
         )
-    checked = QueueDefinition(kind, **settings)
+    # Whether the queue has the sessions that a setting needs is for its provider to say.
+    checked = QueueDefinition(kind, **{"sessions": True, **settings})
     return {setting: getattr(checked, setting) for setting in settings}
 
 

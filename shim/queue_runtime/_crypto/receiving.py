@@ -64,6 +64,13 @@ class ReceiveGuard:
         unsettled = {id(message): message for message in messages}
         try:
             verified, waiting, outage = await self._verify(source, messages)
+            if behind := await self._behind_a_halt(source, verified):
+                verified = verified[: -len(behind)]
+                # They are released first, as the dead letter would end their locks.
+                await self._release(source, behind + waiting)
+                for message in behind + waiting:
+                    del unsettled[id(message)]
+                waiting = []
             if not source.dead_letters:
                 await self._dead_letter_refused(source, verified, unsettled)
                 verified = [result for result in verified if result.problem is None]
@@ -107,6 +114,17 @@ class ReceiveGuard:
         if isinstance(outage, KeyStoreUnavailable):
             self._awaiting_keys.add(source.queue)
         return verified, waiting, outage
+
+    async def _behind_a_halt(
+        self, source: Source, results: Sequence[Verification]
+    ) -> list[ReceivedMessage]:
+        """The messages that follow a refused one, if its dead letter will halt their session."""
+        if source.session and self._provider.capabilities.supports("halt_sessions"):
+            first = next((n for n, result in enumerate(results) if result.problem), len(results))
+            behind = [result.stored for result in results[first + 1 :]]
+            if behind and (await self._provider.get_queue(source.queue)).halt_sessions:
+                return behind
+        return []
 
     async def _dead_letter_refused(
         self, source: Source, results: Sequence[Verification], unsettled: dict[int, ReceivedMessage]

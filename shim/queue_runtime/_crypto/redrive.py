@@ -143,7 +143,10 @@ class EncryptedRedrive:
         return (await self._encryptor.encrypt([copy]))[0] if result.header else copy
 
     async def _transfer(self, originals: list[ReceivedMessage], copies: list[Message]) -> None:
-        relays = [Relay(self._relay_id(message), _REPEAT_WINDOW) for message in originals]
+        relays = [
+            Relay(self._relay_id(message), _REPEAT_WINDOW, replaces=message.sequence_number or 0)
+            for message in originals
+        ]
         with self._requests.borrow() as request:
             await self._provider.send(self._source.queue, copies, request, relays)
         await self._settle(originals, Action.COMPLETE)

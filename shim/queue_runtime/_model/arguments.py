@@ -74,3 +74,6 @@ class Relay:
     dead_letter_reason: str | None = None
     """If set, the message goes straight to the dead letters."""
     dead_letter_description: str | None = None
+    replaces: int = 0
+    """The sequence number of the dead letter that it is a copy of, in the same queue. If that
+    halts its session, the copy takes its place in the order."""

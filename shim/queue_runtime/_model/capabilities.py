@@ -25,6 +25,7 @@ FEATURES: Mapping[str, str] = {
     "sessions": "Accept the next available session, in order",
     "named_sessions": "Accept a session by id",
     "session_state": "Keep state with a session",
+    "halt_sessions": "Stop a session at a dead letter",
     "sequence_numbers": "Every received message has a sequence number",
     "queue_limits": "`max_messages` and `max_bytes`",
     "exact_stats": "`stats()` is exact and has every count",

@@ -1,7 +1,7 @@
 """A queue's name, settings and message counts."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from queue_runtime._model import limits, validation
@@ -51,6 +51,7 @@ class QueueDefinition:
     max_message_bytes: int
     max_messages: int
     max_bytes: int | None
+    halt_sessions: bool
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class QueueDefinition:
         max_message_bytes: int = limits.DEFAULT_MESSAGE_BYTES,
         max_messages: int = limits.DEFAULT_QUEUE_MESSAGES,
         max_bytes: int | None = None,
+        halt_sessions: bool = False,
     ) -> None:
         def set_field(field: str, value: object) -> None:
             object.__setattr__(self, field, value)
@@ -96,6 +98,17 @@ class QueueDefinition:
         set_count("max_message_bytes", max_message_bytes, limits.MAX_MESSAGE_BYTES, optional=False)
         set_count("max_messages", max_messages, 2**40, optional=False)
         set_count("max_bytes", max_bytes, 2**62, optional=True)
+        set_field("halt_sessions", validation.flag("halt_sessions", halt_sessions))
+        if halt_sessions and not sessions:
+            raise InvalidArgument("halt_sessions needs a queue with sessions")
+
+
+def settings_of(definition: QueueDefinition) -> dict[str, Any]:
+    """Its fields, to send or store. An earlier release refuses `halt_sessions` even when off."""
+    settings = asdict(definition)
+    if not definition.halt_sessions:
+        del settings["halt_sessions"]
+    return settings
 
 
 def differences_from(wanted: Any, existing: Any) -> str:
@@ -120,3 +133,4 @@ class QueueStats:
     deferred: int | None
     dead_lettered: int
     sessions: int | None
+    halted_sessions: int = 0

@@ -125,6 +125,8 @@ class SessionLoop:
                     return message, settlement
                 if not await run.settle([(message, lease)], settlement):
                     return None
+                if settlement.action is Action.DEAD_LETTER and message is not messages[-1]:
+                    return None  # The session may have halted, so the rest must be received again.
             left -= len(messages)
         return None
 

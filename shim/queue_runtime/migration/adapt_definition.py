@@ -16,7 +16,13 @@ _TOPICS = {
     "ttl": "retention",
 }
 # Lowering one of these is a loss. A lower limit on the queue's size only refuses sends.
-_PROTECTIONS = (*_TOPICS, "lock_duration", "max_delivery_count", "dead_letter_on_expiry")
+_PROTECTIONS = (
+    *_TOPICS,
+    "lock_duration",
+    "max_delivery_count",
+    "dead_letter_on_expiry",
+    "halt_sessions",
+)
 
 
 def nearest_definition(
@@ -36,6 +42,7 @@ def nearest_definition(
         name=name,
         lock_duration=within(source.lock_duration, "lock_seconds"),
         duplicate_window=window,
+        halt_sessions=source.halt_sessions and capabilities.supports("halt_sessions"),
         max_message_bytes=int(within(source.max_message_bytes, "message_bytes")),
     )
     if not capabilities.supports("queue_limits"):

@@ -5,7 +5,7 @@ import binascii
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import IO, Annotated, Any
 
@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from queue_runtime._model import body_text, limits, validation
 from queue_runtime._model import properties as typed
-from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition, settings_of
 from queue_runtime._model.messages import ReceivedMessage, relayed_message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
@@ -87,7 +87,7 @@ _LABELS = ("session_id", "correlation_id", "content_type", "subject", "reply_to"
 
 
 def encoded(line: _Line | QueueDefinition) -> bytes:
-    fields = line if isinstance(line, _Line) else {"type": "queue", **asdict(line)}
+    fields = line if isinstance(line, _Line) else {"type": "queue", **settings_of(line)}
     return msgspec.json.encode(fields) + b"\n"
 
 

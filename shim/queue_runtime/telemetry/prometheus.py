@@ -107,7 +107,7 @@ def _queue_gauges(queues: _Queues) -> Iterator[Metric]:
     for labels, numbers in queues:
         sessions.add_metric(labels, numbers.active_sessions)
         for state, count in (asdict(numbers.depth) if numbers.depth else {}).items():
-            if count is not None and state != "sessions":
+            if count is not None and state not in ("sessions", "halted_sessions"):
                 depth.add_metric([*labels, state], count)
     yield from (sessions, depth)
 

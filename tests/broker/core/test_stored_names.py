@@ -28,7 +28,7 @@ EVENT_FIELDS = {
     "activated": "sequences by",
     "reprieved": "sequences ttl by",
     "amended": "sequences by",
-    "dead_lettered": "sequences reason explained by",
+    "dead_lettered": "sequences reason explained halts by",
     "redriven": "sequences by",
     "removed": "sequences cause to by",
     "session_accepted": "session lock until by",
@@ -54,6 +54,7 @@ SENT_MESSAGE_FIELDS = [
     "deliveries",
     "inherits_ttl",
     "tenant",
+    "rank",
 ]
 SETTINGS = [
     "sessions",
@@ -74,6 +75,7 @@ SETTINGS = [
     "protocol_data",
     "is_topic",
     "topic",
+    "halt_sessions",
 ]
 SNAPSHOT_PARTS = [
     "messages",
@@ -89,6 +91,8 @@ SNAPSHOT_PARTS = [
     "tenant_ranks",
     "tenants_by_rank",
     "tenants_scheduled",
+    "halting_dead_letters",
+    "halted_sessions",
     "sessions",
     "answers",
     "reasons",

@@ -23,6 +23,7 @@ from queue_runtime_broker.cli.support.settings import (
     COUNTS,
     DeadLetterOnExpiry,
     DuplicateWindow,
+    HaltSessions,
     LockDuration,
     MaxBytes,
     MaxDeliveryCount,
@@ -47,6 +48,7 @@ def create(
     context: typer.Context,
     queue: QueueName,
     sessions: Sessions = False,
+    halt_sessions: HaltSessions = None,
     lock_duration: LockDuration = None,
     max_delivery_count: MaxDeliveryCount = None,
     ttl: Ttl = None,
@@ -68,6 +70,7 @@ def create(
 def update(
     context: typer.Context,
     queue: QueueName,
+    halt_sessions: HaltSessions = None,
     lock_duration: LockDuration = None,
     max_delivery_count: MaxDeliveryCount = None,
     ttl: Ttl = None,
@@ -135,6 +138,8 @@ def print_queue(definition: QueueDefinition, stats: QueueStats, as_json: bool) -
     shown = shown_settings(definition) | {count: getattr(stats, count) for count in COUNTS}
     if definition.sessions:
         shown["session_count"] = stats.sessions
+    if definition.halt_sessions:
+        shown["halted_sessions"] = stats.halted_sessions
     output.fields(shown)
 
 

@@ -28,6 +28,7 @@ from queue_runtime_broker.cli.support.settings import (
     COUNTS,
     DeadLetterOnExpiry,
     DuplicateWindow,
+    HaltSessions,
     LockDuration,
     MaxBytes,
     MaxDeliveryCount,
@@ -56,6 +57,7 @@ def create(
     properties: rules.Properties = None,
     action: rules.Action = None,
     sessions: Sessions = False,
+    halt_sessions: HaltSessions = None,
     lock_duration: LockDuration = None,
     max_delivery_count: MaxDeliveryCount = None,
     dead_letter_on_expiry: DeadLetterOnExpiry = None,
@@ -86,6 +88,7 @@ def update(
     context: typer.Context,
     topic: TopicName,
     subscription: SubscriptionName,
+    halt_sessions: HaltSessions = None,
     lock_duration: LockDuration = None,
     max_delivery_count: MaxDeliveryCount = None,
     dead_letter_on_expiry: DeadLetterOnExpiry = None,
@@ -149,6 +152,8 @@ def show(
         return output.json_line(_document(found) | {"stats": stats and asdict(stats)})
     settings = shown_settings(found.definition) if found.definition else {}
     counts = {count: getattr(stats, count, None) for count in COUNTS}
+    if stats and settings.get("halt_sessions"):
+        counts["halted_sessions"] = stats.halted_sessions
     output.fields({"name": found.name, "queue": found.queue} | settings | counts)
     output.line()
     rules.print_table(found.name, found.rules)

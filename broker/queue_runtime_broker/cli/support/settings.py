@@ -37,6 +37,13 @@ def _or_none(parse: Callable[[str], float], metavar: str, help: str) -> Any:
 Sessions = Annotated[
     bool, typer.Option("--sessions", help="Deliver each session in order, to one receiver.")
 ]
+HaltSessions = Annotated[
+    bool | None,
+    typer.Option(
+        "--halt-sessions/--no-halt-sessions",
+        help="Stop a session at a dead letter, or go on with its next message (the default).",
+    ),
+]
 LockDuration = Annotated[float | None, duration(help="How long a receive locks. Default: 30s.")]
 MaxDeliveryCount = Annotated[
     int | None,

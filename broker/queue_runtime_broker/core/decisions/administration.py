@@ -56,6 +56,11 @@ def configure(state: QueueState, command: Configure, now: int, actor: Actor) -> 
             raise InvalidArgument("a queue, a topic or a subscription cannot become another kind")
     if new.is_topic and (new.sessions or new.forwards or new.dead_letter_on_expiry):
         raise InvalidArgument("a topic has no sessions, forwarding or dead letters of its own")
+    if new.halt_sessions and new.forward_dead_letters_to:
+        raise InvalidArgument(
+            "halt_sessions needs the queue to keep its dead letters, and this one would send them "
+            f"to {new.forward_dead_letters_to!r}; remove the forwarding or redrive policy"
+        )
     return Decision([ev.Configured(command.settings)], None)
 
 
@@ -176,6 +181,8 @@ def move_out(state: QueueState, command: MoveOut, now: int, actor: Actor) -> Dec
     found = find_all(state, [entry.sequence for entry in command.seen])
     if list(found.values()) != list(command.seen) or any(e.status != READY for e in command.seen):
         raise Superseded("the messages to move have changed")
+    if any(map(state.halts.holds_back, command.seen)):
+        raise Superseded("a session of the messages to move has halted")
     if command.note is None:
         return Decision([ev.Removed(list(found), "moved", command.to)], None)
     return dead_letter(command.seen, command.note)
@@ -196,6 +203,7 @@ def summarize(state: QueueState, now: int) -> Summary:
         deferred=totals.statuses[DEFERRED],
         dead_lettered=state.dead.count,
         sessions=state.session_index.count,
+        halted_sessions=state.halts.sessions.count,
         size=totals.size,
         next_sequence=totals.next_sequence,
         oldest_enqueued_at=_oldest_enqueued_at(state),

@@ -4,6 +4,7 @@ from itertools import islice
 
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.decisions.guards import locked_in_session
+from queue_runtime_broker.core.decisions.halting import halt_at_dead_letters
 from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
@@ -58,6 +59,8 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
         events.append(ev.DeadLettered(expired, EXPIRED_REASON))
     elif expired:
         events.append(ev.Removed(expired, "expired"))
+    if state.settings.halt_sessions:
+        halt_at_dead_letters(state, events)
     return events
 
 

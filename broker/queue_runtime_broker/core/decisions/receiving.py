@@ -25,7 +25,6 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     DEAD_SUBQUEUE,
     DEFERRED,
-    DELAYED,
     ENTRY,
     LOCKED,
     MAIN_SUBQUEUE,
@@ -130,7 +129,7 @@ def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entr
     if subqueue == DEAD_SUBQUEUE or not state.settings.sessions:
         return in_order(state, subqueue, READY, step)
     if subqueue != MAIN_SUBQUEUE:
-        return in_order(state, subqueue, READY, step, state.first_rank(subqueue, DELAYED))
+        return in_order(state, subqueue, READY, step, state.barrier(subqueue))
     return _across_sessions(state, step)
 
 
@@ -139,7 +138,7 @@ def _across_sessions(state: QueueState, step: int) -> Iterator[Entry]:
     queued = state.session_queue.scan(PARTLY_LOCKED), state.session_queue.scan(UNLOCKED)
     for record in merge(*queued, key=itemgetter(QUEUED_RANK)):
         subqueue = record[QUEUED_SESSION]
-        barrier = min(state.first_rank(subqueue, DELAYED), state.first_rank(subqueue, LOCKED))
+        barrier = min(state.barrier(subqueue), state.first_rank(subqueue, LOCKED))
         yield from in_order(state, subqueue, READY, step, barrier)
 
 
@@ -150,7 +149,10 @@ def _next_to_deliver(
     most = None if command.dead else state.settings.max_delivery_count
     count, size = command.max_messages, command.max_bytes
     taken, exhausted = [], []
+    halted: set[bytes] = set()
     for entry in _deliverable(state, subqueue, count):
+        if halted and entry.session in halted:
+            continue
         if most is None or entry.deliveries < most:
             taken.append(entry)
             count, size = count - 1, size - entry.size
@@ -158,6 +160,10 @@ def _next_to_deliver(
                 break
         else:
             exhausted.append(entry.sequence)
+            if state.settings.halt_sessions:
+                if subqueue != MAIN_SUBQUEUE:
+                    break
+                halted.add(entry.session)
             if len(exhausted) == _MAX_DEAD_LETTERS_PER_RECEIVE:
                 break
     return taken, exhausted
@@ -194,6 +200,11 @@ def _deferred(state: QueueState, command: Receive, subqueue: bytes) -> list[Entr
             or subqueue != (DEAD_SUBQUEUE if entry.dead else entry.session)
         ):
             raise MessageNotFound(f"no deferred message here has the sequence number {sequence}")
+        if state.halts.holds_back(entry):
+            raise MessageNotFound(
+                f"message {sequence} is behind a dead letter that halts its session; "
+                "redrive or remove that first"
+            )
         taken.append(entry)
     return taken
 

@@ -32,7 +32,7 @@ from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.settings import MAX_DUPLICATE_KEYS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import DUPLICATE_RECORD, SCHEDULED, deadline_of
-from queue_runtime_broker.core.tokens import name_digest
+from queue_runtime_broker.core.tokens import name_digest, session_hash
 
 
 @decides(Send)
@@ -59,7 +59,10 @@ def admit_all(
     for new_message in new_messages:
         message = _admit(state, new_message, now)
         if behind_schedules and not (
-            new_message.enqueued_at or new_message.deferred or new_message.dead_letter
+            new_message.enqueued_at
+            or new_message.deferred
+            or new_message.dead_letter
+            or message.rank
         ):
             message.due = message.due or now
         if message.duplicate_keys:
@@ -103,6 +106,10 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
         if new_message.session_id is None:
             raise InvalidArgument("this queue has sessions, so each message needs a session_id")
         message.session = new_message.session_id
+        if new_message.replaces and settings.halt_sessions:
+            original = state.find(new_message.replaces)
+            if original and original.dead and original.session == session_hash(message.session):
+                message.rank = original.rank
     elif new_message.tenant:
         message.tenant = new_message.tenant
     if new_message.ttl_ms is not None or settings.ttl_ms:

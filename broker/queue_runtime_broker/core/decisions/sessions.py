@@ -136,12 +136,13 @@ def list_sessions(
     limit = validation.whole_number("limit", command.limit, 1, limits.MAX_BATCH_MESSAGES)
     skip = validation.whole_number("skip", command.skip, 0, MAX_SESSIONS)
     start = b"" if command.after is None else session_hash(command.after) + b"\0"
-    subqueues = list(islice(state.session_index.scan(start=start), skip, skip + limit))
+    index = state.halts.sessions if command.halted else state.session_index
+    subqueues = list(islice(index.scan(start=start), skip, skip + limit))
     return Decision([], [describe_session(state, subqueue) for subqueue in subqueues])
 
 
 def describe_session(state: QueueState, subqueue: bytes) -> SessionInfo:
-    session = state.sessions.values[subqueue]
+    session, halt = state.sessions.values[subqueue], state.halts.first(subqueue)
     return SessionInfo(
         session.id,
         messages=len(list(islice(state.session_messages.scan(subqueue), _MESSAGES_COUNTED))),
@@ -149,4 +150,5 @@ def describe_session(state: QueueState, subqueue: bytes) -> SessionInfo:
         locked_until=session.locked_until,
         state_size=session.state_size if session.state_number else None,
         state_set_at=session.state_set_at,
+        halted_by=halt[1] if halt else None,
     )

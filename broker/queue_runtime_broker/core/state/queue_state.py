@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 from queue_runtime_broker.core.filters.router import Router
 from queue_runtime_broker.core.filters.rules import Rule
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.state.halts import Halts
 from queue_runtime_broker.core.state.records import (
     DEAD_SUBQUEUE,
     DEFERRED,
@@ -70,6 +71,7 @@ class QueueState:
         """The messages of each session, in any status."""
         self.session_queue = Table(21, 21, journal)
         """The sessions that have a message to deliver and no holder, in the order of service."""
+        self.halts = Halts(journal)
 
         self.duplicate_keys = Table(DUPLICATE_RECORD.size, 16, journal)
         self.duplicate_expiry = Table(24, 24, journal)
@@ -99,6 +101,8 @@ class QueueState:
             "tenant_ranks": self.tenants.ranks,
             "tenants_by_rank": self.tenants.by_rank,
             "tenants_scheduled": self.tenants.scheduled,
+            "halting_dead_letters": self.halts.dead_letters,
+            "halted_sessions": self.halts.sessions,
         }
 
     def maps(self) -> dict[str, Map[Any, Any]]:
@@ -178,6 +182,11 @@ class QueueState:
         record = self.ready_index.first(subqueue + bytes((status,)))
         return _NEVER if record is None else int.from_bytes(record[READY_RANK])
 
+    def barrier(self, subqueue: bytes) -> int:
+        """The rank from which a delayed message or a halt holds a session's messages back."""
+        delayed, halt = self.first_rank(subqueue, DELAYED), self.halts.first(subqueue)
+        return delayed if halt is None else min(delayed, halt[0])
+
     def remove_entries(self, sequences: list[int]) -> list[Entry]:
         """Take messages out of the tables. Unless they are gone, insert them again once changed."""
         entries = self.entries(sequences, remove=True)
@@ -248,6 +257,8 @@ class QueueState:
         if session := self.sessions.get(entry.session):
             dead_letters = session.dead_letters + change
             self.sessions.put(entry.session, replace(session, dead_letters=dead_letters))
+        if self.settings.halt_sessions:
+            self.halts.update(entry, change)
 
     def put_session(self, subqueue: bytes, session: Session | None) -> None:
         before = self.sessions.get(subqueue) or _NO_SESSION
@@ -286,7 +297,7 @@ class QueueState:
     def _availability(self, subqueue: bytes) -> bytes:
         """Empty if the session's next message cannot be delivered now."""
         ready = self.first_rank(subqueue, READY)
-        if ready == _NEVER or self.first_rank(subqueue, DELAYED) < ready:
+        if ready == _NEVER or self.barrier(subqueue) <= ready:
             return b""
         locked = self.first_rank(subqueue, LOCKED)
         if locked == _NEVER:

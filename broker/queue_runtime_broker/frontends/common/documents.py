@@ -52,6 +52,7 @@ class QueueSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_message_bytes: int | UnsetType = UNSET
     max_messages: int | UnsetType = UNSET
     max_bytes: int | UnsetType | None = UNSET
+    halt_sessions: bool | UnsetType = UNSET
 
     def applied_to(self, definition: QueueDefinition) -> QueueDefinition:
         if self.name not in (UNSET, definition.name):

@@ -160,8 +160,9 @@ async def redrive(call: HttpCall, chosen: shapes.Redrive) -> shapes.Count:
 
 @route("GET", f"{QUEUE_PATH}/sessions")
 async def list_sessions(call: HttpCall, page: shapes.ListSessions) -> shapes.SessionIds:
-    """List the sessions that have messages or state."""
-    return shapes.SessionIds(await call.broker.list_sessions(call.queue, page.after, page.limit))
+    """List the sessions that have messages or state, or with `halted` those that are halted."""
+    found = await call.broker.list_sessions(call.queue, page.after, page.limit, page.halted)
+    return shapes.SessionIds(found)
 
 
 @route("POST", f"{QUEUE_PATH}/sessions/accept", idempotency_key=True)

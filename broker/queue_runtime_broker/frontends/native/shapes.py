@@ -152,6 +152,7 @@ class Redrive(Arguments):
 class ListSessions(Arguments):
     after: str | None = None
     limit: int = 100
+    halted: bool = False
 
 
 class AcceptSession(Arguments):

@@ -74,6 +74,12 @@ def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Met
     figures: list[_Figure] = [
         (gauge, "oldest_message_age_seconds", "Of the oldest that waits.", oldest_age),
         (gauge, "sessions", "Sessions that exist.", lambda s: s.sessions),
+        (
+            gauge,
+            "halted_sessions",
+            "Sessions that a dead letter stops.",
+            lambda s: s.halted_sessions,
+        ),
         (gauge, "bytes", "The size of the messages held.", lambda s: s.size),
         (gauge, "max_messages", "The limit on messages.", lambda s: s.settings.max_messages),
         (gauge, "max_bytes", "The limit on bytes.", lambda s: s.settings.max_bytes),

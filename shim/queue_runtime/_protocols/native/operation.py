@@ -15,7 +15,7 @@ from msgspec import defstruct, msgpack
 from msgspec.structs import astuple
 
 from queue_runtime._model.arguments import Source
-from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition, settings_of
 from queue_runtime._model.history import PastQueue
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.topics import Rule, Subscription, TopicDefinition
@@ -35,7 +35,6 @@ from queue_runtime._protocols.native.values import (
     Place,
     Value,
     definition_from,
-    settings_of,
 )
 
 Arguments = Sequence[Any]

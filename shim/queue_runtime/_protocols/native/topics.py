@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Any, Literal, Self
 
 from queue_runtime._model import properties
+from queue_runtime._model.definitions import settings_of
 from queue_runtime._model.topics import (
     CORRELATION_FIELDS,
     TOPIC_SETTINGS,
@@ -17,7 +18,7 @@ from queue_runtime._model.topics import (
     correlation_fields,
     topic_settings,
 )
-from queue_runtime._protocols.native.values import Value, definition_from, settings_of
+from queue_runtime._protocols.native.values import Value, definition_from
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 

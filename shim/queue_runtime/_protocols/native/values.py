@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from queue_runtime._model import properties
 from queue_runtime._model.arguments import SessionLock, Source
 from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import QueueDefinition, QueueStats, settings_of
 from queue_runtime._model.history import PastQueue
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult, relayed_message
@@ -210,10 +210,6 @@ class Past(Value):
 
     def past_queue(self) -> PastQueue:
         return PastQueue(self.time, definition_from(self.settings, ignore_unknown=True), self.stats)
-
-
-def settings_of(definition: QueueDefinition) -> dict[str, Any]:
-    return {name: getattr(definition, name) for name in _SETTINGS}
 
 
 def refuse_unknown_settings(settings: dict[str, Any]) -> None:

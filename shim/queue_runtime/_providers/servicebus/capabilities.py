@@ -30,6 +30,8 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "transactions": "the Python SDK has none; use `context.send` in a worker, "
             "or the broker",
             "topics": "this client reaches only its queues; use the broker, or Azure's SDK",
+            "halt_sessions": "Service Bus goes on with a session after a dead letter; "
+            "use the broker",
             "history": "Service Bus keeps none; use the broker",
         },
     )

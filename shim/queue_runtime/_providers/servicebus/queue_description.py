@@ -73,6 +73,8 @@ def check(definition: QueueDefinition, tier: Capabilities, message_bytes: int) -
     is_azure_size = definition.max_bytes is None or definition.max_bytes / _GIB in sizes
     if definition.max_messages != general.DEFAULT_QUEUE_MESSAGES or not is_azure_size:
         tier.require("queue_limits")
+    if definition.halt_sessions:
+        tier.require("halt_sessions")
     if definition.lock_duration > limits.LONGEST_LOCK_SECONDS:
         raise Unsupported(
             f"lock_duration is at most {limits.LONGEST_LOCK_SECONDS} seconds on Service Bus: "

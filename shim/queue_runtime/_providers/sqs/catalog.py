@@ -186,6 +186,8 @@ class Catalog:
     def _require_possible(self, definition: QueueDefinition) -> None:
         if definition.max_bytes is not None or definition.max_messages != DEFAULT_QUEUE_MESSAGES:
             capabilities.DIRECT.require("queue_limits")
+        if definition.halt_sessions:
+            capabilities.DIRECT.require("halt_sessions")
         if definition.max_message_bytes > limits.MESSAGE_BYTES:
             raise Unsupported(
                 f"max_message_bytes is at most {limits.MESSAGE_BYTES:,} on SQS: "
