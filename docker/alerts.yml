@@ -109,6 +109,13 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} has new dead letters"
 
+      - alert: QueueSessionsHalted
+        expr: max by (job, queue) (queue_runtime_queue_halted_sessions) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sessions of {{ $labels.queue }} are halted by dead letters"
+
       # It fires before an encrypted message goes stale, at the default max_message_age of 300.
       - alert: QueueOutboxBehind
         expr: max by (job, queue, topic) (queue_runtime_queue_outbox_oldest_age_seconds{state="waiting"}) > 60

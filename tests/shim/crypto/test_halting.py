@@ -1,7 +1,7 @@
 """Encryption on a queue with `halt_sessions`."""
 
 import queue_runtime as qr
-from tests.support.crypto import bodies
+from tests.support.crypto import bodies, copy_of
 
 
 def in_order(*texts):
@@ -23,7 +23,7 @@ async def test_nothing_behind_a_refused_message_is_handed_out(rig):
     plain = await rig.create(sessions=True, halt_sessions=True)
     queue = await rig.encrypted(track_nonces=True)
     await queue.send_batch(in_order("placed"))
-    await plain.send_batch(in_order("not encrypted"))
+    await plain.send(copy_of((await plain.peek())[0], message_id="forged"))
     await queue.send_batch(in_order("shipped"))
     async with await queue.accept_session() as session:
         assert bodies(await session.receive(9)) == [b"placed"]

@@ -15,7 +15,7 @@ async def test_a_worker_handles_nothing_that_it_fetched_behind_a_dead_letter(
     async def handle(message):
         seen.append(message.text)
         if seen == ["placed", "paid"]:
-            raise qr.DeadLetter("Declined")
+            raise qr.Reject("Declined")
 
     async def is_halted():
         return (await queue.stats()).halted_sessions
