@@ -21,7 +21,14 @@ from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.http import read_body
-from queue_runtime_broker.frontends.servicebus import atom, entities, rule_xml, tokens
+from queue_runtime_broker.frontends.servicebus import (
+    atom,
+    authorization_rules,
+    entities,
+    entity_keys,
+    rule_xml,
+    tokens,
+)
 from queue_runtime_broker.frontends.servicebus.addresses import TopicPath, azure_path, path_of
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.description import (
@@ -29,6 +36,7 @@ from queue_runtime_broker.frontends.servicebus.description import (
     QueueDescription,
     SubscriptionDescription,
     TopicDescription,
+    describe,
     with_exact_durations,
 )
 from queue_runtime_broker.frontends.servicebus.errors import refusal_of
@@ -38,6 +46,7 @@ MAX_BODY_BYTES = 64 * 1024
 MAX_PAGE = 1_000
 
 _DEFAULT_PAGE = 100
+_STANDARD_KILOBYTES = 256
 # Each forwarding setting, and the header that may hold a token for its target.
 _TARGET_TOKENS = {
     "forward_to": "ServiceBusSupplementaryAuthorization",
@@ -62,7 +71,11 @@ class Administration:
 
     async def _respond(self, request: web.BaseRequest) -> web.Response:
         try:
-            status, root = await _Call(self._context, self._section, request).run(self._started_at)
+            path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
+            token = request.headers.get("Authorization", "")
+            claim = await entity_keys.verify(self._context, token, path)
+            call = _Call(self._context, self._section, request, path, claim)
+            status, root = await call.run(self._started_at)
         except Exception as error:
             status, reason = refusal_of(error)
             body = atom.serialize(atom.error(status, reason.description))
@@ -74,27 +87,30 @@ class Administration:
 
 
 class _Call:
-    """One request. Making it checks the request's token."""
+    """One request, whose token has been checked."""
 
     def __init__(
-        self, context: Context, section: ServiceBusSection, request: web.BaseRequest
+        self,
+        context: Context,
+        section: ServiceBusSection,
+        request: web.BaseRequest,
+        path: str,
+        claim: tokens.Claim,
     ) -> None:
         self._context = context
+        self._section = section
         self._engine = context.engine
         self._request = request
         self._method = request.method
         self._is_update = request.method == "PUT" and "If-Match" in request.headers
-        self._path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
-        self._claim = self._verified("Authorization", self._path)
+        self._path = path
+        self._claim = claim
         self._key = self._claim.key
         self._actor = f"servicebus:{self._key.name}"
         self._site = atom.Site(context.base_url(request), _version(request))
         self._entities = entities.Entities(
             self._engine, section.max_message_size_in_kilobytes, self._actor
         )
-
-    def _verified(self, header: str, path: str) -> tokens.Claim:
-        return tokens.verify(self._context.access, self._request.headers.get(header, ""), path)
 
     async def run(self, started_at: int) -> _Reply:
         path = self._path
@@ -149,18 +165,29 @@ class _Call:
         name = entities.engine_name(self._path, wanted)
         existing = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
         self._key.require(Right.MANAGE, name if existing is None else existing.name)
-        too_old = self._site.api_version <= atom.FIRST_API_VERSION
-        if wanted.max_message_size_in_kilobytes and too_old:
-            raise InvalidArgument("MaxMessageSizeInKilobytes needs api-version 2021-05 or later")
+        self._check_message_size(wanted.max_message_size_in_kilobytes, existing)
+        keys = authorization_rules.parse(content)
         await self._authorize_forwarding(wanted)
         if self._is_update:
             checked_queue_name(self._path)
             name = await self._to_change(name)
             current = await self._engine.queue(name).settings()
-            await self._entities.update(name, with_exact_durations(wanted, current))
+            await self._entities.update(name, with_exact_durations(wanted, current), keys)
             return 200, await self._entry(name)
         self._key.require(Right.MANAGE, name)
-        return 201, await self._entry(await self._entities.create(self._path, wanted))
+        return 201, await self._entry(await self._entities.create(self._path, wanted, keys))
+
+    def _check_message_size(self, kilobytes: int | None, existing: QueueInfo | None) -> None:
+        if not kilobytes:
+            return
+        if self._site.api_version <= atom.FIRST_API_VERSION:
+            raise InvalidArgument("MaxMessageSizeInKilobytes needs api-version 2021-05 or later")
+        current = existing and describe(existing.settings).max_message_size_in_kilobytes
+        if self._section.enforce_standard_tier and _STANDARD_KILOBYTES < kilobytes != current:
+            raise InvalidArgument(
+                f"MaxMessageSizeInKilobytes is at most {_STANDARD_KILOBYTES} on the Standard tier, "
+                "which this broker's enforce_standard_tier setting asks for"
+            )
 
     async def _below_topic(self, path: TopicPath) -> _Reply:
         found = await self._entities.named(names.with_topic_prefix(path.topic))
@@ -232,9 +259,9 @@ class _Call:
         for field, path in entities.forwarding_paths(wanted).items():
             proof = self._claim
             if not proof.covers(path):
-                if _TARGET_TOKENS[field] not in self._request.headers:
+                if not (token := self._request.headers.get(_TARGET_TOKENS[field])):
                     raise Unauthorized(f"forwarding to {path[:300]!r} needs a token for it")
-                proof = self._verified(_TARGET_TOKENS[field], path)
+                proof = await entity_keys.verify(self._context, token, path)
             for target in await self._entities.forwarding_targets(path) or [path]:
                 proof.key.require(Right.MANAGE, target)
 

@@ -17,6 +17,7 @@ from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.decisions.topics import SubscriptionView
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.names import without_topic_prefix
+from queue_runtime_broker.frontends.servicebus import authorization_rules
 from queue_runtime_broker.frontends.servicebus.addresses import azure_path
 from queue_runtime_broker.frontends.servicebus.description import (
     Description,
@@ -54,6 +55,7 @@ _READ_ONLY = frozenset(
         "UpdatedAt",
     }
 )
+_KEYS = "AuthorizationRules"
 _ALWAYS_FALSE = ("FilteringMessagesBeforePublishing", "IsClientAffine")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -94,20 +96,14 @@ def parse_description(content: Element, into: type[D]) -> D:
     given: dict[str, str] = {}
     for element in content:
         name, text = local_name(element), element.text or ""
-        if name == "AuthorizationRules":
-            if len(element):
-                raise Unsupported(
-                    f"a {into.kind}'s own authorization rules are not implemented: "
-                    f"limit one of the broker's access keys to the {into.kind} instead"
-                )
-        elif name in _ALWAYS_FALSE:
+        if name in _ALWAYS_FALSE:
             if text.strip().lower() in ("true", "1"):
                 raise Unsupported(f"{name} is not implemented")
         elif name in fields:
             if text.strip():
                 given[fields[name]] = text if name == "UserMetadata" else text.strip()
-        elif (into.kind, name) == ("subscription", "DefaultRuleDescription"):
-            continue  # It is a rule and not a setting, so the caller reads it.
+        elif name == ("DefaultRuleDescription" if into.kind == "subscription" else _KEYS):
+            continue  # These are not settings, so the caller reads them.
         elif name not in _READ_ONLY:
             raise InvalidArgument(
                 f"{name[:100]!r} is not a {into.kind} setting that this broker knows"
@@ -194,6 +190,8 @@ def _entity_entry(
         site.url(path), title, summary.created_at, summary.updated_at, type(shown).__name__
     )
     add(description, fields)
+    if (keys := description.find(_KEYS)) is not None:
+        authorization_rules.add_to(keys, authorization_rules.of(summary.settings))
     counts = description.find("CountDetails")
     assert counts is not None
     counts.set("xmlns:d2p1", COUNTS)

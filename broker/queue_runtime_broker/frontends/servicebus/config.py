@@ -81,5 +81,7 @@ class DeclaredTopic(TopicDescription, frozen=True, kw_only=True):
 class ServiceBusSection(Section, frozen=True, kw_only=True):
     max_message_size_in_kilobytes: Annotated[int, Meta(ge=1, le=MAX_MESSAGE_BYTES // 1024)] = 256
     """For queues and topics that give none. The default is that of Azure's Standard tier."""
+    enforce_standard_tier: bool = False
+    """Refuse a request for larger messages than Azure's Standard tier allows, as that tier does."""
     queues: dict[str, DeclaredQueue] = field(default_factory=dict)
     topics: dict[str, DeclaredTopic] = field(default_factory=dict)

@@ -18,8 +18,9 @@ from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.names import Dialect
-from queue_runtime_broker.frontends.servicebus import description
+from queue_runtime_broker.frontends.servicebus import authorization_rules, description
 from queue_runtime_broker.frontends.servicebus.addresses import path_of
+from queue_runtime_broker.frontends.servicebus.authorization_rules import AuthorizationRule
 from queue_runtime_broker.frontends.servicebus.description import (
     Description,
     QueueDescription,
@@ -75,23 +76,31 @@ class Entities:
         found = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
         return found if found and names.folded(found.name) == names.folded(name) else None
 
-    async def create(self, path: str, wanted: QueueDescription | TopicDescription) -> str:
+    async def create(
+        self,
+        path: str,
+        wanted: QueueDescription | TopicDescription,
+        keys: Sequence[AuthorizationRule] = (),
+    ) -> str:
         name = engine_name(checked_queue_name(path), wanted)
         if names.is_subscription_path(path):
             raise InvalidArgument(f"a {wanted.kind}'s name cannot hold '/subscriptions'")
-        settings = await self._new_settings(wanted)
+        settings = authorization_rules.stored_in(await self._new_settings(wanted), keys)
         if isinstance(wanted, TopicDescription):
             await self._engine.topics.create(name, settings, self._actor)
         else:
             await self._engine.create_queue(name, settings, self._actor)
         return name
 
-    async def update(self, name: str, wanted: Description) -> None:
+    async def update(
+        self, name: str, wanted: Description, keys: Sequence[AuthorizationRule] | None = None
+    ) -> None:
+        def updated(old: Settings) -> Settings:
+            return authorization_rules.stored_in(description.updated_settings(old, wanted), keys)
+
         current = await self._engine.queue(name).settings()
         wanted = await self._with_targets(wanted, current)
-        await self._engine.update_queue(
-            name, lambda settings: description.updated_settings(settings, wanted), self._actor
-        )
+        await self._engine.update_queue(name, updated, self._actor)
 
     async def subscriptions(self, topic: str, name: str | None = None) -> list[SubscriptionView]:
         """Those with a queue of their own. The SNS kind is no Service Bus subscription."""

@@ -18,7 +18,7 @@ from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
-from queue_runtime_broker.frontends.servicebus import tokens
+from queue_runtime_broker.frontends.servicebus import entity_keys
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
@@ -186,7 +186,7 @@ class TokenLink(RequestLink):
         audience = properties.get("name")
         if operation != "put-token" or not isinstance(audience, str) or not isinstance(body, str):
             raise InvalidArgument(f"{CBS} takes put-token, with a name and a token")
-        self.peer.claims.add(tokens.verify(self.peer.context.access, body, path_of(audience)))
+        self.peer.claims.add(await entity_keys.verify(self.peer.context, body, path_of(audience)))
         return {"status-code": Int(202), "status-description": "Accepted"}, None
 
     def refusal(self, error: Exception) -> Reply:

@@ -20,6 +20,10 @@ _PREFIX = "SharedAccessSignature "
 _HOST_AND_PORT = re.compile(r"[^/]+:[0-9]+(/|$)")
 
 
+class WrongSignature(Unauthorized):
+    """No key that was tried signed the token."""
+
+
 @dataclass(frozen=True, slots=True)
 class Claim:
     """A key's rights, on the paths under `scope`, until a time."""
@@ -42,7 +46,7 @@ def verify(access: Access, token: str, path: str) -> Claim:
     signed = f"{fields['sr']}\n{fields['se']}".encode()
     digest = hmac.digest((key or ANYONE).secret.encode(), signed, "sha256")
     if not same_secret(unquote(fields["sig"]), base64.b64encode(digest).decode()) or key is None:
-        raise Unauthorized("the token's key name or signature is wrong")
+        raise WrongSignature("the token's key name or signature is wrong")
     claim = Claim(key, _scope(unquote(fields["sr"])), int(fields["se"]))
     if claim.expires_at <= time.time():
         raise Unauthorized("the token has expired")

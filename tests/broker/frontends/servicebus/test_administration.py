@@ -5,7 +5,6 @@ from datetime import timedelta
 import msgspec
 import pytest
 from azure.core.exceptions import HttpResponseError, ResourceExistsError, ResourceNotFoundError
-from azure.servicebus.management import AuthorizationRule, ServiceBusAdministrationClient
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.servicebus import atom, durations
@@ -16,18 +15,12 @@ from tests.support.servicebus_frontend import (
     ADMIN,
     SENDER,
     TEAM,
-    connection_string,
+    admin_of,
     eventually,
     new_queue,
     summary,
     unique,
 )
-
-
-def admin_of(server, key=ADMIN):
-    return ServiceBusAdministrationClient.from_connection_string(
-        connection_string(server, key), connection_verify=server.ca_file, retry_total=0
-    )
 
 
 @pytest.fixture(scope="module")
@@ -200,15 +193,16 @@ def test_a_token_for_one_queue_needs_a_second_token_to_forward(keyed, setting, h
         assert request(keyed, "PUT", f"/{source}", body, Authorization=own, **second)[0] == status
 
 
-def test_authorization_rules_are_not_implemented(admin):
-    rule = AuthorizationRule(type="SharedAccessAuthorizationRule", key_name="k", rights=["Send"])
-    for attempt in (
-        lambda: admin.create_topic("ruled", authorization_rules=[rule]),
-        lambda: admin.create_queue("ruled", authorization_rules=[rule]),
-    ):
-        with pytest.raises(HttpResponseError, match="not implemented") as caught:
-            attempt()
-        assert caught.value.status_code == 501
+def test_the_standard_tiers_message_size_can_be_enforced():
+    config = {"servicebus": {"enforce_standard_tier": True}}
+    with ServerThread(config=config) as server, admin_of(server) as admin:
+        for create in (admin.create_queue, admin.create_topic):
+            with pytest.raises(HttpResponseError, match="at most 256 on the Standard tier"):
+                create("large", max_message_size_in_kilobytes=257)
+        admin.create_topic("large", max_message_size_in_kilobytes=256)
+        older = admin.get_queue(new_queue(server, max_message_bytes=2**20))
+        admin.update_queue(older, max_delivery_count=2)
+        assert admin.get_queue(older.name).max_message_size_in_kilobytes == 1024
 
 
 @pytest.mark.parametrize(

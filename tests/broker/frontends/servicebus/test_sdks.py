@@ -1,8 +1,6 @@
 """The real SDKs. Each link costs the Python one about a second, so these tests are few and long."""
 
 import asyncio
-import os
-import shutil
 import subprocess
 import sys
 import uuid
@@ -23,34 +21,18 @@ from azure.servicebus.management import ServiceBusAdministrationClient
 
 import queue_runtime as qr
 from queue_runtime_broker.frontends.common.access import Key
-from queue_runtime_broker.frontends.common.context import Endpoint
-from queue_runtime_broker.frontends.servicebus.plugin import PLUGIN
 from tests.support.servicebus_frontend import (
     ADMIN,
     HOST_NAME,
     SENDER,
     connection_string,
     new_queue,
+    printed_environment,
+    receive,
+    run_node,
     unique,
 )
-from tests.support.services import missing
 from tests.support.sqs_frontend import sqs_client
-
-NODE_TESTS = Path(__file__).parents[3] / "node"
-
-
-def receive(receiver, count):
-    messages = []
-    while len(messages) < count:
-        more = receiver.receive_messages(count - len(messages), max_wait_time=60)
-        assert more
-        messages += more
-    return messages
-
-
-def printed_environment(server, host, key):
-    endpoint = Endpoint(host, server.port, key=key, ca_file=Path(server.ca_file))
-    return os.environ | dict(PLUGIN.environment(endpoint, PLUGIN.section()))
 
 
 @pytest.mark.parametrize("which", ["keyed", "keyless"])
@@ -214,11 +196,4 @@ asyncio.run(main())
     ("which", "host", "key"), [("keyed", HOST_NAME, ADMIN), ("keyless", "localhost", None)]
 )
 def test_the_javascript_sdk(request, which, host, key):
-    if not (shutil.which("node") and (NODE_TESTS / "node_modules/@azure/service-bus").is_dir()):
-        missing("Node.js, and `npm install` in tests/node")
-    environment = printed_environment(request.getfixturevalue(which), host, key)
-    direct = {name: value for name, value in environment.items() if "proxy" not in name.lower()}
-    done = subprocess.run(
-        ["node", "servicebus.mjs"], cwd=NODE_TESTS, env=direct, capture_output=True, text=True
-    )
-    assert done.stdout == "ok\n", done.stderr
+    assert run_node("servicebus.mjs", request.getfixturevalue(which), host, key) == "ok\n"
