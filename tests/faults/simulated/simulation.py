@@ -1,6 +1,7 @@
 """One run: queues and clients drawn from a seed, faults, calm, a drain, and the verdict."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from contextlib import contextmanager
@@ -63,6 +64,15 @@ class Outcome:
 
 
 def simulate(seed):
+    # Nearly all that a run allocates lives until its end, so collecting earlier only costs time.
+    gc.disable()
+    try:
+        return _simulate(seed)
+    finally:
+        gc.enable()
+
+
+def _simulate(seed):
     loop, weather = VirtualLoop(), Weather(seed)
     history = History(loop.time)
     run = _Run(weather, history)
