@@ -18,7 +18,9 @@ from queue_runtime._model.definitions import QueueDefinition, settings_of
 from queue_runtime._model.messages import ReceivedMessage, relayed_message
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
+from queue_runtime.migration import topic_lines
 from queue_runtime.migration.items import Item, Kind, key_of, stored_key
+from queue_runtime.migration.topics import TopicLayout
 
 FORMAT = "queue-runtime-export"
 VERSION = 1
@@ -80,8 +82,8 @@ class SessionState:
     state: bytes
 
 
-Record = tuple[str, QueueDefinition | SessionState | Item]
-"""A queue's name, and its definition, a session's state or a message."""
+Record = tuple[str, QueueDefinition | TopicLayout | SessionState | Item]
+"""A queue's or topic's name, and its definition, a session's state or a message."""
 
 _LABELS = ("session_id", "correlation_id", "content_type", "subject", "reply_to", "ttl")
 
@@ -178,9 +180,12 @@ class Reader:
         match line.get("type"):
             case "queue":
                 definition = _definition(line)
-                if self._queues.setdefault(definition.name, definition) is not definition:
-                    raise InvalidArgument(f"queue {definition.name!r} is defined twice")
+                self._define({definition.name: definition})
                 return definition.name, definition
+            case "topic":
+                layout = topic_lines.layout_from(line)
+                self._define(layout.queues())
+                return layout.name, layout
             case "session":
                 session = msgspec.convert(line, SessionLine)
                 if not self._queue(session.queue).sessions:
@@ -191,7 +196,12 @@ class Reader:
             case "message":
                 message = msgspec.convert(line, MessageLine)
                 return message.queue, self._item(message, place)
-        raise InvalidArgument('"type" must be "queue", "session", "message" or "end"')
+        raise InvalidArgument('"type" must be "queue", "topic", "session", "message" or "end"')
+
+    def _define(self, queues: dict[str, QueueDefinition]) -> None:
+        for name, definition in queues.items():
+            if self._queues.setdefault(name, definition) is not definition:
+                raise InvalidArgument(f"queue {name!r} is defined twice")
 
     def _queue(self, name: str) -> QueueDefinition:
         if name not in self._queues:
@@ -284,7 +294,9 @@ def _definition(line: dict[str, Any]) -> QueueDefinition:
 
 
 def _check_status(line: MessageLine, queue: QueueDefinition) -> None:
-    if queue.sessions and line.session_id is None:
+    if line.queue != queue.name and line.status not in (Kind.WAITING, Kind.SCHEDULED):
+        raise InvalidArgument("a topic holds no deferred messages or dead letters")
+    if queue.sessions and line.session_id is None and line.status is not Kind.DEAD_LETTER:
         raise InvalidArgument(f"queue {queue.name!r} has sessions, so a session_id is needed")
     if line.status is Kind.SCHEDULED and line.scheduled_for is None:
         raise InvalidArgument("a scheduled message needs scheduled_for")

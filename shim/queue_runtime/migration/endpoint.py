@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from queue_runtime._client.client import Client, connection_of
 from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.arguments import Request, Source
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
 from queue_runtime.errors import (
     CircuitOpen,
     ConnectionFailed,
@@ -50,6 +50,11 @@ class MigrationEndpoint:
     def now(self) -> float:
         return self.connection.clock.now()
 
+    def full_name(self, name: str) -> str:
+        """A queue's name, or `topic:NAME`, with the client's prefix."""
+        plain = name.removeprefix(TOPIC_PREFIX)
+        return name.removesuffix(plain) + self.connection.full_name(plain)
+
     async def call_with_retries(self, call: Callable[[Request], Awaitable[T]]) -> T:
         """Repeat one request through an outage, for longer than the client's own retries last."""
         started = time.monotonic()
@@ -80,9 +85,7 @@ class MigrationEndpoint:
             return None
 
     async def stats(self, name: str) -> QueueStats:
-        return await self.call_with_retries(
-            lambda _: self.provider.stats(self.connection.full_name(name))
-        )
+        return await self.call_with_retries(lambda _: self.provider.stats(self.full_name(name)))
 
     async def peek(self, source: Source, most: int, start: int) -> list[Item]:
         page = await self.call_with_retries(lambda _: self.provider.peek(source, most, start))

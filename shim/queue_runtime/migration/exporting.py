@@ -14,7 +14,7 @@ from typing import IO
 from queue_runtime._client.client import Client
 from queue_runtime._model.arguments import Source
 from queue_runtime.errors import SessionLocked, Unsupported
-from queue_runtime.migration import archive, identity, tasks
+from queue_runtime.migration import archive, identity, planning, tasks, topic_lines, topics
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL, open_source_queues
@@ -36,7 +36,7 @@ async def export_queues(
     """Write definitions, session state and messages, and return each queue's count of messages.
 
     A path is replaced only once the whole export is on disk. `on_progress` gets each further
-    count of messages written.
+    count of messages written. A topic's scheduled messages are counted under `topic:NAME`.
     """
     endpoint = await MigrationEndpoint.of(source)
     if not endpoint.capabilities.supports("peek"):
@@ -46,23 +46,31 @@ async def export_queues(
         )
     if isinstance(file, str | os.PathLike):
         identity.require_other_file(file, endpoint)
-    source_queues = [source_queue for source_queue, _ in await open_source_queues(endpoint, queues)]
-    counts = dict.fromkeys((source_queue.definition.name for source_queue in source_queues), 0)
+    source_topics, names = await topics.open_topics(endpoint, planning.chosen_names(queues))
+    # Each part is a line of definitions, and the queues whose contents follow it.
+    parts: list[tuple[bytes, list[SourceQueue]]] = []
+    for topic in source_topics:
+        await topic.schedule.wait_for_routing()
+        parts.append((topic_lines.encoded(topic.layout), [topic.schedule, *topic.backlogs]))
+    # Topics come first, so a copy that reaches a queue during the export is not missed.
+    for source_queue, _ in await open_source_queues(endpoint, names):
+        parts.append((archive.encoded(source_queue.definition), [source_queue]))
+    counts = {each.name: 0 for _, source_queues in parts for each in source_queues}
     with _writing(file) as out:
         now = datetime.fromtimestamp(endpoint.now(), UTC)
         out.write(archive.encoded(archive.Header(archive.FORMAT, archive.VERSION, now)))
         states = 0
-        for source_queue in source_queues:
-            name = source_queue.definition.name
-            out.write(archive.encoded(source_queue.definition))
-            if source_queue.definition.sessions:
-                states += await _write_states(source_queue, out)
-            async for line in _message_lines(source_queue):
-                out.write(line)
-                counts[name] += 1
-                if on_progress is not None:
-                    on_progress(1)
-        out.write(archive.encoded(archive.End(len(counts) + states + sum(counts.values()))))
+        for definitions, source_queues in parts:
+            out.write(definitions)
+            for source_queue in source_queues:
+                if source_queue.definition.sessions:
+                    states += await _write_states(source_queue, out)
+                async for line in _message_lines(source_queue):
+                    out.write(line)
+                    counts[source_queue.name] += 1
+                    if on_progress is not None:
+                        on_progress(1)
+        out.write(archive.encoded(archive.End(len(parts) + states + sum(counts.values()))))
     return counts
 
 
@@ -100,7 +108,7 @@ async def _message_lines(source_queue: SourceQueue) -> AsyncIterator[bytes]:
     endpoint, definition = source_queue.endpoint, source_queue.definition
     async for page in endpoint.pages(Source(source_queue.queue, dead_letters=True)):
         for item in page:
-            yield archive.encoded(archive.message_line(definition.name, item))
+            yield archive.encoded(archive.message_line(source_queue.name, item))
     held: dict[str | None, list[tuple[float, int]]] = defaultdict(list)
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY_BYTES) as spool:
 
@@ -112,7 +120,7 @@ async def _message_lines(source_queue: SourceQueue) -> AsyncIterator[bytes]:
         async for page in endpoint.pages(Source(source_queue.queue)):
             for item in page:
                 message, time = item.message, item.available_at.timestamp()
-                line = archive.encoded(archive.message_line(definition.name, item))
+                line = archive.encoded(archive.message_line(source_queue.name, item))
                 session_id = message.session_id if definition.sessions else None
                 if item.kind is Kind.DEFERRED:
                     yield line

@@ -14,14 +14,14 @@ from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime._model.validation import Duration
 from queue_runtime.errors import QueueError, QueueNotFound
-from queue_runtime.migration import compatibility, planning, tasks
+from queue_runtime.migration import compatibility, planning, tasks, topics
 from queue_runtime.migration.archive import Reader, SessionState
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.exporting import File
 from queue_runtime.migration.items import Item, Kind
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Queues
-from queue_runtime.migration.results import QueuePlan, QueueReport, total
+from queue_runtime.migration.results import QueuePlan, QueueReport, handle_name, total
 from queue_runtime.migration.target_writer import BATCH_BYTES, TargetWriter
 
 
@@ -63,20 +63,21 @@ async def import_queues(
         if not accept_losses:
             planning.require_no_losses(plans)
         await planning.create_targets(plans, endpoint)
+        await topics.create_topics(plans, endpoint)
         imports = {}
-        for plan in plans:
+        for plan in (plan for plan in plans if not plan.stays_behind):
             report = QueueReport(plan)
             writer = TargetWriter(endpoint, report, limiter, on_progress, waits_for_room=False)
-            imports[plan.source.name] = _QueueImport(report, writer, fresh)
+            imports[handle_name(plan, plan.source)] = _QueueImport(report, writer, fresh)
             on_progress(report)
         # Service Bus places dead letters and deferred messages by receiving them, so they go
         # first, while there is no backlog.
         for kinds in ((None, Kind.DEAD_LETTER, Kind.DEFERRED), (Kind.WAITING, Kind.SCHEDULED)):
             await _send(reader, imports, kinds)
     for queue_import in imports.values():
-        await queue_import.reconcile(target)
+        await queue_import.reconcile(endpoint)
         on_progress(queue_import.report)
-    return [queue_import.report for queue_import in imports.values()]
+    return [queue_import.report for queue_import in imports.values()] + topics.left_behind(plans)
 
 
 @dataclass(slots=True)
@@ -99,12 +100,12 @@ class _QueueImport:
     async def _send_state(self, each: SessionState) -> None:
         await self.writer.deliver_state(each.session_id, each.state, replace=self.replaces_state)
 
-    async def reconcile(self, target: Client) -> None:
+    async def reconcile(self, target: MigrationEndpoint) -> None:
         report = self.report
         states = sum(refusal.message_id is None for refusal in report.refusals)
         report.left = total(report.plan.counts) - report.moved - report.repeats + states
         with contextlib.suppress(QueueError):
-            report.at_target = total(await target.queue(report.plan.target.name).stats())
+            report.at_target = total(await target.provider.stats(self.writer.queue))
 
 
 async def _send(
@@ -114,7 +115,7 @@ async def _send(
     batch: list[Item | SessionState] = []
     current, size = None, 0
     for queue, record in reader.records():
-        if isinstance(record, QueueDefinition) or (queue_import := imports.get(queue)) is None:
+        if not isinstance(record, Item | SessionState) or not (queue_import := imports.get(queue)):
             continue
         if (record.kind if isinstance(record, Item) else None) not in kinds:
             continue
@@ -140,19 +141,22 @@ async def _plan(
     surveys: dict[str, compatibility.Survey] = {}
     states: Counter[str] = Counter()
     for queue, record in reader.records():
-        if names is not None and queue not in names:
+        if isinstance(record, QueueDefinition | topics.TopicLayout):
+            for name, draft in (await _drafts(record, names, target)).items():
+                drafts[name] = draft
+                surveys[name] = compatibility.Survey(draft.source, draft.chosen, target, max_age)
+                if target.traits.accepts_any_limits and not draft.exists:
+                    surveys[name].raise_size_limit(MAX_MESSAGE_BYTES)
+        elif queue not in drafts:
             continue
-        if isinstance(record, QueueDefinition):
-            drafts[queue] = await planning.draft(record, (names or {}).get(queue), target)
-            surveys[queue] = compatibility.Survey(record, drafts[queue].chosen, target, max_age)
-            if target.traits.accepts_any_limits and not drafts[queue].exists:
-                surveys[queue].raise_size_limit(MAX_MESSAGE_BYTES)
         elif isinstance(record, Item):
             surveys[queue].add(record)
         else:
             states[queue] += 1
-    if missing := [name for name in names or () if name not in drafts]:
+    found = {draft.source.name for draft in drafts.values()}
+    if missing := [name for name in names or () if name not in found]:
         raise QueueNotFound(f"the file has no queue named {missing[0]!r}")
+    topics.leave_clashing_topics(drafts.values())
     planning.require_distinct_targets(drafts.values(), target)
     plans = []
     for queue, draft in drafts.items():
@@ -165,6 +169,26 @@ async def _plan(
         )
         plans.append(draft.plan(counts, [*surveys[queue].findings(), *lacking], target))
     return plans
+
+
+async def _drafts(
+    record: QueueDefinition | topics.TopicLayout,
+    names: topics.Names | None,
+    target: MigrationEndpoint,
+) -> dict[str, planning.PlanDraft]:
+    """The drafts for those of a line's definitions that were chosen."""
+    wanted = names or {}
+    if isinstance(record, QueueDefinition):
+        queues = {record.name: record}
+    elif topics.is_chosen(record.name, names):
+        return await topics.drafts_for(record, wanted.get(record.name), target)
+    else:
+        queues = record.queues()
+    return {
+        name: await planning.draft(definition, wanted.get(name), target)
+        for name, definition in queues.items()
+        if names is None or name in names
+    }
 
 
 @contextlib.contextmanager

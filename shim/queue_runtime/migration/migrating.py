@@ -10,7 +10,7 @@ from queue_runtime._model import validation
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.validation import Duration
-from queue_runtime.migration import compatibility, identity, planning, tasks
+from queue_runtime.migration import compatibility, identity, planning, tasks, topics
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
 from queue_runtime.migration.moving import MoveOptions, QueueMove
@@ -51,7 +51,7 @@ async def migrate(
     stop: asyncio.Event | None = None,
     on_progress: Callable[[QueueReport], None] | None = None,
 ) -> list[QueueReport]:
-    """Move queues, and return a report on each. Running it again moves whatever is left.
+    """Move queues and topics, and return a report on each. Running it again moves whatever is left.
 
     With `follow` it goes on until `stop` is set. `on_progress` gets a queue's report, the same
     object each time, whenever that changes.
@@ -73,15 +73,22 @@ async def migrate(
         planning.require_no_losses(plans)
     await identity.require_other_services(plans, old, new)
     await planning.create_targets(plans, new)
+    await topics.create_topics(plans, new)
     if follow:
         old.outage_seconds = new.outage_seconds = inf
-    reports = [QueueReport(queue_plan) for queue_plan in plans]
-    moves = []
-    for (source_queue, _), report in zip(planned, reports, strict=True):
-        moves.append(QueueMove(source_queue, new, report, options))
-        options.on_progress(report)
-    await tasks.for_each(moves, len(moves) if follow else QUEUES_AT_ONCE, QueueMove.run)
-    return reports
+    reports: list[QueueReport] = []
+    first: list[QueueMove] = []
+    rest: list[QueueMove] = []
+    for source_queue, queue_plan in planned:
+        if not queue_plan.stays_behind:
+            reports.append(report := QueueReport(queue_plan))
+            # Until a topic is empty, its messages can fall due and add to the subscriptions.
+            moves = first if queue_plan.kind == "topic" and not follow else rest
+            moves.append(QueueMove(source_queue, new, report, options))
+            options.on_progress(report)
+    for moves in filter(None, (first, rest)):
+        await tasks.for_each(moves, len(moves) if follow else QUEUES_AT_ONCE, QueueMove.run)
+    return reports + topics.left_behind(plans)
 
 
 async def open_source_queues(
@@ -110,10 +117,17 @@ async def _plan(
     *,
     survey: bool,
 ) -> list[tuple[SourceQueue, QueuePlan]]:
+    names = planning.chosen_names(queues)
+    source_topics, queue_names = await topics.open_topics(source, names)
     drafts = {
         source_queue: await planning.draft(source_queue.definition, wanted, target)
-        for source_queue, wanted in await open_source_queues(source, queues)
+        for source_queue, wanted in await open_source_queues(source, queue_names)
     }
+    for topic in source_topics:
+        wanted = (names or {}).get(topic.layout.name)
+        found = await topics.drafts_for(topic.layout, wanted, target)
+        drafts |= {each: found[each.name] for each in (topic.schedule, *topic.backlogs)}
+    topics.leave_clashing_topics(drafts.values())
     planning.require_distinct_targets(drafts.values(), target)
     identity.require_other_addresses(list(drafts.values()), source, target)
     return [
@@ -134,7 +148,7 @@ async def _plan_queue(
     found: list[Finding] = []
     if no_survey := source.traits.no_survey:
         found += compatibility.unknowns(no_survey, max_age)
-    elif survey:
+    elif survey and not draft.stays_behind:
         seen = compatibility.Survey(draft.source, draft.chosen, target, max_age)
         for dead in (False, True):
             async for page in source.pages(Source(source_queue.queue, dead)):

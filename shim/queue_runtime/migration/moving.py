@@ -118,7 +118,7 @@ class QueueMove:
             await self._run_pass(counts)
             if self._stopping:
                 return
-            counts = await self._source.stats(self._source_queue.definition.name)
+            counts = await self._source.stats(self._source_queue.name)
             self._report.left = self._left(counts)
             self._report.drained_at = started_at if self._report.left == 0 else None
             options.on_progress(self._report)
@@ -398,9 +398,7 @@ class QueueMove:
                 "empties the queue puts it back"
             )
         with contextlib.suppress(QueueError):
-            report.at_target = total(
-                await self._target.client.queue(report.plan.target.name).stats()
-            )
+            report.at_target = total(await self._target.provider.stats(self._writer.queue))
 
 
 def _numbers(items: Sequence[Item]) -> list[int]:

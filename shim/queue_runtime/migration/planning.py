@@ -7,11 +7,12 @@ from typing import Any
 from queue_runtime._model import validation
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, checked_queue_name
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime._model.topics import Rule
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.migration import adapt_definition
 from queue_runtime.migration.compatibility import Survey
 from queue_runtime.migration.endpoint import MigrationEndpoint
-from queue_runtime.migration.results import Finding, LossesNotAccepted, QueuePlan
+from queue_runtime.migration.results import EntityKind, Finding, LossesNotAccepted, QueuePlan
 
 Queues = Iterable[str] | Mapping[str, str | None] | None
 """Names, or names with what each is to be called at the target. None is every queue."""
@@ -48,6 +49,9 @@ class PlanDraft:
     chosen: QueueDefinition
     exists: bool
     findings: list[Finding]
+    kind: EntityKind = "queue"
+    rules: Sequence[Rule] = ()
+    stays_behind: bool = False
 
     def make_room(self, survey: Survey) -> None:
         """Raise a new queue's limits to what the source holds. A queue can be over its own, since
@@ -62,16 +66,25 @@ class PlanDraft:
                 raised: dict[str, Any] = {setting: need}
                 self.chosen = replace(self.chosen, **raised)
                 text = f"{setting} is raised from {limit:,} to {need:,}, so that every message fits"
-                way_out = "lower it afterwards with `qrt queue update`"
+                way_out = f"lower it afterwards with `qrt {self.kind} update`"
                 self.findings.append(Finding("note", "settings", text, way_out))
 
     def plan(
         self, counts: QueueStats, more: Iterable[Finding], target: MigrationEndpoint
     ) -> QueuePlan:
         notes = (Finding("note", *caveat) for caveat in target.traits.caveats(self.chosen))
-        found = [*self.findings, *more, *notes]
+        found = [*self.findings] if self.stays_behind else [*self.findings, *more, *notes]
         found.sort(key=lambda finding: ("loss", "unknown", "note").index(finding.level))
-        return QueuePlan(self.source, self.chosen, self.exists, counts, found)
+        return QueuePlan(
+            self.source,
+            self.chosen,
+            self.exists,
+            counts,
+            found,
+            self.kind,
+            self.rules,
+            self.stays_behind,
+        )
 
 
 async def draft(
@@ -98,6 +111,8 @@ async def draft(
 def require_distinct_targets(drafts: Iterable[PlanDraft], target: MigrationEndpoint) -> None:
     taken: dict[str, str] = {}
     for each in drafts:
+        if each.stays_behind:
+            continue
         name = target.traits.canonical_name(each.chosen.name, each.chosen.sessions, each.exists)
         if (other := taken.setdefault(name, each.source.name)) != each.source.name:
             raise InvalidArgument(
@@ -114,5 +129,5 @@ def require_no_losses(plans: Sequence[QueuePlan]) -> None:
 async def create_targets(plans: Iterable[QueuePlan], target: MigrationEndpoint) -> None:
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for plan in sorted(plans, key=lambda plan: plan.target.name.lower()):
-        if not plan.target_exists:
+        if plan.kind == "queue" and not plan.target_exists:
             await target.client.create_queue(plan.target)

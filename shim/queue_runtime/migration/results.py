@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
+from queue_runtime._model.topics import Rule
 from queue_runtime.errors import PermanentError
+
+EntityKind = Literal["queue", "topic", "subscription"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +24,18 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class QueuePlan:
+    """A topic has a plan for its scheduled messages, followed by one for each subscription."""
+
     source: QueueDefinition
     target: QueueDefinition
     target_exists: bool
     counts: QueueStats
     findings: Sequence[Finding]
+    kind: EntityKind = "queue"
+    rules: Sequence[Rule] = ()
+    """Those that a subscription will have at the target."""
+    stays_behind: bool = False
+    """The target cannot take the topic that this is, or belongs to."""
 
     @property
     def losses(self) -> list[Finding]:
@@ -87,6 +97,11 @@ class QueueReport:
     @property
     def complete(self) -> bool:
         return self.left == 0 and self.error is None
+
+
+def handle_name(plan: QueuePlan, definition: QueueDefinition) -> str:
+    """The name by which a provider or a file knows the plan's source or target."""
+    return TOPIC_PREFIX + definition.name if plan.kind == "topic" else definition.name
 
 
 def total(stats: QueueStats) -> int:

@@ -152,7 +152,8 @@ class SourceQueue(ABC):
         self.endpoint = endpoint
         self.definition = definition
         self.was_left_lifted = was_left_lifted
-        self.queue = endpoint.connection.full_name(definition.name)
+        self.name = definition.name
+        self.queue = endpoint.full_name(self.name)
         self.lock_seconds = definition.lock_duration
         self.shares_dead_letters_with: Sequence[str] = ()
         self.lacks_its_state = False

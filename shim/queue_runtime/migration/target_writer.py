@@ -14,7 +14,7 @@ from queue_runtime.errors import (
 )
 from queue_runtime.migration.endpoint import MigrationEndpoint, log
 from queue_runtime.migration.items import Item, Kind
-from queue_runtime.migration.results import QueueReport, Refusal
+from queue_runtime.migration.results import QueueReport, Refusal, handle_name
 from queue_runtime.migration.tasks import RateLimiter
 
 MAX_REFUSALS = 1_000
@@ -50,7 +50,7 @@ class TargetWriter:
         self._on_progress = on_progress
         self._waits_for_room = waits_for_room
         self._source = report.plan.source
-        self._queue = target.connection.full_name(report.plan.target.name)
+        self.queue = target.full_name(handle_name(report.plan, report.plan.target))
         self._refused: set[str] = set()
         self._largest = BATCH_BYTES // 10
 
@@ -88,7 +88,7 @@ class TargetWriter:
     async def deliver_state(self, session_id: str, state: bytes, *, replace: bool = False) -> bool:
         """False if it was refused. Raises `SessionLocked` while a consumer holds the session."""
         target = self._target
-        if (session := await target.accept(self._queue, session_id, 0)) is None:
+        if (session := await target.accept(self.queue, session_id, 0)) is None:
             raise SessionLocked(f"a consumer holds session {session_id!r} at the target")
         try:
             present = await target.state_of(session)
@@ -113,7 +113,7 @@ class TargetWriter:
             except QueueFull as error:
                 if not self._waits_for_room or self._target.stop.is_set():
                     raise
-                self._target.warn(f"waiting for room in {self._queue}: {error}")
+                self._target.warn(f"waiting for room in {self.queue}: {error}")
                 await self._target.pause(1)
             except _MESSAGE_ERRORS as error:
                 self._refused.add(item.key)
@@ -134,7 +134,7 @@ class TargetWriter:
         send = self._target.provider.send
         try:
             results = await self._target.call_with_retries(
-                lambda r: send(self._queue, messages, r, relays)
+                lambda r: send(self.queue, messages, r, relays)
             )
         except BatchFailed as error:
             self._count(items, error.outcomes, arrived)

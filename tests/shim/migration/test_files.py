@@ -175,7 +175,7 @@ async def test_a_file_saved_on_windows_reads_the_same(then, encoding):
         ("{", "not one whole JSON object"),
         ("[]", "not a JSON object"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"type":"topic"}', '"type" must be'),
+        ('{"type":"exchange"}', '"type" must be'),
         (QUEUE, "defined twice"),
         ('{"type":"queue","name":"r","session":true}', "no setting 'session'"),
         ('{"type":"queue","name":"r","ttl":-1}', "ttl must be"),

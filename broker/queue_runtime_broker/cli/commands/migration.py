@@ -13,6 +13,7 @@ import typer
 
 from queue_runtime import Client, connect
 from queue_runtime._client.options import resolve, scheme_of
+from queue_runtime._model.definitions import TOPIC_PREFIX
 from queue_runtime._support.environment import own_variables
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker import quantities
@@ -23,7 +24,7 @@ from queue_runtime_broker.cli.support.progress import progress
 
 Queues = Annotated[
     list[str] | None,
-    typer.Argument(metavar="QUEUE", help="Default: all. OLD=NEW gives it a new name."),
+    typer.Argument(metavar="QUEUE", help="Or a topic. Default: all. OLD=NEW renames it."),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")]
 AcceptLosses = Annotated[
@@ -119,7 +120,7 @@ def migrate(
     to_ca_file: Annotated[str | None, _for_side("to", "ca-file", "FILE", "CA file")] = None,
     as_json: Json = False,
 ) -> None:
-    """Move queues to another provider. Safe to interrupt: run it again to go on."""
+    """Move queues and topics to another provider. Safe to interrupt: run it again to go on."""
     from queue_runtime import migration
 
     old = _ConnectOptions(source, from_prefix, from_state, from_ca_file)
@@ -162,7 +163,7 @@ def migrate(
 
 def export(
     queues: Annotated[
-        list[str] | None, typer.Argument(metavar="QUEUE", help="Default: all.")
+        list[str] | None, typer.Argument(metavar="QUEUE", help="Or a topic. Default: all.")
     ] = None,
     file: Annotated[
         Path | None,
@@ -187,7 +188,13 @@ def export(
 
     counts = asyncio.run(work())
     messages = output.counted(sum(counts.values()), "message")
-    output.note(f"Exported {messages} from {output.counted(len(counts), 'queue')}.")
+    topics = {name.removeprefix(TOPIC_PREFIX) for name in counts if name.startswith(TOPIC_PREFIX)}
+    owned = sum(name.rpartition("/subscriptions/")[0] in topics for name in counts)
+    places = output.counted(len(counts) - len(topics) - owned, "queue")
+    if topics:
+        places += f" and {output.counted(len(topics), 'topic')}"
+        places += f" with {output.counted(owned, 'subscription')}"
+    output.note(f"Exported {messages} from {places}.")
 
 
 def import_(

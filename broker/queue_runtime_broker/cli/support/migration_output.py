@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
+from queue_runtime._model.topics import TOPIC_SETTINGS
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.progress import SECONDS_BETWEEN_LINES, new_bars
 from queue_runtime_broker.history.times import precise
@@ -36,19 +37,34 @@ def print_plans(plans: Sequence[QueuePlan], as_json: bool) -> None:
         output.note("The source has no queues.")
     for plan in plans:
         if as_json:
-            output.json_line({"queue": plan.source.name, **asdict(plan)})
+            output.json_line(_plan_document(plan))
             continue
         verb = "exists" if plan.target_exists else "will be created"
-        output.line(f"{plan.source.name} -> {plan.target.name} ({verb})")
+        verb = "stays behind" if plan.stays_behind else verb
+        kind = "topic " if plan.kind == "topic" else ""
+        output.line(f"{kind}{plan.source.name} -> {plan.target.name} ({verb})")
         counts = {word: getattr(plan.counts, name) for name, word in _COUNTS.items()}
         known = (f"{count:,} {word}" for word, count in counts.items() if count is not None)
         output.line(f"  messages: {', '.join(known)}")
         settings = list(asdict(plan.target).items())[1:]
+        if plan.kind == "topic":
+            settings = [(name, value) for name, value in settings if name in TOPIC_SETTINGS]
         output.line("  definition: " + " ".join(f"{k}={str(v).lower()}" for k, v in settings))
+        if plan.kind == "subscription":
+            output.line(f"  rules: {', '.join(rule.name for rule in plan.rules) or 'none'}")
         for finding in plan.findings:
             output.line(f"  {_describe_finding(finding)}")
             output.line(f"    way out: {finding.way_out}")
         output.line()
+
+
+def _plan_document(plan: QueuePlan) -> dict[str, Any]:
+    import msgspec
+
+    from queue_runtime._model.rule_documents import RuleDocument
+
+    rules = msgspec.to_builtins(list(map(RuleDocument.of, plan.rules)))
+    return {"queue": plan.source.name, **asdict(plan), "rules": rules}
 
 
 def _describe_finding(finding: Finding) -> str:
@@ -99,6 +115,7 @@ def _document(report: QueueReport) -> dict[str, Any]:
     return {
         "queue": report.plan.source.name,
         "target": report.plan.target.name,
+        "kind": report.plan.kind,
         "moved": report.moved,
         **{field.name: getattr(report, field.name) for field in fields(report)[1:]},
         "refusals": [asdict(refusal) for refusal in report.refusals],

@@ -103,9 +103,10 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
         )
     message = ev.SentMessage(new_message.size)
     if settings.sessions:
-        if new_message.session_id is None:
+        # A subscription dead-letters a copy that has no session, and a migration moves that too.
+        if new_message.session_id is None and not new_message.dead_letter:
             raise InvalidArgument("this queue has sessions, so each message needs a session_id")
-        message.session = new_message.session_id
+        message.session = new_message.session_id or ""
         if new_message.replaces and settings.halt_sessions:
             original = state.find(new_message.replaces)
             if original and original.dead and original.session == session_hash(message.session):
