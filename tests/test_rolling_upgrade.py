@@ -75,6 +75,15 @@ def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp
         new.queue("mail").send("new")
         assert old.list_queues() == new.list_queues()
         assert take(old.queue("mail")) == ["new"]
+        # The old server drops an abandon's reason, and reads a message that has one.
+        new.create_queue(qr.QueueDefinition("failing", max_delivery_count=2))
+        new.queue("failing").send(qr.Message("poison", message_id="p"))
+        for failing, why in ((new.queue("failing"), "kept"), (old.queue("failing"), "dropped")):
+            failing.abandon(failing.receive()[0], reason=why)
+        assert old.queue("failing").history("p")[-1].type == "dead_lettered"
+        assert old.queue("failing").dead_letters.peek()[0].text == "poison"
+        assert new.queue("failing").dead_letters.peek()[0].dead_letter_description.endswith("kept")
+        new.delete_queue("failing")
         with application.connect() as connection:
             versions = connection.exec_driver_sql("SELECT * FROM qrt_version, qrt_format").all()
             assert versions == [("0001", 1)]

@@ -33,7 +33,8 @@ class EmbeddedProvider(BrokerOperations):
         settlement: Settlement,
         request: Request | None,
     ) -> None:
-        command = decoding.settle_command([message.receipt for message in messages], settlement)
+        receipts = [message.receipt for message in messages]
+        command = decoding.settle_command(receipts, settlement, self.engine.now())
         await self._run_once(source.queue, command, request)
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:

@@ -24,6 +24,18 @@ async def test_a_message_is_dead_lettered_after_its_last_failed_delivery(rig):
     assert (dead.dead_letter_reason, dead.delivery_count) == ("MaxDeliveryCountExceeded", 2)
 
 
+@needs("dead_letter_reasons")
+async def test_a_dead_letter_shows_its_last_failure(rig):
+    queue = await rig.queue("poison", max_delivery_count=2)
+    await queue.abandon(await rig.one(queue), reason="the first")
+    await queue.abandon(await rig.one(queue), 5, ValueError("line 1: <é>"))
+    dead = await rig.one(queue.dead_letters)
+    assert (dead.dead_letter_reason, dead.delivery_count) == ("MaxDeliveryCountExceeded", 2)
+    assert dead.dead_letter_description == (
+        "Not completed in 2 deliveries. Last failure: ValueError: line 1: <é>"
+    )
+
+
 async def test_the_last_delivery_can_still_succeed(rig):
     queue = await rig.queue("just in time", max_delivery_count=2)
     await queue.abandon(await rig.one(queue))

@@ -4,7 +4,7 @@ Only the fields listed here are copied, so lock digests, salts, request slots an
 never leave the log.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -67,7 +67,7 @@ def history_events(
     """
     everything = sequences is None
     events = events_of(row)
-    for event, following in zip(events, [*events[1:], None], strict=True):
+    for index, event in enumerate(events):
         if isinstance(event, ev.Sent):
             for sequence, message in enumerate(event.messages, event.first):
                 in_session = session is not None and message.session == session
@@ -88,11 +88,16 @@ def history_events(
                 details = {"copies": copies, "position": row.position}
                 yield _history_event(row, skew, event, sequence_number=sequence, details=details)
         elif isinstance(event, ev.MessageEvent):
-            # A dead letter's reason is stored as an amendment, which is not shown separately.
-            if not (isinstance(event, ev.Amended) and _has_stored_reason(following)):
-                for sequence in event.sequences:
-                    if sequences is None or sequence in sequences:
-                        yield _history_event(row, skew, event, sequence_number=sequence)
+            # A reason is stored as an amendment, which is not shown separately.
+            if _is_dead_letter_reason(events, index) or _failures_at(events, index):
+                continue
+            with_reason = _failures_at(events, index + 1)
+            for sequence in event.sequences:
+                if sequences is None or sequence in sequences:
+                    details = {"reason": None} if sequence in with_reason else {}
+                    yield _history_event(
+                        row, skew, event, sequence_number=sequence, details=details
+                    )
         elif isinstance(event, ev.SessionEvent):
             if everything or event.session == session:
                 yield _history_event(row, skew, event, session_id=event.session)
@@ -100,8 +105,25 @@ def history_events(
             yield _history_event(row, skew, event)
 
 
-def _has_stored_reason(event: ev.Event | None) -> bool:
-    return isinstance(event, ev.DeadLettered) and event.explained
+def _is_dead_letter_reason(events: Sequence[ev.Event], index: int) -> bool:
+    match events[index : index + 2]:
+        case [ev.Amended(), ev.DeadLettered(explained=True)]:
+            return True
+    return False
+
+
+def _failures_at(events: Sequence[ev.Event], index: int) -> set[int]:
+    """The messages whose failed delivery this event explains, if it is such an amendment."""
+    match events[max(0, index - 1) : index + 1]:
+        case [ev.Abandoned() as abandoned, ev.Amended() as amended]:
+            if not _is_dead_letter_reason(events, index):
+                return set(abandoned.sequences) & set(amended.sequences)
+    return set()
+
+
+def unread_details(event: HistoryEvent) -> list[str]:
+    """The details that are stored with the body, and that only a message's own history reads."""
+    return [name for name in ("reason", "description") if event.details.get(name, "") is None]
 
 
 def _sent_event(
@@ -213,5 +235,5 @@ async def add_message_ids(
     ids = await log.message_ids(log.stream, numbers)
     for event in events:
         event.message_id = ids.get(event.sequence_number or 0)
-        if event.details.get("description", "") is None:
-            del event.details["description"]
+        for name in unread_details(event):
+            del event.details[name]

@@ -7,7 +7,7 @@ import msgspec
 
 from queue_runtime._model import properties
 from queue_runtime._model.history import HistoryEvent, HistoryPage
-from queue_runtime_broker.engine.content import decode_amendment
+from queue_runtime_broker.engine.content import decode_amendment, decode_failure
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.log import mark_of
 from queue_runtime_broker.history.events import (
@@ -15,6 +15,7 @@ from queue_runtime_broker.history.events import (
     add_message_ids,
     history_events,
     pruned_event,
+    unread_details,
 )
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.publishes import add_sources
@@ -119,13 +120,15 @@ async def _session_renewals(log: QueueLog, found: PositionedEvents, last: int) -
 
 async def _add_amendments(log: QueueLog, sequence: int, events: list[HistoryEvent]) -> None:
     """Full reasons, descriptions and changed properties are stored as revisions of the body."""
-    amending = [e for e in events if e.type == "amended" or "description" in e.details]
+    amending = [e for e in events if e.type == "amended" or unread_details(e)]
     if not amending:
         return
     payloads = await read_payloads(log.store, log.stream, [sequence])
     for revision, event in enumerate(amending, 1):
         if (payload := payloads.get((sequence, revision))) is None:
             continue
+        if event.type == "abandoned":
+            event.details["reason"] = decode_failure(payload)
         changed, reason, description = decode_amendment(payload)
         if changed:
             event.details["properties"] = properties.to_json(changed)

@@ -11,19 +11,22 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
+from queue_runtime._crypto.envelope import is_encrypted
 from queue_runtime._model.arguments import Request
 from queue_runtime._model.history import Replayed, ReplayQuery, ReplayStep
 from queue_runtime._model.limits import MIB
-from queue_runtime.errors import DataDamaged, InvalidArgument, MessageTooLarge
+from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime.errors import DataDamaged, InvalidArgument, MessageNotFound, MessageTooLarge
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.commands import NewMessage, Send
 from queue_runtime_broker.core.settings import Settings
-from queue_runtime_broker.engine.content import decode_content, encode_content
+from queue_runtime_broker.engine.content import Content, decode_content, encode_content
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.long_reads import long_reads_of
+from queue_runtime_broker.history.times import time_of
 
 STEP_MESSAGES = 250
 STEP_BYTES = 8 * MIB
@@ -49,7 +52,8 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
 
     first = bisect_left(completed, start)
     numbers = await _fitting_one_step(log, completed[first : first + STEP_MESSAGES])
-    new_messages = await _copies(log, numbers, query.session_id, engine.now())
+    contents = await _contents(log, numbers)
+    new_messages = _copies(log, contents, query.session_id, engine.now())
     for new_message in new_messages.values():
         _check_fit(new_message, target.name, target.settings)
     if new_messages and not query.dry_run:
@@ -61,10 +65,42 @@ async def replay_step(engine: Engine, queue: str, query: ReplayQuery, actor: str
         Replayed(n, new_message.message_id, new_message.session_id)
         for n, new_message in new_messages.items()
     ]
+    encrypted = sum(is_encrypted(contents[number].body) for number in new_messages)
     if first + len(numbers) == len(completed):
-        return ReplayStep(messages, log.time_of(until), None)
+        return ReplayStep(messages, log.time_of(until), None, encrypted)
     cursor = log.cursor(after, last, until, numbers[-1] + 1, run_id)
-    return ReplayStep(messages, log.time_of(until), cursor)
+    return ReplayStep(messages, log.time_of(until), cursor, encrypted)
+
+
+async def read_sent(engine: Engine, queue: str, numbers: Sequence[int]) -> list[ReceivedMessage]:
+    """One step's messages, for a client that must encrypt them again."""
+    log = await QueueLog.of(engine, queue)
+    if len(numbers) > STEP_MESSAGES or len(await _fitting_one_step(log, numbers)) < len(numbers):
+        raise InvalidArgument("these messages are more than one step of a replay")
+    # A session's state is stored under a number too, but has no message id.
+    if unknown := set(numbers) - {
+        n for n, id_ in (await log.message_ids(log.stream, numbers)).items() if id_
+    }:
+        raise MessageNotFound(f"the history of {queue!r} has no message {min(unknown)}")
+    return [
+        ReceivedMessage(
+            content.body,
+            content.message_id,
+            content.session_id,
+            content.correlation_id,
+            content.content_type,
+            content.subject,
+            content.reply_to,
+            content.properties,
+            content.ttl_ms / 1000 if content.ttl_ms else None,
+            None,
+            None,
+            sequence_number=number,
+            delivery_count=0,
+            enqueued_at=time_of(content.sent_at),
+        )
+        for number, content in (await _contents(log, numbers)).items()
+    ]
 
 
 async def _begin(log: QueueLog, query: ReplayQuery) -> ReplayStep:
@@ -111,17 +147,23 @@ async def _fitting_one_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[i
     return numbers
 
 
-async def _copies(
-    log: QueueLog, numbers: Sequence[int], session_id: str | None, now: int
-) -> dict[int, NewMessage]:
+async def _contents(log: QueueLog, numbers: Sequence[int]) -> dict[int, Content]:
     payloads = await read_payloads(log.store, log.stream, numbers)
-    new_messages = {}
+    contents = {}
     for number in numbers:
         if (payload := payloads.get((number, 0))) is None:
             raise DataDamaged(
                 f"the body of message {number} in queue {log.queue.name!r} is pruned or damaged"
             )
-        content = decode_content(payload)
+        contents[number] = decode_content(payload)
+    return contents
+
+
+def _copies(
+    log: QueueLog, contents: dict[int, Content], session_id: str | None, now: int
+) -> dict[int, NewMessage]:
+    new_messages = {}
+    for number, content in contents.items():
         if session_id is None or content.session_id == session_id:
             content.sent_at, content.scheduled_for, content.origin = now, 0, None
             new_messages[number] = encode_content(content, detect_duplicates=False)

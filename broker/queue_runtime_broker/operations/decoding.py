@@ -8,12 +8,18 @@ from typing import Any
 
 from queue_runtime._model import limits, validation
 from queue_runtime._model.arguments import Action, Relay, Settlement, Source
+from queue_runtime._model.failures import failure_of
 from queue_runtime._model.messages import Message, new_message_id, relayed_size
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, Step
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
-from queue_runtime_broker.engine.content import Content, encode_amendment, encode_checked_content
+from queue_runtime_broker.engine.content import (
+    Content,
+    encode_amendment,
+    encode_checked_content,
+    encode_failure,
+)
 from queue_runtime_broker.history.times import ms_of
 
 MAX_SEQUENCE_NUMBER = 2**63 - 1
@@ -34,7 +40,7 @@ def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, no
     return cmd.Send(new_messages, relayed=relays is not None)
 
 
-def settle_command(receipts: Sequence[str | None], settlement: Settlement) -> cmd.Settle:
+def settle_command(receipts: Sequence[str | None], settlement: Settlement, now: int) -> cmd.Settle:
     _check_batch("receipts", receipts)
     action = settlement.action
     if action is not Action.COMPLETE:
@@ -47,6 +53,8 @@ def settle_command(receipts: Sequence[str | None], settlement: Settlement) -> cm
         command.delay_ms = milliseconds(settlement.delay)
     if action is Action.DEAD_LETTER:
         command.note = encode_amendment(settlement.reason, settlement.description)
+    elif action is Action.ABANDON and (failure := failure_of(settlement)):
+        command.note = encode_failure(failure, now)
     return command
 
 
@@ -58,7 +66,7 @@ def step_command(step: Step, now: int) -> cmd.Command[Any]:
         return cmd.CancelScheduled(step.sequence_numbers)
     if isinstance(step, SettleStep):
         check_source(step.source)
-        return settle_command(step.receipts, step.settlement)
+        return settle_command(step.receipts, step.settlement, now)
     return cmd.SetSessionState(session_lock(step.source), step.state)
 
 

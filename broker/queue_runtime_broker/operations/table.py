@@ -46,7 +46,7 @@ from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.history.reading import read_history
-from queue_runtime_broker.history.replay import replay_step
+from queue_runtime_broker.history.replay import read_sent, replay_step
 from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.travel import summary_at
 from queue_runtime_broker.operations import decoding
@@ -251,7 +251,8 @@ class BrokerOperations(TopicOperations):
         request: Request | None,
     ) -> None:
         decoding.check_source(source)
-        await self._run_once(source.queue, decoding.settle_command(receipts, settlement), request)
+        command = decoding.settle_command(receipts, settlement, self.engine.now())
+        await self._run_once(source.queue, command, request)
 
     @entry("listen", name="renew")
     async def renew_receipt(self, source: Source, receipt: str | None) -> datetime:
@@ -339,6 +340,11 @@ class BrokerOperations(TopicOperations):
     @entry("manage", large_reply=True)
     async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
         return await replay_step(self.engine, queue, query, self._actor)
+
+    @entry("manage", large_reply=True)
+    async def read_sent(self, queue: str, sequence_numbers: Sequence[int]) -> list[ReceivedMessage]:
+        decoding.check_sequence_numbers(sequence_numbers)
+        return await read_sent(self.engine, queue, sequence_numbers)
 
     # Health
 

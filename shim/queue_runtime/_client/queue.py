@@ -154,7 +154,7 @@ class Queue(Receiver):
         """
         target = None if to is None else self._connection.full_name(to)
         query = ReplayQuery(since, until, session_id, target, dry_run, from_sequence_number)
-        steps = replay_steps(await self._connection.unencrypted(), self._source.queue, query)
+        steps = replay_steps(await self._connection.provider(), self._source.queue, query)
         count = 0
         async for step in steps:
             count += len(step.messages)

@@ -13,6 +13,7 @@ from typing import Any, Self
 from queue_runtime._client.connection import Connection
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, SessionLock, Settlement, Source
+from queue_runtime._model.failures import abandoning
 from queue_runtime._model.limits import (
     MAX_BATCH_MESSAGES,
     MAX_ID_LENGTH,
@@ -121,11 +122,17 @@ class Receiver:
         if batch := batch_of("messages", messages):
             await self._settle(batch, COMPLETE)
 
-    async def abandon(self, message: ReceivedMessage, delay: Duration = 0) -> None:
-        """Give a message back, to be delivered again after `delay`. This uses up a delivery."""
-        await self._settle(
-            [message], Settlement(Action.ABANDON, validation.seconds("delay", delay))
-        )
+    async def abandon(
+        self,
+        message: ReceivedMessage,
+        delay: Duration = 0,
+        reason: str | BaseException | None = None,
+    ) -> None:
+        """Give a message back, to be delivered again after `delay`. This uses up a delivery.
+
+        `reason` goes into the message's history, and the last one shows on its dead letter.
+        """
+        await self._settle([message], abandoning(delay, reason))
 
     async def release(self, message: ReceivedMessage) -> None:
         """Give a message back without using up a delivery, as far as the provider can."""

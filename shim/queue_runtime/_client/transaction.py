@@ -18,8 +18,8 @@ from queue_runtime._client.receivers import (
     state_bytes,
 )
 from queue_runtime._client.topic import Topic
-from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
+from queue_runtime._model.failures import abandoning
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, StateStep, Step
@@ -140,9 +140,14 @@ class Transaction:
     def complete_batch(self, receiver: Receiver, messages: Iterable[ReceivedMessage]) -> object:
         return self._settle(receiver, batch_of("messages", messages), COMPLETE)
 
-    def abandon(self, receiver: Receiver, message: ReceivedMessage, delay: Duration = 0) -> object:
-        settlement = Settlement(Action.ABANDON, validation.seconds("delay", delay))
-        return self._settle(receiver, [message], settlement)
+    def abandon(
+        self,
+        receiver: Receiver,
+        message: ReceivedMessage,
+        delay: Duration = 0,
+        reason: str | BaseException | None = None,
+    ) -> object:
+        return self._settle(receiver, [message], abandoning(delay, reason))
 
     def release(self, receiver: Receiver, message: ReceivedMessage) -> object:
         return self._settle(receiver, [message], Settlement(Action.RELEASE))

@@ -20,6 +20,8 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 
+DEFAULT_MAX_MESSAGE_AGE = 300
+
 
 class PlaintextPolicy(StrEnum):
     """What a receiver does with a message that is not encrypted."""
@@ -38,18 +40,18 @@ class PlaintextPolicy(StrEnum):
 class CryptoConfig:
     """How a client encrypts what it sends and checks what it receives.
 
-    `freshness` says when a message's age is taken: as it is received, or as the provider accepted
-    it (`"enqueue"`), which lets a backlog wait. `track_nonces` is True to remember nonces in this
-    process, or the URL of a database that all consumers share.
+    `freshness` says when a message's age is taken: as it is received (the default), or as the
+    provider accepted it (`"enqueue"`), which lets a backlog wait. `track_nonces` is True to
+    remember nonces in this process, or the URL of a database that all consumers share.
     """
 
     def __init__(
         self,
         key_provider: KeyProvider,
         plaintext_policy: PlaintextPolicy | str = PlaintextPolicy.ALLOW,
-        max_message_age: Duration = 300,
+        max_message_age: Duration = DEFAULT_MAX_MESSAGE_AGE,
         validate_freshness: bool = True,
-        freshness: Literal["receive", "enqueue"] = "receive",
+        freshness: Literal["receive", "enqueue"] | None = None,
         track_nonces: bool | str = False,
         *,
         nonce_ttl: Duration | None = None,
@@ -62,13 +64,18 @@ class CryptoConfig:
                 "key_provider must be a key provider, such as InMemoryKeyProvider or "
                 f"FileKeyProvider, not {type(key_provider).__name__}"
             )
-        if freshness not in ("receive", "enqueue"):
+        if freshness not in (None, "receive", "enqueue"):
             raise InvalidArgument(f"freshness must be 'receive' or 'enqueue', not {freshness!r}")
         self.key_provider = key_provider
         self.plaintext_policy = _checked_policy(plaintext_policy)
         self.max_message_age = validation.seconds("max_message_age", max_message_age, MILLISECOND)
         self.validate_freshness = validation.flag("validate_freshness", validate_freshness)
-        self.freshness = freshness
+        self.freshness = freshness or "receive"
+        self._owes_freshness_warning = (
+            freshness is None
+            and self.validate_freshness
+            and self.max_message_age == DEFAULT_MAX_MESSAGE_AGE
+        )
         self.track_nonces = _checked_tracking(track_nonces)
         self.nonce_ttl = self._checked_nonce_ttl(nonce_ttl)
         self.key_cache_ttl = validation.seconds("key_cache_ttl", key_cache_ttl)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import datetime
 
 from queue_runtime._crypto import envelope
@@ -13,12 +14,14 @@ from queue_runtime._crypto.keys.cache import KeyCache
 from queue_runtime._crypto.nonces.replays import ReplayGuard
 from queue_runtime._crypto.receiving import ReceiveGuard
 from queue_runtime._crypto.redrive import EncryptedRedrive
+from queue_runtime._crypto.replay import EncryptedReplay
 from queue_runtime._crypto.reporting import CryptoReporter
 from queue_runtime._crypto.verify import Verifier, as_stored
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.wrapper import ProviderWrapper
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.clock import Clock, SystemClock
+from queue_runtime._model.history import ReplayQuery, ReplayStep
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.routes import Route
 from queue_runtime._model.steps import SendStep, SettleStep, StateStep, Step
@@ -35,6 +38,7 @@ class EncryptingProvider(ProviderWrapper):
     def __init__(self, inner: Provider, config: CryptoConfig, clock: Clock | None = None) -> None:
         super().__init__(inner)
         self._clock = clock = clock or SystemClock()
+        self._config = config
         nonces = config._open_nonce_store()
         self._requests = RequestPool()
         self._keys = KeyCache(config.key_provider, config.key_cache_ttl, clock)
@@ -68,6 +72,9 @@ class EncryptingProvider(ProviderWrapper):
     ) -> list[ReceivedMessage]:
         now = asyncio.get_running_loop().time
         deadline = now() + wait
+        if self._config._owes_freshness_warning and not source.dead_letters:
+            self._config._owes_freshness_warning = False
+            self._reporter.default_freshness(source.queue, self._config.max_message_age)
         await self._receive_guard.check(source)
         stored = await self.inner.receive(source, max_messages, wait, request)
         while stored:
@@ -104,6 +111,7 @@ class EncryptingProvider(ProviderWrapper):
         settlement: Settlement,
         request: Request,
     ) -> None:
+        settlement = _without_failure_text(settlement)
         stored = await self._before_settling(source, messages, settlement)
         await self.inner.settle(source, stored, settlement, request)
         await self._after_settling(source, stored, settlement)
@@ -139,7 +147,9 @@ class EncryptingProvider(ProviderWrapper):
             return SendStep(step.queue, await self._encryptor.encrypt(step.messages))
         if isinstance(step, SettleStep):
             stored = await self._before_settling(step.source, step.messages, step.settlement)
-            return SettleStep(step.source, step.receipts, step.settlement, stored)
+            return SettleStep(
+                step.source, step.receipts, _without_failure_text(step.settlement), stored
+            )
         if isinstance(step, StateStep) and step.state is not None:
             state = await self._encryptor.encrypt_state(_session_id(step.source), step.state)
             return StateStep(step.source, state)
@@ -181,6 +191,10 @@ class EncryptingProvider(ProviderWrapper):
         parts = self.inner, self._encryptor, self._verifier, self._requests, self._reporter
         return await EncryptedRedrive(*parts, self._clock, queue, message_ids).run()
 
+    async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
+        parts = self.inner, self._encryptor, self._verifier, self._requests, self._reporter
+        return await EncryptedReplay(*parts).step(queue, query)
+
     async def check_stores(self) -> None:
         """Raise unless this client could encrypt and verify a message now."""
         await self._encryptor.current_key()
@@ -197,6 +211,12 @@ class EncryptingProvider(ProviderWrapper):
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
         await self.inner.close_session(source, failed, request)
         self._receive_guard.forget(source)
+
+
+def _without_failure_text(settlement: Settlement) -> Settlement:
+    """An exception's text may quote the decrypted body, so only its type is stored."""
+    is_abandon = settlement.action is Action.ABANDON
+    return replace(settlement, description=None) if is_abandon else settlement
 
 
 def _session_id(source: Source) -> str:

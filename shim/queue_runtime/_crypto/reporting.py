@@ -33,6 +33,28 @@ class CryptoReporter:
         text = f"stays in the dead letters: {why}"
         self._log_for_message(message, logging.WARNING, "not_redriven", queue, text)
 
+    def not_replayed(self, queue: str, message: ReceivedMessage, why: VerificationFailed) -> None:
+        text = f"is left out of the replay: {why}"
+        self._log_for_message(message, logging.WARNING, "not_replayed", queue, text)
+
+    def replayed_by_old_server(self, queue: str) -> None:
+        log.warning(
+            "this server is too old to let a replay of %s encrypt its messages again; "
+            "if receivers dead-letter them as stale or replayed, redrive them by id",
+            queue,
+            extra=self._context("replayed_unchanged", queue),
+        )
+
+    def default_freshness(self, queue: str, max_message_age: float) -> None:
+        log.warning(
+            "by default, an encrypted message that has waited in %s for over %g s is "
+            'dead-lettered as stale. Set freshness="enqueue" to let a backlog wait, or '
+            'freshness="receive" to keep this (in the environment, QUEUE_RUNTIME_CRYPTO_FRESHNESS)',
+            queue,
+            max_message_age,
+            extra=self._context("default_freshness", queue),
+        )
+
     def outage(self, queue: str, error: QueueError) -> None:
         self._count(queue, type(error).__name__)
 

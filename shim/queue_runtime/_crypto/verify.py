@@ -121,7 +121,8 @@ class Verifier:
         else:
             text = (
                 f"{age:,.1f} s old when it was received, and max_message_age is {limit:g} s; "
-                'to let a backlog wait, set freshness="enqueue"'
+                'to let a backlog wait, set freshness="enqueue" on the receivers. '
+                "To deliver this message, redrive it with the keys, which encrypts it again"
             )
         return VerificationFailed(text, RefusalReason.STALE)
 

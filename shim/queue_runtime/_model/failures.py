@@ -4,6 +4,8 @@ The settlement's `reason` is the type of the exception, if there was one, and it
 the text. They travel apart so that encryption can leave the text out.
 """
 
+import re
+
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_REASON_LENGTH
@@ -47,3 +49,9 @@ def out_of_deliveries(deliveries: int, failure: str) -> str:
     """The description of a message that has used up its deliveries."""
     count = f"Not completed in {deliveries} deliveries."
     return f"{count} Last failure: {failure}" if failure else count
+
+
+def deliveries_in(description: object) -> int | None:
+    """The count in a description that `out_of_deliveries` made with a failure."""
+    found = re.match(r"Not completed in ([0-9]{1,10}) deliveries\. Last failure", str(description))
+    return int(found[1]) if found else None

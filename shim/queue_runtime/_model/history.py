@@ -107,6 +107,8 @@ class ReplayStep:
     until: datetime
     cursor: str | None
     """None after the last step."""
+    still_encrypted: int | None = None
+    """How many of `messages` keep their old ciphertext. None if the server is too old to say."""
 
 
 class HistoryProvider(Protocol):

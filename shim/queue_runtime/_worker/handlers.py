@@ -15,6 +15,7 @@ from queue_runtime._client.receivers import COMPLETE
 from queue_runtime._client.transaction import BUFFERED
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
+from queue_runtime._model.failures import abandoning
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime._model.validation import Duration
@@ -81,10 +82,6 @@ def _with_stack(why: str, attempt: Attempt) -> HandlerTimeout:
     error = HandlerTimeout(why)
     error.add_note("The handler was here:\n" + "".join(attempt.stack().format()).rstrip())
     return error
-
-
-def _abandoning(error: BaseException, delay: float) -> Settlement:
-    return Settlement(Action.ABANDON, delay)
 
 
 class HandlerRunner:
@@ -184,11 +181,11 @@ class HandlerRunner:
         self.average_seconds = average + (took - average) * _WEIGHT_OF_LATEST
         return COMPLETE
 
-    def commit_failed(self, message: ReceivedMessage) -> Settlement:
+    def commit_failed(self, message: ReceivedMessage, error: QueueError) -> Settlement:
         """A send that can never succeed counts as a failure of the handler."""
         self.average_seconds = None
         metrics.by_provider[self._provider][self._queue].handler_failures += 1
-        return Settlement(Action.ABANDON, self._delay_after(message.delivery_count))
+        return abandoning(self._delay_after(message.delivery_count), error)
 
     async def _call(self, attempt: Attempt) -> None:
         message, context = attempt.message, attempt.context
@@ -235,7 +232,7 @@ class HandlerRunner:
                 error.delay,
                 extra={"event": "message_retried", **about},
             )
-            return _abandoning(error, error.delay)
+            return abandoning(error.delay, error)
         if isinstance(error, Unsupported | SystemExit | KeyboardInterrupt):
             log.error(
                 "the handler of message %r raised %s, so the worker stops",
@@ -247,7 +244,7 @@ class HandlerRunner:
             # A supervisor would take the status 0 for a clean stop, and not restart the worker.
             is_clean_exit = isinstance(error, SystemExit) and not error.code
             self._stopping.fail(SystemExit(1) if is_clean_exit else error)
-            return _abandoning(error, 0)
+            return abandoning(0, error)
         delay = 0 if self._out_of_time else self._delay_after(message.delivery_count)
         if isinstance(error, HandlerTimeout):
             if not self._out_of_time and (stuck := self._threads.stuck()) >= MAX_STUCK_THREADS:
@@ -257,7 +254,7 @@ class HandlerRunner:
                         "timeout; only a restart of the process can end their threads"
                     )
                 )
-            return _abandoning(error, delay)
+            return abandoning(delay, error)
         log.error(
             "the handler failed on delivery %d of message %r; backing off for %.1f s",
             message.delivery_count,
@@ -266,7 +263,7 @@ class HandlerRunner:
             exc_info=error,
             extra={"event": "handler_failed", **about},
         )
-        return _abandoning(error, delay)
+        return abandoning(delay, error)
 
     def _delay_after(self, deliveries: int) -> float:
         try:

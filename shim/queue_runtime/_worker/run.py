@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from queue_runtime._client.client import connection_of
 from queue_runtime._client.queue import Queue
@@ -138,7 +139,7 @@ class WorkerRun:
             if on_broker and isinstance(error, Unsupported):
                 self.stopping.fail(error)
                 return give_back
-            return self.handler.commit_failed(message)
+            return self.handler.commit_failed(message, error)
 
     async def settle(self, leased: Sequence[Leased], settlement: Settlement) -> bool:
         """Retry until the locks expire, and return whether every message was settled.
@@ -199,7 +200,7 @@ class WorkerRun:
                 await self.stopping.unless_stopped(
                     clock.sleep(self.connection.clock, settlement.delay)
                 )
-                await self.settle([(message, lease)], ABANDON)
+                await self.settle([(message, lease)], replace(settlement, delay=0))
                 await afterwards()
             finally:
                 self._backing_off.release()

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import pytest
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
 from queue_runtime._model.clock import ManualClock
-from queue_runtime._model.history import ReplayQuery
+from queue_runtime._model.history import ReplayQuery, replay_steps
 from queue_runtime_broker.history import long_reads, replay
 
 
@@ -113,7 +114,7 @@ async def test_a_dry_run_finds_what_the_target_would_refuse(broker):
         await queue.replay(since, to="absent", dry_run=True)
 
 
-async def test_a_sealed_copy_that_is_stale_gets_through_by_a_redrive():
+async def test_a_copy_made_without_the_keys_is_stale_and_gets_through_by_a_redrive():
     clock, keys = ManualClock(), qr.InMemoryKeyProvider({"k": bytes(range(32))}, current="k")
     client = await open_client("memory://", clock=clock, crypto=qr.CryptoConfig(key_provider=keys))
     try:
@@ -122,7 +123,9 @@ async def test_a_sealed_copy_that_is_stale_gets_through_by_a_redrive():
         await queue.send(qr.Message("secret", message_id="m"))
         await queue.complete((await queue.receive())[0])
         clock.advance(3 * 3600)
-        assert await queue.replay(since) == 1
+        keyless = await connection_of(client).unencrypted()
+        [step] = [step async for step in replay_steps(keyless, "q", ReplayQuery(since))]
+        assert (len(step.messages), step.still_encrypted) == (1, 1)
         assert await queue.receive() == []
         assert await queue.dead_letters.redrive(["m"]) == 1
         assert (await queue.receive())[0].text == "secret"

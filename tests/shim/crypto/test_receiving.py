@@ -128,7 +128,10 @@ async def test_the_provider_never_gets_the_plaintext_back(rig):
     [("allow", logging.WARNING, 0), ("AllowWithAlert", logging.ERROR, 1)],
 )
 async def test_allowed_plaintext_is_reported(rig, caplog, policy, level, alerts):
-    plain, queue = await rig.create(), await rig.encrypted(plaintext_policy=policy)
+    plain, queue = (
+        await rig.create(),
+        await rig.encrypted(plaintext_policy=policy, freshness="receive"),
+    )
     errors = metrics.by_provider[rig.plain_client.capabilities.provider]["q"].errors
     before = errors["unseal", "PlaintextAllowed"]
     await plain.send(qr.Message(b"legacy"))

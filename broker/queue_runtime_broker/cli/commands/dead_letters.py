@@ -14,10 +14,15 @@ from queue_runtime_broker.cli.support.options import Count, Json, QueueName, Url
 
 app = typer.Typer(no_args_is_help=True, help="List, redrive and purge dead letters.")
 
+_DESCRIPTION_CHARACTERS = 160
+"""Enough for the start of the last failure, which ends a description."""
+
 _COLUMNS: peek.Columns = {
     **peek.IDENTITY,
     "reason": attrgetter("dead_letter_reason"),
-    "description": lambda message: messages.shortened(message.dead_letter_description or "-"),
+    "description": lambda message: messages.shortened(
+        message.dead_letter_description or "-", _DESCRIPTION_CHARACTERS
+    ),
     "body": messages.preview,
 }
 

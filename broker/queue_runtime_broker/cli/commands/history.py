@@ -195,10 +195,12 @@ def replay(
 
     table, count = output.Table(["sequence", "message_id", "session"]), 0
     last: ReplayStep | None = None
+    still_encrypted = 0
 
     def on_progress(step: ReplayStep) -> None:
-        nonlocal count, last
+        nonlocal count, last, still_encrypted
         count += len(step.messages)
+        still_encrypted += step.still_encrypted or 0
         if not dry_run:
             last = step
         elif as_json:
@@ -237,6 +239,12 @@ def replay(
         output.note(f"Would send {what}.")
     else:
         output.outcome(as_json, {"replayed": count}, f"Sent {what}.")
+    if still_encrypted:
+        output.note(
+            f"warning: without QUEUE_RUNTIME_CRYPTO_KEYS, {still_encrypted:,} of them cannot be "
+            "encrypted again. A receiver that checks freshness or nonces will dead-letter those; "
+            "redrive them by id, with the keys."
+        )
 
 
 def _how_to_resume(count: int, since: datetime, last: ReplayStep, *, in_doubt: bool) -> str:

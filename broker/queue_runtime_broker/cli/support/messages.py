@@ -42,8 +42,8 @@ def preview(message: ReceivedMessage) -> str:
     return shortened(_as_text(message.body[: 4 * (PREVIEW_CHARACTERS + 1)]))
 
 
-def shortened(text: str) -> str:
-    return text if len(text) <= PREVIEW_CHARACTERS else f"{text[:PREVIEW_CHARACTERS]}..."
+def shortened(text: str, longest: int = PREVIEW_CHARACTERS) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}..."
 
 
 def _as_text(body: bytes) -> str:

@@ -11,6 +11,7 @@ import msgspec
 
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.failures import abandoning
 from queue_runtime._model.messages import Message, SendResult
 from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.native import shapes
@@ -120,7 +121,7 @@ async def complete(call: HttpCall, held: shapes.Settle) -> None:
 @route("POST", f"{QUEUE_PATH}/abandon", "settle", idempotency_key=True)
 async def abandon(call: HttpCall, held: shapes.Abandon) -> None:
     """Give messages back as failed, to be delivered again after `delay` seconds."""
-    await _settle(call, held, Settlement(Action.ABANDON, held.delay))
+    await _settle(call, held, abandoning(held.delay, held.reason))
 
 
 @route("POST", f"{QUEUE_PATH}/release", "settle", idempotency_key=True)

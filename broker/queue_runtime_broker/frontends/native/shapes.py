@@ -132,6 +132,7 @@ class Settle(Reader):
 
 class Abandon(Settle):
     delay: float = 0
+    reason: str | None = None
 
 
 class DeadLetter(Settle, kw_only=True):

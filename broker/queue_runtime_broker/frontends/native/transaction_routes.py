@@ -1,6 +1,7 @@
 """The HTTP API's route for transactions."""
 
 from queue_runtime._model.arguments import Action, Settlement
+from queue_runtime._model.failures import abandoning
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, StateStep, Step
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.frontends.native import shapes
@@ -37,9 +38,10 @@ class SettleIn(shapes.Settle, kw_only=True):
 
 class AbandonIn(SettleIn, kw_only=True):
     delay: float = 0
+    reason: str | None = None
 
     def settlement(self, action: Action) -> Settlement:
-        return Settlement(action, self.delay)
+        return abandoning(self.delay, self.reason)
 
 
 class DeadLetterIn(SettleIn, kw_only=True):

@@ -15,6 +15,7 @@ from azure.servicebus._pyamqp.message import Properties as Fields
 
 from queue_runtime._model import properties as typed
 from queue_runtime._model.arguments import Relay
+from queue_runtime._model.failures import deliveries_in
 from queue_runtime._model.limits import MAX_DELIVERY_COUNT, MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._providers.servicebus import codec
@@ -252,7 +253,11 @@ class StoredMessage:
         if envelope.properties:
             properties |= typed.from_json(envelope.properties)
         # The service counts only failed deliveries. Our count includes the current one.
-        count = self._dead_letter_count(reason) if dead else self.deliveries_used + bool(receipt)
+        count = (
+            self._dead_letter_count(reason, description)
+            if dead
+            else self.deliveries_used + bool(receipt)
+        )
         ttl_ms, first = self._whole_ttl_ms, envelope.enqueued_at
         labels: dict[str, Any] = {
             name: envelope.labels.get(name, codec.label(getattr(sections.fields, field)))
@@ -276,11 +281,14 @@ class StoredMessage:
             state=self.state if receipt is None else "locked",
         )
 
-    def _dead_letter_count(self, reason: str | None) -> int:
+    def _dead_letter_count(self, reason: str | None, description: str | None) -> int:
         """Count a dead letter's deliveries, except one that served only to dead-letter it."""
         envelope = self.envelope
         if envelope.reason is not None:
             return envelope.deliveries
+        # The service does not count the delivery in which this library dead-lettered it.
+        if reason == OUT_OF_DELIVERIES and (stated := deliveries_in(description)):
+            return stated
         if reason == OUT_OF_DELIVERIES and envelope.max_deliveries:
             return min(self.deliveries_used, max(envelope.max_deliveries, envelope.deliveries))
         return self.deliveries_used + (reason not in (OUT_OF_DELIVERIES, _EXPIRED))

@@ -8,6 +8,7 @@ from typing import Self
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.failures import failure_of, out_of_deliveries
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
@@ -18,7 +19,7 @@ from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.migration import ServiceBusTraits
 from queue_runtime._providers.servicebus.purge import ServiceBusPurge
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
-from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
+from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.redrive import ServiceBusRedrive
 from queue_runtime._providers.servicebus.relaying import RelaySender
 from queue_runtime._providers.servicebus.sessions import LockedSession, LockedSessions
@@ -175,11 +176,27 @@ class ServiceBusProvider(Provider):
             raise LockLost("a message is in the batch twice, and a lock settles once")
         if settlement.action is Action.DEAD_LETTER and receiver.dead:
             raise InvalidArgument("the message is already a dead letter")
-        if settlement.action is Action.ABANDON and settlement.delay:
+        if settlement.action is Action.ABANDON and (settlement.delay or failure_of(settlement)):
             for delivery in deliveries:
-                await self._delays.abandon(receiver, delivery, settlement.delay)
+                await self._abandon(receiver, delivery, settlement, request)
         else:
             await receiver.settle(deliveries, settlement, request)
+
+    async def _abandon(
+        self, receiver: EntityReceiver, delivery: Delivery, settlement: Settlement, request: Request
+    ) -> None:
+        """Service Bus keeps no reason for an abandon, so the last one becomes a dead-lettering."""
+        if (failure := failure_of(settlement)) and not receiver.dead:
+            definition = await self._admin.cached(receiver.queue)
+            most = definition.max_delivery_count if definition else None
+            if most and (used := delivery.stored.deliveries_used + 1) >= most:
+                why = out_of_deliveries(used, failure)
+                last = Settlement(Action.DEAD_LETTER, 0, envelope.OUT_OF_DELIVERIES, why)
+                return await receiver.settle([delivery], last, request)
+        if settlement.delay:
+            await self._delays.abandon(receiver, delivery, settlement.delay)
+        else:
+            await receiver.settle([delivery], ABANDON, request)
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
         receiver = self._receiver(source)

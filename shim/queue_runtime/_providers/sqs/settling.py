@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from queue_runtime._model.arguments import Action, Request, Settlement
+from queue_runtime._model.failures import failure_of, out_of_deliveries
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.sqs import capabilities
@@ -73,7 +74,7 @@ class Settler:
             if settlement.action is Action.DEAD_LETTER:
                 await self.dead_letter(lock, settlement.reason or "", settlement.description)
             elif settlement.action is Action.ABANDON:
-                await self._abandon(lock, settlement.delay)
+                await self._abandon(lock, settlement.delay, failure_of(settlement))
             else:
                 await self._release(lock)
         except QueueError as error:
@@ -99,13 +100,14 @@ class Settler:
         if error := (await self._delete([lock]))[0]:
             raise error
 
-    async def _abandon(self, lock: Lock, delay: float) -> None:
+    async def _abandon(self, lock: Lock, delay: float, failure: str) -> None:
         most = lock.queue.definition.max_delivery_count
         is_last = most is not None and lock.arrival.delivery_count >= most
         if is_last and not lock.dead and lock.queue.dead_letter_url is not None:
             # Credentials that may not send leave the move to the redrive policy.
+            why = out_of_deliveries(lock.arrival.delivery_count, failure) if failure else None
             try:
-                return await self.dead_letter(lock, MAX_DELIVERIES)
+                return await self.dead_letter(lock, MAX_DELIVERIES, why)
             except Unauthorized:
                 delay = 0
         if delay and lock.arrival.longest_hide(delay, self._uptime()) < delay:
