@@ -23,7 +23,15 @@ R = TypeVar("R")
 TOUCHES_PER_IDLE_PERIOD = 20
 """A queue that deletes itself when idle logs that it is in use at most this often."""
 
-_COUNT_AS_USE = (cmd.Send, cmd.Receive, cmd.Peek, cmd.AcceptSession, cmd.Settle, cmd.Renew)
+_COUNT_AS_USE = (
+    cmd.Send,
+    cmd.Receive,
+    cmd.Peek,
+    cmd.AcceptSession,
+    cmd.Settle,
+    cmd.Renew,
+    cmd.MoveOut,
+)
 
 
 def decide(state: QueueState, command: Command[R], now: int, actor: Actor) -> Decision[R]:

@@ -114,5 +114,6 @@ def _filter(given: DeclaredRule) -> Filter | None:
         return None if given.sql_filter is None else SqlFilter(given.sql_filter)
     if given.sql_filter is not None:
         raise InvalidArgument("give sql_filter or correlation_filter, not both")
-    fields = asdict(correlation) | {"properties": values_of(correlation.properties)}
+    fields = asdict(correlation)
+    fields["properties"] = values_of(correlation.properties)
     return CorrelationFilter(**fields)

@@ -76,7 +76,7 @@ def joined_properties(
     """
     joined: dict[str, Any] = {}
     for name, value in properties.items():
-        kind = type(originals.get(name))
+        kind: type = type(originals.get(name))
         if name in originals and _same(neutral(originals[name]), value):
             joined[name] = originals[name]
         elif type(value) is int and value in _INTEGER_RANGES.get(kind, ()):

@@ -305,16 +305,17 @@ def test_a_queue_forwards_to_a_topic_in_order_and_dead_letters_name_their_source
     assert annotations[t.Symbol("x-opt-deadletter-source")] == f"{topic}/Subscriptions/d"
 
 
-def test_a_subscription_that_forwards_may_have_sessions_and_an_idle_limit(
-    server, admin, topic, raw
-):
-    target, idle = new_queue(server, sessions=True), timedelta(hours=1)
-    admin.create_subscription(
-        topic, "s", requires_session=True, auto_delete_on_idle=idle, forward_to=target
-    )
-    assert admin.get_subscription(topic, "s").auto_delete_on_idle == idle
-    raw.send(raw.sender(topic), message(group_id="g"))
-    eventually(lambda: summary(server, target).active == 1)
+def test_forwarding_keeps_a_subscription_from_being_idle(server, admin, topic, raw):
+    target, idle = new_queue(server, sessions=True), {"auto_delete_on_idle": "PT5M"}
+    admin.create_subscription(topic, "busy", requires_session=True, forward_to=target, **idle)
+    admin.create_subscription(topic, "unread", **idle)
+    sender = raw.sender(topic)
+    for count in (1, 2, 3):
+        raw.send(sender, message(group_id="g"))
+        eventually(lambda count=count: summary(server, target).active == count)
+        server.clock.advance(200)
+        server.run(server.context.engine.maintain())
+    assert [each.name for each in admin.list_subscriptions(topic)] == ["busy"]
 
 
 def test_copies_wait_while_the_target_is_disabled_or_gone(server, admin, topic, raw):
