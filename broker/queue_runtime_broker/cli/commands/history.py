@@ -171,7 +171,8 @@ def _rows(event: HistoryEvent) -> list[list[object]]:
     cells = [precise(event.time), event.type, *subject, wording.actor(event)]
     is_publish = event.type == "published"
     first, *rest = wording.route_lines(event) if is_publish else [wording.particulars(event)]
-    return [[*cells, first], *([*[""] * len(cells), line] for line in rest)]
+    blanks: list[object] = [""] * len(cells)
+    return [[*cells, first]] + [[*blanks, line] for line in rest]
 
 
 def replay(

@@ -23,9 +23,6 @@ from queue_runtime_broker.operations.entries import ENTRIES, TableEntry
 VERSION = version("queue-runtime")
 OPENAPI_PATH = "/v1/openapi.json"
 
-# curl sends this content type when it is given none.
-_UNSTATED_TYPE = "application/x-www-form-urlencoded"
-
 
 @route("GET", "/v1", None)
 async def about(call: HttpCall, _: shapes.Nothing) -> shapes.About:
@@ -69,9 +66,8 @@ async def delete_queue(call: HttpCall, _: shapes.Nothing) -> None:
 @route("POST", f"{QUEUE_PATH}/send", raw_body=True, idempotency_key=True)
 async def send(call: HttpCall, fields: shapes.MessageFields) -> SendResult:
     """Send the request's body as one message."""
-    stated = call.http.headers.get("Content-Type")
-    if fields.content_type is None and stated != _UNSTATED_TYPE:
-        fields.content_type = stated
+    if fields.content_type is None:
+        fields.content_type = call.content_type
     return (await _send(call, [fields.with_body(call.body)]))[0]
 
 
