@@ -81,6 +81,17 @@ def subscription_data(subscription: Subscription) -> SubscriptionData:
     return _decoded(subscription.protocol_data.get(PROTOCOL, b""), SubscriptionData)
 
 
+def name_in_arn(subscription: Subscription, queue: str) -> str:
+    """What the subscriber called its queue or its fallback queue. Empty if it is not from SNS."""
+    if not is_from_sns(subscription):
+        return ""
+    data = subscription_data(subscription)
+    arn: str = data.endpoint
+    if queue != subscription.queue:
+        arn = msgspec.json.decode(data.attributes["RedrivePolicy"])["deadLetterTargetArn"]
+    return arn.rpartition(":")[2]
+
+
 def with_subscription_data(subscription: Subscription, data: SubscriptionData) -> Subscription:
     stored = msgspec.json.encode(data, order="deterministic")
     return replace(subscription, protocol_data=subscription.protocol_data | {PROTOCOL: stored})

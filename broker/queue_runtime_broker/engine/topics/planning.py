@@ -13,6 +13,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.subscriptions import MAX_COPIES, Subscription
 from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.aws import sns_data
 from queue_runtime_broker.engine.aws.notifications import FormatInput, Formatted
 from queue_runtime_broker.engine.catalog import info_of
 from queue_runtime_broker.engine.content import (
@@ -123,15 +124,16 @@ class Planner:
         letter. It is dropped only if neither queue exists."""
         refused = None
         problem: str | None = f"there is no queue named {subscription.queue!r}"
-        if (target := await self._settings_of(subscription.queue)) is not None:
+        if found := await self._target(subscription, subscription.queue):
+            route, target = route._replace(queue=found[0]), found[1]
             refused, problem = await self._formatted(subscription, message, content, target)
             if (problem := problem or _why_refused(refused, target)) is None:
                 return route, refused
         route = route._replace(error=str(problem)[:_MAX_ERROR_LENGTH])
         fallback = subscription.fallback_queue
-        if fallback is not None and (target := await self._settings_of(fallback)) is not None:
-            copy, _ = await self._formatted(subscription, message, content, target)
-            return route._replace(queue=fallback), copy
+        if fallback is not None and (found := await self._target(subscription, fallback)):
+            copy, _ = await self._formatted(subscription, message, content, found[1])
+            return route._replace(queue=found[0]), copy
         if refused is None:
             return route._replace(queue=""), None
         note = refused.dead_letter or encode_amendment(_UNDELIVERABLE, route.error)
@@ -164,6 +166,17 @@ class Planner:
         growth = properties.size_of(changed.properties) - properties.size_of(content.properties)
         encoded = encode_content(changed, size=max(0, plain.size + growth))
         return changed, self._as_copy(replace(encoded, enqueued_at=plain.enqueued_at))
+
+    async def _target(self, subscription: Subscription, name: str) -> tuple[str, Settings] | None:
+        """The own name and the settings of a queue that the subscription names."""
+        if (settings := await self._settings_of(name)) is not None:
+            return name, settings
+        # A FIFO queue that was created since may have its ARN's name with or without the suffix.
+        if names.has_suffix(in_arn := sns_data.name_in_arn(subscription, name)):
+            for other in (in_arn, names.without_suffix(in_arn)):
+                if (settings := await self._settings_of(other)) is not None and settings.sessions:
+                    return other, settings
+        return None
 
     async def _settings_of(self, name: str) -> Settings | None:
         """None if there is no such queue."""

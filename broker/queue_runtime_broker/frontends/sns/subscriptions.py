@@ -29,9 +29,10 @@ _OTHER_PROTOCOLS = re.compile("https?|email(-json)?|sms|lambda|firehose|applicat
 
 async def subscribe(request: SnsRequest, params: shapes.Subscribe) -> Reply:
     topic = await request.topic_at(params.topic_arn, Right.MANAGE)
-    queue = await _queue(request, _endpoint_name(topic, params), "SQS endpoint ARN")
-    # The name follows from the queue, so that requests that race make one subscription.
-    name = uuid_for(queue, str(await topic.handle.stream_id()))
+    endpoint_name = _endpoint_name(topic, params)
+    queue = await _queue(request, endpoint_name, "SQS endpoint ARN")
+    # The name follows from the endpoint, so that requests that race make one subscription.
+    name = uuid_for(endpoint_name, str(await topic.handle.stream_id()))
     base_url = request.service.context.base_url(request.http_request)
     data = sns_data.SubscriptionData(
         version=1, topic_arn=topic.arn, endpoint=params.endpoint, base_url=base_url

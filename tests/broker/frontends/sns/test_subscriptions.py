@@ -62,6 +62,36 @@ def test_the_queue_can_be_created_later(sqs, fifo_topic, fifo):
     assert SqsQueue(sqs, created["QueueUrl"]).bodies() == ["in time"]
 
 
+@pytest.mark.parametrize("role", ["subscriber", "dead-letter queue"])
+@pytest.mark.parametrize("suffixes", [("", ".fifo"), (".fifo", "")])
+def test_an_arn_reaches_its_queue_when_that_is_made_again_another_way(
+    server, sqs, fifo_topic, role, suffixes
+):
+    name = unique()
+    queue = SqsQueue(sqs, f"{name}.fifo")
+    with qr.sync.connect(server.url) as client:
+        for suffix in suffixes:
+            client.create_queue(qr.QueueDefinition(name + suffix, sessions=True))
+            if role == "subscriber":
+                fifo_topic.feed(queue.arn)
+            else:
+                fifo_topic.feed(QUEUES + "absent.fifo", RedrivePolicy=redrive_policy(queue))
+            fifo_topic.send(name + suffix, "g")
+            assert [each["Message"] for each in notifications(queue)] == [name + suffix]
+            client.delete_queue(name + suffix)
+    assert len(fifo_topic.list_subscriptions_by_topic()["Subscriptions"]) == 1
+
+
+def test_a_full_queue_refuses_the_publish_for_all(server, topic):
+    full, other = topic.queue(raw=True), topic.queue(raw=True)
+    with qr.sync.connect(server.url) as client:
+        client.change_queue(full.name, max_messages=1)
+    topic.send("first")
+    with refused("OverLimit", full.subscription.arn.rpartition(":")[2]):
+        topic.send("second")
+    assert full.bodies() == other.bodies() == ["first"]
+
+
 @pytest.mark.parametrize(
     "protocol", ["http", "https", "email", "email-json", "sms", "lambda", "firehose", "application"]
 )
