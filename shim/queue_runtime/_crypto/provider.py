@@ -97,7 +97,12 @@ class EncryptingProvider(ProviderWrapper):
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
-        stored = await self.inner.peek(source, max_messages, from_sequence_number)
+        return await self._shown(await self.inner.peek(source, max_messages, from_sequence_number))
+
+    async def read_sent(self, queue: str, sequence_numbers: Sequence[int]) -> list[ReceivedMessage]:
+        return await self._shown(await self.inner.read_sent(queue, sequence_numbers))
+
+    async def _shown(self, stored: Sequence[ReceivedMessage]) -> list[ReceivedMessage]:
         results = await self._verifier.verify(stored)
         for result in results:
             if result.problem and not isinstance(result.problem, VerificationFailed):

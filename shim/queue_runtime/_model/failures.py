@@ -18,7 +18,7 @@ MAX_FAILURE_LENGTH = 1_024
 def storable(value: object, longest: int = MAX_REASON_LENGTH) -> str:
     """Such text often quotes the bad message, and must not stop it from being settled."""
     text = str(value)[:longest].encode(errors="backslashreplace").decode()
-    return text.replace("\0", "\\0")[:longest]
+    return text.replace("\0", "\\x00")[:longest]
 
 
 def abandoning(delay: Duration, reason: str | BaseException | None) -> Settlement:

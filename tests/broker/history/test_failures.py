@@ -67,7 +67,7 @@ class Unprintable(Exception):
     ("reason", "recorded"),
     [
         ("x" * 100_000, "x" * 1024),
-        (ValueError("a\0\ud800"), "ValueError: a\\0\\ud800"),
+        (ValueError("a\0\ud800"), "ValueError: a\\x00\\ud800"),
         (Unprintable(), "Unprintable"),
         (ExceptionGroup("tasks", [OSError("disk")]), "OSError: disk"),
     ],
