@@ -136,11 +136,15 @@ async def _among_many_rules(url: str, seconds: float) -> list[Result]:
         one = await _create_topic(client, "one", filters[:1])
         many = await _create_topic(client, "many", filters)
         steps = [publishing(one, 1), publishing(many, 1), publishing(many, MANY_SUBSCRIPTIONS)]
+        # A subscription's queue is loaded on its first use, which is not what is measured here.
+        await many.send_batch(
+            qr.Message(BODY, properties={"customer": f"c{n}"}) for n in range(MANY_SUBSCRIPTIONS)
+        )
         alone, same, in_turn = await rates(steps, TASKS, seconds)
     case = f"publishing to 1 of {MANY_SUBSCRIPTIONS:,} subscriptions"
     return [
         Result(f"{case}, {TASKS}x{BATCH}", same, alone, "with one", at_least=0.7),
-        Result(f"{case}, each in turn", in_turn, alone, "with one"),
+        Result(f"{case}, each in turn", in_turn, alone, "with one", at_least=0.7),
     ]
 
 

@@ -118,10 +118,9 @@ class Client:
             message = Message(body, message_id=message_id, session_id=session)
             send = seen.Send(call, queue, body, message_id, session)
             if self._history.rules[queue].is_topic:
-                # It gets no TTL, because a topic drops a message that expires while it waits there.
                 send.colour = weather.choice(COLOURS)
                 message.properties = {"colour": send.colour, "pad": weather.choice(("", _PADDING))}
-            elif timed and weather.random() < 0.2:
+            if timed and weather.random() < 0.2:
                 message.ttl, send.expires = weather.choice((0.05, 1, 3)), True
             later = timed and weather.random() < 0.2
             if later and self._cluster.clock_steps:

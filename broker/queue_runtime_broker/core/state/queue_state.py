@@ -226,7 +226,8 @@ class QueueState:
                 statuses[status] += change
                 if status == READY or (status <= DELAYED and entry.session != MAIN_SUBQUEUE):
                     ready.append(_pack_ready(entry.session, status, entry.rank, entry.sequence))
-                if entry.ttl and status != LOCKED:
+                # A topic's message expires in its subscriptions, which may dead-letter it.
+                if entry.ttl and status != LOCKED and not self.settings.is_topic:
                     deadline = min(deadline or _NEVER, entry.enqueued_at + entry.ttl)
             if deadline:
                 timers.append(_pack_timer(deadline, MESSAGE_TIMER, entry.sequence))

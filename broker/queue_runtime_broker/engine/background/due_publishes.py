@@ -15,6 +15,7 @@ from queue_runtime_broker.engine.background.forwarding import BATCH, Forwarder, 
 from queue_runtime_broker.engine.content import Delivery, encode_amendment, encode_content
 from queue_runtime_broker.engine.handle import DAMAGED_REASON, QueueHandle
 from queue_runtime_broker.engine.runtime import Runtime
+from queue_runtime_broker.engine.topics.planning import Planner
 from queue_runtime_broker.engine.topics.publisher import Publisher
 
 
@@ -39,6 +40,9 @@ class DuePublishes:
 
     async def move_batch(self, source: str) -> bool:
         topic = self._queue(source)
+        # The planner comes first, so that the commit is refused if the topic is replaced after the
+        # peek. Its sequence numbers would then be those of other messages.
+        planner = await self._publisher.planner(source)
         try:
             due = await topic.peek(cmd.PeekNext(BATCH))
         except DataDamaged:
@@ -49,20 +53,22 @@ class DuePublishes:
             return True
         if due:
             with suppress(cmd.RulesChanged):
-                await move_what_fits(due, partial(self._publish, source))
+                await move_what_fits(due, partial(self._publish, source, planner))
         return True
 
-    async def _publish(self, topic: str, due: list[Delivery]) -> None:
+    async def _publish(self, topic: str, planner: Planner, due: list[Delivery]) -> None:
+        # `PeekNext` gives log time, and a new message holds wall time.
+        skew = self._runtime.log_clock.skew(await self._queue(topic).stream_id())
         # The copies date from when the message fell due, however late a process finds it.
         messages = {
             each.entry.sequence: replace(
                 encode_content(each.content, size=each.entry.size),
                 scheduled_for=0,
-                enqueued_at=each.entry.enqueued_at,
+                enqueued_at=each.entry.enqueued_at - skew,
             )
             for each in due
         }
-        await self._publisher.publish_due(topic, messages)
+        await self._publisher.publish_due(topic, planner, messages)
 
     async def catch_up(self, topic: str) -> None:
         """Wait, for up to a second, until what is due in the topic has been published.

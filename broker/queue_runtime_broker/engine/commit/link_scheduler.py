@@ -5,9 +5,10 @@ row that applies decides:
 
     Condition                                   The calls are
     ------------------------------------------  ----------------------------------------------
-    a stream is not loaded or is contended,     committed under the locks, by a task that owns
-    or the calls change settings                all their streams
-    another task owns a stream                  postponed until it is released, up to 3 times
+    they change settings, have been postponed   committed under the locks, by a task that owns
+    3 times, or a stream is contended           all their streams
+    a stream is not loaded                      postponed while it loads, holding no other stream
+    another task owns a stream                  postponed until it is released
     otherwise                                   decided in this group commit
 """
 
@@ -56,10 +57,13 @@ class LinkScheduler:
         if (
             calls.needs_lock
             or calls.times_postponed >= _MAX_POSTPONEMENTS
-            or len(streams) < len(calls.names)
-            or any(stream.replica is None or stream.is_contended(now) for stream in streams)
+            or any(stream.is_contended(now) for stream in streams)
         ):
             runtime.spawn(self._commit_locked(calls))
+            return None
+        if len(streams) < len(calls.names) or any(stream.replica is None for stream in streams):
+            calls.times_postponed += 1
+            runtime.spawn(self._load(calls))
             return None
         for stream in streams:
             stream.mark_used(now)
@@ -79,6 +83,18 @@ class LinkScheduler:
         elif self._by_streams.get(key := (calls.names, calls.needs_lock)) is calls:
             del self._by_streams[key]
 
+    async def _load(self, calls: LinkedCalls) -> None:
+        try:
+            for name in calls.names:
+                stream = self._runtime.streams.get(name)
+                if stream is None or stream.replica is None:
+                    await self._scheduler.load(name)
+        except Exception as error:
+            self._fail(calls, error)
+            self.finish(calls)
+        else:
+            self._scheduler.add_ready(calls)
+
     async def _commit_locked(self, calls: LinkedCalls) -> None:
         def run_calls(linked: LinkedRounds) -> Sequence[CatalogChange]:
             linked.run_calls(calls)
@@ -92,10 +108,13 @@ class LinkScheduler:
                     stream.mark_used(runtime.loop.time())
                 await commit_locked(runtime, streams, run_calls)
         except Exception as error:
-            if not isinstance(error, QueueError):
-                runtime.failures.report(f"a linked commit on {', '.join(calls.names)}", error)
-            calls.fail_pending(not_attempted(error))
+            self._fail(calls, error)
         self.finish(calls)
+
+    def _fail(self, calls: LinkedCalls, error: Exception) -> None:
+        if not isinstance(error, QueueError):
+            self._runtime.failures.report(f"a linked commit on {', '.join(calls.names)}", error)
+        calls.fail_pending(not_attempted(error))
 
     def close(self, error: Exception) -> None:
         for calls in self.scheduled:

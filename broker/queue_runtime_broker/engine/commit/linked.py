@@ -116,6 +116,9 @@ class LinkedRounds:
         for round in self.rounds:
             round.rollback(error)
         for calls, call in reversed(self._calls):
+            # A call that was cancelled meanwhile has let go of its steps.
+            if call.future.done():
+                continue
             if error is not None:
                 call.fail(error)
             elif type(_linked(call).steps[0].command) is SendFromOutbox:

@@ -48,9 +48,10 @@ class Publisher:
                     await self._admission.run(topic, cmd.Describe(), actor)
         raise Throttled("the topic's subscriptions kept changing under the call; try again")
 
-    async def publish_due(self, topic: str, due: dict[int, cmd.NewMessage]) -> None:
+    async def publish_due(
+        self, topic: str, planner: Planner, due: dict[int, cmd.NewMessage]
+    ) -> None:
         """Route messages that have waited in the topic, given by their sequence numbers."""
-        planner = await self.planner(topic)
         plan = await planner.plan([planner.shared(each) for each in due.values()], list(due))
         steps = [cmd.Step(topic, PublishDue(list(due)))]
         try:

@@ -13,11 +13,14 @@ from queue_runtime_broker.core.filters.rules import Rule, SqlAction, SqlFilter
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.content import Content, encode_content
+from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.topics import planning
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 from queue_runtime_broker.engine.topics.planning import Planner
 from queue_runtime_broker.engine.topics.publisher import Publisher
+from queue_runtime_broker.store.protocol import Verdict
 from tests.broker.engine.helpers import bodies, faults, held, make, sending, settle_down, settling
+from tests.support.clocks import SteppingClock
 
 TOPIC = "topic:orders"
 
@@ -132,6 +135,93 @@ async def test_a_scheduled_message_arrives_though_no_process_ran_when_it_fell_du
     clock.advance(6)
     second = await start(server=False)
     assert bodies(await second.queue(billing.name).receive(cmd.Receive())) == ["a"]
+
+
+async def test_a_scheduled_message_that_expired_unnoticed_becomes_a_dead_letter(start, clock):
+    first = await start(server=False)
+    topic = await make_topic(first, ttl_ms=1000)
+    billing = await subscribe(first, "billing")
+    await topic.run(sending("a", delay_ms=5000))
+    await first.close()
+    clock.advance(60)
+    billing = (await start(server=False)).queue(billing.name)
+    assert (await held(billing), await held(billing, dead=True)) == ([], ["a"])
+
+
+@pytest.mark.parametrize("clock", [SteppingClock()])
+async def test_a_step_of_the_clock_does_not_age_a_scheduled_message(engine, clock):
+    topic = await make_topic(engine, ttl_ms=60_000)
+    billing = await subscribe(engine, "billing")
+    await topic.run(sending("a", delay_ms=5000))
+    clock.step(5 * 3600)
+    clock.advance(6)
+    assert await held(billing) == ["a"]
+
+
+async def test_a_due_message_of_a_deleted_topic_does_not_replace_one_of_its_successor(
+    engine, start, topic, clock, monkeypatch
+):
+    peek, replaced = QueueHandle.peek, asyncio.Event()
+
+    async def peek_then_replace_the_topic(handle, command):
+        monkeypatch.undo()
+        due = await peek(handle, command)
+        other = await start()
+        await other.delete_queue(TOPIC)
+        successor = await make_topic(other)
+        await subscribe(other, "billing")
+        await successor.run(sending("new", delay_ms=1000))
+        await other.close()
+        clock.advance(2)
+        await topic.run(cmd.Describe())
+        replaced.set()
+        return due
+
+    await topic.run(sending("old", delay_ms=1000))
+    monkeypatch.setattr(QueueHandle, "peek", peek_then_replace_the_topic)
+    clock.advance(2)
+    await replaced.wait()
+    assert await held(engine.queue("orders/subscriptions/billing")) == ["new"]
+
+
+async def test_a_subscription_that_is_loading_holds_up_no_publish_to_another(
+    engine, topic, monkeypatch
+):
+    slow = await subscribe(engine, "slow", where("kind = 1"))
+    quick = await subscribe(engine, "quick", where("kind = 2"))
+    find_queue, go_on = engine.store.find_queue, asyncio.Event()
+
+    async def slowly(name):
+        if name == slow.name:
+            await go_on.wait()
+        return await find_queue(name)
+
+    monkeypatch.setattr(engine.store, "find_queue", slowly)
+    publishes = [asyncio.create_task(topic.run(with_properties("a", kind=n))) for n in (1, 2)]
+    await settle_down()
+    done = [publish.done() for publish in publishes]
+    go_on.set()
+    await asyncio.gather(*publishes)
+    assert done == [False, True]
+    assert await held(slow) == await held(quick) == ["a"]
+
+
+async def test_a_publish_that_is_cancelled_in_a_refused_commit_disturbs_no_other(
+    engine, topic, monkeypatch
+):
+    billing = await subscribe(engine, "billing")
+    await topic.run(sending("a"))
+
+    async def cancel_and_refuse(appends):
+        monkeypatch.undo()
+        cancelled.cancel()
+        await settle_down()
+        return [Verdict.BUSY] * len(appends)
+
+    monkeypatch.setattr(engine.store, "append", cancel_and_refuse)
+    kept, cancelled = [asyncio.create_task(topic.run(sending(body))) for body in "bc"]
+    await kept
+    assert await held(billing) == ["a", "b"]
 
 
 async def test_a_node_follows_another_nodes_changes_at_once(engine, start, topic):
