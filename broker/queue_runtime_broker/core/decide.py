@@ -8,6 +8,7 @@ from queue_runtime_broker.core.commands import Actor, Command, Decision
 # Importing a module of decisions registers them. `idempotency` imports those not named here.
 from queue_runtime_broker.core.decisions import (  # noqa: F401
     administration,
+    erasing,
     idempotency,
     publishing,
     sending,

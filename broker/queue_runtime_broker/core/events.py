@@ -130,6 +130,15 @@ class Removed(MessageEvent, tag="removed"):
     to: str | None = None
 
 
+class Erased(MessageEvent, tag="erased"):
+    """The content of these messages is being removed. Some may have been settled long ago."""
+
+    format_level = 2
+
+    outbox_rows: int = 0
+    """How many were removed from the outbox, where messages have no sequence numbers."""
+
+
 class TransactionPart(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     queue: str
     action: str
@@ -222,6 +231,12 @@ class SessionStateSet(SessionEvent, tag="session_state_set"):
     size: int = 0
 
 
+class SessionErased(SessionEvent, tag="session_erased"):
+    """Its lock ends, and every state that it has had is being removed."""
+
+    format_level = 2
+
+
 class OutcomeRecorded(Event, tag="answered"):
     """The outcome of a request, which a repeat of that request is given."""
 
@@ -254,11 +269,13 @@ AnyEvent = (
     | DeadLettered
     | Redriven
     | Removed
+    | Erased
     | SessionAccepted
     | SessionRenewed
     | SessionClosed
     | SessionExpired
     | SessionStateSet
+    | SessionErased
     | OutcomeRecorded
     | TransactionCommitted
     | Published

@@ -50,7 +50,10 @@ def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
         state.reindex_session(subqueue)
         return (subqueue,)
     if isinstance(event, ev.MessageEvent) and kind not in _ONLY_FOR_HISTORY:
-        entries = state.remove_entries(event.sequences)
+        sequences = event.sequences
+        if kind is ev.Erased:
+            sequences = [entry.sequence for entry in state.entries(sequences)]
+        entries = state.remove_entries(sequences)
         _MESSAGE_CHANGES[kind](state, entries, event, now)
         if state.settings.sessions:
             touched = dict.fromkeys([entry.session for entry in entries])
@@ -88,6 +91,10 @@ def _completed(state: QueueState, entries: list[Entry], event: ev.Event, now: in
 def _removed(state: QueueState, entries: list[Entry], event: ev.Removed, now: int) -> None:
     if event.cause == "consumed":
         state.totals.completed += len(entries)
+    state.update_totals(entries, -1)
+
+
+def _erased(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
     state.update_totals(entries, -1)
 
 
@@ -199,6 +206,7 @@ _MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, i
     ev.Completed: _completed,
     ev.Published: _completed,
     ev.Removed: _removed,
+    ev.Erased: _erased,
     ev.Abandoned: _abandoned,
     ev.LockExpired: _lock_expired,
     ev.Released: _released,

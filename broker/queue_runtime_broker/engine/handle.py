@@ -10,7 +10,7 @@ from queue_runtime._model.arguments import Action
 from queue_runtime.errors import DataDamaged, LockLost, SessionLocked, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Command, MessageRef
-from queue_runtime_broker.core.decisions.administration import Purge, Redrive
+from queue_runtime_broker.core.decisions.administration import Purge, PurgeByStatus, Redrive
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.commit.admission import Admission
 from queue_runtime_broker.engine.commit.call import Call
@@ -198,9 +198,10 @@ class QueueHandle:
         ]
         if len(found) < len(refs):
             missing = [ref for ref in refs if ref.entry.sequence not in found]
-            if in_order and replica.state.settings.halt_sessions:
-                deliveries = _ahead_of(missing, deliveries)
             damage = await self._dead_letter_damaged(replica, missing)
+            if in_order and replica.state.settings.halt_sessions:
+                damaged = [ref for ref in missing if replica.state.find(ref.entry.sequence)]
+                deliveries = _ahead_of(damaged, deliveries)
             if damage is not None and not deliveries:
                 raise damage
         return deliveries
@@ -272,6 +273,14 @@ class QueueHandle:
         """Remove every message, or every dead letter, that was sent before the call."""
         below, total = (await self.run(cmd.Describe())).next_sequence, 0
         while removed := await self.run(Purge(dead, below)):
+            total += removed
+        return total
+
+    async def purge_by_status(self, statuses: Sequence[int]) -> int:
+        below, total = (await self.run(cmd.Describe())).next_sequence, 0
+        start: int | None = 0
+        while start is not None:
+            removed, start = await self.run(PurgeByStatus(statuses, start, below))
             total += removed
         return total
 

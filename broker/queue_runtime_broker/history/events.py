@@ -35,6 +35,8 @@ _TYPES: dict[type[ev.Event], str] = {
     ev.Amended: "amended",
     ev.DeadLettered: "dead_lettered",
     ev.Redriven: "redriven",
+    ev.Erased: "erased",
+    ev.SessionErased: "session_erased",
     ev.SessionAccepted: "session_accepted",
     ev.SessionRenewed: "session_renewed",
     ev.SessionClosed: "session_closed",
@@ -49,7 +51,7 @@ _TYPES: dict[type[ev.Event], str] = {
 }
 _TOPIC_SETTINGS = ("ttl", "duplicate_window", "max_message_bytes", "max_messages", "max_bytes")
 FINAL_TYPES = frozenset(
-    ["completed", "consumed", "expired", "cancelled", "purged", "moved", "published"]
+    ["completed", "consumed", "expired", "cancelled", "purged", "moved", "published", "erased"]
 )
 """The event types after which a message is no longer in its queue."""
 
@@ -87,6 +89,9 @@ def history_events(
             for sequence, copies in copies_by_sequence(event, own).items():
                 details = {"copies": copies, "position": row.position}
                 yield _history_event(row, skew, event, sequence_number=sequence, details=details)
+        elif isinstance(event, ev.Erased) and event.outbox_rows:
+            if everything:
+                yield _history_event(row, skew, event, details={"outbox_rows": event.outbox_rows})
         elif isinstance(event, ev.MessageEvent):
             # A reason is stored as an amendment, which is not shown separately.
             if _is_dead_letter_reason(events, index) or _failures_at(events, index):

@@ -3,6 +3,7 @@
 import msgspec
 
 from queue_runtime._model.history import HistoryEvent, HistoryPage
+from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import ENTRY, Entry
 from queue_runtime_broker.core.tokens import session_hash
 from queue_runtime_broker.history.events import (
@@ -74,17 +75,23 @@ async def session_page(
     return HistoryPage(events, log.cursor(after), after < log.head)
 
 
-async def _filter_at(log: QueueLog, session_id: str, position: int) -> _SessionFilter:
-    replica = await log.replica_before(position, ("members", "dead"))
+async def members_of(state: QueueState, session_id: str) -> set[int]:
+    """The sequence numbers of the session's messages and dead letters."""
     digest, pacer = session_hash(session_id), Pacer()
     members = set()
-    for member in replica.state.session_messages.scan(digest):
+    for member in state.session_messages.scan(digest):
         members.add(int.from_bytes(member[len(digest) :]))
         await pacer.throttle()
-    for record in replica.state.dead.scan():
+    for record in state.dead.scan():
         if digest in record and (entry := Entry(*ENTRY.unpack(record))).session == digest:
             members.add(entry.sequence)
         await pacer.throttle()
+    return members
+
+
+async def _filter_at(log: QueueLog, session_id: str, position: int) -> _SessionFilter:
+    replica = await log.replica_before(position, ("members", "dead"))
+    members = await members_of(replica.state, session_id)
     session_filter = _SessionFilter(log.queue.name, session_id, members)
     async for row in log.rows(replica.head.position, position):
         session_filter.read(row, log.skew)

@@ -91,6 +91,8 @@ def _detail(event: HistoryEvent, name: str) -> str:
             return "from the dead letters"
         case "halts_session":
             return "halts its session"
+        case "outbox_rows":
+            return f"{value:,} in the outbox"
         case "ttl":
             return f"ttl {format_duration(value)}"
         case "reason" | "description":

@@ -293,6 +293,17 @@ class MemoryStore:
                 stored.drop_body(number)
             return True
 
+    async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
+        async with self._holding(stream) as stored:
+            for number in numbers:
+                stored.parts.pop(number, None)
+                for row in stored.bodies.pop(number, ()):
+                    if row.message_id is not None:
+                        stored.bodies[number] = [BodyRow(number, 0, row.message_id, b"")]
+
+    async def scrub(self) -> None:
+        self._check_open()
+
     async def trim_log(self, stream: int, keep: int) -> None:
         async with self._holding(stream) as stored:
             stored.drop_history(keep)
@@ -330,6 +341,9 @@ class MemoryStore:
 
     async def delete_refused(self, ids: Collection[int]) -> int:
         return len(self._outbox().take_refused(ids))
+
+    async def erase_outbox(self, queue: str, message_id: str | None, session_id: str | None) -> int:
+        return self._outbox().erase(queue, message_id, session_id)
 
     async def count_outbox(self) -> dict[str, OutboxCounts]:
         return self._outbox().count()

@@ -49,6 +49,22 @@ class MemoryOutbox:
     def take_refused(self, ids: Collection[int]) -> list[OutboxRow]:
         return [self.refused.pop(row_id)[1] for row_id in self.refused.keys() & ids]
 
+    def erase(self, queue: str, message_id: str | None, session_id: str | None) -> int:
+        rows = [*self.waiting.values(), *(row for _, row in self.refused.values())]
+        ids = [
+            row.id
+            for row in rows
+            if row.queue == queue
+            and (
+                row.message_id == message_id
+                or (session_id is not None and row.session_id == session_id)
+            )
+        ]
+        for row_id in ids:
+            self.waiting.pop(row_id, None)
+            self.refused.pop(row_id, None)
+        return len(ids)
+
     def count(self) -> dict[str, OutboxCounts]:
         times: defaultdict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for row in self.waiting.values():

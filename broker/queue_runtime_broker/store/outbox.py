@@ -110,6 +110,9 @@ class Outbox(Protocol):
     async def delete_refused(self, ids: Collection[int]) -> int:
         """Remove refused rows for good, and return how many there were."""
 
+    async def erase_outbox(self, queue: str, message_id: str | None, session_id: str | None) -> int:
+        """Remove the queue's waiting and refused rows that have either id, and count them."""
+
     async def count_outbox(self) -> dict[str, OutboxCounts]:
         """By queue, for those that have rows. It visits every row, so do not poll it quickly."""
 

@@ -73,7 +73,7 @@ class BlobPart(Struct, frozen=True, gc=False):
 class Label(NamedTuple):
     """A stored message's id and size, which can be read without its body.
 
-    The size is that of its row and its part of a blob together.
+    The size is that of its row and its part of a blob together, and zero once it is erased.
     """
 
     number: int
@@ -213,6 +213,9 @@ class Store(LogReader, Outbox, Protocol):
     async def space(self) -> Space | None:
         """None if the store cannot see its disk."""
 
+    async def scrub(self) -> None:
+        """Leave no trace of removed rows in the database's files, if the store can reach them."""
+
     def now(self) -> int:
         """The injected clock if there is one, else the database's. Does no I/O."""
 
@@ -295,6 +298,12 @@ class Store(LogReader, Outbox, Protocol):
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
         """Remove every revision and part of `numbers`, unless `base` is no longer published."""
+
+    async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
+        """Remove every revision and part of `numbers`, in short transactions.
+
+        A message keeps a row with its id and no data, so that its history can still be found.
+        """
 
     async def trim_log(self, stream: int, keep: int) -> None:
         """Remove the rows before position `keep`, of a stream that needs no snapshot."""

@@ -47,6 +47,7 @@ class EncryptedRedrive:
         clock: Clock,
         queue: str,
         message_ids: Sequence[str] | None,
+        sequence_numbers: Sequence[int] | None = None,
     ) -> None:
         self._provider = provider
         self._encryptor = encryptor
@@ -56,6 +57,7 @@ class EncryptedRedrive:
         self._uptime = uptime_of(clock)
         self._source = Source(queue, dead_letters=True)
         self._wanted = None if message_ids is None else set(message_ids)
+        self._numbers = None if sequence_numbers is None else set(sequence_numbers)
         self._exact = provider.capabilities["exact_stats"] is Support.NATIVE
         self._held: dict[int, ReceivedMessage] = {}
         self._sent: set[int] = set()
@@ -111,6 +113,8 @@ class EncryptedRedrive:
 
     def _is_wanted(self, message: ReceivedMessage) -> bool:
         if _fingerprint(message) in self._sent:
+            return False
+        if self._numbers is not None and message.sequence_number not in self._numbers:
             return False
         if self._wanted is None:
             # A new nonce would let a replay succeed, so one is moved only if asked for by id.

@@ -7,6 +7,7 @@ from queue_runtime.errors import InvalidArgument
 
 Duration = float | timedelta
 
+MESSAGE_STATES = ("active", "locked", "scheduled", "deferred")
 MILLISECOND = 0.001
 
 
@@ -63,3 +64,19 @@ def aware_time(name: str, value: object) -> datetime:
     if not isinstance(value, datetime) or value.utcoffset() is None:
         raise InvalidArgument(f"{name} must be a datetime with a time zone")
     return value
+
+
+def message_state(value: object) -> str:
+    if not isinstance(value, str) or value not in MESSAGE_STATES:
+        raise InvalidArgument(f"state must be one of {', '.join(MESSAGE_STATES)}")
+    return value
+
+
+def one_id(message_id: object, session_id: object) -> None:
+    if (message_id is None) == (session_id is None):
+        raise InvalidArgument("give either message_id or session_id")
+    if session_id is None:
+        text("message_id", message_id, MAX_ID_LENGTH, empty=False)
+    else:
+        # An empty id is far more likely an unset variable, and many dead letters may share it.
+        text("session_id", session_id, MAX_ID_LENGTH, empty=False)

@@ -31,6 +31,8 @@ EVENT_FIELDS = {
     "dead_lettered": "sequences reason explained halts by",
     "redriven": "sequences by",
     "removed": "sequences cause to by",
+    "erased": "sequences outbox_rows by",
+    "session_erased": "session by",
     "session_accepted": "session lock until by",
     "session_renewed": "session until by",
     "session_closed": "session by",

@@ -42,9 +42,14 @@ def peek(
 ) -> None:
     """Show messages without locking or removing them. A topic holds only scheduled ones."""
 
+    def in_session(message: ReceivedMessage) -> bool:
+        return message.session_id == session
+
     async def look(client: Client) -> None:
         receiver = await queue_or_topic(client, queue)
-        found = pages(receiver, start, None if everything else count, session)
+        found = pages(
+            receiver, start, None if everything else count, None if session is None else in_session
+        )
         if not await print_pages(found, _COLUMNS, as_json):
             output.note(f"No messages were found in {queue}.")
 
@@ -52,14 +57,17 @@ def peek(
 
 
 async def pages(
-    receiver: Receiver, start: int, count: int | None, session: str | None = None
+    receiver: Receiver,
+    start: int,
+    count: int | None,
+    is_wanted: Callable[[ReceivedMessage], bool] | None = None,
 ) -> AsyncIterator[list[ReceivedMessage]]:
     while count != 0:
-        size = PAGE if count is None or session is not None else min(PAGE, count)
+        size = PAGE if count is None or is_wanted else min(PAGE, count)
         if not (page := await receiver.peek(size, start)):
             return
         start = (page[-1].sequence_number or start) + 1
-        if wanted := [m for m in page if session is None or m.session_id == session][:count]:
+        if wanted := list(filter(is_wanted, page))[:count]:
             count = None if count is None else count - len(wanted)
             yield wanted
 

@@ -41,6 +41,7 @@ from queue_runtime_broker.core.state.records import (
 )
 from queue_runtime_broker.core.state.table import Table
 
+_PURGED_PER_COMMAND = 1_000
 _REDRIVEN_PER_COMMAND = 1_000
 _SEARCHED_FOR_OLDEST = 100
 _SEARCHED_FOR_REASON = 2_000
@@ -155,6 +156,28 @@ def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision
         entries = (entry for entry in found if entry and entry.dead == command.dead)
     sequences = [entry.sequence for entry in islice(entries, command.limit)]
     return Decision([ev.Removed(sequences, "purged")] if sequences else [], len(sequences))
+
+
+class PurgeByStatus(Command[tuple[int, int | None]]):
+    """Among the next 1,000 messages, remove those that have one of `statuses`.
+
+    Replies with how many, and where to go on from if there may be more.
+    """
+
+    statuses: Sequence[int]
+    start: int
+    below: int
+
+
+@decides(PurgeByStatus)
+def purge_by_status(
+    state: QueueState, command: PurgeByStatus, now: int, actor: Actor
+) -> Decision[tuple[int, int | None]]:
+    seen = list(islice(_between(state.messages, command.start, command.below), _PURGED_PER_COMMAND))
+    sequences = [entry.sequence for entry in seen if entry.status in command.statuses]
+    following = seen[-1].sequence + 1 if len(seen) == _PURGED_PER_COMMAND else None
+    events: list[ev.Event] = [ev.Removed(sequences, "purged")] if sequences else []
+    return Decision(events, (len(sequences), following))
 
 
 class Redrive(Command[list[int]]):

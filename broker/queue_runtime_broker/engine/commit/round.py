@@ -29,7 +29,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import Event, format_level_of
+from queue_runtime_broker.core.events import Erased, Event, format_level_of
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state import queue_state
 from queue_runtime_broker.engine.commit.call import Call
@@ -289,6 +289,8 @@ class Round:
         steps, wake = 0, self.stream.waiters.wake
         for event in events:
             wake(evolve(self.state, event, self.now))
+            if type(event) is Erased:
+                self.replica.note_erased(event)
             steps += steps_of(event)
         self._events += events
         self._steps += steps

@@ -145,6 +145,7 @@ class Bodies:
 
     def remember(self, replica: Replica, payloads: Iterable[tuple[int, bytes]]) -> None:
         cache, serial = self._cache, replica.serial
+        replica.on_erased = self._forget
         for number, payload in payloads:
             key = serial, number
             if key not in cache:
@@ -155,6 +156,11 @@ class Bodies:
                 self._size += size + _ENTRY_OVERHEAD
         while self._size > self._capacity:
             self._release(cache.popitem(last=False)[1])
+
+    def _forget(self, serial: int, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            if (payload := self._cache.pop((serial, number), None)) is not None:
+                self._release(payload)
 
     def _release(self, payload: bytes) -> None:
         size = len(payload)

@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
+from queue_runtime_broker.core.events import Erased
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.engine.persistence.log import check_row, events_of, steps_of
@@ -30,6 +31,8 @@ class Replica:
         self.read_ahead_trigger = 0
         self.read_ahead_subqueue = b""
         """When that message is delivered, the cache reads further ahead in this subqueue."""
+        self.on_erased: Callable[[int, Sequence[int]], None] | None = None
+        """Called with `serial` and sequence numbers. The cache sets it once it holds a body."""
         self.state = QueueState()
         self.head = EMPTY_HEAD
         self.time = 0
@@ -48,11 +51,17 @@ class Replica:
         self.log_bytes += len(row.events) + self.state.totals.bytes_stored - bytes_stored_before
         self.steps_since_snapshot += steps
 
+    def note_erased(self, event: Erased) -> None:
+        if self.on_erased is not None:
+            self.on_erased(self.serial, event.sequences)
+
     def apply(self, row: LogRow, on_event: OnEvent | None = None) -> int:
         check_row(self.stream_id, self.head, row)
         bytes_stored, steps = self.state.totals.bytes_stored, 0
         for event in events_of(row):
             touched_sessions = evolve(self.state, event, row.time)
+            if type(event) is Erased:
+                self.note_erased(event)
             if on_event is not None:
                 on_event(touched_sessions)
             steps += steps_of(event)

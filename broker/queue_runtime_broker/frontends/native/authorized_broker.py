@@ -46,6 +46,9 @@ class AuthorizedBroker(BrokerOperations):
     def covers(self, queue: str) -> bool:
         return self._key.covers(queue)
 
+    def may_manage(self, queue: str) -> bool:
+        return self._key.allows(Right.MANAGE, queue)
+
     def require(self, right: Right | None, queue: str) -> None:
         """Check the queue's name and the key's right on it. None stands for any right."""
         if (right, queue) not in self._allowed:

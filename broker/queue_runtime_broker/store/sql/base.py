@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 
 from queue_runtime.errors import StorageError
 from queue_runtime_broker.core.message_uuids import fingerprint_in
@@ -68,6 +69,9 @@ class SqlStore(ABC):
     async def space(self) -> Space | None:
         """A database server does not tell how much of its disk is free."""
         return None
+
+    async def scrub(self) -> None:  # noqa: B027
+        """A database server's files are out of reach."""
 
     async def read_marked(self, stream: int, mark: int, start: int, limit: int) -> list[LogRow]:
         while True:
@@ -198,6 +202,12 @@ class SqlStore(ABC):
             if not left:
                 return True
 
+    async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
+        left = sorted(set(numbers))
+        while left:
+            step = procedures.erase_content(stream, left[:ROWS_PER_STEP])
+            del left[: await self._write(stream, step)]
+
     async def trim_log(self, stream: int, keep: int) -> None:
         start = 0
         while start < keep:
@@ -245,6 +255,18 @@ class SqlStore(ABC):
 
     async def delete_refused(self, ids: Collection[int]) -> int:
         return await self._change_outbox(ids, lambda some: outbox.remove_refused(some, retry=False))
+
+    async def erase_outbox(self, queue: str, message_id: str | None, session_id: str | None) -> int:
+        wanted = {"queue": queue, "message_id": message_id, "session_id": session_id}
+        erased = 0
+        for find, remove in (
+            (outbox.find_waiting, outbox.remove_waiting),
+            (outbox.find_refused, partial(outbox.remove_refused, retry=False)),
+        ):
+            read = partial(self._read, find(**wanted, limit=ROWS_PER_STEP))
+            while rows := await self._outbox_rows(read):
+                erased += await self._change_outbox([row_id for (row_id,) in rows], remove)
+        return erased
 
     async def count_outbox(self) -> dict[str, OutboxCounts]:
         return outbox.counts_from(await self._outbox_rows(lambda: self._read(outbox.count_rows())))

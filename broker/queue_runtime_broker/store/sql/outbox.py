@@ -56,6 +56,13 @@ def _counts(table: Table, kind: str) -> Any:
     return select(literal_column(f"'{kind}'"), table.c.queue, *totals).group_by(table.c.queue)
 
 
+def _with_either_id(table: Table) -> Query:
+    is_named = table.c.message_id == bindparam("message_id")
+    in_session = table.c.session_id == bindparam("session_id")
+    found = select(table.c.id).where(table.c.queue == bindparam("queue"), is_named | in_session)
+    return Query(found.order_by(table.c.id).limit(bindparam("limit", type_=BigInteger)))
+
+
 _MOVED = [column.name for column in outbox.c if column.name in refused.c]
 _QUEUE = bindparam("queue", type_=Text)
 
@@ -69,6 +76,7 @@ list_refused = Query(
     .order_by(refused.c.id)
     .limit(bindparam("limit", type_=BigInteger))
 )
+find_waiting, find_refused = _with_either_id(outbox), _with_either_id(refused)
 _lock_refused = Query(select(refused.c.id).where(_wanted(refused)).with_for_update())
 _delete_refused = Query(refused.delete().where(_wanted(refused)))
 _copy_to_refused = Query(
@@ -91,6 +99,12 @@ _copy_to_waiting = Query(
 def refuse(ids: list[int], reason: str, now: int) -> Procedure[int]:
     found = [row_id for (row_id,) in (yield lock_waiting(ids=ids))]
     yield _copy_to_refused(ids=found, now=now, why=reason)
+    yield delete_waiting(ids=found)
+    return len(found)
+
+
+def remove_waiting(ids: list[int]) -> Procedure[int]:
+    found = [row_id for (row_id,) in (yield lock_waiting(ids=ids))]
     yield delete_waiting(ids=found)
     return len(found)
 

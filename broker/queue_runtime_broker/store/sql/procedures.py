@@ -158,7 +158,12 @@ def erase_bodies(stream: int, start: int) -> Procedure[int | None]:
     return None if count == len(numbers) < ROWS_PER_STEP else numbers[count - 1] + 1
 
 
-def _drop_bodies(stream: int, numbers: list[int]) -> Procedure[int]:
+def erase_content(stream: int, numbers: list[int]) -> Procedure[int]:
+    """How many of the first `numbers` are done."""
+    return (yield from _drop_bodies(stream, numbers, keep_ids=True))
+
+
+def _drop_bodies(stream: int, numbers: list[int], *, keep_ids: bool = False) -> Procedure[int]:
     sizes = dict.fromkeys(numbers, 0)
     for number, size in (yield queries.list_body_sizes(stream=stream, numbers=numbers)):
         sizes[number] += size
@@ -170,7 +175,11 @@ def _drop_bodies(stream: int, numbers: list[int]) -> Procedure[int]:
             sizes[number] += size
             blob_of[number] = blob
     count = _fitting(sizes.values())
-    yield queries.delete_bodies(stream=stream, numbers=numbers[:count])
+    if keep_ids:
+        yield queries.delete_unnamed_bodies(stream=stream, numbers=numbers[:count])
+        yield queries.empty_bodies(own=stream, numbers=numbers[:count], nothing=b"")
+    else:
+        yield queries.delete_bodies(stream=stream, numbers=numbers[:count])
     if dropped := {number: blob_of[number] for number in numbers[:count] if number in blob_of}:
         yield from blobs.drop_parts(stream, dropped)
     return count

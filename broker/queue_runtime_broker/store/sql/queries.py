@@ -186,6 +186,12 @@ list_body_numbers = Query(
 )
 list_body_sizes = Query(select(messages.c.number, func.length(messages.c.data)).where(_OF_NUMBERS))
 delete_bodies = Query(messages.delete().where(_OF_NUMBERS))
+delete_unnamed_bodies = Query(messages.delete().where(_OF_NUMBERS, messages.c.message_id.is_(None)))
+empty_bodies = Query(
+    messages.update()
+    .where(Among(messages.c.number, bindparam("numbers"), messages.c.stream == bindparam("own")))
+    .values(data=bindparam("nothing"))
+)
 
 list_snapshots = Query(select(snapshots).where(*_matching(snapshots, "stream")))
 insert_snapshot = Query(snapshots.insert())

@@ -39,6 +39,16 @@ class Checkpoints:
                     if self._checkpoint():
                         self._checkpointed_size = size
 
+    def empty_log(self) -> bool:
+        """Copy the whole log and cut its file to nothing. False if a reader still needs it."""
+        with self._lock.held():
+            # Truncating waits for readers and holds up writers, so first see that none lags.
+            if not self._checkpoint():
+                return False
+            ((busy, _, _),) = self._handle.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._checkpointed_size = 0
+        return not busy
+
     def close(self) -> None:
         self._guard.close()
 

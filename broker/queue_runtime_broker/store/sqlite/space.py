@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from queue_runtime._model.limits import MIB
+from queue_runtime.errors import Throttled
 from queue_runtime_broker.store.protocol import Space
 from queue_runtime_broker.store.sqlite import errors
 
@@ -38,3 +39,10 @@ def measure(path: Path, bytes_in_use: int) -> Space:
         wal_size = min(Path(f"{path}-wal").stat().st_size, reserve // 2)
     # Pages in use that are still only in the log count against the file, which must take them.
     return Space(max(0, disk.free + wal_size + file_size - bytes_in_use), reserve)
+
+
+def check_room_to_rewrite(path: Path, bytes_in_use: int) -> None:
+    """A rewrite makes a temporary copy and then puts all of that in the log."""
+    disk = shutil.disk_usage(path.resolve().parent)
+    if disk.free < (needed := 2 * bytes_in_use + _reserve(disk.total)):
+        raise Throttled(f"rewriting the file takes {needed / MIB:,.0f} MiB of free disk")

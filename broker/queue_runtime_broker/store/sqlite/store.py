@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 import aiosqlite
 
 from queue_runtime._model.clock import Clock
+from queue_runtime.errors import Throttled
 from queue_runtime_broker.store import common, verdicts
 from queue_runtime_broker.store.outbox import share_of
 from queue_runtime_broker.store.protocol import (
@@ -32,6 +33,8 @@ from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
 from queue_runtime_broker.store.sqlite import setup, space, statements
 from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.writer import Writer
+
+_READER_POLL_SECONDS = 0.05
 
 
 class SqliteStore(SqlStore):
@@ -82,6 +85,27 @@ class SqliteStore(SqlStore):
         writer = self._open_writer()
         ((used,),) = await self._fetch(space.BYTES_IN_USE)
         return space.measure(writer.handle.path, used)
+
+    async def scrub(self) -> None:
+        """`secure_delete` is not enough: when SQLite moves a row between pages, it can leave a copy
+        in the unused part of a page that stays in use. Only a rewrite removes those."""
+        writer = self._open_writer()
+        ((used,),) = await self._fetch(space.BYTES_IN_USE)
+        space.check_room_to_rewrite(writer.handle.path, used)
+        await self._run_alone(writer.rewrite_file)
+        now = asyncio.get_running_loop().time
+        deadline = now() + common.LOCK_WAIT_SECONDS
+        while not await self._run_alone(writer.empty_log):
+            if now() > deadline:
+                raise Throttled("a long read, such as a backup, keeps the write-ahead log in use")
+            await asyncio.sleep(_READER_POLL_SECONDS)
+
+    async def _run_alone(self, job: Callable[[], T]) -> T:
+        await self._acquire_write_lock()
+        try:
+            return await self._open_writer().run(job)
+        finally:
+            self._write_lock.release()
 
     def now(self) -> int:
         return common.milliseconds(self._clock)

@@ -77,6 +77,14 @@ class Writer:
             # An application may leave its checkpoints to the broker.
             self._checkpoints.run_if_due()
 
+    def rewrite_file(self) -> None:
+        with self.lock.held():
+            self.check_file()
+            self.handle.execute("VACUUM")
+
+    def empty_log(self) -> bool:
+        return self._checkpoints.empty_log()
+
     def _transact(self, work: Callable[[Connection], T]) -> T:
         self.lock.acquire()
         try:
