@@ -66,7 +66,7 @@ class Erasure:
             # A row may leave the outbox during the first pass, so there is always a second.
             if earlier and not any(changed):
                 break
-        for place in sorted(reversed(self._places.values()), key=lambda each: each.is_source):
+        for place in sorted(self._places.values(), key=lambda each: not each.is_source)[::-1]:
             await store.erase_content(place.log.stream, sorted(place.logged))
         for stream in await store.unerased_streams():
             await store.erase(stream)

@@ -152,8 +152,6 @@ async def _contents(log: QueueLog, numbers: Sequence[int]) -> dict[int, Content]
     contents = {}
     for number in numbers:
         if (payload := payloads.get((number, 0))) is None:
-            if number in erased:
-                continue
             raise DataDamaged(
                 f"the body of message {number} in queue {log.queue.name!r} is pruned or damaged"
             )
@@ -164,9 +162,6 @@ async def _contents(log: QueueLog, numbers: Sequence[int]) -> dict[int, Content]
 def _copies(
     log: QueueLog, contents: dict[int, Content], session_id: str | None, now: int
 ) -> dict[int, NewMessage]:
-    missing = [number for number in numbers if (number, 0) not in payloads]
-    labels = await log.store.read_labels(log.stream, missing) if missing else []
-    erased = {label.number for label in labels if not label.size}
     new_messages = {}
     for number, content in contents.items():
         if session_id is None or content.session_id == session_id:

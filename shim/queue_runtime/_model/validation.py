@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from queue_runtime._model.limits import MAX_DURATION_SECONDS
+from queue_runtime._model.limits import MAX_DURATION_SECONDS, MAX_ID_LENGTH
 from queue_runtime.errors import InvalidArgument
 
 Duration = float | timedelta
