@@ -46,7 +46,7 @@ def caught_as(rule, seed=0):
     return lambda plant: BUGS.append(pytest.param(rule, plant, seed, id=plant.__name__))
 
 
-@caught_as("lost", seed=3)
+@caught_as("lost", seed=10)
 def a_doubtful_commit_is_taken_for_done(patch):
     async def landed(*_):
         return Verdict.ACCEPTED
@@ -59,7 +59,7 @@ def dead_lettering_drops_the_message(patch):
     patch.setitem(CHANGES, ev.DeadLettered, evolve._completed)
 
 
-@caught_as("lost", seed=5)
+@caught_as("lost", seed=17)
 def receive_and_delete_reads_bodies_after_removing(patch):
     receive = QueueHandle.receive
 
@@ -72,7 +72,7 @@ def receive_and_delete_reads_bodies_after_removing(patch):
     patch.setattr(QueueHandle, "receive", remove_then_read)
 
 
-@caught_as("invented")
+@caught_as("invented", seed=2)
 def a_refused_send_is_kept(patch):
     async def send(self, queue, messages, request):
         results = await real_send(self, queue, messages, request)
@@ -83,7 +83,7 @@ def a_refused_send_is_kept(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_batch", seed=7)
+@caught_as("torn_batch", seed=10)
 def a_batch_is_sent_in_parts(patch):
     async def send(self, queue, messages, request):
         results = []
@@ -129,7 +129,7 @@ def a_publish_skips_a_subscription_that_is_not_loaded(patch):
     patch.setattr(Planner, "plan", only_loaded)
 
 
-@caught_as("torn_publish", seed=7)
+@caught_as("torn_publish", seed=17)
 def each_subscription_gets_its_own_verdict(patch):
     patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
 
@@ -145,7 +145,7 @@ def a_plan_outlasts_a_change_of_rules(patch):
     patch.setattr(linked, "fan_out", unchecked)
 
 
-@caught_as("duplicated", seed=36)
+@caught_as("duplicated", seed=46)
 def a_retried_transaction_runs_again(patch):
     patch.setattr(transactions, "earlier_replies", lambda *_: None)
 
@@ -162,7 +162,7 @@ def the_drainer_sees_uncommitted_rows(patch):
     patch.setattr(MemoryOutbox, "new_row", visible_at_once)
 
 
-@caught_as("lost", seed=2)
+@caught_as("lost", seed=12)
 def the_drainer_keeps_an_id_cursor(patch):
     read = MemoryOutbox.read
 
@@ -208,7 +208,7 @@ def a_first_completion_only_unlocks(patch):
     patch.setitem(CHANGES, ev.Completed, completed)
 
 
-@caught_as("came_back", seed=1)
+@caught_as("came_back", seed=2)
 def receive_and_delete_removes_nothing(patch):
     def removed(state, entries, event, now):
         change = evolve._lock_expired if event.cause == "consumed" else evolve._removed
@@ -217,7 +217,7 @@ def receive_and_delete_removes_nothing(patch):
     patch.setitem(CHANGES, ev.Removed, removed)
 
 
-@caught_as("two_holders", seed=10)
+@caught_as("two_holders", seed=15)
 def a_renewal_that_may_be_late_unlocks(patch):
     def renew(state, command, *rest):
         decision = settling.renew(state, command, *rest)
@@ -228,7 +228,7 @@ def a_renewal_that_may_be_late_unlocks(patch):
     patch.setitem(decide.DECISIONS, cmd.Renew, renew)
 
 
-@caught_as("wrong_receipt", seed=2)
+@caught_as("wrong_receipt", seed=6)
 def a_late_receipt_outlasts_the_next_delivery(patch):
     locked_by = settling._locked_by
 
@@ -239,7 +239,7 @@ def a_late_receipt_outlasts_the_next_delivery(patch):
     patch.setattr(settling, "_locked_by", careless)
 
 
-@caught_as("wrong_receipt", seed=94)
+@caught_as("wrong_receipt", seed=108)
 def a_late_receipt_is_refused(patch):
     locked_by = settling._locked_by
     patch.setattr(settling, "_locked_by", lambda state, tokens, _: locked_by(state, tokens, False))
@@ -255,7 +255,7 @@ def a_grouped_receive_passes_locked_messages(patch):
     patch.setattr(receiving, "_across_sessions", across_sessions)
 
 
-@caught_as("miscounted", seed=42)
+@caught_as("miscounted", seed=43)
 def a_receive_dead_letters_nothing(patch):
     def next_to_deliver(state, subqueue, command):
         return receiving.upcoming(state, subqueue, command.max_messages, command.max_bytes), []
@@ -263,7 +263,7 @@ def a_receive_dead_letters_nothing(patch):
     patch.setattr(receiving, "_next_to_deliver", next_to_deliver)
 
 
-@caught_as("mistimed")
+@caught_as("mistimed", seed=2)
 def the_lock_length_of_a_receive_is_ignored(patch):
     patch.setattr(receiving, "lock_end", lambda state, _, now: now + state.settings.lock_ms)
 
@@ -276,7 +276,7 @@ def a_lock_ends_early(patch):
     patch.setitem(CHANGES, ev.Locked, locked)
 
 
-@caught_as("two_holders", seed=14)
+@caught_as("two_holders", seed=18)
 def a_held_session_is_given_to_another(patch):
     accept = decide.DECISIONS[cmd.AcceptSession]
 
@@ -290,7 +290,7 @@ def a_held_session_is_given_to_another(patch):
     patch.setitem(decide.DECISIONS, cmd.AcceptSession, careless)
 
 
-@caught_as("out_of_order", seed=3)
+@caught_as("out_of_order", seed=4)
 def an_abandoned_message_goes_to_the_back(patch):
     def abandoned(state, entries, *rest):
         for entry in entries:
@@ -315,12 +315,12 @@ def message_ids_are_forgotten(patch):
     patch.setattr(sending, "_original", lambda *_: 0)
 
 
-@caught_as("duplicated", seed=1)
+@caught_as("duplicated", seed=6)
 def requests_are_forgotten(patch):
     patch.setattr(idempotency, "earlier_outcome", lambda *_: None)
 
 
-@caught_as("mistimed", seed=2)
+@caught_as("mistimed", seed=3)
 def a_schedule_is_ignored(patch):
     admit = sending._admit
     patch.setattr(sending, "_admit", lambda *arguments: replace(admit(*arguments), due=0))
@@ -336,12 +336,12 @@ def a_ttl_is_ignored(patch):
     patch.setattr(QueueState, "_index", without_ttls)
 
 
-@caught_as("stale_state", seed=3)
+@caught_as("stale_state", seed=8)
 def session_state_is_not_saved(patch):
     patch.setitem(decide.DECISIONS, cmd.SetSessionState, lambda *_: cmd.Decision([], None))
 
 
-@caught_as("undrained", seed=6)
+@caught_as("undrained", seed=10)
 def deadlines_wake_nobody(patch):
     patch.setattr(DeadlineTimer, "set", lambda *_: None)
 

@@ -28,10 +28,8 @@ class Publisher:
         self._admission = admission
 
     async def run_linked(self, linked: cmd.Linked, actor: str) -> list[Any]:
-        topics = {queue for queue, _ in linked.steps if names.is_topic(queue)}
-        if not topics:
+        if not any(names.is_topic(queue) for queue, _ in linked.steps):
             return await self._admission.run_linked(linked, actor)
-        failed = None
         for _ in range(_ATTEMPTS):
             planned = await self._planned(linked)
             try:
@@ -39,13 +37,10 @@ class Publisher:
             except cmd.RulesChanged:
                 continue
             except QueueNotFound:
-                # A subscription may have been deleted. If so, the next plan leaves its queue out.
-                # One that has been created again since has the same queue, but a new router.
-                routers = [plan.router for plan in planned.fan_outs.values()]
-                if failed == (failed := (planned.queues(), routers)):
-                    raise
-                for topic in sorted(topics):
-                    await self._admission.run(topic, cmd.Describe(), actor)
+                # This raises if the missing queue is one that the caller named. If it is a
+                # subscription's, the topic catches up, and the next plan leaves the queue out.
+                for queue in sorted({step.queue for step in linked.steps}):
+                    await self._admission.run(queue, cmd.Describe(), actor)
         raise Throttled("the topic's subscriptions kept changing under the call; try again")
 
     async def publish_due(

@@ -294,6 +294,26 @@ async def test_a_publish_outlasts_a_subscription_that_comes_and_goes(
     assert (await held(kept), disturbances) == (["a"], [])
 
 
+async def test_a_publish_outlasts_a_subscription_that_is_missing_twice_under_one_plan(
+    engine, start, topic, monkeypatch
+):
+    """It is not committed yet at the first attempt, and is deleted before the second."""
+    kept, _ = await subscribe(engine, "kept"), await subscribe(engine, "brief")
+    find_queue, attempts = engine.store.find_queue, []
+
+    async def never_finds_it(name):
+        if name != "orders/subscriptions/brief" or len(attempts) == 2:
+            return await find_queue(name)
+        attempts.append(name)
+        if len(attempts) == 2:
+            await (await start()).topics.unsubscribe(TOPIC, "brief")
+        return None
+
+    monkeypatch.setattr(engine.store, "find_queue", never_finds_it)
+    await topic.run(sending("a"))
+    assert (await held(kept), len(attempts)) == (["a"], 2)
+
+
 async def test_a_transaction_that_publishes_still_reports_a_missing_queue(engine, topic):
     billing = await subscribe(engine, "billing")
     steps = [cmd.Step(TOPIC, sending("a")), cmd.Step("missing", sending("b"))]
