@@ -54,7 +54,7 @@ def fill(client):
         session.set_state(b"old state")
 
 
-def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp_path):
+def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp_path, caplog):
     application = sqlalchemy.create_engine(
         url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sqlalchemy.NullPool
     )
@@ -84,6 +84,15 @@ def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp
         assert old.queue("failing").dead_letters.peek()[0].text == "poison"
         assert new.queue("failing").dead_letters.peek()[0].dead_letter_description.endswith("kept")
         new.delete_queue("failing")
+
+        # The old server cannot hand a replay's messages to the client, so it sends them itself.
+        crypto = qr.CryptoConfig(qr.InMemoryKeyProvider({"k": bytes(32)}, "k"))
+        with qr.sync.connect(server.url, crypto=crypto) as encrypting:
+            (mail := encrypting.queue("mail")).send("secret")
+            assert take(mail) == ["secret"]
+            assert mail.replay(mail.log().events[0].time) == 2
+            assert take(mail) == ["new", "secret"]
+        assert "too old to let a replay" in caplog.text
         with application.connect() as connection:
             versions = connection.exec_driver_sql("SELECT * FROM qrt_version, qrt_format").all()
             assert versions == [("0001", 1)]
