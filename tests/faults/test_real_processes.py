@@ -14,6 +14,7 @@ async def test_each_fault_once_on_postgresql_behind_pgbouncer():
     assert violations == []
     assert tally["crash_postgres"] == tally["restore"] == 1
     assert tally["Transacting transactions"] and tally["PostgresApplication sent"]
+    assert tally["Sns sent"] and tally["Sns received"]
 
 
 async def test_each_fault_once_on_sqlite_with_a_file_size_limit_for_a_full_disk():
@@ -21,3 +22,4 @@ async def test_each_fault_once_on_sqlite_with_a_file_size_limit_for_a_full_disk(
     assert violations == []
     assert tally["kill_node"] == tally["fill_disk"] == 1
     assert tally["Transacting transactions"] and tally["SqliteApplication sent"]
+    assert tally["Sns sent"] and tally["Sns received"]

@@ -35,7 +35,9 @@ _numbers = itertools.count()
 class Client:
     """Make one for each thread. While `careless`, it also abandons messages."""
 
-    queues = ("plain", "unique", "ordered")
+    queues = sources = ("plain", "unique", "ordered")
+    """Those that it sends to, and those that it receives from."""
+    with_sessions = ("ordered",)
     batches = (1, 1, 3)
 
     def __init__(self, door, history, chance):
@@ -46,7 +48,7 @@ class Client:
         self.connect(door)
 
     def step(self, *, sending):
-        queue = self.chance.choice(self.queues if sending else Client.queues)
+        queue = self.chance.choice(self.queues if sending else self.sources)
         try:
             (self.produce if sending else self.consume)(queue)
         except Exception as error:
@@ -61,12 +63,12 @@ class Client:
 
     def compose(self, call, queue):
         sends = []
-        session = f"s{int(call.start / 5) % 1000}-{self.chance.randrange(2)}"
+        session = None
+        if queue in self.with_sessions:
+            session = f"s{int(call.start / 5) % 1000}-{self.chance.randrange(2)}"
         for number in itertools.islice(_numbers, self.chance.choice(self.batches)):
             message_id = f"id{number // 2}" if queue == "unique" else f"m{number}"
-            sends.append(
-                Send(call, queue, f"m{number}", message_id, session if queue == "ordered" else None)
-            )
+            sends.append(Send(call, queue, f"m{number}", message_id, session))
         self.history.sends += sends
         return sends
 
@@ -210,20 +212,24 @@ class Transacting(Native):
         self.done["transactions"] += 1
 
 
+def aws_client(service, url, read_timeout=3):
+    return boto3.session.Session().client(
+        service,
+        endpoint_url=url,
+        region_name="us-east-1",
+        aws_access_key_id="testing",
+        aws_secret_access_key="testing",
+        config=Config(retries={"total_max_attempts": 1}, read_timeout=read_timeout),
+    )
+
+
 class Boto3(Client):
     queues = ("plain", "ordered")  # On a standard queue SQS has no way to name a duplicate.
     batches = (1,)  # An SQS batch is not all or nothing.
     retries = False
 
     def connect(self, door):
-        self.client = boto3.session.Session().client(
-            "sqs",
-            endpoint_url=door.url,
-            region_name="us-east-1",
-            aws_access_key_id="testing",
-            aws_secret_access_key="testing",
-            config=Config(retries={"total_max_attempts": 1}, read_timeout=3),
-        )
+        self.client = aws_client("sqs", door.url)
 
     def excuses(self, error):
         if isinstance(error, botocore.exceptions.ClientError):
@@ -235,7 +241,7 @@ class Boto3(Client):
         )
 
     def _url(self, queue):
-        return "ordered.fifo" if queue == "ordered" else queue
+        return f"{queue}.fifo" if queue in self.with_sessions else queue
 
     def send(self, queue, sends):
         (send,) = sends
@@ -260,11 +266,14 @@ class Boto3(Client):
                 self.client.change_message_visibility(**receipt, VisibilityTimeout=0)
             self.finish_if_in_time(call, delivery)
 
+    def _subject(self, queue, body):
+        return body
+
     def _delivery(self, call, queue, message):
         return Delivery(
             call=call,
             queue=queue,
-            subject=message["Body"],
+            subject=self._subject(queue, message["Body"]),
             count=int(message["Attributes"]["ApproximateReceiveCount"]),
             session=message["Attributes"].get("MessageGroupId"),
             holder=call,
@@ -333,6 +342,3 @@ class Azure(Client):
             holder=call,
             **_times((receiver.session or message).locked_until_utc),
         )
-
-
-PROTOCOLS = Native, Transacting, Boto3, Azure

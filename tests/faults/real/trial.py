@@ -14,11 +14,14 @@ from queue_runtime_broker.store.opening import open_store
 from tests.faults.checker import check
 from tests.faults.history import OK, History, Rules
 from tests.faults.real.applications import application_on
-from tests.faults.real.clients import LOCK_SECONDS, PROTOCOLS, Native
+from tests.faults.real.clients import LOCK_SECONDS, Azure, Boto3, Native, Transacting
+from tests.faults.real.publishers import SUBSCRIBED, Sns, create_topic
 from tests.faults.real.rig import Rig
 
 _PATIENCE_SECONDS = 90
 _QUEUES = {"plain": {}, "unique": {"duplicate_window": 86_400}, "ordered": {"sessions": True}}
+_QUEUES |= {name: {"sessions": True} for name in SUBSCRIBED}
+_PROTOCOLS = Native, Transacting, Boto3, Azure, Sns
 
 
 async def trial(database, faults=None, seed=0, *, mount=True):
@@ -26,6 +29,7 @@ async def trial(database, faults=None, seed=0, *, mount=True):
     history, chance, tally = History(time.time), random.Random(seed), Counter()
     async with Rig(database, history, chance, mount=mount) as rig:
         await _create_queues(rig, history)
+        await asyncio.to_thread(create_topic, rig.nodes[0].url, history)
         traffic = await asyncio.to_thread(_Traffic, rig, history, chance)
         try:
             await _progress(traffic.clients, history, "the start")
@@ -60,7 +64,7 @@ async def _create_queues(rig, history):
                     name, lock_duration=LOCK_SECONDS, max_delivery_count=None, **settings
                 )
             )
-            history.rules[name] = Rules(None, name == "unique", name == "ordered")
+            history.rules[name] = Rules(None, name == "unique", "sessions" in settings)
 
 
 class _Traffic:
@@ -69,7 +73,7 @@ class _Traffic:
     def __init__(self, rig, history, chance):
         self.clients, self._threads = [], {True: [], False: []}
         self._ended = {True: threading.Event(), False: threading.Event()}
-        for index, protocol in enumerate(PROTOCOLS):
+        for index, protocol in enumerate(_PROTOCOLS):
             for sending in (True, False):
                 door = rig.doors[(index + sending) % 2]
                 self._add(protocol(door, history, random.Random(chance.random())), sending)
