@@ -11,6 +11,7 @@ from queue_runtime._model.arguments import Action, Relay, Settlement, Source
 from queue_runtime._model.failures import failure_of
 from queue_runtime._model.messages import Message, new_message_id, relayed_size
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, Step
+from queue_runtime._protocols import protocol_data
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
@@ -28,15 +29,14 @@ _MAX_TOKEN_LENGTH = 1_024
 
 def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, now: int) -> cmd.Send:
     _check_batch("messages", messages)
-    new_messages = [_new_message(message, now) for message in messages]
-    if relays is not None:
+    if relays is None:
+        new_messages = [_new_message(message, now) for message in messages]
+    else:
         if len(relays) != len(messages):
             raise InvalidArgument(
                 f"{len(relays):,} relays were given for {len(messages):,} messages"
             )
-        for new_message, message, relay in zip(new_messages, messages, relays, strict=True):
-            new_message.size = relayed_size(message)
-            _apply_relay(new_message, relay)
+        new_messages = [_relayed(*pair, now) for pair in zip(messages, relays, strict=True)]
     return cmd.Send(new_messages, relayed=relays is not None)
 
 
@@ -130,7 +130,7 @@ def _check_reasons(reason: str | None, description: str | None) -> None:
         validation.text("description", description, limits.MAX_REASON_LENGTH)
 
 
-def _new_message(message: Message, now: int) -> cmd.NewMessage:
+def _new_message(message: Message, now: int, relay: Relay | None = None) -> cmd.NewMessage:
     content = Content(
         message.body,
         message.message_id or new_message_id(),
@@ -144,6 +144,9 @@ def _new_message(message: Message, now: int) -> cmd.NewMessage:
         None if message.ttl is None else milliseconds(message.ttl),
         0 if message.scheduled_for is None else max(1, ms_of(message.scheduled_for)),
     )
+    if relay is not None and relay.protocol_data:
+        content.protocol_data = dict(relay.protocol_data)
+        content.sent_at = now if relay.enqueued_at is None else ms_of(relay.enqueued_at)
     delay_ms = milliseconds(message.delay) if message.delay else 0
     if delay_ms:
         # Once the message is due, only this field shows that it was delayed.
@@ -151,13 +154,18 @@ def _new_message(message: Message, now: int) -> cmd.NewMessage:
     return encode_checked_content(content, delay_ms=delay_ms)
 
 
-def _apply_relay(new_message: cmd.NewMessage, relay: Relay) -> None:
+def _relayed(message: Message, relay: Relay, now: int) -> cmd.NewMessage:
     validation.text("a relay's key", relay.key, _MAX_TOKEN_LENGTH)
     validation.seconds("a relay's window", relay.window)
     validation.whole_number("deliveries_used", relay.deliveries_used, 0, limits.MAX_DELIVERY_COUNT)
     _check_reasons(relay.dead_letter_reason, relay.dead_letter_description)
     if relay.enqueued_at is not None:
         validation.aware_time("enqueued_at", relay.enqueued_at)
+    protocol_data.check(relay.protocol_data or {}, message.body)
+    new_message = _new_message(message, now, relay)
+    new_message.size = relayed_size(message) + protocol_data.size_of(
+        relay.protocol_data or {}, message
+    )
     new_message.duplicate_keys = [(f"relay {relay.key}", milliseconds(relay.window))]
     new_message.detect_duplicates = relay.detect_duplicates
     new_message.enqueued_at = 0 if relay.enqueued_at is None else ms_of(relay.enqueued_at)
@@ -170,3 +178,4 @@ def _apply_relay(new_message: cmd.NewMessage, relay: Relay) -> None:
         new_message.dead_letter = encode_amendment(
             relay.dead_letter_reason, relay.dead_letter_description
         )
+    return new_message

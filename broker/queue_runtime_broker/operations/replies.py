@@ -1,8 +1,12 @@
 """The engine's replies, as the values that a provider returns."""
 
+from collections.abc import Sequence
+
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.topics import split_subscription_path
+from queue_runtime._protocols.sqs.protocol_data import PROTOCOL as SQS
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
 from queue_runtime_broker.engine.content import Content, Delivery
@@ -37,6 +41,16 @@ def received_of(delivery: Delivery) -> ReceivedMessage:
         "locked" if token else delivery.state,
         _route_of(content) if content.rule or content.origin else "",
     )
+
+
+def messages_of(deliveries: Sequence[Delivery], source: Source) -> list[ReceivedMessage]:
+    messages = [received_of(delivery) for delivery in deliveries]
+    if source.whole:
+        for message, delivery in zip(messages, deliveries, strict=True):
+            message._protocol_data = data = dict(delivery.content.protocol_data)
+            if delivery.changed_properties:
+                data.pop(SQS, None)  # Its attributes are out of date.
+    return messages
 
 
 def _route_of(content: Content) -> str:

@@ -33,9 +33,10 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine import names
@@ -49,9 +50,9 @@ from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import read_sent, replay_step
 from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.travel import summary_at
-from queue_runtime_broker.operations import decoding
+from queue_runtime_broker.operations import decoding, queue_details
 from queue_runtime_broker.operations.entries import entry
-from queue_runtime_broker.operations.replies import received_of, send_results, stats_of
+from queue_runtime_broker.operations.replies import messages_of, send_results, stats_of
 from queue_runtime_broker.operations.topics import TopicOperations
 
 R = TypeVar("R")
@@ -113,13 +114,34 @@ class BrokerOperations(TopicOperations):
 
     @entry("manage")
     async def create_queue(self, definition: QueueDefinition) -> None:
+        await self._create(definition, Settings().with_definition(definition))
+
+    @entry("manage")
+    async def create_queue_with_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> None:
+        """The queues that `details` name must exist."""
+        targets = [
+            name and (await self.queue(name)).name
+            for name in (details.dead_letter_queue, details.forward_to)
+        ]
+        if not all(self.covers(target) for target in targets if target):
+            raise Unauthorized("this key does not cover a queue that the new one forwards to")
+        settings = queue_details.settings_with(definition, details, *targets)
+        await self._create(settings.definition(definition.name), settings)
+
+    @entry(None)
+    async def get_queue_details(self, queue: str) -> QueueDetails:
+        if info := await self.engine.directory.find(queue, Dialect.NATIVE):
+            return queue_details.details_of(info.settings)
+        raise no_such_queue(queue)
+
+    async def _create(self, definition: QueueDefinition, settings: Settings) -> None:
         name = definition.name
         existing = await self.engine.directory.find(name, Dialect.NATIVE)
         if existing is None:
             try:
-                await self.engine.create_queue(
-                    name, Settings().with_definition(definition), self._actor
-                )
+                await self.engine.create_queue(name, settings, self._actor)
                 return
             except QueueExists:
                 if (existing := await self.engine.directory.find(name, Dialect.NATIVE)) is None:
@@ -212,7 +234,7 @@ class BrokerOperations(TopicOperations):
         request = request if session else self._recorded(request)
         command = cmd.Receive(max_messages, None, source.dead_letters, session, request=request)
         deliveries = await (await self.queue(source.queue)).receive(command, wait)
-        return [received_of(delivery) for delivery in deliveries]
+        return messages_of(deliveries, source)
 
     @entry("listen", locks=True)
     async def receive_deferred(
@@ -226,7 +248,7 @@ class BrokerOperations(TopicOperations):
             request=self._recorded(request),
         )
         deliveries = await (await self.queue(source.queue)).receive(command)
-        return [received_of(delivery) for delivery in deliveries]
+        return messages_of(deliveries, source)
 
     @entry("listen", large_reply=True)
     async def peek(
@@ -240,7 +262,7 @@ class BrokerOperations(TopicOperations):
         session_id = source.session.session_id if source.session else None
         command = cmd.Peek(max_messages, from_sequence_number, source.dead_letters, session_id)
         deliveries = await (await self.queue(source.queue)).peek(command)
-        return [received_of(delivery) for delivery in deliveries]
+        return messages_of(deliveries, source)
 
     @entry("listen", name="settle")
     async def settle_receipts(

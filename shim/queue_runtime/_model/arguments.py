@@ -4,6 +4,7 @@
 names and the order of their fields are fixed.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -37,6 +38,8 @@ class Source:
     queue: str
     dead_letters: bool = False
     session: SessionLock | None = None
+    whole: bool = False
+    """Whether messages come with their protocol data, as a migration needs them."""
 
 
 class Action(StrEnum):
@@ -77,3 +80,5 @@ class Relay:
     replaces: int = 0
     """The sequence number of the dead letter that it is a copy of, in the same queue. If that
     halts its session, the copy takes its place in the order."""
+    protocol_data: Mapping[str, bytes] | None = None
+    """What only SQS or AMQP knows about the message, so that their SDKs get it as it was."""

@@ -1,7 +1,7 @@
 """A queue's name, settings and message counts."""
 
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from queue_runtime._model import limits, validation
@@ -10,6 +10,9 @@ from queue_runtime.errors import InvalidArgument
 
 # Azure lets a later part start with a dot. A part of dots alone would be a step in a URL's path.
 _QUEUE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*(/\.*[A-Za-z0-9_-][A-Za-z0-9_.-]*)*")
+
+_LIMIT_OFFSET = 1_000_000_000
+_HIGHEST_LIFTABLE_LIMIT = 1_000_000
 
 TOPIC_PREFIX = "topic:"
 """Marks a topic wherever a queue's name may stand. No queue's name can hold a colon."""
@@ -111,8 +114,28 @@ def settings_of(definition: QueueDefinition) -> dict[str, Any]:
     return settings
 
 
+def lifted(definition: QueueDefinition) -> QueueDefinition:
+    """With a delivery limit that no message reaches, from which `unlifted` gets the original."""
+    limit = definition.max_delivery_count
+    if limit is None or limit > _HIGHEST_LIFTABLE_LIMIT:
+        return definition
+    return replace(definition, max_delivery_count=_LIMIT_OFFSET + limit)
+
+
+def unlifted(definition: QueueDefinition) -> QueueDefinition:
+    limit = (definition.max_delivery_count or 0) - _LIMIT_OFFSET
+    if 0 < limit <= _HIGHEST_LIFTABLE_LIMIT:
+        return replace(definition, max_delivery_count=limit)
+    return definition
+
+
 def differences_from(wanted: Any, existing: Any) -> str:
-    """How the settings of two definitions of one kind differ, in words; empty if not at all."""
+    """How the settings of two definitions of one kind differ, in words; empty if not at all.
+
+    A delivery limit that a migration has lifted counts as the one that the queue's owner set.
+    """
+    if isinstance(existing, QueueDefinition):
+        wanted, existing = unlifted(wanted), unlifted(existing)
     return ", ".join(
         f"{field.name} is {theirs!r}, not {ours!r}"
         for field in fields(wanted)[1:]

@@ -166,6 +166,8 @@ class ReceivedMessage(Message):
     _route: str = field(default="", compare=False)
     """The broker's own note of which copy of a publish this is. Unlike the property `RuleName`,
     a sender cannot set it, so replay detection can rely on it."""
+    _protocol_data: Mapping[str, bytes] | None = field(default=None, compare=False)
+    """What only SQS or AMQP knows about it. It is set only for a migration."""
 
     @property
     def text(self) -> str:

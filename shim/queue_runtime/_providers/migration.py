@@ -1,13 +1,16 @@
 """What a migration needs to know of a provider, beyond its public `Capabilities`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._protocols.sqs.names import fifo_name
 
 USE_STATE = "give the target a state broker (--to-state)"
@@ -27,6 +30,17 @@ class NoSurvey(NamedTuple):
 
     reason: str
     way_out_for_delays: str
+    specimen: Callable[[], ReceivedMessage]
+    """Makes a message with everything that the provider's own SDK can put in one."""
+
+
+class PlainMessage(NamedTuple):
+    """A message as a program reads it with the provider's own SDK."""
+
+    message: Message
+    protocol_data: Mapping[str, bytes]
+    dead_letter_reason: str | None = None
+    dead_letter_description: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +92,9 @@ class MigrationTraits:
     label = "the broker"
     """What plans and errors call the provider."""
 
+    sdk: str | None = None
+    """What plans call the provider's own SDK. None if messages are stored as the broker does."""
+
     keeps_order = True
     """Whether a queue without sessions delivers in the order of sending."""
 
@@ -112,6 +129,16 @@ class MigrationTraits:
     longest_delay_seconds = inf
     """Past this delay, only this library's receivers keep a message back until it is due."""
 
+    receives_to_place = False
+    """Whether it takes a dead letter or a deferred message only as a waiting one, which must then
+    be received and settled. Any consumer could receive it first."""
+
+    has_sessions_only_on_session_queues = False
+    """Whether its SDK shows a session id only there, and a dead-letter queue must match."""
+
+    hides_messages: Caveat | None = None
+    """Set if its own SDK would find none of the messages that were moved."""
+
     async def open_reader(self, queue: str) -> QueueReader | None:
         """None if the provider's ordinary operations reach every message."""
         return None
@@ -129,8 +156,32 @@ class MigrationTraits:
         name = fifo_name(name) if sessions else name
         return name if exists else name.lower()
 
-    def check_message(self, message: Message, relay: Relay, definition: QueueDefinition) -> None:
-        """Raise `MessageTooLarge` or `InvalidArgument` if the provider's encoding refuses it."""
+    async def has_dead_letters(
+        self, definition: QueueDefinition, details: QueueDetails, existing: str | None
+    ) -> bool:
+        """Whether the queue has a place for them. `existing` is its name, if it exists."""
+        return True
+
+    def held_details(self, definition: QueueDefinition, details: QueueDetails) -> QueueDetails:
+        """What a new queue keeps of `details`."""
+        unheld = replace(details.servicebus, status="Active", authorization_rules=())
+        return replace(details, servicebus=unheld)
+
+    def read_back_definition(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> QueueDefinition:
+        """The settings that the service itself applies, without this library's help."""
+        return definition
+
+    def read_back(
+        self, message: Message, relay: Relay, definition: QueueDefinition, details: QueueDetails
+    ) -> PlainMessage:
+        """Encode a message as a send would, and decode it as the provider's own SDK would.
+
+        Raises `MessageTooLarge` or `InvalidArgument` if the encoding refuses it.
+        """
+        reason, description = relay.dead_letter_reason, relay.dead_letter_description
+        return PlainMessage(message, relay.protocol_data or {}, reason, description)
 
     def caveats(self, definition: QueueDefinition) -> Iterable[Caveat]:
         """What follows from moving into this queue, such as second copies after a crash."""

@@ -28,6 +28,7 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._model.routes import Route
 from queue_runtime._model.steps import Step
 from queue_runtime._model.topics import Rule, RuleChange, Subscription, TopicDefinition
@@ -76,6 +77,17 @@ class Provider:
     @operation(17, changes=True)
     async def create_queue(self, definition: QueueDefinition) -> None:
         """Do nothing if an equal queue exists; raise `QueueExists` if a different one does."""
+        raise NotImplementedError
+
+    @operation(70, changes=True)
+    async def create_queue_with_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> None:
+        """`create_queue`, for a migration. A new queue gets the details that it can hold."""
+        raise NotImplementedError
+
+    @operation(71)
+    async def get_queue_details(self, queue: str) -> QueueDetails:
         raise NotImplementedError
 
     @operation(18, changes=True)

@@ -6,6 +6,7 @@ from math import inf
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._providers.migration import USE_STATE
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.results import Finding
@@ -23,6 +24,14 @@ _PROTECTIONS = (
     "dead_letter_on_expiry",
     "halt_sessions",
 )
+
+
+def with_retention(definition: QueueDefinition, details: QueueDetails) -> QueueDefinition:
+    """The retention period of a queue that an SQS program made is its time to live."""
+    retention = details.sqs.message_retention_period
+    if retention is None or definition.ttl is not None:
+        return definition
+    return replace(definition, ttl=retention, dead_letter_on_expiry=False)
 
 
 def nearest_definition(

@@ -16,6 +16,8 @@ from queue_runtime._model import body_text, limits, validation
 from queue_runtime._model import properties as typed
 from queue_runtime._model.definitions import QueueDefinition, settings_of
 from queue_runtime._model.messages import ReceivedMessage, relayed_message
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
+from queue_runtime._protocols import protocol_data
 from queue_runtime._support.text_files import encoding_of
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.migration import topic_lines
@@ -23,7 +25,8 @@ from queue_runtime.migration.items import Item, Kind, key_of, stored_key
 from queue_runtime.migration.topics import TopicLayout
 
 FORMAT = "queue-runtime-export"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds topics, `details` and `protocol_data`. A file of version 1 reads as it is."""
 MAX_LINE_CHARACTERS = 7 * limits.MAX_MESSAGE_BYTES
 """JSON needs at most six characters for a byte."""
 
@@ -67,6 +70,7 @@ class MessageLine(_Line, tag="message"):
     properties: dict[str, Any] = {}
     body: str | None = None
     body_base64: str | None = None
+    protocol_data: dict[str, bytes] = {}
 
 
 class End(_Line, tag="end"):
@@ -88,9 +92,13 @@ Record = tuple[str, QueueDefinition | TopicLayout | SessionState | Item]
 _LABELS = ("session_id", "correlation_id", "content_type", "subject", "reply_to", "ttl")
 
 
-def encoded(line: _Line | QueueDefinition) -> bytes:
-    fields = line if isinstance(line, _Line) else {"type": "queue", **settings_of(line)}
-    return msgspec.json.encode(fields) + b"\n"
+def encoded(line: _Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
+
+
+def queue_line(definition: QueueDefinition, details: QueueDetails) -> bytes:
+    more = {} if details == NO_DETAILS else {"details": details.given()}
+    return msgspec.json.encode({"type": "queue", **settings_of(definition), **more}) + b"\n"
 
 
 def session_line(queue: str, session_id: str, state: bytes) -> SessionLine:
@@ -113,6 +121,7 @@ def message_line(queue: str, item: Item) -> MessageLine:
         properties=typed.to_json(message.properties),
         body=body,
         body_base64=body_base64,
+        protocol_data=dict(message._protocol_data or {}),
         **{name: getattr(message, name) for name in _LABELS},
     )
 
@@ -136,6 +145,8 @@ class Reader:
         self._text = io.TextIOWrapper(file, encoding, errors)
         self._now = datetime.fromtimestamp(now, UTC)
         self._salt = salt
+        self.details: dict[str, QueueDetails] = {}
+        """Those of each queue that has been read."""
         self._number = 0
         self._queues: dict[str, QueueDefinition] = {}
 
@@ -181,6 +192,7 @@ class Reader:
             case "queue":
                 definition = _definition(line)
                 self._define({definition.name: definition})
+                self.details[definition.name] = _details(line)
                 return definition.name, definition
             case "topic":
                 layout = topic_lines.layout_from(line)
@@ -220,6 +232,7 @@ class Reader:
             scheduled_for=line.scheduled_for,
             **{name: getattr(line, name) for name in _LABELS},
         )
+        protocol_data.check(line.protocol_data, sendable.body)
         message = ReceivedMessage(
             body=sendable.body,
             message_id=line.message_id or "",
@@ -231,6 +244,7 @@ class Reader:
             enqueued_at=line.enqueued_at or self._now,
             dead_letter_reason=line.dead_letter_reason,
             dead_letter_description=line.dead_letter_description,
+            _protocol_data=line.protocol_data or None,
             **{name: getattr(line, name) for name in _LABELS},
         )
         if self._salt is None and line.enqueued_at and line.sequence_number is not None:
@@ -281,16 +295,25 @@ def _check_header(line: dict[str, Any]) -> None:
     if line.get("type") != "header" or line.get("format") != FORMAT:
         example = encoded(Header(FORMAT, VERSION)).decode().strip()
         raise InvalidArgument(f"this is not an export file, which starts with {example}")
-    if isinstance(version := line.get("version"), int) and version != VERSION:
-        raise InvalidArgument(f"the file has version {version}, and this release reads {VERSION}")
+    if isinstance(version := line.get("version"), int) and not 1 <= version <= VERSION:
+        raise InvalidArgument(
+            f"the file has version {version}, and this release reads 1 to {VERSION}"
+        )
     msgspec.convert(line, Header)
 
 
 def _definition(line: dict[str, Any]) -> QueueDefinition:
-    settings = {name: value for name, value in line.items() if name != "type"}
+    settings = {name: value for name, value in line.items() if name not in ("type", "details")}
     if unknown := sorted(settings.keys() - QueueDefinition.__slots__):
         raise InvalidArgument(f"a queue has no setting {unknown[0][:100]!r}")
     return QueueDefinition(settings.pop("name", None), **settings)
+
+
+def _details(line: dict[str, Any]) -> QueueDetails:
+    try:
+        return msgspec.convert(line.get("details", {}), QueueDetails)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidArgument(f"in details: {error}") from None
 
 
 def _check_status(line: MessageLine, queue: QueueDefinition) -> None:

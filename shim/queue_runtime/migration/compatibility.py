@@ -1,16 +1,19 @@
 """What a migration would lose or change, judging by capabilities and a survey of the messages."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.errors import VerificationFailed
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import QueueStats
 from queue_runtime._providers.migration import USE_STATE, NoSurvey
-from queue_runtime.errors import InvalidArgument, MessageTooLarge
+from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueError
+from queue_runtime.migration.differences import Tally, which_messages
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Item, Kind
+from queue_runtime.migration.losses import spelled
+from queue_runtime.migration.placement import Placement
 from queue_runtime.migration.results import Finding
 
 _TOO_LARGE = "handle them at the source, or choose a target with a higher limit"
@@ -23,24 +26,17 @@ _STALE = (
 class Survey:
     """Counts the messages that the target would treat differently, keeping none of them."""
 
-    def __init__(
-        self,
-        source: QueueDefinition,
-        chosen: QueueDefinition,
-        target: MigrationEndpoint,
-        max_age: float | None,
-    ) -> None:
+    def __init__(self, placement: Placement, max_age: float | None) -> None:
         self.kinds: Counter[Kind] = Counter()
         self.largest = self.size = 0
-        self._source = source
-        self._chosen = chosen
-        self._target = target
+        self.size_limit = placement.plan.target.max_message_bytes
+        self.placement = placement
+        self._source = placement.plan.source
+        self._target = placement.target
         self._max_age = max_age
         self._found: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-
-    def raise_size_limit(self, max_message_bytes: int) -> None:
-        self._chosen = replace(self._chosen, max_message_bytes=max_message_bytes)
+        self._differences = Tally()
 
     def add(self, item: Item) -> None:
         self.kinds[item.kind] += 1
@@ -51,6 +47,9 @@ class Survey:
             self._examples.setdefault(problem, item.message.message_id)
 
     def findings(self) -> Iterator[Finding]:
+        for kind, parts, which in self._differences.described():
+            text = f"{self.placement.reader} will not see {parts} as before: {which}"
+            yield Finding("loss", kind, text, _way_out(self._target))
         if which := self._which("large"):
             text = f"too large for the target, and so left behind with their sessions: {which}"
             yield Finding("loss", "size limit", text, _TOO_LARGE)
@@ -72,10 +71,8 @@ class Survey:
             yield Finding("note", "retention", text, "for a file, --fresh starts it again")
 
     def _which(self, problem: str) -> str:
-        if not (count := self._found[problem]):
-            return ""
-        first = repr(self._examples[problem])
-        return f"message {first}" if count == 1 else f"{count:,} messages, such as {first}"
+        count = self._found[problem]
+        return which_messages(count, self._examples[problem]) if count else ""
 
     def _problems(self, item: Item) -> Iterator[str]:
         try:
@@ -97,12 +94,16 @@ class Survey:
             yield "stale"
 
     def _check(self, item: Item) -> None:
-        message, relay = item.outgoing(
-            self._source, can_defer=False, any_fields=self._target.traits.accepts_any_fields
-        )
-        if item.size > self._chosen.max_message_bytes:
+        outgoing = self.placement.outgoing(item)
+        if item.size > self.size_limit and outgoing.side_queue is None:
             raise MessageTooLarge
-        self._target.traits.check_message(message, relay, self._chosen)
+        self._differences.add(item.message.message_id, self.placement.differences(outgoing))
+
+
+def _way_out(target: MigrationEndpoint) -> str:
+    if not target.keeps_details:
+        return "upgrade the target's server"
+    return "check that no program needs it, or move to the broker, which keeps everything"
 
 
 def _encrypted_age(body: bytes, now: float) -> float:
@@ -112,9 +113,20 @@ def _encrypted_age(body: bytes, now: float) -> float:
         return 0
 
 
-def unknowns(no_survey: NoSurvey, max_age: float | None) -> Iterator[Finding]:
+def unknowns(no_survey: NoSurvey, placement: Placement, max_age: float | None) -> Iterator[Finding]:
     """What a survey would have found out, for a source that allows none."""
     why = f"unknown, as {no_survey.reason}"
+    possible = Tally()
+    with contextlib.suppress(QueueError):
+        specimen = placement.outgoing(Item(no_survey.specimen(), Kind.WAITING, 0, "specimen"))
+        possible.add("", placement.differences(specimen))
+    for kind, parts, _ in possible.described():
+        text = (
+            f"{placement.reader} would not see {parts} as before; "
+            f"whether a message has the like is {why}"
+        )
+        way_out = f"one that has stays at the source, unless the loss {spelled(kind)} is accepted"
+        yield Finding("unknown", kind, text, way_out)
     yield Finding(
         "unknown",
         "size limit",
@@ -133,13 +145,13 @@ def unknowns(no_survey: NoSurvey, max_age: float | None) -> Iterator[Finding]:
 
 
 def missing_features(
-    source: QueueDefinition,
+    placement: Placement,
     counts: QueueStats,
     has_state: bool,
     keeps_long: bool,
-    target: MigrationEndpoint,
 ) -> Iterator[Finding]:
     """`has_state`: the source may hold session state. `keeps_long`: it has no retention limit."""
+    source, target = placement.plan.source, placement.target
     can = target.capabilities.supports
     retention = target.capabilities.limits.get("retention_seconds")
     if retention and keeps_long and (source.ttl is None or source.ttl > retention):
@@ -151,12 +163,34 @@ def missing_features(
     if source.sessions and counts.scheduled and not can("session_scheduling"):
         text = "the target cannot schedule in a session, so scheduled messages stay until due"
         yield Finding("loss", "long schedules", text, f"{USE_STATE}, or --follow until then")
-    if counts.deferred and not can("defer"):
-        text = "the target cannot defer, so deferred messages arrive as waiting ones"
-        yield Finding("loss", "deferred messages", text, USE_STATE)
-    elif counts.deferred:
+    yield from _side_queues(placement, counts)
+    if counts.deferred and not placement.plan.deferred_go_to:
         text = "deferred messages get new sequence numbers"
         yield Finding("note", "deferred messages", text, "the run prints the old and the new")
     if source.duplicate_window:
         text = "the ids that the source remembers do not move, so a resend to the target is new"
         yield Finding("note", "duplicate window", text, "let producers finish retrying first")
+    if sdk := target.traits.sdk:
+        text = (
+            f"for {sdk}, a message's enqueue time and delivery count start again; this library "
+            "reads the old ones from an added property, `queue-runtime`"
+        )
+        yield Finding("note", "history", text, "the broker carries both on for every program")
+
+
+def _side_queues(placement: Placement, counts: QueueStats) -> Iterator[Finding]:
+    plan, target = placement.plan, placement.target
+    if target.traits.receives_to_place:
+        why = f"{target.name} would show them to consumers before they could be settled"
+        way_outs = ("if no consumer runs at the target until this ends, pass --in-place",) * 2
+    else:
+        why = "the target queue has no place for them"
+        way_outs = "give the target queue a redrive policy", USE_STATE
+    for topic, queue, count, way_out in (
+        ("dead letters", plan.dead_letters_go_to, counts.dead_lettered, way_outs[0]),
+        ("deferred messages", plan.deferred_go_to, counts.deferred, way_outs[1]),
+    ):
+        if queue is not None:
+            which = topic if count else f"any {topic}"
+            text = f"{which} go to the queue {queue!r} as waiting messages, since {why}"
+            yield Finding("loss" if count else "note", topic, text, way_out)

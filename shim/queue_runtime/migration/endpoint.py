@@ -5,12 +5,17 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Self, TypeVar
+
+from msgspec import structs
 
 from queue_runtime._client.client import Client, connection_of
 from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
+from queue_runtime._providers.migration import BROKER_TRAITS
 from queue_runtime.errors import (
     CircuitOpen,
     ConnectionFailed,
@@ -18,6 +23,8 @@ from queue_runtime.errors import (
     QueueNotFound,
     SessionLocked,
     Throttled,
+    Unauthorized,
+    Unsupported,
 )
 from queue_runtime.migration.items import Item, peeked_item
 
@@ -39,6 +46,8 @@ class MigrationEndpoint:
         self.name = self.traits.label
         self.stop = stop
         self.outage_seconds: float = OUTAGE_SECONDS
+        self.keeps_details = True
+        """False for a server whose release has no queue details, and drops protocol data."""
         self._warned_at = -float("inf")
 
     @classmethod
@@ -84,11 +93,42 @@ class MigrationEndpoint:
         except QueueNotFound:
             return None
 
+    async def details(self, name: str) -> QueueDetails | None:
+        """None if the server is too old to tell. A link's name is without the client's prefix."""
+        queue = self.full_name(name)
+        try:
+            found = await self.call_with_retries(lambda _: self.provider.get_queue_details(queue))
+        except Unsupported:
+            return None
+        except QueueNotFound:
+            return NO_DETAILS  # A cloud has these for its queues only.
+        return _with_links(found, self._without_prefix)
+
+    def _without_prefix(self, name: str) -> str:
+        """A name outside the prefix gets a leading slash, so that it reaches no queue."""
+        prefix = self.connection.prefix
+        return name[len(prefix) :] if name.lower().startswith(prefix.lower()) else f"/{name}"
+
+    async def learn_release(self) -> None:
+        if self.traits is BROKER_TRAITS:
+            with contextlib.suppress(Unauthorized):
+                self.keeps_details = await self.details("qrt-probe") is not None
+
+    async def create(self, definition: QueueDefinition, details: QueueDetails) -> None:
+        if details == NO_DETAILS:
+            await self.client.create_queue(definition)
+            return
+        await self.provider.create_queue_with_details(
+            replace(definition, name=self.full_name(definition.name)),
+            _with_links(details, self.full_name),
+        )
+
     async def stats(self, name: str) -> QueueStats:
         return await self.call_with_retries(lambda _: self.provider.stats(self.full_name(name)))
 
     async def peek(self, source: Source, most: int, start: int) -> list[Item]:
-        page = await self.call_with_retries(lambda _: self.provider.peek(source, most, start))
+        whole = replace(source, whole=True)
+        page = await self.call_with_retries(lambda _: self.provider.peek(whole, most, start))
         return [peeked_item(source.queue, m, dead=source.dead_letters) for m in page]
 
     async def pages(self, source: Source) -> AsyncIterator[list[Item]]:
@@ -118,7 +158,7 @@ class MigrationEndpoint:
             )
         except SessionLocked:
             return None
-        return None if lock is None else Source(queue, session=lock)
+        return None if lock is None else Source(queue, session=lock, whole=True)
 
     async def close_session(self, session: Source) -> None:
         await self.call_with_retries(
@@ -132,3 +172,11 @@ class MigrationEndpoint:
         await self.call_with_retries(
             lambda request: self.provider.set_session_state(session, state, request)
         )
+
+
+def _with_links(details: QueueDetails, spell: Callable[[str], str]) -> QueueDetails:
+    return structs.replace(
+        details,
+        dead_letter_queue=details.dead_letter_queue and spell(details.dead_letter_queue),
+        forward_to=details.forward_to and spell(details.forward_to),
+    )

@@ -17,8 +17,9 @@ from queue_runtime.errors import SessionLocked, Unsupported
 from queue_runtime.migration import archive, identity, planning, tasks, topic_lines, topics
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
-from queue_runtime.migration.migrating import DEFAULT_PARALLEL, open_source_queues
+from queue_runtime.migration.migrating import DEFAULT_PARALLEL
 from queue_runtime.migration.source_queue import SourceQueue
+from queue_runtime.migration.sources import open_source_queues
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -54,7 +55,9 @@ async def export_queues(
         parts.append((topic_lines.encoded(topic.layout), [topic.schedule, *topic.backlogs]))
     # Topics come first, so a copy that reaches a queue during the export is not missed.
     for source_queue, _ in await open_source_queues(endpoint, names):
-        parts.append((archive.encoded(source_queue.definition), [source_queue]))
+        parts.append(
+            (archive.queue_line(source_queue.definition, source_queue.details), [source_queue])
+        )
     counts = {each.name: 0 for _, source_queues in parts for each in source_queues}
     with _writing(file) as out:
         now = datetime.fromtimestamp(endpoint.now(), UTC)

@@ -12,14 +12,17 @@ from dataclasses import dataclass
 from queue_runtime._client.client import Client
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime._model.queue_details import NO_DETAILS
 from queue_runtime._model.validation import Duration
 from queue_runtime.errors import QueueError, QueueNotFound
-from queue_runtime.migration import compatibility, planning, tasks, topics
+from queue_runtime.migration import compatibility, linking, planning, tasks, topics
 from queue_runtime.migration.archive import Reader, SessionState
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.exporting import File
 from queue_runtime.migration.items import Item, Kind
+from queue_runtime.migration.losses import Accepted, AcceptLosses
 from queue_runtime.migration.migrating import DEFAULT_PARALLEL
+from queue_runtime.migration.placement import Placement
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, Queues
 from queue_runtime.migration.results import QueuePlan, QueueReport, handle_name, total
 from queue_runtime.migration.target_writer import BATCH_BYTES, TargetWriter
@@ -32,11 +35,14 @@ async def plan_import(
     *,
     max_message_age: Duration | None = DEFAULT_MAX_MESSAGE_AGE,
     fresh: bool = False,
+    in_place: bool = False,
 ) -> list[QueuePlan]:
     """Check a file, and say what `import_queues` would do with it. This changes nothing."""
     endpoint = await MigrationEndpoint.of(target)
     with _reading(file, endpoint, fresh) as reader:
-        return await _plan(reader, endpoint, queues, planning.checked_age(max_message_age))
+        return await _plan(
+            reader, endpoint, queues, planning.checked_age(max_message_age), in_place
+        )
 
 
 async def import_queues(
@@ -44,7 +50,8 @@ async def import_queues(
     file: File,
     queues: Queues = None,
     *,
-    accept_losses: bool = False,
+    accept_losses: AcceptLosses = False,
+    in_place: bool = False,
     max_message_age: Duration | None = DEFAULT_MAX_MESSAGE_AGE,
     fresh: bool = False,
     rate: float | None = None,
@@ -56,26 +63,34 @@ async def import_queues(
     import does not make them repeats, and session state is overwritten.
     """
     endpoint = await MigrationEndpoint.of(target)
+    accepted = Accepted(accept_losses)
     limiter = tasks.RateLimiter(planning.checked_rate(rate))
     on_progress = on_progress or (lambda report: None)
     with _reading(file, endpoint, fresh) as reader:
-        plans = await _plan(reader, endpoint, queues, planning.checked_age(max_message_age))
-        if not accept_losses:
-            planning.require_no_losses(plans)
+        max_age = planning.checked_age(max_message_age)
+        plans = await _plan(reader, endpoint, queues, max_age, in_place)
+        accepted.require(plans)
         await planning.create_targets(plans, endpoint)
         await topics.create_topics(plans, endpoint)
         imports = {}
         for plan in (plan for plan in plans if not plan.stays_behind):
             report = QueueReport(plan)
-            writer = TargetWriter(endpoint, report, limiter, on_progress, waits_for_room=False)
+            writer = TargetWriter(
+                Placement(plan, endpoint),
+                report,
+                limiter,
+                on_progress,
+                accepted=accepted,
+                waits_for_room=False,
+            )
             imports[handle_name(plan, plan.source)] = _QueueImport(report, writer, fresh)
             on_progress(report)
-        # Service Bus places dead letters and deferred messages by receiving them, so they go
+        # In place, Service Bus needs to receive dead letters and deferred messages, so they go
         # first, while there is no backlog.
         for kinds in ((None, Kind.DEAD_LETTER, Kind.DEFERRED), (Kind.WAITING, Kind.SCHEDULED)):
             await _send(reader, imports, kinds)
     for queue_import in imports.values():
-        await queue_import.reconcile(endpoint)
+        await queue_import.reconcile()
         on_progress(queue_import.report)
     return [queue_import.report for queue_import in imports.values()] + topics.left_behind(plans)
 
@@ -100,12 +115,11 @@ class _QueueImport:
     async def _send_state(self, each: SessionState) -> None:
         await self.writer.deliver_state(each.session_id, each.state, replace=self.replaces_state)
 
-    async def reconcile(self, target: MigrationEndpoint) -> None:
+    async def reconcile(self) -> None:
         report = self.report
         states = sum(refusal.message_id is None for refusal in report.refusals)
         report.left = total(report.plan.counts) - report.moved - report.repeats + states
-        with contextlib.suppress(QueueError):
-            report.at_target = total(await target.provider.stats(self.writer.queue))
+        await self.writer.finish()
 
 
 async def _send(
@@ -134,30 +148,31 @@ async def _send(
 
 
 async def _plan(
-    reader: Reader, target: MigrationEndpoint, queues: Queues, max_age: float | None
+    reader: Reader, target: MigrationEndpoint, queues: Queues, max_age: float | None, in_place: bool
 ) -> list[QueuePlan]:
     names = planning.chosen_names(queues)
     drafts: dict[str, planning.PlanDraft] = {}
-    surveys: dict[str, compatibility.Survey] = {}
     states: Counter[str] = Counter()
     for queue, record in reader.records():
         if isinstance(record, QueueDefinition | topics.TopicLayout):
             for name, draft in (await _drafts(record, names, target)).items():
                 drafts[name] = draft
-                surveys[name] = compatibility.Survey(draft.source, draft.chosen, target, max_age)
-                if target.traits.accepts_any_limits and not draft.exists:
-                    surveys[name].raise_size_limit(MAX_MESSAGE_BYTES)
-        elif queue not in drafts:
-            continue
-        elif isinstance(record, Item):
-            surveys[queue].add(record)
-        else:
+                draft.source_details = reader.details.get(name, NO_DETAILS)
+        elif isinstance(record, SessionState):
             states[queue] += 1
     found = {draft.source.name for draft in drafts.values()}
     if missing := [name for name in names or () if name not in found]:
         raise QueueNotFound(f"the file has no queue named {missing[0]!r}")
     topics.leave_clashing_topics(drafts.values())
     planning.require_distinct_targets(drafts.values(), target)
+    await linking.finish(drafts.values(), target, None, in_place=in_place)
+    surveys = {name: draft.survey(target, None, max_age) for name, draft in drafts.items()}
+    for name, draft in drafts.items():
+        if target.traits.accepts_any_limits and not draft.exists:
+            surveys[name].size_limit = MAX_MESSAGE_BYTES
+    for queue, record in reader.records():
+        if isinstance(record, Item) and queue in surveys:
+            surveys[queue].add(record)
     plans = []
     for queue, draft in drafts.items():
         if target.traits.accepts_any_limits and not draft.exists:
@@ -165,7 +180,7 @@ async def _plan(
         waiting, scheduled, deferred, dead = (surveys[queue].kinds[kind] for kind in Kind)
         counts = QueueStats(waiting, 0, scheduled, deferred, dead, None)
         lacking = compatibility.missing_features(
-            draft.source, counts, states[queue] > 0, True, target
+            surveys[queue].placement, counts, states[queue] > 0, True
         )
         plans.append(draft.plan(counts, [*surveys[queue].findings(), *lacking], target))
     return plans

@@ -10,14 +10,16 @@ from queue_runtime._model import validation
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.validation import Duration
-from queue_runtime.migration import compatibility, identity, planning, tasks, topics
+from queue_runtime.migration import compatibility, identity, linking, planning, tasks, topics
+from queue_runtime.migration.adapt_details import same_queue
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
+from queue_runtime.migration.losses import Accepted, AcceptLosses
 from queue_runtime.migration.moving import MoveOptions, QueueMove
 from queue_runtime.migration.planning import DEFAULT_MAX_MESSAGE_AGE, PlanDraft, Queues
-from queue_runtime.migration.reader_queue import ReaderQueue
 from queue_runtime.migration.results import Finding, QueuePlan, QueueReport
-from queue_runtime.migration.source_queue import ProviderQueue, SourceQueue
+from queue_runtime.migration.source_queue import SourceQueue
+from queue_runtime.migration.sources import open_source_queues
 
 QUEUES_AT_ONCE = 4
 DEFAULT_PARALLEL = 16
@@ -30,10 +32,13 @@ async def plan(
     queues: Queues = None,
     *,
     max_message_age: Duration | None = DEFAULT_MAX_MESSAGE_AGE,
+    in_place: bool = False,
 ) -> list[QueuePlan]:
     """What `migrate` would do with each queue. This changes nothing and receives nothing."""
     endpoints = await MigrationEndpoint.of(source), await MigrationEndpoint.of(target)
-    planned = await _plan(*endpoints, queues, planning.checked_age(max_message_age), survey=True)
+    planned = await _plan(
+        *endpoints, queues, planning.checked_age(max_message_age), survey=True, in_place=in_place
+    )
     return [queue_plan for _, queue_plan in planned]
 
 
@@ -42,7 +47,8 @@ async def migrate(
     target: Client,
     queues: Queues = None,
     *,
-    accept_losses: bool = False,
+    accept_losses: AcceptLosses = False,
+    in_place: bool = False,
     max_message_age: Duration | None = DEFAULT_MAX_MESSAGE_AGE,
     rate: float | None = None,
     parallel: int = DEFAULT_PARALLEL,
@@ -54,59 +60,44 @@ async def migrate(
     """Move queues and topics, and return a report on each. Running it again moves whatever is left.
 
     With `follow` it goes on until `stop` is set. `on_progress` gets a queue's report, the same
-    object each time, whenever that changes.
+    object each time, whenever that changes. `in_place` promises that no consumer runs at the
+    target, so that Service Bus can be given dead letters and deferred messages as such.
     """
     options = MoveOptions(
         parallel=validation.whole_number("parallel", parallel, 1, MAX_PARALLEL),
         follow=follow,
         wait=None if wait is None else validation.seconds("wait", wait),
-        accept_losses=accept_losses,
+        accepted=Accepted(accept_losses),
         limiter=tasks.RateLimiter(planning.checked_rate(rate)),
         on_progress=on_progress or (lambda report: None),
     )
     stop = stop or asyncio.Event()
     old, new = await MigrationEndpoint.of(source, stop), await MigrationEndpoint.of(target, stop)
     max_age = planning.checked_age(max_message_age)
-    planned = await _plan(old, new, queues, max_age, survey=not accept_losses)
+    planned = await _plan(
+        old, new, queues, max_age, survey=not options.accepted.everything, in_place=in_place
+    )
     plans = [queue_plan for _, queue_plan in planned]
-    if not accept_losses:
-        planning.require_no_losses(plans)
+    options.accepted.require(plans)
     await identity.require_other_services(plans, old, new)
     await planning.create_targets(plans, new)
     await topics.create_topics(plans, new)
     if follow:
         old.outage_seconds = new.outage_seconds = inf
     reports: list[QueueReport] = []
-    first: list[QueueMove] = []
-    rest: list[QueueMove] = []
+    stages: list[list[QueueMove]] = [[], [], []]
+    fed = [name for each, _ in planned if (name := each.details.dead_letter_queue)]
     for source_queue, queue_plan in planned:
         if not queue_plan.stays_behind:
             reports.append(report := QueueReport(queue_plan))
-            # Until a topic is empty, its messages can fall due and add to the subscriptions.
-            moves = first if queue_plan.kind == "topic" and not follow else rest
-            moves.append(QueueMove(source_queue, new, report, options))
+            # Until it is empty, a topic adds to its subscriptions, and a queue to its dead letters.
+            is_fed = any(same_queue(source_queue.name, name) for name in fed)
+            stage = 0 if follow or queue_plan.kind == "topic" else 1 + is_fed
+            stages[stage].append(QueueMove(source_queue, new, report, options))
             options.on_progress(report)
-    for moves in filter(None, (first, rest)):
+    for moves in filter(None, stages):
         await tasks.for_each(moves, len(moves) if follow else QUEUES_AT_ONCE, QueueMove.run)
     return reports + topics.left_behind(plans)
-
-
-async def open_source_queues(
-    source: MigrationEndpoint, queues: Queues
-) -> list[tuple[SourceQueue, str | None]]:
-    """Each source queue, and the name that it was given for the target."""
-    names = planning.chosen_names(queues)
-    if names is None:
-        listed = await source.client.list_queues()
-        names = {each.name: None for each in listed if identity.PROBE not in each.name}
-    return [(await _open_source_queue(source, name), wanted) for name, wanted in names.items()]
-
-
-async def _open_source_queue(source: MigrationEndpoint, name: str) -> SourceQueue:
-    queue = source.connection.full_name(name)
-    if reader := await source.call_with_retries(lambda _: source.traits.open_reader(queue)):
-        return ReaderQueue(source, name, reader)
-    return ProviderQueue(source, replace(await source.client.get_queue(name), name=name))
 
 
 async def _plan(
@@ -116,6 +107,7 @@ async def _plan(
     max_age: float | None,
     *,
     survey: bool,
+    in_place: bool,
 ) -> list[tuple[SourceQueue, QueuePlan]]:
     names = planning.chosen_names(queues)
     source_topics, queue_names = await topics.open_topics(source, names)
@@ -127,9 +119,14 @@ async def _plan(
         wanted = (names or {}).get(topic.layout.name)
         found = await topics.drafts_for(topic.layout, wanted, target)
         drafts |= {each: found[each.name] for each in (topic.schedule, *topic.backlogs)}
+        for each in (topic.schedule, *topic.backlogs):
+            await each.load_details()
+    for source_queue, draft in drafts.items():
+        draft.source_details = source_queue.details
     topics.leave_clashing_topics(drafts.values())
     planning.require_distinct_targets(drafts.values(), target)
     identity.require_other_addresses(list(drafts.values()), source, target)
+    await linking.finish(drafts.values(), target, source.traits, in_place=in_place)
     return [
         (source_queue, await _plan_queue(source_queue, draft, target, max_age, survey))
         for source_queue, draft in drafts.items()
@@ -144,12 +141,12 @@ async def _plan_queue(
     survey: bool,
 ) -> QueuePlan:
     source = source_queue.endpoint
-    counts = await source.provider.stats(source_queue.queue)
+    counts = await source_queue.stats()
+    seen = draft.survey(target, source.traits, max_age)
     found: list[Finding] = []
     if no_survey := source.traits.no_survey:
-        found += compatibility.unknowns(no_survey, max_age)
+        found += compatibility.unknowns(no_survey, seen.placement, max_age)
     elif survey and not draft.stays_behind:
-        seen = compatibility.Survey(draft.source, draft.chosen, target, max_age)
         for dead in (False, True):
             async for page in source.pages(Source(source_queue.queue, dead)):
                 for item in page:
@@ -159,14 +156,16 @@ async def _plan_queue(
             deferred = seen.kinds[Kind.DEFERRED]
             counts = replace(counts, active=max(0, counts.active - deferred), deferred=deferred)
     found += _out_of_reach(source_queue, counts)
+    found += _about_the_source(source_queue)
     has_state = source.capabilities.supports("session_state")
     keeps_long = "retention_seconds" not in source.capabilities.limits
-    found += compatibility.missing_features(draft.source, counts, has_state, keeps_long, target)
+    found += compatibility.missing_features(seen.placement, counts, has_state, keeps_long)
     return draft.plan(counts, found, target)
 
 
 def _out_of_reach(source_queue: SourceQueue, counts: QueueStats) -> Iterator[Finding]:
-    if others := source_queue.shares_dead_letters_with:
+    others = source_queue.shares_dead_letters_with
+    if others and not source_queue.moves_dead_letter_queue:
         yield Finding(
             "loss" if counts.dead_lettered else "note",
             "dead letters",
@@ -180,3 +179,24 @@ def _out_of_reach(source_queue: SourceQueue, counts: QueueStats) -> Iterator[Fin
             "it was made with a state broker, and the messages and state held there stay behind",
             "give the source that broker (--from-state)",
         )
+
+
+def _about_the_source(source_queue: SourceQueue) -> Iterator[Finding]:
+    limit = source_queue.definition.max_delivery_count
+    if source_queue.was_left_lifted:
+        text = f"an earlier run left the source's max_delivery_count of {limit} lifted"
+        yield Finding("note", "delivery limit", text, "the run that empties the queue puts it back")
+    elif limit == 1:
+        text = (
+            "the source's max_delivery_count of 1 is lifted for the whole run, so a cloud's SDK "
+            "that creates the queue meanwhile can find it changed"
+        )
+        yield Finding("note", "delivery limit", text, "raise it to 2 first")
+    if not source_queue.knows_details:
+        text = "the source's server is too old to give what only SQS or Service Bus programs set"
+        yield Finding("unknown", "settings", text, "upgrade that server first")
+    if source_queue.moves_dead_letter_queue:
+        text = (
+            f"its dead letters are in {source_queue.details.dead_letter_queue!r}, which moves too"
+        )
+        yield Finding("note", "dead letters", text, "read them from that queue at the target")

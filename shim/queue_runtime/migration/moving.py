@@ -13,16 +13,17 @@ from datetime import UTC, datetime
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime.errors import (
-    InvalidArgument,
     LockLost,
     QueueError,
     SessionLocked,
-    Unauthorized,
     Unsupported,
 )
 from queue_runtime.migration import tasks
+from queue_runtime.migration.delivery_limit import DeliveryLimit
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Item, Kind
+from queue_runtime.migration.losses import Accepted
+from queue_runtime.migration.placement import Placement
 from queue_runtime.migration.reader_queue import ReaderQueue
 from queue_runtime.migration.results import QueueReport, total
 from queue_runtime.migration.source_queue import (
@@ -47,7 +48,7 @@ class MoveOptions:
     parallel: int
     follow: bool
     wait: float | None
-    accept_losses: bool
+    accepted: Accepted
     limiter: tasks.RateLimiter
     on_progress: OnProgress
 
@@ -66,24 +67,27 @@ class QueueMove:
         self._report = report
         self._options = options
         self._writer = TargetWriter(
-            target, report, options.limiter, options.on_progress, waits_for_room=options.follow
+            Placement(report.plan, target, self._source.traits),
+            report,
+            options.limiter,
+            options.on_progress,
+            accepted=options.accepted,
+            waits_for_room=options.follow,
         )
+        self._limit = DeliveryLimit(source_queue, report)
         self._kept: list[HeldLocks] = []
         """Locks on what was refused, so that the source does not offer it again."""
         self._removed = 0
         self._locks_lost = 0
         self._states_out_of_reach = 0
         self._due_soon = False
-        self._lifted = False
-        self._deliveries_exhausted = source_queue.was_left_lifted
-        """Whether a message at the source may have used up the deliveries that its owner allows."""
         self._last_scan: tuple[object, float] = (None, 0)
         self._scan_wanted = isinstance(source_queue, ProviderQueue)
         self._states_unchecked = self._scan_wanted and self._writer.moves_state
 
     async def run(self) -> None:
         try:
-            await self._lift_limit()
+            await self._limit.start(self._options.accepted)
             await self._move_all()
         except QueueError as error:
             self._report.error = str(error)
@@ -97,16 +101,6 @@ class QueueMove:
     def _stopping(self) -> bool:
         return self._source.stop.is_set()
 
-    async def _lift_limit(self) -> None:
-        try:
-            await self._source.call_with_retries(lambda _: self._source_queue.lift_limit())
-            self._lifted = self._source_queue.definition.max_delivery_count is not None
-        except (Unauthorized, Unsupported, InvalidArgument) as error:
-            text = f"the source's max_delivery_count could not be lifted ({error})"
-            if not (self._options.accept_losses or self._source.capabilities.supports("release")):
-                raise Unsupported(f"{text}; grant that right, or accept losses") from error
-            self._report.notes.append(f"{text}, so a crash can use up a message's last delivery")
-
     async def _move_all(self) -> None:
         options, counts = self._options, self._report.plan.counts
         max_idle = self._source_queue.lock_seconds + 5 if options.wait is None else options.wait
@@ -118,9 +112,11 @@ class QueueMove:
             await self._run_pass(counts)
             if self._stopping:
                 return
-            counts = await self._source.stats(self._source_queue.name)
+            counts = await self._source.call_with_retries(lambda _: self._source_queue.stats())
             self._report.left = self._left(counts)
             self._report.drained_at = started_at if self._report.left == 0 else None
+            if options.follow and not self._kept:
+                await self._limit.relax(counts)
             options.on_progress(self._report)
             if self._removed > removed:
                 progress_at, idle = time.monotonic(), 0
@@ -133,7 +129,7 @@ class QueueMove:
                 await self._source.pause(self._source.traits.idle_pause_seconds)
 
     async def _run_pass(self, counts: QueueStats) -> None:
-        """Dead letters and deferred messages go first: Service Bus places them by receiving them,
+        """Dead letters and deferred messages go first: in place, Service Bus needs to receive them,
         which a backlog would hinder. Scheduled ones go last, so that none overtakes its session.
         """
         source_queue, parallel = self._source_queue, self._options.parallel
@@ -335,6 +331,7 @@ class QueueMove:
 
     async def _move_items(self, locks: HeldLocks, items: Sequence[Item]) -> None:
         arrived: list[Item] = []
+        await self._limit.protect(items)
         try:
             await self._writer.deliver(items, arrived)
         finally:
@@ -353,7 +350,7 @@ class QueueMove:
                 self._keep(locks)
         except LockLost as error:
             self._scan_again()
-            self._deliveries_exhausted = True
+            self._limit.note_lost_lock()
             self._locks_lost += 1
             if self._locks_lost >= _MOST_LOCKS_LOST:
                 raise LockLost(f"{error}, again and again: raise lock_duration") from error
@@ -371,34 +368,16 @@ class QueueMove:
         return session is not None and session.session_id in self._writer.blocked
 
     async def _end(self, locks: HeldLocks) -> None:
-        limit = self._source_queue.definition.max_delivery_count
-        cost = not self._source.capabilities.supports("release")
-        live = (item for item in locks.items if item.kind is not Kind.DEAD_LETTER)
-        self._deliveries_exhausted |= any(
-            limit and item.deliveries_used + cost >= limit for item in live
-        )
+        self._limit.note_given_back(locks.items)
         await locks.end()
 
     async def _reconcile(self) -> None:
-        report, definition = self._report, self._source_queue.definition
-        report.left, restored = None, False
+        self._report.left = counts = None
         with contextlib.suppress(QueueError):
-            counts = await self._source.provider.stats(self._source_queue.queue)
-            report.left = self._left(counts)
-            if not (
-                counts.locked
-                or (self._deliveries_exhausted and total(counts) > counts.dead_lettered)
-            ):
-                await self._source_queue.restore_limit()
-                restored = True
-        if not restored and self._lifted:
-            report.notes.append(
-                "the source's max_delivery_count stays lifted, so that what is left does not "
-                f"become a dead letter; it was {definition.max_delivery_count}, and the run that "
-                "empties the queue puts it back"
-            )
-        with contextlib.suppress(QueueError):
-            report.at_target = total(await self._target.provider.stats(self._writer.queue))
+            counts = await self._source_queue.stats()
+            self._report.left = self._left(counts)
+        await self._limit.finish(counts)
+        await self._writer.finish()
 
 
 def _numbers(items: Sequence[Item]) -> list[int]:

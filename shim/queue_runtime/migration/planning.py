@@ -5,14 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from queue_runtime._model import validation
-from queue_runtime._model.definitions import QueueDefinition, QueueStats, checked_queue_name
+from queue_runtime._model.definitions import (
+    QueueDefinition,
+    QueueStats,
+    checked_queue_name,
+    unlifted,
+)
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
 from queue_runtime._model.topics import Rule
+from queue_runtime._providers.migration import MigrationTraits
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.migration import adapt_definition
 from queue_runtime.migration.compatibility import Survey
 from queue_runtime.migration.endpoint import MigrationEndpoint
-from queue_runtime.migration.results import EntityKind, Finding, LossesNotAccepted, QueuePlan
+from queue_runtime.migration.placement import Placement
+from queue_runtime.migration.results import EntityKind, Finding, QueuePlan
 
 Queues = Iterable[str] | Mapping[str, str | None] | None
 """Names, or names with what each is to be called at the target. None is every queue."""
@@ -52,6 +60,10 @@ class PlanDraft:
     kind: EntityKind = "queue"
     rules: Sequence[Rule] = ()
     stays_behind: bool = False
+    source_details: QueueDetails = NO_DETAILS
+    details: QueueDetails = NO_DETAILS
+    dead_letters_go_to: str | None = None
+    deferred_go_to: str | None = None
 
     def make_room(self, survey: Survey) -> None:
         """Raise a new queue's limits to what the source holds. A queue can be over its own, since
@@ -69,6 +81,12 @@ class PlanDraft:
                 way_out = f"lower it afterwards with `qrt {self.kind} update`"
                 self.findings.append(Finding("note", "settings", text, way_out))
 
+    def survey(
+        self, target: MigrationEndpoint, origin: MigrationTraits | None, max_age: float | None
+    ) -> Survey:
+        unknown_counts = QueueStats(0, None, 0, None, 0, None)
+        return Survey(Placement(self.plan(unknown_counts, (), target), target, origin), max_age)
+
     def plan(
         self, counts: QueueStats, more: Iterable[Finding], target: MigrationEndpoint
     ) -> QueuePlan:
@@ -84,6 +102,10 @@ class PlanDraft:
             self.kind,
             self.rules,
             self.stays_behind,
+            self.dead_letters_go_to,
+            self.deferred_go_to,
+            self.source_details,
+            self.details,
         )
 
 
@@ -103,6 +125,9 @@ async def draft(
             f"the target has a queue {name!r} {'with' if existing.sessions else 'without'} "
             f"sessions, unlike the source: choose another name, as {source.name}=NAME"
         )
+    if existing is not None:
+        details = await target.details(name) or NO_DETAILS
+        existing = adapt_definition.with_retention(unlifted(existing), details)
     chosen = existing or adapt_definition.nearest_definition(source, name, target)
     found += adapt_definition.changed_settings(source, chosen, target)
     return PlanDraft(source, chosen, existing is not None, found)
@@ -121,13 +146,16 @@ def require_distinct_targets(drafts: Iterable[PlanDraft], target: MigrationEndpo
             )
 
 
-def require_no_losses(plans: Sequence[QueuePlan]) -> None:
-    if any(plan.losses for plan in plans):
-        raise LossesNotAccepted(plans)
-
-
 async def create_targets(plans: Iterable[QueuePlan], target: MigrationEndpoint) -> None:
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
-    for plan in sorted(plans, key=lambda plan: plan.target.name.lower()):
-        if plan.kind == "queue" and not plan.target_exists:
-            await target.client.create_queue(plan.target)
+    ordered = sorted(plans, key=lambda plan: plan.target.name.lower())
+    new = {p.target.name: p for p in ordered if p.kind == "queue" and not p.target_exists}
+
+    async def create(name: str | None) -> None:
+        if name is not None and (plan := new.pop(name, None)):
+            await create(plan._details.dead_letter_queue)
+            await create(plan._details.forward_to)
+            await target.create(plan.target, plan._details)
+
+    for name in list(new):
+        await create(name)

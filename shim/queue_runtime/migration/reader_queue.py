@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from queue_runtime._model.definitions import QueueStats
 from queue_runtime._providers.migration import LockedMessage, QueueReader
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Item, Kind, key_of
@@ -43,8 +44,12 @@ class ReaderQueue(SourceQueue):
         self.lacks_its_state = reader.lacks_its_state
         self._reader = reader
 
+    async def stats(self) -> QueueStats:
+        counts = await super().stats()
+        return replace(counts, dead_lettered=0) if self.moves_dead_letter_queue else counts
+
     async def take(self, most: int, *, dead: bool) -> HeldLocks | None:
-        if dead and self.shares_dead_letters_with:
+        if dead and (self.shares_dead_letters_with or self.moves_dead_letter_queue):
             return None
         wait = self.endpoint.traits.receive_wait_seconds
         batch = await self.endpoint.call_with_retries(

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
 from queue_runtime._model.topics import Rule
 from queue_runtime.errors import PermanentError
 
@@ -14,7 +15,10 @@ EntityKind = Literal["queue", "topic", "subscription"]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something that will not carry over as it is, or may not. Only a loss stops a run."""
+    """Something that will not carry over as it is, or may not. Only a loss stops a run.
+
+    `topic` is its kind, by which a loss can be accepted.
+    """
 
     level: Literal["loss", "unknown", "note"]
     topic: str
@@ -36,6 +40,12 @@ class QueuePlan:
     """Those that a subscription will have at the target."""
     stays_behind: bool = False
     """The target cannot take the topic that this is, or belongs to."""
+    dead_letters_go_to: str | None = None
+    """The side queue for dead letters, if the target queue cannot take them unseen."""
+    deferred_go_to: str | None = None
+    """The same, for deferred messages."""
+    _source_details: QueueDetails = field(default=NO_DETAILS, repr=False)
+    _details: QueueDetails = field(default=NO_DETAILS, repr=False)
 
     @property
     def losses(self) -> list[Finding]:
@@ -43,20 +53,29 @@ class QueuePlan:
 
 
 class LossesNotAccepted(PermanentError):
-    """The run would lose something, so it did not start. `plans` says what."""
+    """The run would lose something, so it did not start.
 
-    def __init__(self, plans: Sequence[QueuePlan]) -> None:
-        losses = [(plan.source.name, loss) for plan in plans for loss in plan.losses]
+    `plans` says what, and `kinds` has the kinds of loss that were not accepted.
+    """
+
+    def __init__(self, plans: Sequence[QueuePlan], kinds: Sequence[str] | None = None) -> None:
+        losses = [
+            (plan.source.name, loss)
+            for plan in plans
+            for loss in plan.losses
+            if kinds is None or loss.topic in kinds
+        ]
+        self.plans = list(plans)
+        self.kinds = list(dict.fromkeys(loss.topic for _, loss in losses))
         queue, first = losses[0]
         more = f" (and {len(losses) - 1} more)" if len(losses) > 1 else ""
         super().__init__(
             f"nothing was moved, because of {queue!r}: {first.text}{more}; "
-            "pass accept_losses=True to go on"
+            f"to go on, add {self.kinds} to accept_losses, or pass accept_losses=True"
         )
-        self.plans = list(plans)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.plans,)
+        return type(self), (self.plans, self.kinds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +118,12 @@ class QueueReport:
         return self.left == 0 and self.error is None
 
 
-def handle_name(plan: QueuePlan, definition: QueueDefinition) -> str:
+class _HasKind(Protocol):
+    @property
+    def kind(self) -> EntityKind: ...
+
+
+def handle_name(plan: _HasKind, definition: QueueDefinition) -> str:
     """The name by which a provider or a file knows the plan's source or target."""
     return TOPIC_PREFIX + definition.name if plan.kind == "topic" else definition.name
 

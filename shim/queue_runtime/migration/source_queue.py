@@ -1,18 +1,14 @@
-"""Taking messages from a source queue, and holding them until the target has them.
-
-A lock left by a crash uses up one of the message's deliveries, and on SQS so does releasing it.
-The queue's delivery limit is lifted during a move, so that neither makes a dead letter.
-"""
+"""Taking messages from a source queue, and holding them until the target has them."""
 
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
 from queue_runtime._model.arguments import Action, Settlement, Source
-from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.definitions import QueueDefinition, QueueStats, lifted, unlifted
 from queue_runtime._model.messages import ReceivedMessage
+from queue_runtime._model.queue_details import NO_DETAILS
 from queue_runtime.errors import (
     BatchFailed,
     LockLost,
@@ -20,12 +16,9 @@ from queue_runtime.errors import (
     QueueError,
     Unsupported,
 )
+from queue_runtime.migration import adapt_definition
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Item, Kind, received_item
-
-LIMIT_OFFSET = 1_000_000_000
-"""Lifting adds this to the limit, so that the original can be recovered after a crash."""
-_HIGHEST_LIFTABLE_LIMIT = 1_000_000
 
 
 class HeldLocks(ABC):
@@ -157,6 +150,18 @@ class SourceQueue(ABC):
         self.lock_seconds = definition.lock_duration
         self.shares_dead_letters_with: Sequence[str] = ()
         self.lacks_its_state = False
+        self.details = NO_DETAILS
+        self.knows_details = True
+        self.moves_dead_letter_queue = False
+        """Whether `details` name a dead-letter queue that moves as a queue of its own."""
+
+    async def load_details(self) -> None:
+        found = await self.endpoint.details(self.name)
+        self.details, self.knows_details = found or NO_DETAILS, found is not None
+        self.definition = adapt_definition.with_retention(self.definition, self.details)
+
+    async def stats(self) -> QueueStats:
+        return await self.endpoint.provider.stats(self.queue)
 
     @abstractmethod
     async def take(self, most: int, *, dead: bool) -> HeldLocks | None: ...
@@ -170,15 +175,17 @@ class SourceQueue(ABC):
 
 class ProviderQueue(SourceQueue):
     def __init__(self, endpoint: MigrationEndpoint, definition: QueueDefinition) -> None:
-        original = _unlifted(definition)
+        original = unlifted(definition)
         super().__init__(endpoint, original, was_left_lifted=original != definition)
         self._wait = endpoint.traits.receive_wait_seconds
 
     def locks(self, source: Source | None = None) -> ProviderLocks:
-        return ProviderLocks(self.endpoint, source or Source(self.queue), self.lock_seconds)
+        return ProviderLocks(
+            self.endpoint, source or Source(self.queue, whole=True), self.lock_seconds
+        )
 
     async def take(self, most: int, *, dead: bool) -> HeldLocks | None:
-        source, receive = Source(self.queue, dead), self.endpoint.provider.receive
+        source, receive = Source(self.queue, dead, whole=True), self.endpoint.provider.receive
         messages = await self.endpoint.call_with_retries(
             lambda request: receive(source, most, self._wait, request)
         )
@@ -206,24 +213,13 @@ class ProviderQueue(SourceQueue):
 
     async def lift_limit(self) -> None:
         current = await self.endpoint.provider.get_queue(self.queue)
-        if (limit := current.max_delivery_count) is None or limit > _HIGHEST_LIFTABLE_LIMIT:
+        if lifted(current) == current:
             return
         if reason := self.endpoint.traits.why_limit_is_fixed:
             raise Unsupported(reason)
-        await self.endpoint.provider.update_queue(
-            replace(current, max_delivery_count=LIMIT_OFFSET + limit)
-        )
+        await self.endpoint.provider.update_queue(lifted(current))
 
     async def restore_limit(self) -> None:
         current = await self.endpoint.provider.get_queue(self.queue)
-        if _unlifted(current) != current:
-            await self.endpoint.provider.update_queue(_unlifted(current))
-
-
-def _unlifted(definition: QueueDefinition) -> QueueDefinition:
-    limit = (definition.max_delivery_count or 0) - LIMIT_OFFSET
-    return (
-        replace(definition, max_delivery_count=limit)
-        if 0 < limit <= _HIGHEST_LIFTABLE_LIMIT
-        else definition
-    )
+        if unlifted(current) != current:
+            await self.endpoint.provider.update_queue(unlifted(current))

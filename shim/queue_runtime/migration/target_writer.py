@@ -1,20 +1,29 @@
 """Sending messages and session state to one target queue."""
 
+import contextlib
+import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import SendResult
 from queue_runtime.errors import (
     BatchFailed,
     InvalidArgument,
     MessageTooLarge,
+    QueueError,
     QueueFull,
     SessionLocked,
     TransientError,
     Unsupported,
 )
-from queue_runtime.migration.endpoint import MigrationEndpoint, log
+from queue_runtime.migration.differences import Part, Tally
+from queue_runtime.migration.endpoint import log
 from queue_runtime.migration.items import Item, Kind
-from queue_runtime.migration.results import QueueReport, Refusal, handle_name
+from queue_runtime.migration.losses import Accepted, spelled
+from queue_runtime.migration.placement import Outgoing, Placement
+from queue_runtime.migration.results import QueueReport, Refusal, handle_name, total
 from queue_runtime.migration.tasks import RateLimiter
 
 MAX_REFUSALS = 1_000
@@ -32,19 +41,31 @@ _COUNTERS = {
 OnProgress = Callable[[QueueReport], None]
 
 
+class _Prepared(NamedTuple):
+    item: Item
+    outgoing: Outgoing
+    differences: list[Part]
+
+
 class TargetWriter:
     def __init__(
         self,
-        target: MigrationEndpoint,
+        placement: Placement,
         report: QueueReport,
         limiter: RateLimiter,
         on_progress: OnProgress,
         *,
+        accepted: Accepted,
         waits_for_room: bool,
     ) -> None:
         self.blocked: set[str | None] = set()
         """Sessions whose message or state was refused. Their later messages must stay."""
-        self._target = target
+        self._target = target = placement.target
+        self._placement = placement
+        self._accepted = accepted
+        self._differences = Tally()
+        self._side_queues: Counter[str] = Counter()
+        """Those that are known to exist, and how many messages each has been given."""
         self._report = report
         self._limiter = limiter
         self._on_progress = on_progress
@@ -105,6 +126,18 @@ class TargetWriter:
         self._report.session_states += 1
         return True
 
+    async def finish(self) -> None:
+        """Count what the target holds, and note what programs there will find changed."""
+        report, stats = self._report, self._target.provider.stats
+        for name, count in self._side_queues.items():
+            report.notes.append(f"{count:,} of the messages went to the queue {name!r}")
+        for kind, parts, which in self._differences.described():
+            reader = self._placement.reader
+            report.notes.append(f"lost, {kind}: {reader} does not see {parts} as before: {which}")
+        with contextlib.suppress(QueueError):
+            queues = [self.queue, *map(self._target.full_name, self._side_queues)]
+            report.at_target = sum([total(await stats(queue)) for queue in queues])
+
     async def _send_one(self, item: Item, arrived: list[Item]) -> None:
         message = item.message
         while True:
@@ -123,37 +156,61 @@ class TargetWriter:
                 return self._record(Refusal(message.message_id, message.session_id, str(error)))
 
     async def _send(self, items: Sequence[Item], arrived: list[Item]) -> None:
-        can_defer = self._target.capabilities.supports("defer")
-        pairs = [
-            item.outgoing(
-                self._source, can_defer=can_defer, any_fields=self._target.traits.accepts_any_fields
+        prepared = [self._prepared(item) for item in items]
+        for side_queue, run in itertools.groupby(prepared, lambda each: each.outgoing.side_queue):
+            queue = self.queue if side_queue is None else await self._open(side_queue)
+            await self._send_to(queue, list(run), arrived)
+
+    def _prepared(self, item: Item) -> _Prepared:
+        """The plan cannot have seen every message, so each is checked for losses here."""
+        outgoing = self._placement.outgoing(item)
+        parts = self._placement.differences(outgoing)
+        if refused := [part for part in parts if part.kind not in self._accepted]:
+            kinds = ", ".join(dict.fromkeys(spelled(part.kind) for part in refused))
+            raise Unsupported(
+                f"{self._placement.reader} would not see {refused[0].name} as before; "
+                f"to move it, accept the loss {kinds}"
             )
-            for item in items
-        ]
-        messages, relays = zip(*pairs, strict=True)
+        return _Prepared(item, outgoing, parts)
+
+    async def _open(self, side_queue: QueueDefinition) -> str:
+        """Create it when it is first needed. One that exists is used as it is."""
+        target, name = self._target, side_queue.name
+        if name not in self._side_queues:
+            if await target.call_with_retries(lambda _: target.find(name)) is None:
+                await target.call_with_retries(lambda _: target.client.create_queue(side_queue))
+            self._side_queues[name] += 0
+        return target.full_name(name)
+
+    async def _send_to(self, queue: str, batch: Sequence[_Prepared], arrived: list[Item]) -> None:
+        messages = [each.outgoing.message for each in batch]
+        relays = [each.outgoing.relay for each in batch]
         send = self._target.provider.send
         try:
             results = await self._target.call_with_retries(
-                lambda r: send(self.queue, messages, r, relays)
+                lambda r: send(queue, messages, r, relays)
             )
         except BatchFailed as error:
-            self._count(items, error.outcomes, arrived)
-            if len(items) == 1 and error.outcomes and isinstance(error.outcomes[0], Exception):
+            self._count(batch, error.outcomes, arrived)
+            if len(batch) == 1 and error.outcomes and isinstance(error.outcomes[0], Exception):
                 raise error.outcomes[0] from None
             raise
-        self._count(items, results, arrived)
+        self._count(batch, results, arrived)
 
     def _count(
-        self, items: Sequence[Item], outcomes: Sequence[object], arrived: list[Item]
+        self, batch: Sequence[_Prepared], outcomes: Sequence[object], arrived: list[Item]
     ) -> None:
         report = self._report
-        for item, outcome in zip(items, outcomes, strict=False):
+        for (item, outgoing, parts), outcome in zip(batch, outcomes, strict=False):
             if not isinstance(outcome, SendResult):
                 continue
             arrived.append(item)
+            self._differences.add(outcome.message_id, parts)
+            if outgoing.side_queue is not None:
+                self._side_queues[outgoing.side_queue.name] += 1
             counter = "repeats" if outcome.duplicate else _COUNTERS[item.kind]
             setattr(report, counter, getattr(report, counter) + 1)
-            if item.kind is Kind.DEFERRED and outcome.sequence_number is not None:
+            if outgoing.relay.deferred and outcome.sequence_number is not None:
                 log.info(
                     "%s: deferred message %r had sequence number %s, and now has %s",
                     self._source.name,

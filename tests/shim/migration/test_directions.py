@@ -80,7 +80,9 @@ async def test_everything_arrives_as_it_was(places, connect, old, new):
 
     # moto can hand one message to two receives at once, which SQS's FIFO queues never do.
     parallel = 1 if old == "moto" else 4
-    reports = await migration.migrate(source, target, accept_losses=True, parallel=parallel)
+    reports = await migration.migrate(
+        source, target, accept_losses=True, in_place=True, parallel=parallel
+    )
 
     assert [(r.plan.source.name, r.waiting, r.dead_letters, r.complete) for r in reports] == [
         ("orders", 15, 0, True),
@@ -120,7 +122,7 @@ async def test_schedules_deferrals_and_session_state_carry_over(connect, old, ne
         await session.set_state(b"\xffone")
     await m.set_state(queue, "idle", b"no messages")
 
-    (report,) = await migration.migrate(source, target, accept_losses=True)
+    (report,) = await migration.migrate(source, target, accept_losses=True, in_place=True)
 
     counts = report.waiting, report.scheduled, report.deferred, report.session_states
     assert (counts, report.complete) == ((5, 1, 1, 2), True)
@@ -166,7 +168,7 @@ async def test_a_rollback_inside_the_duplicate_window_drops_nothing(connect, hom
     assert [x.message_id for x in await m.take(old.queue("q"), 3)] == ["s0-0", "s0-1", "s0-2"]
 
 
-async def test_an_sqs_queue_made_by_someone_else_moves_with_its_own_dead_letters(places, connect):
+async def test_an_sqs_queue_made_by_someone_else_moves_with_its_dead_letter_queue(places, connect):
     sqs, name = bare_client(places.endpoint("sqs")), connect.prefix + "jobs"
     failed = sqs.create_queue(QueueName=f"{name}_failed")["QueueUrl"]
     arn = sqs.get_queue_attributes(QueueUrl=failed, AttributeNames=["QueueArn"])["Attributes"]
@@ -179,13 +181,18 @@ async def test_an_sqs_queue_made_by_someone_else_moves_with_its_own_dead_letters
     before = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["RedrivePolicy"])["Attributes"]
     target = await connect("memory")
 
-    (report,) = await migration.migrate(await connect("sqs"), target)
+    reports = await migration.migrate(await connect("sqs"), target)
 
-    assert report.complete
+    assert [(r.plan.target.name, r.complete) for r in reports] == [
+        ("jobs", True),
+        ("jobs_failed", True),
+    ]
     assert [x.message_id for x in await target.queue("jobs").peek(9)] == [sent["MessageId"]]
-    (dead,) = await target.queue("jobs").dead_letters.peek(9)
-    assert (dead.text, dead.dead_letter_reason) == ("poison", "MaxDeliveryCountExceeded")
-    assert dead.delivery_count == 1
+    assert [x.text for x in await target.queue("jobs_failed").peek(9)] == ["poison"]
+    (delayed,) = await target.queue("jobs").receive()
+    await target.queue("jobs").dead_letter(delayed, "Broken")
+    failed_later = (await m.take(target.queue("jobs_failed"), 2))[1]
+    assert (failed_later.text, failed_later.dead_letter_reason) == ("delayed", "Broken")
     after = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["RedrivePolicy"])["Attributes"]
     assert after == before
     assert not sqs.list_queue_tags(QueueUrl=url).get("Tags")

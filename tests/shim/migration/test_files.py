@@ -79,6 +79,7 @@ async def test_an_export_of_an_import_is_the_same_file_and_consumes_nothing(then
     await migration.import_queues(then, FIXTURE)
     lines = await exported(then)
     original = [json.loads(line) for line in FIXTURE.read_bytes().splitlines()]
+    original[0]["version"] = 2
     assert without(lines, "sequence_number") == without(original, "sequence_number")
     assert await exported(then) == lines
 
@@ -86,8 +87,11 @@ async def test_an_export_of_an_import_is_the_same_file_and_consumes_nothing(then
 async def test_service_bus_can_be_filled_from_a_file_and_exported(connect):
     azure = await connect("azure")
     lines = FIXTURE.read_text().replace("2026-01-02", "2099-01-02").splitlines()
-    await migration.import_queues(azure, file_of(*lines), accept_losses=True, fresh=True)
+    await migration.import_queues(
+        azure, file_of(*lines), accept_losses=True, in_place=True, fresh=True
+    )
     varying = "sequence_number", "enqueued_at", "exported_at", "max_message_bytes"
+    varying += "version", "protocol_data"
     assert without(await exported(azure), *varying) == without(map(json.loads, lines), *varying)
 
 
@@ -180,6 +184,10 @@ async def test_a_file_saved_on_windows_reads_the_same(then, encoding):
         ('{"type":"queue","name":"r","session":true}', "no setting 'session'"),
         ('{"type":"queue","name":"r","ttl":-1}', "ttl must be"),
         ('{"type":"queue"}', "queue name"),
+        ('{"type":"queue","name":"r","details":{"sqs":{"DelaySeconds":901}}}', "in details"),
+        (message(protocol_data={"sqs": "AA=="}), "sqs data is not valid"),
+        (message(protocol_data={"servicebus": "AUE="}), "servicebus data is not valid"),
+        (message(protocol_data={"mqtt": ""}), "no protocol 'mqtt'"),
         ('{"type":"session","queue":"q","session_id":"s","state":""}', "has no sessions"),
         ('{"type":"message","queue":"q","body":"a","body":"b"}', "given twice"),
         ('{"type":"message","queue":"q","body":"caf\udce9"}', "save the file as UTF-8"),
@@ -211,7 +219,7 @@ async def test_a_bad_line_is_named_before_anything_is_written(then, line, compla
     [
         ([], "line 1: this is not an export file"),
         ([message()], "line 1: this is not an export file"),
-        ([HEADER.replace("1", "2"), END], "line 1: the file has version 2"),
+        ([HEADER.replace("1", "3"), END], "line 1: the file has version 3"),
         ([HEADER, QUEUE, message()], "line 3: .* cut short"),
         ([HEADER, QUEUE, END, HEADER], "line 4: the file goes on"),
     ],

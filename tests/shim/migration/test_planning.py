@@ -36,7 +36,12 @@ async def test_a_plan_names_each_loss_and_changes_nothing(connect):
         "long schedules",
     }
     assert any("'grows'" in loss.text for loss in mail.losses)
-    assert m.topics(orders, "loss") == {"session state", "long schedules", "deferred messages"}
+    assert m.topics(orders, "loss") == {
+        "session state",
+        "long schedules",
+        "deferred messages",
+        "time to live",
+    }
     assert "repeats" in m.topics(mail, "note")
     with pytest.raises(migration.LossesNotAccepted, match="accept_losses") as stopped:
         await migration.migrate(source, target)

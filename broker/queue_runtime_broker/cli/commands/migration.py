@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,6 +22,11 @@ from queue_runtime_broker.cli.support.connection import resolve_url
 from queue_runtime_broker.cli.support.options import Json, Url
 from queue_runtime_broker.cli.support.progress import progress
 
+if TYPE_CHECKING:
+    from queue_runtime.migration import QueuePlan
+
+HAS_LOSSES = 3
+
 Queues = Annotated[
     list[str] | None,
     typer.Argument(metavar="QUEUE", help="Or a topic. Default: all. OLD=NEW renames it."),
@@ -29,6 +34,21 @@ Queues = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")]
 AcceptLosses = Annotated[
     bool, typer.Option("--accept-losses", help="Go on although the plan shows losses.")
+]
+AcceptLoss = Annotated[
+    list[str] | None,
+    typer.Option("--accept-loss", metavar="KIND", help="Accept only these kinds. Repeatable."),
+]
+Check = Annotated[
+    bool,
+    typer.Option("--check", help="A dry run that exits with 3 if a loss is not accepted."),
+]
+InPlace = Annotated[
+    bool,
+    typer.Option(
+        "--in-place",
+        help="No consumer runs at the target: give Service Bus dead letters as dead letters.",
+    ),
 ]
 Rate = Annotated[
     float | None, typer.Option("--rate", metavar="N", help="At most this many messages a second.")
@@ -97,7 +117,10 @@ def migrate(
     ],
     queues: Queues = None,
     dry_run: DryRun = False,
+    check: Check = False,
     accept_losses: AcceptLosses = False,
+    accept_loss: AcceptLoss = None,
+    in_place: InPlace = False,
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep forwarding until stopped with Ctrl-C.")
     ] = False,
@@ -126,12 +149,15 @@ def migrate(
     old = _ConnectOptions(source, from_prefix, from_state, from_ca_file)
     new = _ConnectOptions(target, to_prefix, to_state, to_ca_file)
     names, max_age, stop = _names(queues), _max_age(max_message_age), asyncio.Event()
+    accepted, dry_run = _accepted(accept_losses, accept_loss), dry_run or check
 
     async def work() -> list[migration.QueueReport] | None:
         async with old.source() as origin, new.target(dry_run) as destination:
             if dry_run:
-                plans = await migration.plan(origin, destination, names, max_message_age=max_age)
-                migration_output.print_plans(plans, as_json)
+                plans = await migration.plan(
+                    origin, destination, names, max_message_age=max_age, in_place=in_place
+                )
+                _show_dry_run(plans, accepted, check, as_json)
                 return None
             with (
                 _graceful_stop(stop),
@@ -141,7 +167,8 @@ def migrate(
                     origin,
                     destination,
                     names,
-                    accept_losses=accept_losses,
+                    accept_losses=accepted,
+                    in_place=in_place,
                     max_message_age=max_age,
                     rate=rate,
                     parallel=parallel,
@@ -203,7 +230,10 @@ def import_(
     ],
     queues: Queues = None,
     dry_run: DryRun = False,
+    check: Check = False,
     accept_losses: AcceptLosses = False,
+    accept_loss: AcceptLoss = None,
+    in_place: InPlace = False,
     fresh: Annotated[
         bool,
         typer.Option("--fresh", help="As newly sent: restart TTLs, and ignore earlier imports."),
@@ -217,15 +247,16 @@ def import_(
     from queue_runtime import migration
 
     names, max_age = _names(queues), _max_age(max_message_age)
+    accepted = _accepted(accept_losses, accept_loss)
     if file == "-":
         stdio.require_input()
     stream = sys.stdin.buffer if file == "-" else file
     target = _ConnectOptions(resolve_url(url))
 
-    async def check() -> list[migration.QueuePlan]:
+    async def plan() -> list[migration.QueuePlan]:
         async with target.target(dry_run=True) as client:
             return await migration.plan_import(
-                client, stream, names, max_message_age=max_age, fresh=fresh
+                client, stream, names, max_message_age=max_age, fresh=fresh, in_place=in_place
             )
 
     async def load() -> list[migration.QueueReport]:
@@ -235,22 +266,43 @@ def import_(
                     client,
                     stream,
                     names,
-                    accept_losses=accept_losses,
+                    accept_losses=accepted,
+                    in_place=in_place,
                     max_message_age=max_age,
                     fresh=fresh,
                     rate=rate,
                     on_progress=watch,
                 )
 
-    if dry_run:
-        return migration_output.print_plans(asyncio.run(check()), as_json)
+    if dry_run or check:
+        return _show_dry_run(asyncio.run(plan()), accepted, check, as_json)
     is_stream = file == "-" or Path(file).is_fifo() or Path(file).is_char_device()
     if _missing_database(target.url) and not is_stream:
-        asyncio.run(check())  # A bad file leaves not even an empty database.
+        asyncio.run(plan())  # A bad file leaves not even an empty database.
     with migration_output.explaining_losses(as_json):
         reports = asyncio.run(load())
     migration_output.print_reports(reports, as_json)
     migration_output.require_complete(reports, "in the file")
+
+
+def _accepted(everything: bool, given: list[str] | None) -> bool | list[str]:
+    from queue_runtime.migration.losses import Accepted
+
+    kinds = [kind.strip() for text in given or () for kind in text.split(",")]
+    Accepted(kinds)  # A dry run refuses a mistyped kind too.
+    return everything or kinds
+
+
+def _show_dry_run(
+    plans: "list[QueuePlan]", accepted: bool | list[str], check: bool, as_json: bool
+) -> None:
+    from queue_runtime.migration.losses import Accepted
+
+    migration_output.print_plans(plans, as_json)
+    if kinds := Accepted(accepted).remaining(plans):
+        output.note(f"A real run would stop: {migration_output.explain_kinds(kinds)}.")
+        if check:
+            raise typer.Exit(HAS_LOSSES)
 
 
 def _names(queues: list[str] | None) -> dict[str, str | None] | None:

@@ -29,10 +29,13 @@ _COUNTS = {
     "deferred": "deferred",
     "dead_lettered": "dead-lettered",
 }
+_NOTES_TO_SHOW = ("repeats", "retention", "ids", "delivery limit")
 _COLUMNS = ("waiting", "scheduled", "deferred", "dead_letters", "session_states", "repeats")
 
 
 def print_plans(plans: Sequence[QueuePlan], as_json: bool) -> None:
+    from queue_runtime.migration.adapt_details import settings_in
+
     if not plans:
         output.note("The source has no queues.")
     for plan in plans:
@@ -50,6 +53,8 @@ def print_plans(plans: Sequence[QueuePlan], as_json: bool) -> None:
         if plan.kind == "topic":
             settings = [(name, value) for name, value in settings if name in TOPIC_SETTINGS]
         output.line("  definition: " + " ".join(f"{k}={str(v).lower()}" for k, v in settings))
+        if details := settings_in(plan._details):
+            output.line(f"  also: {', '.join(details)}")
         if plan.kind == "subscription":
             output.line(f"  rules: {', '.join(rule.name for rule in plan.rules) or 'none'}")
         for finding in plan.findings:
@@ -62,9 +67,17 @@ def _plan_document(plan: QueuePlan) -> dict[str, Any]:
     import msgspec
 
     from queue_runtime._model.rule_documents import RuleDocument
+    from queue_runtime.migration.losses import spelled
 
     rules = msgspec.to_builtins(list(map(RuleDocument.of, plan.rules)))
-    return {"queue": plan.source.name, **asdict(plan), "rules": rules}
+    public = {name: value for name, value in asdict(plan).items() if not name.startswith("_")}
+    return {
+        "queue": plan.source.name,
+        **public,
+        "rules": rules,
+        "details": plan._details.given(),
+        "losses": list(dict.fromkeys(spelled(loss.topic) for loss in plan.losses)),
+    }
 
 
 def _describe_finding(finding: Finding) -> str:
@@ -80,11 +93,16 @@ def explaining_losses(as_json: bool) -> Iterator[None]:
         yield
     except LossesNotAccepted as error:
         print_plans([plan for plan in error.plans if plan.losses], as_json)
-        topics = dict.fromkeys(loss.topic for plan in error.plans for loss in plan.losses)
-        raise output.Failure(
-            f"nothing was moved, because the plan shows losses ({', '.join(topics)}): "
-            "take a way out, or pass --accept-losses"
-        ) from None
+        raise output.Failure(f"nothing was moved, because {explain_kinds(error.kinds)}") from None
+
+
+def explain_kinds(kinds: Sequence[str]) -> str:
+    from queue_runtime.migration.losses import spelled
+
+    return (
+        f"the plan shows losses ({', '.join(kinds)}): take a way out, or pass "
+        f"--accept-loss {','.join(map(spelled, kinds))}, or --accept-losses for all"
+    )
 
 
 def print_reports(reports: Sequence[QueueReport], as_json: bool) -> None:
@@ -163,7 +181,7 @@ class _ProgressReporter:
         name, say = report.plan.source.name, self._display.say
         if name not in self._refusals_shown:
             for finding in report.plan.findings:
-                if finding.level == "loss" or finding.topic in ("repeats", "retention", "ids"):
+                if finding.level == "loss" or finding.topic in _NOTES_TO_SHOW:
                     say(f"{name}: {_describe_finding(finding)}")
         for refusal in report.refusals[self._refusals_shown.get(name, 0) :]:
             say(f"{name}: {_describe_refusal(refusal)}")

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.azure_settings import AUTHORIZATION_RULES
 from queue_runtime_broker.frontends.common.access import Key, Right
 
 MAX_RULES = 12
 
-_PROTOCOL_DATA = "servicebus-authorization-rules"
 _RIGHTS = {right.value.title(): right for right in Right}
 
 
@@ -31,7 +31,7 @@ class AuthorizationRule(msgspec.Struct, frozen=True):
 
 
 def of(settings: Settings) -> list[AuthorizationRule]:
-    stored = settings.protocol_data.get(_PROTOCOL_DATA)
+    stored = settings.protocol_data.get(AUTHORIZATION_RULES)
     return msgspec.json.decode(stored, type=list[AuthorizationRule]) if stored else []
 
 
@@ -39,9 +39,11 @@ def stored_in(settings: Settings, rules: Sequence[AuthorizationRule] | None) -> 
     """None leaves the rules as they are."""
     if rules is None:
         return settings
-    data = {name: value for name, value in settings.protocol_data.items() if name != _PROTOCOL_DATA}
+    data = {
+        name: value for name, value in settings.protocol_data.items() if name != AUTHORIZATION_RULES
+    }
     if rules:
-        data[_PROTOCOL_DATA] = msgspec.json.encode(rules)
+        data[AUTHORIZATION_RULES] = msgspec.json.encode(rules)
     return replace(settings, protocol_data=data)
 
 

@@ -8,11 +8,11 @@ from msgspec.structs import asdict, replace
 from queue_runtime._model import limits
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.azure_settings import PROTOCOL, AzureSettings, azure_settings_of
 from queue_runtime_broker.frontends.common.context import Section
 from queue_runtime_broker.frontends.servicebus import durations
 from queue_runtime_broker.frontends.servicebus.addresses import path_of
 
-PROTOCOL = "servicebus"
 MAX_METADATA_LENGTH = 1_024
 
 Status = Literal["Active", "Disabled", "SendDisabled", "ReceiveDisabled"]
@@ -116,30 +116,13 @@ class SubscriptionDescription(Description, frozen=True, kw_only=True):
     auto_delete_on_idle: str = durations.NEVER
 
 
-class _AzureSettings(msgspec.Struct, omit_defaults=True):
-    """Settings that only this protocol reads. They are stored, so only add fields."""
-
-    version: int
-    duplicate_window_ms: int = 10 * _MINUTE
-    batched: bool = True
-    partitioned: bool = False
-    express: bool = False
-    metadata: str = ""
-    ordered: bool = True
-
-
 def azure_name(field: str) -> str:
     return field.title().replace("_", "")
 
 
-def _kept(settings: Settings) -> _AzureSettings:
-    stored = settings.protocol_data.get(PROTOCOL)
-    return msgspec.json.decode(stored, type=_AzureSettings) if stored else _AzureSettings(1)
-
-
 def describe_topic(settings: Settings) -> TopicDescription:
     shared = _shared(describe(settings), TopicDescription)
-    return TopicDescription(**shared, support_ordering=_kept(settings).ordered)
+    return TopicDescription(**shared, support_ordering=azure_settings_of(settings).ordered)
 
 
 def describe_subscription(
@@ -156,7 +139,7 @@ def _shared(source: Description, kind: type[Description]) -> dict[str, Any]:
 
 
 def describe(settings: Settings) -> QueueDescription:
-    kept = _kept(settings)
+    kept = azure_settings_of(settings)
     window_ms = settings.duplicate_window_ms or kept.duplicate_window_ms
     megabytes = -(-settings.max_bytes // limits.MIB) if settings.max_bytes else _UNLIMITED
     return QueueDescription(
@@ -271,7 +254,7 @@ def _azure_settings(wanted: QueueDescription, window_ms: int, ordered: bool) -> 
     if len(wanted.user_metadata.encode("utf-16-le", "replace")) > 2 * MAX_METADATA_LENGTH:
         raise InvalidArgument(f"UserMetadata may have {MAX_METADATA_LENGTH:,} characters")
     flags = wanted.enable_batched_operations, wanted.enable_partitioning, wanted.enable_express
-    return msgspec.json.encode(_AzureSettings(1, window_ms, *flags, wanted.user_metadata, ordered))
+    return msgspec.json.encode(AzureSettings(1, window_ms, *flags, wanted.user_metadata, ordered))
 
 
 def _duration(

@@ -5,6 +5,7 @@ one ignores them; any other change needs a new subprotocol.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Self, TypeVar
 
@@ -66,13 +67,14 @@ class Place(Value):
     queue: str
     dead_letters: bool = False
     session: SessionLock | None = None
+    whole: bool = False
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        return cls(source.queue, source.dead_letters, source.session)
+        return cls(source.queue, source.dead_letters, source.session, source.whole)
 
     def source(self) -> Source:
-        return Source(self.queue, self.dead_letters, self.session)
+        return Source(self.queue, self.dead_letters, self.session, self.whole)
 
 
 class Sent(Value):
@@ -140,6 +142,7 @@ class Delivered(Value):
     dead_letter_description: str | None
     state: str
     route: str = ""
+    protocol_data: Mapping[str, bytes] | None = None
 
     @classmethod
     def of(cls, message: ReceivedMessage) -> Self:
@@ -154,6 +157,7 @@ class Delivered(Value):
             message.dead_letter_description,
             message.state,
             message._route,
+            message._protocol_data,
         )
 
     def message(self) -> ReceivedMessage:
@@ -179,6 +183,7 @@ class Delivered(Value):
             self.dead_letter_description,
             self.state,
             self.route,
+            self.protocol_data,
         )
 
 

@@ -8,6 +8,7 @@ Attributes have boto3's shape: `{"DataType": …, "StringValue": str}` or `"Bina
 """
 
 import base64
+import copy
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -121,6 +122,29 @@ def pack(
     return Packed(body, attributes)
 
 
+def pack_as_sent(message: Message, sent: Attributes, **fields: Any) -> Packed:
+    """Like `pack`, for a message that was sent to SQS before, with the attributes `sent`.
+
+    Those keep their type labels and spelling. If they leave no room for an envelope, and the
+    message needs none, then its id and its history are left out.
+    """
+    kept = {
+        name: _sendable(attribute)
+        for name, attribute in sent.items()
+        if name != ATTRIBUTE
+        and name in message.properties
+        and repr(_plain_value(attribute)) == repr(message.properties[name])
+    }
+    rest = copy.copy(message)
+    rest.properties = {k: v for k, v in message.properties.items() if k not in kept}
+    body, others = pack(rest, most_plain=max(0, PLAIN_ATTRIBUTES - len(kept)), **fields)
+    packed = Packed(body, kept | others)
+    if len(packed.attributes) <= MAX_ATTRIBUTES:
+        return packed
+    bare = pack(rest, with_ids=False, due=fields.get("due"), reason=fields.get("reason"))
+    return amend(packed) if bare.attributes else Packed(body, kept)
+
+
 def unpack(body: str, attributes: Mapping[str, Mapping[str, Any]]) -> tuple[Message, Envelope]:
     """The message and its envelope. A plain producer's has no id, and an empty envelope."""
     envelope = _read(attributes.get(ATTRIBUTE))
@@ -205,6 +229,11 @@ def _split(properties: Properties, most_plain: int) -> tuple[Attributes, dict[st
 
 def _is_attribute_name(name: str) -> bool:
     return len(name) <= 256 and name != ATTRIBUTE and _ATTRIBUTE_NAME.fullmatch(name) is not None
+
+
+def is_usual(attribute: Mapping[str, Any], value: PropertyValue) -> bool:
+    """Whether `value` tells all about it: it has no type label, and no spelling of its own."""
+    return _sendable(attribute) == _plain_attribute(value)
 
 
 def _plain_attribute(value: PropertyValue) -> dict[str, Any] | None:

@@ -17,6 +17,9 @@ from azure.servicebus._pyamqp.message import Header, Message, Properties
 from azure.servicebus._pyamqp.types import TYPE, VALUE, AMQPTypes
 
 from queue_runtime._model.properties import PropertyValue
+from queue_runtime._protocols.amqp.message import decode_message, encode_message
+from queue_runtime._protocols.amqp.protocol_data import AmqpData
+from queue_runtime._providers.servicebus import protocol_data
 
 REASON = "DeadLetterReason"
 DESCRIPTION = "DeadLetterErrorDescription"
@@ -68,6 +71,8 @@ class Sections:
     annotations: dict[Any, Any] = field(default_factory=dict)
     ttl_ms: int | None = None
     failed_deliveries: int = 0
+    restored: AmqpData | None = None
+    """What else the first sender of a migrated message had set."""
 
     def encoded(self) -> bytes:
         header = Header(ttl=self.ttl_ms) if self.ttl_ms else None
@@ -77,7 +82,11 @@ class Sections:
             pairs = b"".join(encoded_value(k) + value for k, value in self.properties.items())
             sizes = struct.pack(">II", len(pairs) + 4, 2 * len(self.properties))
             output += bytes((0, 0x53, _PROPERTIES, _LONG_MAP)) + sizes + pairs
-        return bytes(output) + self.body
+        if self.restored is None:
+            return bytes(output) + self.body
+        whole = decode_message(bytes(output) + self.body)
+        protocol_data.restore(whole, self.restored)
+        return encode_message(whole)
 
 
 def data_section(data: bytes) -> bytes:

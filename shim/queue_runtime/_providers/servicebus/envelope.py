@@ -5,6 +5,7 @@ has none. Readers ignore fields they do not know; a change that an old reader wo
 raise `v`.
 """
 
+import contextlib
 import hashlib
 from dataclasses import replace
 from datetime import datetime
@@ -18,7 +19,11 @@ from queue_runtime._model.arguments import Relay
 from queue_runtime._model.failures import deliveries_in
 from queue_runtime._model.limits import MAX_DELIVERY_COUNT, MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._providers.servicebus import codec
+from queue_runtime._protocols.amqp import protocol_data as amqp_data
+from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.message import decode_message
+from queue_runtime._providers.servicebus import codec, protocol_data
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime.errors import InvalidArgument
 
@@ -88,6 +93,14 @@ def pack_relayed(
         message = Message._copy_of(message)
         message.delay = message.scheduled_for = None
     sections, envelope = _packed(message, now_ms)
+    for name in (codec.REASON, codec.DESCRIPTION):
+        # A dead letter that waits in another queue has these, and Azure's SDKs read them.
+        if isinstance(text := message.properties.get(name), str):
+            sections.properties[name] = codec.encoded_value(text)
+    if relay.protocol_data and amqp_data.PROTOCOL in relay.protocol_data:
+        sections.restored = amqp_data.unpacked(relay.protocol_data)
+        if key := (sections.restored.annotations or {}).get(PARTITION_KEY):
+            sections.annotations[PARTITION_KEY.encode()] = str(key)
     if fresh_id:
         _replace_id(sections, envelope, wire_id("relay", relay.key))
     envelope.deliveries, envelope.deferred = relay.deliveries_used, relay.deferred
@@ -165,9 +178,10 @@ def _parse_envelope(encoded: bytes) -> Envelope:
 class StoredMessage:
     """A message as the service holds it."""
 
-    __slots__ = ("decode_error", "envelope", "sections")
+    __slots__ = ("decode_error", "envelope", "payload", "sections")
 
     def __init__(self, payload: bytes) -> None:
+        self.payload = payload
         self.envelope = _EMPTY_ENVELOPE
         self.decode_error: str | None = None
         try:
@@ -280,6 +294,11 @@ class StoredMessage:
             dead_letter_description=description,
             state=self.state if receipt is None else "locked",
         )
+
+    def add_protocol_data(self, message: ReceivedMessage) -> None:
+        with contextlib.suppress(AmqpError):
+            received = decode_message(self.payload)
+            protocol_data.attach(message, received, set(self.envelope.properties))
 
     def _dead_letter_count(self, reason: str | None, description: str | None) -> int:
         """Count a dead letter's deliveries, except one that served only to dead-letter it."""

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
+from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._protocols.amqp.message import decode_message
 from queue_runtime._protocols.sqs.names import fifo_name
-from queue_runtime._providers.migration import IGNORE_REPEATS, Caveat, CloudTraits
-from queue_runtime._providers.servicebus import sending
+from queue_runtime._providers.migration import IGNORE_REPEATS, Caveat, CloudTraits, PlainMessage
+from queue_runtime._providers.servicebus import envelope, protocol_data, queue_details, sending
 
 
 class ServiceBusTraits(CloudTraits):
     label = "Service Bus"
+    sdk = "Azure's SDK"
+    receives_to_place = True
     session_wait_seconds = 0.2
 
     def allowed_name(self, name: str, sessions: bool, prefix: str) -> str:
@@ -20,8 +24,16 @@ class ServiceBusTraits(CloudTraits):
     def canonical_name(self, name: str, sessions: bool, exists: bool) -> str:
         return fifo_name(name).lower()
 
-    def check_message(self, message: Message, relay: Relay, definition: QueueDefinition) -> None:
+    def held_details(self, definition: QueueDefinition, details: QueueDetails) -> QueueDetails:
+        return queue_details.held(details)
+
+    def read_back(
+        self, message: Message, relay: Relay, definition: QueueDefinition, details: QueueDetails
+    ) -> PlainMessage:
         sending.check([message], definition)
+        packed = envelope.pack_relayed(message, relay, 0, fresh_id=False, max_deliveries=None)
+        plain, data = protocol_data.plain_view(decode_message(packed.encoded()))
+        return PlainMessage(plain, data, relay.dead_letter_reason, relay.dead_letter_description)
 
     def caveats(self, definition: QueueDefinition) -> Iterator[Caveat]:
         if window := definition.duplicate_window:

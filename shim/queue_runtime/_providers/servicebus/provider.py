@@ -1,6 +1,6 @@
 """The `Provider` on Azure Service Bus."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
 from typing import Self
@@ -10,9 +10,10 @@ from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.failures import failure_of, out_of_deliveries
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
-from queue_runtime._providers.servicebus import envelope, sending
+from queue_runtime._providers.servicebus import envelope, queue_details, sending
 from queue_runtime._providers.servicebus.account import Account
 from queue_runtime._providers.servicebus.delays import DelayedAbandons
 from queue_runtime._providers.servicebus.links import LinkPool
@@ -66,6 +67,15 @@ class ServiceBusProvider(Provider):
     async def create_queue(self, definition: QueueDefinition) -> None:
         self._links.path(definition.name)
         await self._admin.create(definition)
+
+    async def create_queue_with_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> None:
+        self._links.path(definition.name)
+        await self._admin.create(definition, queue_details.settings_for(details))
+
+    async def get_queue_details(self, queue: str) -> QueueDetails:
+        return await self._admin.details(self._links.path(queue))
 
     async def update_queue(self, definition: QueueDefinition) -> None:
         self._links.path(definition.name)
@@ -138,30 +148,33 @@ class ServiceBusProvider(Provider):
         self, source: Source, max_messages: int, wait: float, request: Request
     ) -> list[ReceivedMessage]:
         receiver = self._receiver(source)
-        return self._locked(receiver, await receiver.receive(max_messages, wait, self._admin))
+        return self._locked(
+            source, receiver, await receiver.receive(max_messages, wait, self._admin)
+        )
 
     def _locked(
-        self, receiver: EntityReceiver, deliveries: Sequence[Delivery]
+        self, source: Source, receiver: EntityReceiver, deliveries: Sequence[Delivery]
     ) -> list[ReceivedMessage]:
         """Convert `locked_until` to local time, since callers compare it with their own clock."""
         messages = list(map(receiver.message, deliveries))
         for message in messages:
             if message.locked_until is not None:
                 message.locked_until = self._clock.to_local(message.locked_until)
-        return messages
+        return _with_protocol_data(source, messages, (delivery.stored for delivery in deliveries))
 
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
     ) -> list[ReceivedMessage]:
         receiver = self._receiver(source)
-        return self._locked(receiver, await receiver.take_deferred(sequence_numbers))
+        return self._locked(source, receiver, await receiver.take_deferred(sequence_numbers))
 
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
         receiver = self._receiver(source)
         found = await receiver.peek(from_sequence_number, max_messages)
-        return [stored.message(dead=receiver.dead) for stored in found]
+        messages = [stored.message(dead=receiver.dead) for stored in found]
+        return _with_protocol_data(source, messages, found)
 
     async def settle(
         self,
@@ -251,3 +264,12 @@ class ServiceBusProvider(Provider):
             for close in (self._account.close, self._admin.close, self._links.close):
                 stack.push_async_callback(close)
             await self._delays.end()
+
+
+def _with_protocol_data(
+    source: Source, messages: list[ReceivedMessage], stored: Iterable[envelope.StoredMessage]
+) -> list[ReceivedMessage]:
+    if source.whole:
+        for message, each in zip(messages, stored, strict=True):
+            each.add_protocol_data(message)
+    return messages

@@ -11,8 +11,9 @@ from azure.core.pipeline.transport._aiohttp import AioHttpTransport
 from azure.servicebus.aio.management import ServiceBusAdministrationClient
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._providers.service_clock import ServiceClock
-from queue_runtime._providers.servicebus import queue_description
+from queue_runtime._providers.servicebus import queue_description, queue_details
 from queue_runtime._providers.servicebus.account import Account
 from queue_runtime._providers.servicebus.capabilities import PREMIUM, STANDARD
 from queue_runtime._providers.servicebus.failures import translated
@@ -177,7 +178,11 @@ class QueueAdmin:
         queue_description.check(definition, self.tier, limit)
         return definition
 
-    async def create(self, wanted: QueueDefinition) -> None:
+    async def details(self, queue: str) -> QueueDetails:
+        return queue_details.details_of(await self._description(queue))
+
+    async def create(self, wanted: QueueDefinition, extras: dict[str, Any] | None = None) -> None:
+        """`extras` are further arguments for the SDK, if the queue is new."""
         name = wanted.name
         try:
             existing = await self._description(name)
@@ -185,6 +190,7 @@ class QueueAdmin:
             settings = queue_description.settings_for(
                 await self._checked_definition(wanted, None), self.tier
             )
+            settings |= extras or {}
             with contextlib.suppress(QueueExists):  # Another client has just created it.
                 async with self._calling(name):
                     self._store_description(name, await self._sdk.create_queue(name, **settings))
@@ -195,7 +201,7 @@ class QueueAdmin:
             queue_description.service_message_bytes(existing), self.tier.limits["max_message_bytes"]
         )
         accepted = (wanted, queue_description.with_service_limit(wanted, int(ceiling)))
-        if found not in accepted:
+        if all(differences_from(each, found) for each in accepted):
             differences = differences_from(accepted[1], found)
             raise QueueExists(f"queue {name!r} exists, and its {differences}")
 

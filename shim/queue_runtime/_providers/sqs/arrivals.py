@@ -8,7 +8,7 @@ from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
-from queue_runtime._protocols.sqs import envelope, limits
+from queue_runtime._protocols.sqs import envelope, limits, protocol_data
 from queue_runtime._protocols.sqs.envelope import Envelope, Packed, UnreadableEnvelope
 from queue_runtime._protocols.sqs.names import digest
 
@@ -113,6 +113,28 @@ class Arrival:
                 received.dead_letter_reason = MAX_DELIVERIES
                 received.delivery_count += definition.max_delivery_count or 0
         return received
+
+    def whole(self, definition: QueueDefinition, *, dead: bool) -> ReceivedMessage:
+        """`received`, with the protocol data from which a boto3 program gets the same again."""
+        message, packed = self.received(definition, dead=dead), envelope.verbatim(self.packed)
+        group = self.system.get("MessageGroupId")
+        if message.session_id is None:
+            message.session_id = group
+        if self.fields.deliveries:
+            # The next queue counts these itself.
+            packed = envelope.amend(packed, deliveries=0)
+        data = protocol_data.MessageData(
+            version=1,
+            sender=self.system.get("SenderId"),
+            deduplication_id=self.system.get("MessageDeduplicationId"),
+            attributes=protocol_data.attributes_from(packed.attributes) or None,
+            trace_header=self.system.get("AWSTraceHeader"),
+            body_form=self.fields.body,
+            message_id=None if self.sqs_id == message.message_id else self.sqs_id,
+            group_id=None if group == message.session_id else group or "",
+        )
+        message._protocol_data = {protocol_data.PROTOCOL: protocol_data.packed(data)}
+        return message
 
     def copy(self, **changes: Any) -> dict[str, Any]:
         """A send entry for this message with `changes` to its envelope, keeping its id."""

@@ -3,9 +3,11 @@
 import contextlib
 
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.protocol import Provider
+from queue_runtime._providers.sqs import queue_details
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog
 from queue_runtime._providers.sqs.failures import AccessDenied, PurgedRecently
@@ -29,6 +31,14 @@ class SqsBase(Provider):
 
     async def get_queue(self, queue: str) -> QueueDefinition:
         return (await self._catalog.get(queue)).definition
+
+    async def get_queue_details(self, queue: str) -> QueueDetails:
+        return await queue_details.read(self._api, self._catalog, queue)
+
+    async def create_queue_with_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> None:
+        await queue_details.create(self._catalog, definition, details)
 
     async def list_queues(self) -> list[QueueDefinition]:
         return await self._catalog.definitions()

@@ -16,6 +16,7 @@ from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
+from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.outcomes import Outcome
@@ -47,7 +48,7 @@ class _NextSession(SessionLock):
 
 
 def _in_state(source: Source) -> Source:
-    return Source(state_name(source.queue), source.dead_letters, source.session)
+    return Source(state_name(source.queue), source.dead_letters, source.session, source.whole)
 
 
 def _state_definition(queue: Queue) -> QueueDefinition:
@@ -75,6 +76,12 @@ class BrokerBackedSqsProvider(SqsBase):
 
     async def create_queue(self, definition: QueueDefinition) -> None:
         await self._catalog.create(definition)
+        await self._find(definition.name)
+
+    async def create_queue_with_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> None:
+        await super().create_queue_with_details(definition, details)
         await self._find(definition.name)
 
     async def update_queue(self, definition: QueueDefinition) -> None:

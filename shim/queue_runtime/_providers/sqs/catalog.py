@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
@@ -36,6 +38,19 @@ def require_possible_without_state(definition: QueueDefinition) -> None:
         definition.sessions and window == limits.DUPLICATE_WINDOW_SECONDS
     ):
         capabilities.DIRECT.require("duplicate_window")
+
+
+class Extras(NamedTuple):
+    """What a migration gives a new queue, beyond its definition."""
+
+    attributes: Mapping[str, str] = {}
+    tags: Mapping[str, str] = {}
+    dead_letter_url: str | None = None
+    plain: bool = False
+    """Whether to make it as boto3 would, without this library's tag and dead-letter queue."""
+
+
+_NO_EXTRAS = Extras()
 
 
 class Catalog:
@@ -99,19 +114,20 @@ class Catalog:
         ]
         return sorted(listed, key=lambda definition: definition.name)
 
-    async def create(self, definition: QueueDefinition) -> None:
+    async def create(self, definition: QueueDefinition, extras: Extras = _NO_EXTRAS) -> None:
         self._require_possible(definition)
         sqs_name = layout.new_name(definition)
         try:
             existing = await self._load(definition.name)
         except QueueNotFound:
             try:
-                await self._make(definition, sqs_name)
+                await self._make(definition, sqs_name, extras)
                 existing = await self._load(definition.name)
             except QueueNotFound as error:
                 # SQS may take a second to show a new queue, and a repeat carries on from here.
                 raise Throttled(f"SQS does not show the new queue yet: {error}") from error
-        _require_same(existing, definition)
+        if not extras.plain:
+            _require_same(existing, definition)
         if definition.name != sqs_name:
             self._adopt(existing)
 
@@ -196,12 +212,17 @@ class Catalog:
         if not self._has_state:
             require_possible_without_state(definition)
 
-    async def _make(self, definition: QueueDefinition, sqs_name: str) -> None:
-        attributes, tags = await self._settings(definition, await self._make_dead_letters(sqs_name))
+    async def _make(self, definition: QueueDefinition, sqs_name: str, extras: Extras) -> None:
+        dead_letter_url = extras.dead_letter_url
+        if dead_letter_url is None and not extras.plain:
+            dead_letter_url = await self._make_dead_letters(sqs_name)
+        attributes, tags = await self._settings(definition, dead_letter_url)
         attributes = {name: value for name, value in attributes.items() if value}
         attributes |= layout.dead_letter_attributes(definition.sessions)
         if definition.name.endswith(FIFO_SUFFIX):
             tags |= layout.WHOLE_NAME_TAG
+        attributes |= extras.attributes
+        tags = {**({} if extras.plain else tags), **extras.tags}
         # If another client got there first, the caller compares the two definitions.
         with contextlib.suppress(QueueExists):
             await self._api.call(
@@ -228,7 +249,7 @@ class Catalog:
         return url
 
     async def _settings(
-        self, definition: QueueDefinition, dead_letter_url: str
+        self, definition: QueueDefinition, dead_letter_url: str | None
     ) -> tuple[dict[str, str], dict[str, str]]:
         """The attributes and tags that store `definition`."""
         count = definition.max_delivery_count
@@ -237,7 +258,9 @@ class Catalog:
         elif count is not None and self._has_state:
             # SQS counts moves to the state broker, which are not deliveries.
             count = limits.MAX_RECEIVE_COUNT
-        arn = (await self._attributes(dead_letter_url, ["QueueArn"]))["QueueArn"]
+        arn = ""
+        if dead_letter_url is not None:
+            arn = (await self._attributes(dead_letter_url, ["QueueArn"]))["QueueArn"]
         tags = {layout.TAG: layout.tag_for(definition, count)}
         return layout.lock_attributes(definition, arn, count), tags
 
@@ -281,6 +304,7 @@ class Catalog:
             tag,
             described=bool(attributes),
             whole_name=layout.WHOLE_NAME_TAG.items() <= tags.items(),
+            lifted_from=layout.lifted_from(tags),
         )
 
     async def _url(self, sqs_name: str) -> str | None:
@@ -319,7 +343,7 @@ class Catalog:
 
 
 def _require_same(existing: Queue, wanted: QueueDefinition) -> None:
-    differences = differences_from(wanted, existing.definition)
+    differences = differences_from(wanted, existing.unlifted)
     if existing.tag == layout.DEAD_LETTERS_TAG:
         raise QueueExists(f"{wanted.name!r} holds another queue's dead letters")
     if differences and (existing.tag is not None or existing.fifo != wanted.sessions):

@@ -6,7 +6,7 @@ A setting that SQS has lives in its attribute. The others live in one tag, as `v
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
@@ -23,6 +23,9 @@ TAG = "queue-runtime"
 DEAD_LETTERS_TAG = "v=1 role=dead-letters"
 WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
 """On `orders.fifo` if it was created by that name, or a standard queue `orders` was deleted."""
+
+LIMIT_TAG = "queue-runtime-max-receive-count"
+"""Holds the redrive policy's own count while a migration has lifted it."""
 
 _DEAD_LETTERS = "-dlq"
 _TAGGED = ("ttl", "dead_letter_on_expiry", "duplicate_window", "max_message_bytes")
@@ -42,6 +45,15 @@ class Queue:
     """False if the credentials may not read its attributes, so `definition` is a guess."""
     whole_name: bool = False
     """Whether it has the `WHOLE_NAME_TAG`."""
+    lifted_from: int | None = None
+    """The count in its `LIMIT_TAG`."""
+
+    @property
+    def unlifted(self) -> QueueDefinition:
+        """The definition, with the delivery limit that the queue's owner set."""
+        if self.lifted_from and self.definition.max_delivery_count == limits.MAX_RECEIVE_COUNT:
+            return replace(self.definition, max_delivery_count=self.lifted_from)
+        return self.definition
 
     @property
     def fifo(self) -> bool:
@@ -114,6 +126,11 @@ def tag_for(definition: QueueDefinition, receive_count: int | None) -> str:
     if receive_count != definition.max_delivery_count:
         names.append("max_delivery_count")
     return " ".join(["v=1", *(f"{name}={json.dumps(getattr(definition, name))}" for name in names)])
+
+
+def lifted_from(tags: Mapping[str, str]) -> int | None:
+    text = tags.get(LIMIT_TAG, "")
+    return int(text) if text.isdecimal() and 0 < int(text) < limits.MAX_RECEIVE_COUNT else None
 
 
 def redrive_policy(attributes: Mapping[str, str]) -> dict[str, Any]:

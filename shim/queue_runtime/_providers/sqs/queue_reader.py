@@ -4,9 +4,9 @@ An ordinary receiver gets one message of a session at a time, and none that is n
 expired or has used up its deliveries. This reader gets all of them, ten at a time.
 """
 
+import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from queue_runtime._protocols.sqs import limits
@@ -16,12 +16,10 @@ from queue_runtime._providers.sqs import layout
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import Arrival, transfer_lock_seconds
 from queue_runtime._providers.sqs.catalog import Catalog
-from queue_runtime._providers.sqs.layout import Queue
+from queue_runtime._providers.sqs.failures import AccessDenied
+from queue_runtime._providers.sqs.layout import LIMIT_TAG, Queue
 from queue_runtime._providers.sqs.polling import Poller
 from queue_runtime.errors import QueueError
-
-LIMIT_TAG = "queue-runtime-max-receive-count"
-"""Holds the redrive policy's own count while a migration has lifted it."""
 
 
 class SqsQueueReader:
@@ -32,22 +30,23 @@ class SqsQueueReader:
         self._catalog = catalog
         self._poller = poller
         self._queue = queue
-        self.definition = queue.definition
-        self.limit_was_lifted = False
+        self.definition = queue.unlifted
+        self.limit_was_lifted = queue.lifted_from is not None
         self.lock_seconds = transfer_lock_seconds(queue.definition.lock_duration)
         self.shares_dead_letters_with: Sequence[str] = ()
         self.lacks_its_state = False
+        self._holds_dead_letters = False
+        self._lifted_from: int | None = queue.lifted_from
 
     @classmethod
     async def open(cls, api: Api, catalog: Catalog, poller: Poller, name: str) -> Self:
         queue = await catalog.get(name)
         reader = cls(api, catalog, poller, queue)
         policy = await reader._policy()
-        own_limit = await reader._own_limit(policy)
         at_maximum = queue.definition.max_delivery_count == limits.MAX_RECEIVE_COUNT
-        if own_limit is not None and at_maximum:
-            reader.definition = replace(queue.definition, max_delivery_count=own_limit)
-            reader.limit_was_lifted = True
+        with contextlib.suppress(AccessDenied):
+            sources = await reader._call("list_dead_letter_source_queues")
+            reader._holds_dead_letters = bool(sources.get("queueUrls"))
         # Only a queue made with `state` has a lower limit in its tag than in its redrive policy.
         count = int(policy.get("maxReceiveCount", 0))
         reader.lacks_its_state = count == limits.MAX_RECEIVE_COUNT and not at_maximum
@@ -56,16 +55,22 @@ class SqsQueueReader:
         return reader
 
     async def lift_limit(self) -> None:
-        policy = await self._policy()
-        if policy and (count := int(policy["maxReceiveCount"])) < limits.MAX_RECEIVE_COUNT:
-            await self._call("tag_queue", Tags={LIMIT_TAG: str(count)})
+        own = self.definition.max_delivery_count
+        if (policy := await self._policy()) and own and own < limits.MAX_RECEIVE_COUNT:
+            await self._call("tag_queue", Tags={LIMIT_TAG: str(own)})
+            self._lifted_from = own
             await self._set_limit(policy, limits.MAX_RECEIVE_COUNT)
 
     async def restore_limit(self) -> None:
+        """The attributes that are read can be a minute old, so the tag says whether to write."""
+        if (own := self._lifted_from) is None:
+            return
         policy = await self._policy()
-        if (own := await self._own_limit(policy)) is not None:
+        # Any other count is one that the queue's owner has set since.
+        if int(policy.get("maxReceiveCount", 0)) in (own, limits.MAX_RECEIVE_COUNT):
             await self._set_limit(policy, own)
-            await self._call("untag_queue", TagKeys=[LIMIT_TAG])
+        await self._call("untag_queue", TagKeys=[LIMIT_TAG])
+        self._lifted_from = None
 
     async def receive(self, most: int, wait: float, dead_letters: bool) -> list[LockedMessage]:
         url = self._queue.dead_letter_url if dead_letters else self._queue.url
@@ -93,8 +98,12 @@ class SqsQueueReader:
         dead = dead or not arrival.readable
         if not dead:
             arrival.reset_if_redriven()
+        message = arrival.whole(self.definition, dead=dead)
+        if self._holds_dead_letters and not dead:
+            message.dead_letter_reason = arrival.fields.reason
+            message.dead_letter_description = arrival.fields.description
         return LockedMessage(
-            arrival.received(self.definition, dead=dead),
+            message,
             stored_id=arrival.fields.relay or arrival.sqs_id,
             dead_letter=dead,
             due=0 if self._queue.fifo else arrival.fields.due or 0,
@@ -108,12 +117,6 @@ class SqsQueueReader:
     async def _policy(self) -> dict[str, Any]:
         reply = await self._call("get_queue_attributes", AttributeNames=["All"])
         return layout.redrive_policy(reply.get("Attributes", {}))
-
-    async def _own_limit(self, policy: dict[str, Any]) -> int | None:
-        if int(policy.get("maxReceiveCount", 0)) != limits.MAX_RECEIVE_COUNT:
-            return None
-        text = (await self._call("list_queue_tags")).get("Tags", {}).get(LIMIT_TAG, "")
-        return int(text) if text.isdecimal() and 0 < int(text) < limits.MAX_RECEIVE_COUNT else None
 
     async def _set_limit(self, policy: dict[str, Any], count: int) -> None:
         text = json.dumps(policy | {"maxReceiveCount": count})

@@ -10,7 +10,7 @@ from queue_runtime._model import properties
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, SendResult
-from queue_runtime._protocols.sqs import envelope, limits
+from queue_runtime._protocols.sqs import envelope, limits, protocol_data
 from queue_runtime._protocols.sqs.names import digest, group_id_of
 from queue_runtime._providers.outcomes import Outcome, raise_failures
 from queue_runtime._providers.sqs import capabilities
@@ -69,7 +69,12 @@ def prepare(
     due = None if dead else due_time(message, now)
     if due is not None and queue.fifo:
         capabilities.DIRECT.require("session_scheduling")
-    packed = envelope.pack(message, due=due, **_history(relay))
+    sent = protocol_data.unpacked(relay.protocol_data) if relay and relay.protocol_data else None
+    if sent is None:
+        packed = envelope.pack(message, due=due, **_history(relay))
+    else:
+        attributes = protocol_data.attributes_of(sent)
+        packed = envelope.pack_as_sent(message, attributes, due=due, **_history(relay))
     size = packed.size
     most = min(queue.wire_bytes, limits.MESSAGE_BYTES - (0 if dead else _REASON_BYTES))
     if size > most:
@@ -83,6 +88,11 @@ def prepare(
     if queue.fifo:
         entry["MessageGroupId"] = group_id_of(message.session_id or "")
         entry["MessageDeduplicationId"] = _deduplication_id(queue, message, attempt, relay)
+    elif sent is not None and message.session_id and sent.group_id != "":
+        entry["MessageGroupId"] = group_id_of(message.session_id)
+    if sent is not None and sent.trace_header:
+        header = {"DataType": "String", "StringValue": sent.trace_header}
+        entry["MessageSystemAttributes"] = {"AWSTraceHeader": header}
     url = queue.require_dead_letters() if dead else queue.url
     order_key = (url, entry["MessageGroupId"]) if queue.fifo else attempt[1]
     return Outgoing(message.message_id, url, entry, size, order_key)

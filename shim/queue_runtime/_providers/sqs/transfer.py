@@ -14,7 +14,7 @@ from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
-from queue_runtime._protocols.sqs import limits
+from queue_runtime._protocols.sqs import envelope, limits
 from queue_runtime._providers.protocol import Provider
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import Arrival, transfer_lock_seconds
@@ -168,7 +168,9 @@ class StateTransfer:
         dead = self._dead or not arrival.readable
         if not dead:
             arrival.reset_if_redriven()
-        message = arrival.received(self.target, dead=dead)
+        # A later migration needs the attributes of a plain producer as they were sent.
+        is_plain = arrival.readable and envelope.ATTRIBUTE not in arrival.packed.attributes
+        message = (arrival.whole if is_plain else arrival.received)(self.target, dead=dead)
         is_copy = arrival.fields.enqueued_at is not None or arrival.fields.redrive is not None
         # The broker counts a TTL from this time, so it runs while a message waits in SQS.
         since = arrival.enqueued_at if dead else arrival.available_at
@@ -181,4 +183,5 @@ class StateTransfer:
             deliveries_used=message.delivery_count - (0 if dead else arrival.receive_count),
             dead_letter_reason=message.dead_letter_reason,
             dead_letter_description=message.dead_letter_description,
+            protocol_data=message._protocol_data,
         )

@@ -1,0 +1,73 @@
+"""A queue's settings beyond its `QueueDefinition`, which a migration carries for the cloud SDKs.
+
+A setting that has its cloud's default is left out. The names of the fields are on the wire and in
+export files.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+OWN_TAG_PREFIX = "queue-runtime"
+"""The tags that this library keeps on an SQS queue start with this."""
+OWN_METADATA_PREFIX = '{"queue-runtime":'
+"""So does the `UserMetadata` that it keeps on a Service Bus queue."""
+
+_Text = Annotated[str, Meta(max_length=20_480)]
+_Name = Annotated[str, Meta(min_length=1, max_length=512)]
+
+
+class _Settings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    def given(self) -> dict[str, Any]:
+        """The settings that differ from their defaults, as a JSON document."""
+        defaults = type(self)()
+        return {
+            name: value.given() if isinstance(value, _Settings) else value
+            for field, name in zip(
+                self.__struct_fields__, self.__struct_encode_fields__, strict=True
+            )
+            if (value := getattr(self, field)) != getattr(defaults, field)
+        }
+
+
+class SqsAttributes(_Settings, frozen=True, rename="pascal"):
+    content_based_deduplication: bool = False
+    deduplication_scope: Literal["queue", "messageGroup"] = "queue"
+    fifo_throughput_limit: Literal["perQueue", "perMessageGroupId"] = "perQueue"
+    delay_seconds: Annotated[int, Meta(ge=0, le=900)] = 0
+    receive_message_wait_time_seconds: Annotated[int, Meta(ge=0, le=20)] = 0
+    message_retention_period: Annotated[int, Meta(ge=60, le=1_209_600)] | None = None
+    """Set if an SQS program made the queue, and not this library."""
+    visibility_timeout: Literal[0] | None = None
+    """A definition holds any other value."""
+    sqs_managed_sse_enabled: bool = True
+    kms_master_key_id: _Text = ""
+    kms_data_key_reuse_period_seconds: Annotated[int, Meta(ge=60, le=86_400)] = 300
+    policy: _Text = ""
+    redrive_allow_policy: _Text = ""
+
+
+class ServiceBusSettings(_Settings, frozen=True):
+    """Named as in Azure's SDK."""
+
+    user_metadata: Annotated[str, Meta(max_length=1_024)] = ""
+    enable_batched_operations: bool = True
+    enable_partitioning: bool = False
+    enable_express: bool = False
+    max_size_in_megabytes: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    status: _Name = "Active"
+    authorization_rules: tuple[_Name, ...] = ()
+    """Only their names. The keys are secrets, and never move."""
+
+
+class QueueDetails(_Settings, frozen=True):
+    dead_letter_queue: _Name | None = None
+    """The queue that gets this one's dead letters, by a redrive policy or by forwarding."""
+    forward_to: _Name | None = None
+    auto_delete_on_idle: Annotated[float, Meta(ge=1, le=1e12)] | None = None
+    tags: Annotated[dict[_Name, _Text], Meta(max_length=100)] = {}
+    sqs: SqsAttributes = SqsAttributes()
+    servicebus: ServiceBusSettings = ServiceBusSettings()
+
+
+NO_DETAILS = QueueDetails()
