@@ -290,7 +290,7 @@ class Provider:
     async def replay(self, queue: str, query: ReplayQuery) -> ReplayStep:
         raise NotImplementedError
 
-    @operation(60, feature="history")
+    @operation(73, feature="history")
     async def read_sent(self, queue: str, sequence_numbers: Sequence[int]) -> list[ReceivedMessage]:
         """The messages of one step of a replay, as they were sent."""
         raise NotImplementedError
