@@ -14,10 +14,10 @@ from statistics import fmean
 from typing import NamedTuple
 from uuid import UUID
 
-from queue_runtime_broker.core.filters import expressions as e
-from queue_runtime_broker.core.filters.facts import Context
-from queue_runtime_broker.core.filters.operators import EvaluationError, parse_guid
-from queue_runtime_broker.core.filters.policy_matching import Absent, AnyValue, Attribute
+from queue_runtime._model.filters import expressions as e
+from queue_runtime._model.filters.facts import Context
+from queue_runtime._model.filters.operators import EvaluationError, parse_guid
+from queue_runtime._model.filters.policy_matching import Absent, AnyValue, Attribute
 
 _SAMPLES: dict[type, object] = {str: "", int: 0, float: 0.0, bool: False, UUID: UUID(int=0)}
 

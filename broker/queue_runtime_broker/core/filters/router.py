@@ -6,12 +6,12 @@ from uuid import UUID
 
 from msgspec import Struct
 
+from queue_runtime._model.filters import actions
+from queue_runtime._model.filters import expressions as e
+from queue_runtime._model.filters.facts import Context, Facts
+from queue_runtime._model.filters.operators import EvaluationError
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.filters import actions
-from queue_runtime_broker.core.filters import expressions as e
-from queue_runtime_broker.core.filters.facts import Context, Facts
 from queue_runtime_broker.core.filters.index import Index
-from queue_runtime_broker.core.filters.operators import EvaluationError
 from queue_runtime_broker.core.filters.rules import Rule, compile_action, compile_filter
 
 __all__ = ["Copy", "Facts", "Router"]

@@ -14,11 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from queue_runtime._model import limits, validation
+from queue_runtime._model.filters import expressions as e
+from queue_runtime._model.filters import policies, sql
+from queue_runtime._model.filters.actions import Statement
+from queue_runtime._model.filters.operators import in_utc
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.filters import expressions as e
-from queue_runtime_broker.core.filters import policies, sql
-from queue_runtime_broker.core.filters.actions import Statement
-from queue_runtime_broker.core.filters.operators import in_utc
 
 MAX_VALUES_BYTES = 64 * 1024
 

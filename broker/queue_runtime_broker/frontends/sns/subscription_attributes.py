@@ -5,9 +5,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from queue_runtime._model.filters import expressions, policies
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.decisions.topics import SubscriptionView
-from queue_runtime_broker.core.filters import expressions, policies
 from queue_runtime_broker.core.filters.rules import PolicyFilter
 from queue_runtime_broker.engine.aws import sns_data
 from queue_runtime_broker.engine.names import has_suffix

@@ -7,8 +7,8 @@ from uuid import UUID, uuid4
 import msgspec
 import pytest
 
+from queue_runtime._model.filters import expressions
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.filters import expressions
 from queue_runtime_broker.core.filters.router import Copy, Facts, Router
 from queue_runtime_broker.core.filters.rules import (
     CorrelationFilter,

@@ -10,7 +10,7 @@ from uuid import UUID
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_runtime_broker.core.filters.patterns import like_pattern
+from queue_runtime._model.filters.patterns import like_pattern
 from queue_runtime_broker.core.filters.router import Facts, Router
 from queue_runtime_broker.core.filters.rules import (
     CorrelationFilter,

@@ -7,13 +7,13 @@ where they are used, so the parser never backtracks.
 import math
 from collections.abc import Mapping
 
+from queue_runtime._model.filters import expressions as e
+from queue_runtime._model.filters.actions import Statement
+from queue_runtime._model.filters.facts import READABLE_FIELDS, SETTABLE_FIELDS
+from queue_runtime._model.filters.operators import LONG_RANGE
+from queue_runtime._model.filters.patterns import MAX_PATTERN_LENGTH, like_pattern
+from queue_runtime._model.filters.tokens import Token, syntax_error, tokenize
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.filters import expressions as e
-from queue_runtime_broker.core.filters.actions import Statement
-from queue_runtime_broker.core.filters.facts import READABLE_FIELDS, SETTABLE_FIELDS
-from queue_runtime_broker.core.filters.operators import LONG_RANGE
-from queue_runtime_broker.core.filters.patterns import MAX_PATTERN_LENGTH, like_pattern
-from queue_runtime_broker.core.filters.tokens import Token, syntax_error, tokenize
 
 MAX_LENGTH = 1024
 MAX_NESTING = 32

@@ -10,10 +10,10 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from queue_runtime_broker.core.filters import operators
-from queue_runtime_broker.core.filters.facts import FIELD_DEFAULTS, Context
-from queue_runtime_broker.core.filters.operators import EvaluationError
-from queue_runtime_broker.core.filters.patterns import LikePattern, like_pattern
+from queue_runtime._model.filters import operators
+from queue_runtime._model.filters.facts import FIELD_DEFAULTS, Context
+from queue_runtime._model.filters.operators import EvaluationError
+from queue_runtime._model.filters.patterns import LikePattern, like_pattern
 
 UNKNOWN: Final = object()
 

@@ -9,7 +9,7 @@ import re
 
 from msgspec import Struct
 
-from queue_runtime_broker.core.filters.operators import EvaluationError
+from queue_runtime._model.filters.operators import EvaluationError
 
 MAX_PATTERN_LENGTH = 1024
 MAX_SEARCH_STEPS = 2**22

@@ -7,9 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime._model import limits
-from queue_runtime_broker.core.filters.expressions import UNKNOWN, Expression, Source, SystemField
-from queue_runtime_broker.core.filters.facts import Context
-from queue_runtime_broker.core.filters.operators import EvaluationError, convert, to_text
+from queue_runtime._model.filters.expressions import UNKNOWN, Expression, Source, SystemField
+from queue_runtime._model.filters.facts import Context
+from queue_runtime._model.filters.operators import EvaluationError, convert, to_text
 
 MAX_WRITTEN_BYTES = 64 * 1024
 

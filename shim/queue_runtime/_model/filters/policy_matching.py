@@ -9,10 +9,10 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
-from queue_runtime_broker.core.filters.expressions import Condition, Source
-from queue_runtime_broker.core.filters.facts import Context
-from queue_runtime_broker.core.filters.operators import COMPARISONS, is_number, to_text
-from queue_runtime_broker.core.filters.patterns import Wildcard
+from queue_runtime._model.filters.expressions import Condition, Source
+from queue_runtime._model.filters.facts import Context
+from queue_runtime._model.filters.operators import COMPARISONS, is_number, to_text
+from queue_runtime._model.filters.patterns import Wildcard
 
 _DECIMALS = 5
 _LARGEST = 10**308

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import msgspec
 
 from queue_runtime._model import validation
+from queue_runtime._model.filters import expressions as e
+from queue_runtime._model.filters import policy_matching as m
+from queue_runtime._model.filters.operators import is_number
+from queue_runtime._model.filters.patterns import Wildcard, wildcard
 from queue_runtime.errors import InvalidArgument
-from queue_runtime_broker.core.filters import expressions as e
-from queue_runtime_broker.core.filters import policy_matching as m
-from queue_runtime_broker.core.filters.operators import is_number
-from queue_runtime_broker.core.filters.patterns import Wildcard, wildcard
 
 Scope = Literal["MessageAttributes", "MessageBody"]
 
