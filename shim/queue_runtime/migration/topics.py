@@ -99,20 +99,25 @@ async def open_topics(
 
 
 def is_chosen(topic: str, names: Names | None) -> bool:
-    if names is None or topic not in names:
-        return names is None
-    for name in names:
+    if names is None:
+        return True
+    for name, new_name in names.items():
         if (parts := split_subscription_path(name)) and parts[0] == topic:
-            raise InvalidArgument(f"{name!r} goes with its topic: name one or the other")
-    return True
+            if topic in names:
+                raise InvalidArgument(f"{name!r} goes with its topic: name one or the other")
+            # A plain queue of this name would keep the subscription from being created later.
+            if new_name is None:
+                raise InvalidArgument(
+                    f"{name!r} is a subscription: name its topic, or in a migration or an import "
+                    f"give its messages a queue, as {name}=QUEUE"
+                )
+    return topic in names
 
 
 async def _list_topics(source: MigrationEndpoint, names: Names | None) -> list[TopicDefinition]:
-    if not source.capabilities.supports("topics"):
-        return []
     try:
         return await source.client.list_topics()
-    except Unauthorized as error:
+    except (Unauthorized, Unsupported) as error:
         if names is None:
             log.warning("any topics stay behind, since they cannot be listed: %s", error)
         return []
@@ -158,7 +163,7 @@ async def drafts_for(
             drafts[path] = _subscription_draft(sources[path], each, name, there, target)
         elif not any(other.queue == each.queue for other in listed):
             text = f"its subscription that delivers to queue {each.queue!r} is not carried over"
-            way_out = "subscribe that queue at the target, through SNS"
+            way_out = "subscribe that queue at the target, through SNS or its configuration"
             topic.findings.append(Finding("loss", "subscriptions", text, way_out))
     if obstacle is not None:
         _leave(topic, drafts.values(), *obstacle)

@@ -9,6 +9,7 @@ import pytest
 import queue_runtime as qr
 from queue_runtime import migration
 from queue_runtime._client.client import connection_of
+from queue_runtime._client.connect import open_client
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 from tests.support.cli import qrt
@@ -76,6 +77,27 @@ async def test_a_topic_arrives_whole_and_a_second_run_adds_nothing(connect, sour
 
 
 @both_ways
+async def test_a_scheduled_message_is_routed_at_the_target(source, carry, queue_clock):
+    async with await open_client("memory://", clock=queue_clock) as target:
+        await carry(source, target)
+        billing = target.topic("events").subscription("billing")
+        await billing.complete(*await billing.receive(9))
+        queue_clock.advance(3700)
+        assert [message.text for message in await billing.receive(9, wait=30)] == ["later"]
+
+
+async def test_a_source_whose_topics_cannot_be_listed_gets_a_warning(
+    connect, source, monkeypatch, caplog
+):
+    async def refuse(client):
+        raise qr.Unsupported("no topics here")
+
+    monkeypatch.setattr(qr.Client, "list_topics", refuse)
+    (plan,) = await migration.plan(source, await connect("memory"))
+    assert (plan.source.name, "any topics stay behind" in caplog.text) == ("plain", True)
+
+
+@both_ways
 async def test_a_topic_is_chosen_and_renamed_as_a_queue_is(connect, source, carry):
     target = await connect("memory")
     await carry(source, target, {"events": "news"})
@@ -88,6 +110,8 @@ async def test_a_topic_is_chosen_and_renamed_as_a_queue_is(connect, source, carr
 @both_ways
 async def test_a_backlog_can_become_a_queue(connect, source, carry):
     target = await connect("memory")
+    with pytest.raises(qr.InvalidArgument, match="is a subscription"):
+        await carry(source, target, ["events/subscriptions/billing"])
     await carry(source, target, {"events/subscriptions/billing": "billing"})
     assert (await texts(target.queue("billing")), await target.list_topics()) == (["paid"], [])
 
