@@ -168,7 +168,7 @@ def _print_events(table: output.Table, events: list[HistoryEvent], as_json: bool
 def _rows(event: HistoryEvent) -> list[list[object]]:
     """A publish takes a row for each subscription."""
     subject = [event.sequence_number, event.message_id, event.session_id]
-    cells = [precise(event.time), event.type, *subject, wording.actor(event)]
+    cells: list[object] = [precise(event.time), event.type, *subject, wording.actor(event)]
     is_publish = event.type == "published"
     first, *rest = wording.route_lines(event) if is_publish else [wording.particulars(event)]
     blanks: list[object] = [""] * len(cells)
