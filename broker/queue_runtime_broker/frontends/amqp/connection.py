@@ -48,6 +48,7 @@ class Connection:
         self.phase = Phase.FIRST_HEADER
         self.error: AmqpError | None = None
         self.peer_frame_bytes = frames.MIN_FRAME_BYTES
+        self.peer_properties: p.Fields = {}
         self.sessions: dict[int, Session] = {}
         self.link_count = 0
         self.unsettled_count = 0
@@ -213,6 +214,7 @@ class Connection:
             )
             self._heartbeat_at = self._heard_at + self._heartbeat_seconds
         self.peer_frame_bytes = min(request.max_frame_size, self.limits.frame_bytes)
+        self.peer_properties = request.properties or {}
         self._write_open()
         self.phase = Phase.OPEN
 

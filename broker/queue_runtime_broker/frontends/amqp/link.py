@@ -78,6 +78,8 @@ class LinkOwner(Protocol):
 
     @property
     def has_window(self) -> bool: ...
+    def room_for(self, credit: int) -> int: ...
+    def space_deliveries(self) -> None: ...
     def emit(self, event: Event) -> None: ...
     def count_partial(self, change: int) -> None: ...
     def write(self, performative: Any) -> None: ...
@@ -235,10 +237,19 @@ class OutgoingLink(Link):
         """Whether a message sent now would leave at once."""
         return self.attached and self.credit > 0 and self.session.has_window
 
+    @property
+    def room(self) -> int:
+        """How many messages may be sent now."""
+        return self.session.room_for(self.credit)
+
     def accept(self, *, source: p.Source | None = None, properties: p.Fields | None = None) -> None:
         if not self.ended:
             self._answer(source=source or self.request.source, properties=properties)
             self.attached = True
+
+    def space_deliveries(self) -> None:
+        if not self.ended:
+            self.session.space_deliveries()
 
     def send(self, tag: bytes, payload: bytes, *, settled: bool = False) -> None:
         if self.attached:

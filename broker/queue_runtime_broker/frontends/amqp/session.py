@@ -23,6 +23,7 @@ from queue_runtime_broker.frontends.amqp.link import (
     OutgoingLink,
     remaining,
 )
+from queue_runtime_broker.frontends.amqp.spacer import Spacer
 
 # Link credit and TCP limit what a peer sends, so the window only has to stay open.
 WINDOW = 65_536
@@ -61,11 +62,24 @@ class Session:
         # Transfers wait here while the peer's window is closed, and later frames wait behind them.
         self._held: deque[Any] = deque()
         self._held_control_frames = 0
+        self._spacer: Spacer | None = None
         self.write(p.Begin(channel, 0, WINDOW, WINDOW, connection.limits.links - 1))
 
     @property
     def has_window(self) -> bool:
-        return self._peer_window > 0
+        return self._peer_window > 0 and self.room_for(1) > 0
+
+    def room_for(self, credit: int) -> int:
+        """How much of a link's credit can be used now, if each delivery may need a gap filled."""
+        if self._spacer is None or self._spacer.ended:
+            return credit
+        return min(credit, self._spacer.credit, self._peer_window // 2)
+
+    def space_deliveries(self) -> None:
+        """From now on, give no two unsettled deliveries consecutive ids."""
+        if self._spacer is None:
+            # The peer was told to choose its handles below this one.
+            self._spacer = Spacer(self, self.connection.limits.links)
 
     def on_frame(self, performative: Any, payload: bytes) -> None:
         match performative:
@@ -78,10 +92,7 @@ class Session:
             case p.Attach():
                 self._on_attach(performative)
             case p.Detach():
-                link = self._link(performative.handle)
-                del self.links[link.handle]
-                self.connection.link_count -= 1
-                link.close(closed=performative.closed)
+                self._on_detach(performative)
             case _:
                 raise AmqpError(errors.ILLEGAL_STATE, "a frame does not belong in a session")
 
@@ -121,6 +132,9 @@ class Session:
         )
 
     def transfer(self, link: OutgoingLink, tag: bytes, payload: bytes, settled: bool) -> None:
+        previous_id = (self._next_delivery_id - 1) & SERIAL_MASK
+        if self._spacer is not None and not settled and previous_id in self._unsettled:
+            self._spacer.fill_gap()
         delivery_id = self._next_delivery_id
         self._next_delivery_id = (delivery_id + 1) & SERIAL_MASK
         if not settled:
@@ -183,11 +197,23 @@ class Session:
             raise AmqpError(
                 errors.RESOURCE_LIMIT_EXCEEDED, f"an attach may take {limits.attach_bytes:,} bytes"
             )
+        self.connection.link_count += 1
+        if self._spacer is not None and attach.name == self._spacer.request.name:
+            self.links[attach.handle] = self._spacer
+            return
         attach.target = typed(attach.target)
         link = (OutgoingLink if attach.role == p.RECEIVER else IncomingLink)(self, attach)
         self.links[attach.handle] = link
-        self.connection.link_count += 1
         self.emit(LinkRequested(link))
+
+    def _on_detach(self, detach: p.Detach) -> None:
+        was_closed = not self.has_window
+        link = self._link(detach.handle)
+        del self.links[detach.handle]
+        self.connection.link_count -= 1
+        link.close(closed=detach.closed)
+        if was_closed:
+            self._announce_window()
 
     def _on_transfer(self, transfer: p.Transfer, payload: bytes) -> None:
         link = self._link(transfer.handle)
@@ -208,7 +234,11 @@ class Session:
             self._link(flow.handle).on_flow(flow)
         elif flow.echo:
             self._write_control(p.Flow())
-        if was_closed and self.has_window:
+        if was_closed:
+            self._announce_window()
+
+    def _announce_window(self) -> None:
+        if self.has_window:
             for link in self.links.values():
                 if isinstance(link, OutgoingLink) and link.ready:
                     self.emit(FlowChanged(link))

@@ -306,8 +306,9 @@ class _Call:
         return atom.feed(title, url, self._engine.now(), entries, following)
 
     def _not_found(self) -> _Reply:
-        """An empty feed is how Azure says that there is no such queue or topic."""
-        return 200, atom.feed("Entities", self._site.url(self._path), self._engine.now(), [])
+        """An empty feed is how Azure says that there is no such entity. Go checks its title."""
+        url = self._site.url(self._path)
+        return 200, atom.feed("Publicly Listed Services", url, self._engine.now(), [])
 
 
 def _version(request: web.BaseRequest) -> str:

@@ -14,8 +14,23 @@ from queue_runtime_broker.frontends.servicebus.addresses import Address
 from queue_runtime_broker.frontends.servicebus.entities import resolve
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error
 from queue_runtime_broker.frontends.servicebus.peer import Peer
+from queue_runtime_broker.frontends.servicebus.tokens import Claim
 
 LinkT = TypeVar("LinkT", bound=Link)
+
+
+async def find_entity(peer: Peer, address: Address, right: Right | None) -> tuple[str, Claim]:
+    """Its name, and the claim on it. Only a caller with rights learns whether it exists."""
+    peer.claims.for_path(address.path)
+    try:
+        name = await resolve(peer.context.engine, address.queue)
+    except QueueNotFound:
+        peer.claims.require(right, address.path, address.queue)
+        # The JavaScript SDK recognises a missing entity by this wording.
+        raise QueueNotFound(
+            f"The messaging entity {address.queue[:300]!r} could not be found."
+        ) from None
+    return name, peer.claims.require(right, address.path, name)
 
 
 class LinkHandler(Generic[LinkT]):
@@ -52,19 +67,9 @@ class LinkHandler(Generic[LinkT]):
         await self._changed.wait()
 
     async def find_queue(self, right: Right | None) -> None:
-        """Set `queue`, which may be a topic. Only a caller with rights learns whether it exists."""
-        claims, address, engine = self.peer.claims, self.address, self.peer.context.engine
-        claims.for_path(address.path)
-        try:
-            name = await resolve(engine, address.queue)
-        except QueueNotFound:
-            claims.require(right, address.path, address.queue)
-            # The JavaScript SDK recognises a missing entity by this wording.
-            raise QueueNotFound(
-                f"The messaging entity {address.queue[:300]!r} could not be found."
-            ) from None
-        claim = claims.require(right, address.path, name)
-        self.queue = engine.queue(name, f"servicebus:{claim.key.name}")
+        """Set `queue`, which may be a topic."""
+        name, claim = await find_entity(self.peer, self.address, right)
+        self.queue = self.peer.context.engine.queue(name, f"servicebus:{claim.key.name}")
         self._right, self._authorized = right, True
         self.peer.check_claims_by(claim.expires_at)
 

@@ -99,7 +99,9 @@ class Management:
             max_bytes=_PEEK_BYTES,
         )
         found = [] if self._address.transfer else await self._queue.peek(command)
-        shown = [{"message": messages.encode_delivery(one, peeked=True)} for one in found]
+        shown = [
+            {"message": messages.encode_delivery(one, self._peer.sdk, peeked=True)} for one in found
+        ]
         return {"messages": shown} if shown else None
 
     async def receive_deferred(self, given: Arguments) -> Result:
@@ -122,7 +124,10 @@ class Management:
             raise closed()  # The connection may close before the reply is sent.
         received = []
         for delivery in await self._queue.receive(command):
-            entry: dict[str, Any] = {"message": messages.encode_delivery(delivery)}
+            encoded = messages.encode_delivery(
+                delivery, self._peer.sdk, in_session=session_id is not None
+            )
+            entry: dict[str, Any] = {"message": encoded}
             if delivery.token:
                 entry["lock-token"] = messages.lock_token(delivery.token)
             received.append(entry)
@@ -155,7 +160,10 @@ class Management:
 
     async def set_session_state(self, given: Arguments) -> Result:
         held = self._held(given.required("session-id", str))
-        await self._queue.run(cmd.SetSessionState(held, given.optional("session-state", bytes)))
+        state = given.optional("session-state", bytes)
+        if not state and self._peer.sdk.clears_state_with_empty:
+            state = None
+        await self._queue.run(cmd.SetSessionState(held, state))
         return {}
 
     async def list_sessions(self, given: Arguments) -> Result:

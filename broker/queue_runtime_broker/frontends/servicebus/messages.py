@@ -25,12 +25,14 @@ from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.state.records import DELAYED, LOCKED, SCHEDULED
 from queue_runtime_broker.engine.content import Content, Delivery, encode_content
 from queue_runtime_broker.frontends.servicebus.addresses import azure_path
+from queue_runtime_broker.frontends.servicebus.sdks import Sdk
 
 REASON = "DeadLetterReason"
 DESCRIPTION = "DeadLetterErrorDescription"
 
 _ACTIVE_STATE, _DEFERRED_STATE, _SCHEDULED_STATE = Int(0), Int(1), Int(2)
 _LONGEST_HEADER_TTL = 2**32 - 1
+_END_OF_YEAR_9999 = Timestamp(253_402_300_799_999)
 _NO_HEADER = Header()
 # What rules read beyond the content's own fields, by the names that rules use.
 _RULE_FIELDS = {"To": "to", "ReplyToSessionId": "reply_to_group_id"}
@@ -79,7 +81,9 @@ def _system_properties(fields: Properties, annotations: dict[Any, Any]) -> dict[
 
 def _ttl_ms(header: Header, fields: Properties) -> int | None:
     expires_at, created_at = fields.absolute_expiry_time, fields.creation_time
-    if header.ttl == _LONGEST_HEADER_TTL and expires_at and created_at:
+    if header.ttl == _LONGEST_HEADER_TTL:
+        if not (expires_at and created_at):
+            return None  # Go and Java send back the value that stood for no TTL.
         return min(max(int(header.ttl), expires_at - created_at), 2**62)
     return int(header.ttl) if header.ttl else None
 
@@ -91,15 +95,19 @@ def _scheduled_for(message: AmqpMessage) -> int:
     return max(0, int(due))
 
 
-def encode_delivery(delivery: Delivery, *, peeked: bool = False) -> bytes:
+def encode_delivery(
+    delivery: Delivery, sdk: Sdk, *, peeked: bool = False, in_session: bool = False
+) -> bytes:
     content, entry = delivery.content, delivery.entry
     amqp_data = protocol_data.unpacked(content.protocol_data)
     ttl = min(entry.ttl, _LONGEST_HEADER_TTL) or None
+    if ttl is None and sdk.reads_no_ttl_as_zero:
+        ttl = _LONGEST_HEADER_TTL
     count = _failed_deliveries(delivery, peeked)
     message = AmqpMessage(
         Header(amqp_data.durable, amqp_data.priority, ttl, None, count),
         amqp_data.delivery_annotations,
-        _annotations(delivery, amqp_data),
+        _annotations(delivery, amqp_data, in_session),
         _fields(delivery, amqp_data),
         _application_properties(delivery, amqp_data),
         footer=amqp_data.footer,
@@ -122,7 +130,7 @@ def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
     return min(max(0, entry.deliveries - includes_last), 2**31 - 1)
 
 
-def _annotations(delivery: Delivery, amqp_data: AmqpData) -> dict[Any, Any]:
+def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> dict[Any, Any]:
     content, entry = delivery.content, delivery.entry
     annotations = amqp_data.annotations or {}
     for name, text in content.system_properties.items():
@@ -135,7 +143,9 @@ def _annotations(delivery: Delivery, amqp_data: AmqpData) -> dict[Any, Any]:
     else:
         annotations[keys.STATE] = _DEFERRED_STATE if entry.deferred else _ACTIVE_STATE
     if delivery.token:
-        annotations[keys.LOCKED_UNTIL] = Timestamp(delivery.locked_until)
+        # A session's lock covers its messages, and renewing it would make any real time stale.
+        until = _END_OF_YEAR_9999 if in_session else Timestamp(delivery.locked_until)
+        annotations[keys.LOCKED_UNTIL] = until
     if content.scheduled_for or entry.status == SCHEDULED:
         annotations[keys.SCHEDULED_FOR] = Timestamp(content.scheduled_for or entry.due)
     if origin := content.origin:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from queue_runtime_broker.core.commands import SessionLock
 from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.servicebus.sdks import Sdk, sdk_of
 from queue_runtime_broker.frontends.servicebus.tokens import Claims
 from queue_runtime_broker.frontends.servicebus.transport import AmqpTransport
 
@@ -21,6 +22,10 @@ class Peer:
         self.request_listeners: set[Callable[[], None]] = set()
         """Each is called whenever the client makes a `$cbs` or `$management` request."""
         self.stopping = context.stopping.is_set()
+
+    @property
+    def sdk(self) -> Sdk:
+        return sdk_of(self.transport.amqp.peer_properties)
 
     @property
     def ended_abruptly(self) -> bool:

@@ -64,6 +64,8 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         settings = await self.queue.settings()
         check_not_forwarded(settings, dead=self.address.dead)
         check_attaching_receiver(settings, dead=self.address.dead, with_session=with_session)
+        if self.peer.sdk.merges_outcomes and not self.link.presettled:
+            self.link.space_deliveries()
         if with_session:
             await self._serve_session(source)
         else:
@@ -133,7 +135,8 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         return max(0, self._pacing.resumes_at - self.transport.loop.time())
 
     async def _serve_session(self, source: p.Source) -> None:
-        held = await self._accept_session((source.filter or {})[_SESSION_FILTER])
+        wanted = (source.filter or {})[_SESSION_FILTER]
+        held = await self._accept_session(wanted)
         self.session = self.peer.sessions[self.queue.name, held.key.session_id] = held.key
         if self.link.ended:
             self.on_ended()
@@ -141,7 +144,11 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
             self._pacing = Pacing(self.transport.amqp.limits.pause_seconds)
             self._grants = self.link.grants
             self.peer.request_listeners.add(self._on_request)
-        granted = {**(source.filter or {}), _SESSION_FILTER: held.key.session_id}
+        # Go reads only a described value, and .NET only a bare one, so answer as the client asked.
+        answer: Any = held.key.session_id
+        if isinstance(wanted, Described):
+            answer = Described(wanted.descriptor, answer)
+        granted = {**(source.filter or {}), _SESSION_FILTER: answer}
         ticks = held.locked_until * _TICKS_PER_MS + _TICKS_AT_UNIX_EPOCH
         self.link.accept(source=replace(source, filter=granted), properties={_LOCKED_UNTIL: ticks})
         try:
@@ -211,7 +218,7 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
     async def _deliver_some(self) -> bool:
         link = self.link
         most = limits.MAX_BATCH_MESSAGES if self._pacing is None else self._pacing.max_messages
-        self._asked, self._overtaken = min(link.credit, most), False
+        self._asked, self._overtaken = min(link.room, most), False
         command = cmd.Receive(
             self._asked,
             dead=self.address.dead,
@@ -225,11 +232,13 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
             await asyncio.sleep(_RETRY_SECONDS)
             return False
         # Credit may have shrunk meanwhile. Consumed messages must be sent regardless.
-        room = len(deliveries) if link.presettled else link.credit
+        room = len(deliveries) if link.presettled else link.room
         if self._overtaken or self._pause():
             room = 0
+        sdk, in_session = self.peer.sdk, self.session is not None
         for delivery in deliveries[:room]:
-            link.send(delivery.token or os.urandom(16), messages.encode_delivery(delivery))
+            encoded = messages.encode_delivery(delivery, sdk, in_session=in_session)
+            link.send(delivery.token or os.urandom(16), encoded)
             if self._pacing is not None:
                 self._pacing.on_sent(delivery.token, self.transport.loop.time())
         self.transport.flush()

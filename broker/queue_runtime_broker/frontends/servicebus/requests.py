@@ -21,7 +21,7 @@ from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, Outg
 from queue_runtime_broker.frontends.servicebus import entity_keys
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of
-from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
+from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler, find_entity
 from queue_runtime_broker.frontends.servicebus.management import Management
 from queue_runtime_broker.frontends.servicebus.peer import Peer
 
@@ -187,6 +187,8 @@ class TokenLink(RequestLink):
         if operation != "put-token" or not isinstance(audience, str) or not isinstance(body, str):
             raise InvalidArgument(f"{CBS} takes put-token, with a name and a token")
         self.peer.claims.add(await entity_keys.verify(self.peer.context, body, path_of(audience)))
+        if self.peer.sdk.learns_not_found_from_token:
+            await find_entity(self.peer, Address.parse(audience), None)
         return {"status-code": Int(202), "status-description": "Accepted"}, None
 
     def refusal(self, error: Exception) -> Reply:

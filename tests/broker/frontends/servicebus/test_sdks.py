@@ -197,3 +197,7 @@ asyncio.run(main())
 )
 def test_the_javascript_sdk(request, which, host, key):
     assert run_node("servicebus.mjs", request.getfixturevalue(which), host, key) == "ok\n"
+
+
+def test_outcomes_that_the_javascript_sdk_gives_together_stay_apart(keyless):
+    assert run_node("servicebus_outcomes.mjs", keyless, "localhost", None) == "ok\n"
