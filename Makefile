@@ -7,7 +7,7 @@ RUNNING := .make-run-$(shell echo $$PPID)
 # Tests start hundreds of processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint bench torture dev-venv always
+.PHONY: run test test-quick test-sdks lint bench torture dev-venv always
 
 run: $(RUNNING)
 
@@ -25,6 +25,11 @@ test-quick: dev-venv
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup \
 		tests/broker/core tests/broker/engine tests/contract tests/broker/frontends/console \
 		-k 'not (postgresql or moto or browser or snippets or sqs_front_end_state)'
+
+# The Java and Go SDKs. This alone needs Java 17, Maven and Go 1.25.
+test-sdks: dev-venv
+	tests/sdks/build.sh
+	$(BIN)/python -m pytest -q -n 2 tests/sdks/scenario.py
 
 lint: dev-venv
 	$(BIN)/ruff check .
