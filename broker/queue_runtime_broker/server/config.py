@@ -237,12 +237,17 @@ def _from_json(text: str) -> Tree:
 
 def _with_absolute_paths(tree: Tree, folder: Path) -> Tree:
     """Paths in a file are relative to the file, wherever the server is started."""
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            _with_absolute_paths(value, folder)
-        elif isinstance(value, Section):
-            fields = _with_absolute_paths(msgspec.structs.asdict(value), folder)
-            tree[name] = msgspec.structs.replace(value, **fields)
-        elif isinstance(value, str) and value and name.endswith(("_file", "_dir")):
-            tree[name] = str(absolute_path(value, folder))
+
+    def absolute(table: object, *names: str) -> Tree:
+        values = table.items() if isinstance(table, dict) else ()
+        paths = {k: v for k, v in values if k in names and isinstance(v, str) and v}
+        return {name: str(absolute_path(path, folder)) for name, path in paths.items()}
+
+    tree |= absolute(tree, "data_dir")
+    if paths := absolute(tree.get("tls"), "cert_file", "key_file"):
+        tree["tls"] |= paths
+    if isinstance(keys := tree.get("keys"), dict):
+        for name, key in keys.items():
+            paths = absolute(msgspec.structs.asdict(key), "secret_file")
+            keys[name] = msgspec.structs.replace(key, **paths)
     return tree

@@ -169,3 +169,8 @@ def test_the_manual_names_every_setting_and_its_examples_load(load):
     assert examples
     for example in examples:
         load(example)
+
+
+def test_a_tag_is_not_taken_for_a_path(load):
+    settings = load('[sqs.queues.jobs]\ntags = { log_dir = "logs" }')
+    assert settings.sqs.queues["jobs"].tags == {"log_dir": "logs"}

@@ -3,6 +3,28 @@
 import re
 from typing import Any
 
+import msgspec
+
+MAX_DEPTH = 32
+
+
+def parsed_policy(text: str) -> dict[str, Any] | None:
+    """None unless it is a JSON object that is shallow enough to be read again from any call."""
+    try:
+        policy = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    level: list[Any] = [policy]
+    for _ in range(MAX_DEPTH):
+        level = [child for value in level for child in _children(value)]
+    return None if level else policy
+
+
+def _children(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
+
 
 def are_accounts(ids: list[str]) -> bool:
     return bool(ids) and all(re.fullmatch("[0-9]{12}", each) for each in ids)

@@ -12,6 +12,7 @@ from queue_runtime._protocols.sqs.limits import MESSAGE_BYTES
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.aws.sns_data import topic_data, with_topic_data
 from queue_runtime_broker.frontends.aws.errors import echo
+from queue_runtime_broker.frontends.aws.policies import MAX_DEPTH, parsed_policy
 from queue_runtime_broker.frontends.sns import errors
 
 DEFAULT_MESSAGE_BYTES = 256 * 1024
@@ -102,10 +103,10 @@ def boolean(name: str, value: str) -> str:
 
 
 def document(name: str, value: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(value, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        raise errors.invalid(f"{name}: failed to parse JSON. It must be an object.") from None
+    if (policy := parsed_policy(value)) is None:
+        reason = f"It must be an object, at most {MAX_DEPTH} levels deep."
+        raise errors.invalid(f"{name}: failed to parse JSON. {reason}")
+    return policy
 
 
 def _check_range(name: str, value: str, least: int, most: int) -> None:

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.aws.queue_data import data_of, with_data
 from queue_runtime_broker.engine.names import sqs_name
 from queue_runtime_broker.frontends.aws.errors import echo
+from queue_runtime_broker.frontends.aws.policies import MAX_DEPTH, parsed_policy
 from queue_runtime_broker.frontends.sqs import errors, names
 
 T = TypeVar("T")
@@ -122,10 +123,10 @@ def _checked_value(name: str, value: str) -> str:
 
 
 def policy_document(value: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(value, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        raise errors.invalid_attribute("Policy", "Must be a JSON object.") from None
+    if (policy := parsed_policy(value)) is None:
+        reason = f"Must be a JSON object. It may be {MAX_DEPTH} levels deep."
+        raise errors.invalid_attribute("Policy", reason)
+    return policy
 
 
 def redrive_policy(value: str) -> RedrivePolicy:

@@ -221,3 +221,12 @@ def test_a_level_1_database_says_how_to_get_topics(tmp_path):
             sns.create_topic(Name="events")
         assert sns.list_topics()["Topics"] == sns.list_subscriptions()["Subscriptions"] == []
         assert sqs_client(server.url).list_queues()["QueueUrls"]
+
+
+@pytest.mark.parametrize("name", ["Policy", "DeliveryPolicy"])
+def test_a_policy_too_deep_to_read_again_is_refused(topic, name):
+    with refused("InvalidParameter", "at most 32 levels deep"):
+        topic.set_topic_attributes(
+            AttributeName=name, AttributeValue='{"a":' * 900 + "1" + "}" * 900
+        )
+    assert "EffectiveDeliveryPolicy" in topic.attributes()
