@@ -224,3 +224,43 @@ def test_a_session_that_never_settles_does_not_keep_another_from_settling():
     disposed = pair.send(p.Disposition(p.RECEIVER, 0, state=p.Accepted()), channel=1)
     assert [one.tag for one in disposed] == [b"new"]
     assert pair.connection.unsettled_count == LIMITS.unsettled - 1
+
+
+def spaced(window=100):
+    """A spaced link with plenty of credit. The peer has attached the spacer as handle 2."""
+    pair = Pair(window)
+    link = pair.outgoing(credit=50, window=window)
+    link.space_deliveries()
+    [offer] = pair.read()
+    assert pair.send(p.Attach(offer.name, 2, p.RECEIVER)) == []
+    return pair, link
+
+
+def test_only_unsettled_deliveries_are_spaced():
+    pair, link = spaced()
+    pair.send(p.Flow(0, 100, 0, 9, 2, 0, 5))
+    link.send(b"a", b"m")
+    link.send(b"b", b"m")
+    pair.send(p.Disposition(p.RECEIVER, 2, None, True, p.Accepted()))
+    link.send(b"c", b"m")
+    sent = [(one.delivery_id, one.handle == link.handle, one.settled) for one in pair.read()]
+    assert sent == [(0, True, False), (1, False, True), (2, True, False), (3, True, False)]
+
+
+def test_a_spaced_link_stays_within_the_spacers_credit_and_half_the_window():
+    pair, link = spaced(window=10)
+    assert (link.ready, link.room) == (False, 0)
+    woken = pair.send(p.Flow(0, 10, 0, 9, 2, 0, 3))
+    assert link in [event.link for event in woken]
+    assert link.room == 3
+    pair.send(p.Flow(0, 10, 0, 9, 2, 0, 30))
+    assert link.room == 5
+
+
+def test_deliveries_go_on_if_the_peer_refuses_the_spacer():
+    pair, link = spaced()
+    assert link in [event.link for event in pair.send(p.Detach(2, True))]
+    pair.read()
+    link.send(b"a", b"m")
+    link.send(b"b", b"m")
+    assert [one.delivery_id for one in pair.read()] == [0, 1]

@@ -231,6 +231,20 @@ def test_sessions_wait_time_out_expire_and_are_freed(server, raw):
     assert counts == [1, 1, 2]
 
 
+def test_a_described_session_filter_is_answered_in_kind(server, raw):
+    queue, descriptor = new_queue(server, sessions=True), t.ULong(0x137000000C)
+    raw.send(raw.sender(queue), message(group_id="s"))
+    handle = raw.receiver(queue, session=t.Described(descriptor, None), wait=False)
+    assert raw.attached(handle).source.filter == {SESSION_FILTER: t.Described(descriptor, "s")}
+
+
+def test_a_sessions_messages_show_the_largest_lock_time(server, raw):
+    queue = new_queue(server, sessions=True)
+    raw.send(raw.sender(queue), message(group_id="s"))
+    [(_, received)] = raw.drain(raw.receiver(queue, session="s"))
+    assert received.annotations["x-opt-locked-until"] == 253_402_300_799_999
+
+
 def test_a_session_is_free_for_the_very_next_frame_after_its_detach(server, raw):
     queue = new_queue(server, sessions=True)
     first = raw.receiver(queue, session="s")
