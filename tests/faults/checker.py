@@ -34,6 +34,9 @@ RULES = (
     "two_holders",
     "wrong_receipt",
     "out_of_order",
+    "ran_past_halt",
+    "not_erased",
+    "wrongly_erased",
     "miscounted",
     "duplicated",
     "mistimed",
@@ -288,11 +291,17 @@ class _Checker:
         return any(call.may_precede(delivery.refused_late) for call in receives)
 
     def out_of_order(self):
+        return self._overtakings(lambda rules: rules.ordered)
+
+    def ran_past_halt(self):
+        return self._overtakings(lambda rules: rules.halts)
+
+    def _overtakings(self, applies):
         rules, sent = self.history.rules, self.history.sends
         queued = [
             send
             for send in sent
-            if rules[send.queue].ordered and self.stands(send.call) and send.body in self.seen
+            if applies(rules[send.queue]) and self.stands(send.call) and send.body in self.seen
         ]
         sessions = _grouped(queued, lambda send: (send.queue, send.session))
         place = {
@@ -312,7 +321,9 @@ class _Checker:
                     yield f"{later.body} overtook {send.body} in session {send.session}"
 
     def _may_be_gone(self, send, delivery):
-        endings = self._attempts(send.body, COMPLETE, DEAD_LETTER)
+        endings = self._attempts(send.body, COMPLETE)
+        if not self.history.rules[send.queue].halts:
+            endings += self._attempts(send.body, DEAD_LETTER)
         # A receive-and-delete cannot have taken a message that somebody went on to complete.
         if not any(d.successes(COMPLETE) for d in self.seen[send.body]):
             endings += [r.call for r in self.history.removals if r.queue == send.queue]
@@ -324,10 +335,29 @@ class _Checker:
             and place[held] < place[delivery]
             and not any(
                 self.stands(call) and call.before(delivery.call)
-                for call in held.successes(ABANDON, RELEASE)
+                for call in held.successes(ABANDON, RELEASE, DEAD_LETTER)
             )
             for held in self.seen[send.body]
         )
+
+    def not_erased(self):
+        for erasure in self.history.erasures:
+            for data in filter(erasure.covers, self.history.personal_data):
+                if self.stands(erasure.call) and data.call.before(erasure.call):
+                    if data.value in erasure.still_stored:
+                        yield f"{data.value} was still stored after it had been erased"
+                    if any(map(erasure.call.before, data.reads)):
+                        yield f"{data.value} was read after it had been erased"
+
+    def wrongly_erased(self):
+        erasures = self.history.erasures
+        for data in self.history.personal_data:
+            asked = [each.call.start for each in erasures if each.covers(data)]
+            for erasure in erasures:
+                if data.message_id in erasure.emptied and all(
+                    at > erasure.call.end for at in asked
+                ):
+                    yield f"{data.value} was erased, though nobody had asked for that"
 
     def miscounted(self):
         for (body, queue, dead), deliveries in self.by_place.items():

@@ -34,6 +34,8 @@ class Rules:
     fed_by: str | None = None
     """The queue that forwards to this one, or the topic that gives it every message."""
     is_topic: bool = False
+    halts: bool = False
+    """A session stops at a dead letter."""
 
 
 @dataclass(eq=False)
@@ -133,6 +135,33 @@ class Transaction:
     state_writes: list[StateAccess] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class PersonalData:
+    """A body or a session's state that may be erased. The other rules do not know of it."""
+
+    call: Call
+    value: str
+    session: str
+    message_id: str | None = None
+    reads: list[Call] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Erasure:
+    """Even one that was refused may have done a part of its work."""
+
+    call: Call
+    session: str | None = None
+    message_id: str | None = None
+    still_stored: set[str] = field(default_factory=set)
+    """The values in the database when it was acknowledged."""
+    emptied: set[str] = field(default_factory=set)
+    """The ids of the messages that had no data then."""
+
+    def covers(self, data):
+        return data.session == self.session if self.session else data.message_id == self.message_id
+
+
 @dataclass
 class History:
     now: Callable[[], float] = field(repr=False)
@@ -149,6 +178,8 @@ class History:
     """By queue, the receives that may have locked messages which no client saw."""
     removals: list[Removal] = field(default_factory=list)
     redrives: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    personal_data: list[PersonalData] = field(default_factory=list)
+    erasures: list[Erasure] = field(default_factory=list)
     rewinds: list[Call] = field(default_factory=list)
     """Each lasts from the start of a backup to the end of its restore."""
     leftovers: dict[str, object] = field(default_factory=dict)

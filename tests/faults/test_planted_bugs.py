@@ -17,6 +17,7 @@ from queue_runtime_broker.core.decisions import (
     settling,
     transactions,
 )
+from queue_runtime_broker.core.state.halts import Halts
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.embedded import EmbeddedProvider
@@ -28,6 +29,8 @@ from queue_runtime_broker.engine.commit.linked import LinkedRounds
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.topics.planning import Planner
+from queue_runtime_broker.history.erasure import Erasure
+from queue_runtime_broker.history.erasure_search import Selection
 from queue_runtime_broker.store import verdicts
 from queue_runtime_broker.store.memory import MemoryStore
 from queue_runtime_broker.store.memory_outbox import MemoryOutbox
@@ -253,6 +256,48 @@ def a_grouped_receive_passes_locked_messages(patch):
                 yield from receiving.in_order(state, key, READY, step)
 
     patch.setattr(receiving, "_across_sessions", across_sessions)
+
+
+@caught_as("ran_past_halt", seed=6)
+def a_dead_letter_halts_nothing(patch):
+    patch.setattr(Halts, "first", lambda *_: None)
+
+
+@caught_as("ran_past_halt", seed=6)
+def a_redriven_message_goes_to_the_back(patch):
+    def redriven(state, entries, *rest):
+        state.update_totals(entries, -1)
+        for entry in entries:
+            entry.rank += 1_000
+        state.update_totals(entries, 1)
+        evolve._redriven(state, entries, *rest)
+
+    patch.setitem(CHANGES, ev.Redriven, redriven)
+
+
+@caught_as("not_erased", seed=7)
+def erasing_misses_a_sessions_states(patch):
+    erase = MemoryStore.erase_content
+
+    def only_messages(store, stream, numbers):
+        return erase(store, stream, [number for number in numbers if number > 0])
+
+    patch.setattr(MemoryStore, "erase_content", only_messages)
+
+
+@caught_as("not_erased", seed=7)
+def erasing_misses_forwarded_copies(patch):
+    reach = Erasure._reach
+
+    def without_forwarding(erasure, name, **options):
+        return reach(erasure, None if name == "people-dead-letters" else name, **options)
+
+    patch.setattr(Erasure, "_reach", without_forwarding)
+
+
+@caught_as("wrongly_erased", seed=7)
+def erasing_takes_other_sessions(patch):
+    patch.setattr(Selection, "matches", lambda *_: True)
 
 
 @caught_as("miscounted", seed=43)

@@ -12,7 +12,9 @@ from tests.support.stores import CHECKOUT
 SEEDS_PER_TEST = 100
 WORK = (
     "dead letters seen",
+    "dead letters that halted a session",
     "duplicates dropped",
+    "erasures acknowledged",
     "format levels raised",
     "grouped deliveries",
     "late settlements accepted",

@@ -19,6 +19,7 @@ from queue_runtime_broker.cli.commands import (
     dead_letters,
     demo,
     env,
+    erase,
     health,
     history,
     keys,
@@ -82,6 +83,7 @@ app.command("work")(work.work)
 app.command("history")(history.history)
 app.command("log")(history.log)
 app.command("replay")(history.replay)
+app.command("erase")(erase.erase)
 app.command("migrate")(migration.migrate)
 app.command("export")(migration.export)
 app.command("import")(migration.import_)

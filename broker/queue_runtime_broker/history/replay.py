@@ -148,9 +148,15 @@ async def _fitting_one_step(log: QueueLog, numbers: Sequence[int]) -> Sequence[i
 
 
 async def _contents(log: QueueLog, numbers: Sequence[int]) -> dict[int, Content]:
+    """Erased messages are left out."""
     payloads = await read_payloads(log.store, log.stream, numbers)
+    missing = [number for number in numbers if (number, 0) not in payloads]
+    labels = await log.store.read_labels(log.stream, missing) if missing else []
+    erased = {label.number for label in labels if not label.size}
     contents = {}
     for number in numbers:
+        if number in erased:
+            continue
         if (payload := payloads.get((number, 0))) is None:
             raise DataDamaged(
                 f"the body of message {number} in queue {log.queue.name!r} is pruned or damaged"

@@ -15,6 +15,7 @@ from queue_runtime._protocols import protocol_data
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
+from queue_runtime_broker.core.state import records
 from queue_runtime_broker.engine.content import (
     Content,
     encode_amendment,
@@ -25,6 +26,12 @@ from queue_runtime_broker.history.times import ms_of
 
 MAX_SEQUENCE_NUMBER = 2**63 - 1
 _MAX_TOKEN_LENGTH = 1_024
+_STATUSES = {
+    "active": [records.READY],
+    "locked": [records.LOCKED],
+    "scheduled": [records.SCHEDULED, records.DELAYED],
+    "deferred": [records.DEFERRED],
+}
 
 
 def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, now: int) -> cmd.Send:
@@ -95,6 +102,12 @@ def session_lock(source: Source) -> cmd.SessionLock:
     check_source(source)
     token = lock_token(source.session.token, "a session's token")
     return cmd.SessionLock(source.session.session_id, token)
+
+
+def statuses_of(state: str, source: Source) -> Sequence[int]:
+    if source.dead_letters:
+        raise InvalidArgument("dead letters have no state to choose by")
+    return _STATUSES[validation.message_state(state)]
 
 
 def check_count(name: str, count: int) -> None:

@@ -38,6 +38,7 @@ from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
 from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.loading import no_such_queue
@@ -46,6 +47,8 @@ from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.history.erasure import Erasure
+from queue_runtime_broker.history.erasure_search import Selection
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import read_sent, replay_step
 from queue_runtime_broker.history.times import time_of
@@ -190,10 +193,44 @@ class BrokerOperations(TopicOperations):
         return stats_of(await self._run(queue, cmd.Describe()))
 
     @entry("manage", route="POST purge")
-    async def purge(self, source: Source) -> int:
-        """Remove a queue's messages, or its dead letters."""
-        name = await self.resolve_to_change(source.queue)
-        return await self.engine.queue(name, self._actor).purge(dead=source.dead_letters)
+    async def purge(self, source: Source, state: str | None = None) -> int:
+        """Remove a queue's messages, only those in one `state`, or its dead letters."""
+        statuses = None if state is None else decoding.statuses_of(state, source)
+        queue = self.engine.queue(await self.resolve_to_change(source.queue), self._actor)
+        if statuses is not None:
+            return await queue.purge_by_status(statuses)
+        return await queue.purge(dead=source.dead_letters)
+
+    @entry("manage")
+    async def purge_state(self, queue: str, state: str) -> int:
+        return await self.purge(Source(queue), state)
+
+    @entry("manage")
+    async def purge_selected(self, queue: str, sequence_numbers: Sequence[int]) -> int:
+        decoding.check_sequence_numbers(sequence_numbers)
+        name = await self.resolve_to_change(queue)
+        return await self._run(name, Purge(dead=True, sequences=sequence_numbers))
+
+    @entry("manage")
+    async def redrive_selected(self, queue: str, sequence_numbers: Sequence[int]) -> int:
+        decoding.check_sequence_numbers(sequence_numbers)
+        name = await self.resolve_to_change(queue)
+        return len(await self._run(name, Redrive(sequences=sequence_numbers)))
+
+    @entry("manage", route="POST erase")
+    async def erase(
+        self, queue: str, message_id: str | None = None, session_id: str | None = None
+    ) -> int:
+        """Erase a message or a session for good, with its history's content and its copies."""
+        validation.one_id(message_id, session_id)
+        name = await self.resolve_to_change(queue)
+        if await self.engine.find_queue(name) is None:
+            raise no_such_queue(queue)
+        selection = Selection(message_id, session_id)
+        return await Erasure(self.engine, selection, self._actor, self.may_manage).run(name)
+
+    def may_manage(self, queue: str) -> bool:
+        return True
 
     @entry("manage")
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:

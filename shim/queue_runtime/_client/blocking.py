@@ -105,6 +105,7 @@ class Queue(Receiver[queues.Queue]):
     send_batch = _blocking(queues.Queue.send_batch)
     cancel_scheduled = _blocking(queues.Queue.cancel_scheduled)
     purge = _blocking(queues.Queue.purge)
+    erase = _blocking(queues.Queue.erase)
     stats = _blocking(queues.Queue.stats)
     history = _blocking(queues.Queue.history)
     log = _blocking(queues.Queue.log)

@@ -105,9 +105,24 @@ class Queue(Receiver):
             lock = await provider.accept_session(self._source.queue, session_id, wait, request)
         return None if lock is None else Session(self._connection, self._source.queue, lock)
 
-    async def purge(self) -> int | None:
-        """Remove every message but the dead letters. Returns how many, if the provider knows."""
-        return await (await self._connection.provider()).purge(self._source)
+    async def purge(self, state: str | None = None) -> int | None:
+        """Remove every message but the dead letters. Returns how many, if the provider knows.
+
+        `state` limits it to the `active`, `locked`, `scheduled` or `deferred` ones.
+        """
+        if state is None:
+            return await (await self._connection.provider()).purge(self._source)
+        validation.message_state(state)
+        return await (await self._connection.provider()).purge_state(self._source.queue, state)
+
+    async def erase(self, *, message_id: str | None = None, session_id: str | None = None) -> int:
+        """Erase a message or a session for good, settled or not, with its copies in other queues.
+
+        Returns how many stored messages that was. If it fails, call it again.
+        """
+        validation.one_id(message_id, session_id)
+        provider = await self._connection.unencrypted()
+        return await provider.erase(self._source.queue, message_id, session_id)
 
     async def stats(self) -> QueueStats:
         return await (await self._connection.provider()).stats(self._source.queue)

@@ -200,6 +200,11 @@ class EncryptingProvider(ProviderWrapper):
         parts = self.inner, self._encryptor, self._verifier, self._requests, self._reporter
         return await EncryptedReplay(*parts).step(queue, query)
 
+    async def redrive_selected(self, queue: str, sequence_numbers: Sequence[int]) -> int:
+        self.capabilities.require("selection")
+        parts = self.inner, self._encryptor, self._verifier, self._requests, self._reporter
+        return await EncryptedRedrive(*parts, self._clock, queue, None, sequence_numbers).run()
+
     async def check_stores(self) -> None:
         """Raise unless this client could encrypt and verify a message now."""
         await self._encryptor.current_key()

@@ -22,6 +22,8 @@ FEATURES: Mapping[str, str] = {
     "defer": "Defer, and receive by sequence number",
     "peek": "Look without locking",
     "purge": "Remove every message",
+    "selection": "`purge(state=)`, and purging or redriving selected dead letters",
+    "erase": "Erase a message or a session, with its copies and its history's content",
     "sessions": "Accept the next available session, in order",
     "named_sessions": "Accept a session by id",
     "session_state": "Keep state with a session",

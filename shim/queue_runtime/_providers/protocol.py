@@ -38,6 +38,7 @@ from queue_runtime._providers.migration import BROKER_TRAITS, MigrationTraits
 from queue_runtime.errors import Unsupported
 
 _LOG_SCAN_SECONDS = 120
+_ERASE_SECONDS = 900
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +126,26 @@ class Provider:
 
     @operation(37, changes=True, repeatable=False)
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        raise NotImplementedError
+
+    # An earlier server would ignore a new argument of `purge` or `redrive`, and act on everything.
+
+    @operation(90, changes=True, repeatable=False, feature="selection", label="purge")
+    async def purge_state(self, queue: str, state: str) -> int:
+        raise NotImplementedError
+
+    @operation(91, changes=True, repeatable=False, feature="selection", label="purge")
+    async def purge_selected(self, queue: str, sequence_numbers: Sequence[int]) -> int:
+        """Remove those of these dead letters that exist."""
+        raise NotImplementedError
+
+    @operation(92, changes=True, repeatable=False, feature="selection", label="redrive")
+    async def redrive_selected(self, queue: str, sequence_numbers: Sequence[int]) -> int:
+        raise NotImplementedError
+
+    @operation(93, changes=True, repeatable=False, feature="erase", extra_seconds=_ERASE_SECONDS)
+    async def erase(self, queue: str, message_id: str | None, session_id: str | None) -> int:
+        """Exactly one id is given. Return how many stored messages were erased."""
         raise NotImplementedError
 
     # Topics. These take a topic's plain name. The operations on queues take `topic:NAME`, and that

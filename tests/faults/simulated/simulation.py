@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import logging
+import math
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -15,12 +17,14 @@ from queue_runtime._model.messages import Message
 from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.persistence.verify import verify_store
+from queue_runtime_broker.history import log_reader
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.faults.checker import Violation, check
-from tests.faults.history import OK, REFUSED, UNKNOWN, History, Rules
+from tests.faults.history import OK, REFUSED, RELEASE, UNKNOWN, Call, History, Rules
 from tests.faults.simulated.applications import Application
 from tests.faults.simulated.clients import LOCK_SECONDS, Client
 from tests.faults.simulated.cluster import Cluster
+from tests.faults.simulated.customers import Customers
 from tests.faults.simulated.front_ends import FrontEndClient
 from tests.faults.simulated.loop import Stuck, VirtualLoop
 from tests.faults.simulated.topics import TOPIC, Topic
@@ -49,8 +53,12 @@ _LAYOUTS = [
     },
     {"grouped": _queue(sessions=True, dead_letter_on_receive=True)},
 ]
+_HALTING = [
+    {"halting": _queue(sessions=True, halt_sessions=True, max_delivery_count=2, **more)}
+    for more in ({}, {"dead_letter_on_receive": True})
+]
 _FED_BY = {"outlet": "inlet", "morgue": "source"}
-_UNTIMED = ("ordered", "grouped", "inlet")
+_UNTIMED = ("ordered", "grouped", "inlet", "halting")
 
 
 @dataclass
@@ -75,13 +83,19 @@ def simulate(seed):
 def _simulate(seed):
     loop, weather = VirtualLoop(), Weather(seed)
     history = History(loop.time)
-    run = _Run(weather, history)
-    with _errors_logged(history.surprises):
+    run = _Run(weather, history, seed)
+    # A long read pauses by the processor's time, which would keep a seed from replaying.
+    with _errors_logged(history.surprises), patch.object(log_reader, "_SLICE_SECONDS", math.inf):
         try:
             loop.run(run.main())
         except Stuck as error:
             history.surprises.append(str(error))
     history.surprises += loop.errors
+    halting = [d for d in history.deliveries if history.rules[d.queue].halts]
+    for delivery in halting:
+        # The broker releases it, and tells nobody, if an earlier message is dead-lettered.
+        if not delivery.dead:
+            delivery.endings.append((RELEASE, Call(delivery.call.start)))
     logs = [stream.log for stream in run.cluster.database.streams.values() if stream.log]
     outbox = Counter(send.call.outcome for send in history.sends if send.through_outbox)
     transactions = Counter(transaction.call.outcome for transaction in history.transactions)
@@ -96,6 +110,7 @@ def _simulate(seed):
         "messages sent": len(history.sends),
         "deliveries": len(history.deliveries),
         "dead letters seen": sum(delivery.dead for delivery in history.deliveries),
+        "dead letters that halted a session": sum(delivery.dead for delivery in halting),
         "duplicates dropped": sum(bool(send.duplicate) for send in history.sends),
         "grouped deliveries": sum(delivery.grouped for delivery in history.deliveries),
         "outbox rows committed": outbox[OK],
@@ -126,7 +141,7 @@ def _errors_logged(errors):
 
 
 class _Run:
-    def __init__(self, weather, history):
+    def __init__(self, weather, history, seed):
         self._weather = weather
         self._history = history
         self._queues = {}
@@ -136,6 +151,9 @@ class _Run:
         layouts = 2 if self._transacting else weather.choice((1, 1, 2))
         for layout in weather.sample(_LAYOUTS, int(self._transacting) if self._topic else layouts):
             self._queues |= layout
+        self._halting, self._erasing = seed % 8 == 6, seed % 8 == 7
+        if self._halting:
+            self._queues = dict(weather.choice(_HALTING))
         self._targets = {
             name: {"sessions": settings.sessions, "timed": name not in _UNTIMED}
             for name, settings in self._queues.items()
@@ -150,7 +168,11 @@ class _Run:
         self._deleting = weather.random() < 0.3
 
     async def main(self):
-        self.cluster = Cluster(self._weather, lowest_level=2 if self._topic else 1)
+        needs_level_2 = self._topic or self._halting or self._erasing
+        self.cluster = Cluster(self._weather, lowest_level=2 if needs_level_2 else 1)
+        self._customers = Customers(self._weather, self._history, self.cluster, _queue())
+        if self._erasing:
+            await self.cluster.call(self._customers.create)
         for name, settings in self._queues.items():
             await self.cluster.call(lambda p, n=name, s=settings: p.engine.create_queue(n, s))
             self._history.rules[name] = Rules(
@@ -158,6 +180,7 @@ class _Run:
                 bool(settings.duplicate_window_ms),
                 name == "ordered",
                 _FED_BY.get(name),
+                halts=bool(settings.halt_sessions),
             )
         if self._topic:
             await self.cluster.call(self._topic.create)
@@ -172,6 +195,8 @@ class _Run:
             await self.cluster.call(self._topic.prepare_to_drain)
             self._queues |= self._topic.queues
         await self._drain()
+        if self._erasing:
+            await self._customers.erase_everyone()
         await self._inspect()
 
     def _start(self, step, going, pause):
@@ -215,6 +240,9 @@ class _Run:
         if self._topic:
             for pause in (0.5, 2):
                 start(self._topic.change, pause=pause)
+        if self._erasing:
+            for step in (self._customers.send, self._customers.consume, self._customers.erase):
+                start(step, pause=0.8)
         for name in self._queues:
             wait = weather.choice((0, 1, 3))
             live, dead = self._consumers(name, wait)

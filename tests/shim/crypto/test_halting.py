@@ -1,6 +1,7 @@
-"""Encryption on a queue with `halt_sessions`."""
+"""Encryption with `halt_sessions`, and with a redrive of selected dead letters."""
 
 import queue_runtime as qr
+from queue_runtime._client.client import connection_of
 from tests.support.crypto import bodies, copy_of
 
 
@@ -17,6 +18,16 @@ async def test_a_redriven_copy_takes_the_place_of_its_dead_letter(rig):
         await session.dead_letter(paid, "Declined")
         assert await queue.dead_letters.redrive() == 1
         assert bodies(await session.receive(9)) == [b"paid", b"shipped"]
+
+
+async def test_only_the_selected_dead_letters_are_redriven(rig):
+    await rig.create()
+    queue = await rig.encrypted()
+    await queue.send_batch([qr.Message(text, message_id="same") for text in ("stays", "goes")])
+    for message in await queue.receive(2):
+        await queue.dead_letter(message, "Declined")
+    assert await (await connection_of(queue).provider()).redrive_selected("q", [2]) == 1
+    assert bodies(await queue.receive(9)) == [b"goes"]
 
 
 async def test_nothing_behind_a_refused_message_is_handed_out(rig):

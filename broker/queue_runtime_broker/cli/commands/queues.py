@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from queue_runtime import Client, QueueDefinition, QueueStats
+from queue_runtime._model.validation import message_state
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.connection import with_client
@@ -18,6 +19,7 @@ from queue_runtime_broker.cli.support.options import (
     Url,
     Yes,
     moment,
+    parsed,
 )
 from queue_runtime_broker.cli.support.settings import (
     COUNTS,
@@ -148,12 +150,24 @@ def _document(definition: QueueDefinition, stats: QueueStats | None) -> dict[str
 
 
 @app.command()
-def purge(queue: QueueName, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
+def purge(
+    queue: QueueName,
+    state: Annotated[
+        str | None,
+        parsed(message_state, "STATE", help="Only active, locked, scheduled or deferred ones."),
+    ] = None,
+    yes: Yes = False,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
     """Remove a queue's messages. Its dead letters stay."""
     if not yes:
-        held = output.counted(live_messages(stats_for_confirmation(queue, url)), "message")
+        stats = stats_for_confirmation(queue, url)
+        held = output.counted(live_messages(stats), "message")
+        if state is not None:
+            held = output.counted(getattr(stats, state) or 0, f"{state} message")
         output.confirm(f"Remove {held} from {queue}, for good?", yes)
-    count = with_exact_name(url, queue, lambda client: client.queue(queue).purge())
+    count = with_exact_name(url, queue, lambda client: client.queue(queue).purge(state))
     removed = "the messages" if count is None else output.counted(count, "message")
     output.outcome(as_json, {"purged": count}, f"Removed {removed} from {queue}.")
 

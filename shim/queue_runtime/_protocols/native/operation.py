@@ -176,6 +176,7 @@ def operation(code: int, *, label: str = "", **options: Any) -> Callable[[Method
 
     def declare(method: Method) -> Method:
         name = method.__name__
+        assert all(each.code != code for each in OPERATIONS.values()), f"code {code} is taken"
         OPERATIONS[name] = Operation(
             name, inspect.signature(method), code, label or name, **options
         )

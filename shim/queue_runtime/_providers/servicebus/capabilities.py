@@ -32,6 +32,10 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "topics": "this client reaches only its queues; use the broker, or Azure's SDK",
             "halt_sessions": "Service Bus goes on with a session after a dead letter; "
             "use the broker",
+            "selection": "Service Bus cannot pick messages out; receive and complete them, "
+            "or use the broker",
+            "erase": "Service Bus cannot find a message by its id; receive and complete it, "
+            "or use the broker",
             "history": "Service Bus keeps none; use the broker",
         },
     )

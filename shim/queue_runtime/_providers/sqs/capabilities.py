@@ -15,6 +15,8 @@ _NEVER = {
     "transactions": "SQS has none; use `context.send` in a worker, or the broker",
     "topics": "this client does not reach SNS; use the broker, or boto3",
     "halt_sessions": "SQS goes on with a group after a dead letter; use the broker",
+    "selection": "SQS cannot pick messages out; receive and complete them, or use the broker",
+    "erase": "SQS cannot find a message by its id; receive and complete it, or use the broker",
     "atomic_batch": "SQS accepts or refuses each message alone; see `BatchFailed.outcomes`",
     "queue_limits": "SQS never refuses a send because a queue is full; use the broker",
     "exact_stats": "SQS's counts are approximate, and it does not count sessions",
