@@ -87,3 +87,19 @@ async def test_a_purge_can_take_one_state(rig):
         assert texts(await queue.peek(9)) == left
     with pytest.raises(qr.InvalidArgument, match="state must be one of active"):
         await queue.purge("")
+
+
+@needs("selection")
+async def test_dead_letters_can_be_picked_by_sequence_number(rig):
+    queue = await rig.queue("back", "gone", "stays", "live")
+    assert await queue.dead_letters.purge(sequence_numbers=[99]) == 0
+    *dead, live = await rig.take(queue, 4)
+    for message in dead:
+        await queue.dead_letter(message, "Declined")
+    back, gone, _ = [message.sequence_number for message in dead]
+    assert await queue.dead_letters.purge(sequence_numbers=[]) == 0
+    assert await queue.dead_letters.redrive(sequence_numbers=[]) == 0
+    assert await queue.dead_letters.purge(sequence_numbers=[gone, live.sequence_number]) == 1
+    assert await queue.dead_letters.redrive(sequence_numbers=[back]) == 1
+    assert texts(await queue.peek(9)) == ["back", "live"]
+    assert texts(await queue.dead_letters.peek(9)) == ["stays"]

@@ -169,8 +169,21 @@ class DeadLetters(Receiver):
     def __repr__(self) -> str:
         return f"<DeadLetters of {self._source.queue!r}>"
 
-    async def redrive(self, message_ids: Iterable[str] | None = None) -> int:
+    async def redrive(
+        self,
+        message_ids: Iterable[str] | None = None,
+        *,
+        sequence_numbers: SequenceNumbers | None = None,
+    ) -> int:
         """Move the named dead letters, or all, back to their queue. Returns how many moved."""
+        if sequence_numbers is not None:
+            if message_ids is not None:
+                raise InvalidArgument("give message_ids or sequence_numbers, not both")
+            numbers, provider = (
+                sequence_numbers_of(sequence_numbers),
+                await self._connection.provider(),
+            )
+            return await provider.redrive_selected(self._source.queue, numbers) if numbers else 0
         ids = None
         if message_ids is not None:
             ids = batch_of("message ids", message_ids)
@@ -180,9 +193,13 @@ class DeadLetters(Receiver):
                 return 0
         return await (await self._connection.provider()).redrive(self._source.queue, ids)
 
-    async def purge(self) -> int | None:
-        """Remove every dead letter. Returns how many, if the provider knows."""
-        return await (await self._connection.provider()).purge(self._source)
+    async def purge(self, *, sequence_numbers: SequenceNumbers | None = None) -> int | None:
+        """Remove the named dead letters, or all. Returns how many, if the provider knows."""
+        provider = await self._connection.provider()
+        if sequence_numbers is None:
+            return await provider.purge(self._source)
+        numbers = sequence_numbers_of(sequence_numbers)
+        return await provider.purge_selected(self._source.queue, numbers) if numbers else 0
 
 
 class Session(Receiver):

@@ -1,6 +1,7 @@
 """Erasing and selecting, as an operator and the AWS SDK meet them."""
 
 import json
+from base64 import b64encode
 from urllib.request import Request, urlopen
 
 import pytest
@@ -31,7 +32,8 @@ def client(server, monkeypatch):
 
 
 def post(server, path, **arguments):
-    headers = {"Authorization": f"Bearer {ADMIN.name}:{ADMIN.secret}", "Content-Type": "application/json"}
+    login = b64encode(f"{ADMIN.name}:{ADMIN.secret}".encode()).decode()
+    headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
     with urlopen(Request(server.url + path, json.dumps(arguments).encode(), headers)) as response:
         return json.load(response)
 

@@ -1,7 +1,6 @@
 """Encryption with `halt_sessions`, and with a redrive of selected dead letters."""
 
 import queue_runtime as qr
-from queue_runtime._client.client import connection_of
 from tests.support.crypto import bodies, copy_of
 
 
@@ -26,7 +25,7 @@ async def test_only_the_selected_dead_letters_are_redriven(rig):
     await queue.send_batch([qr.Message(text, message_id="same") for text in ("stays", "goes")])
     for message in await queue.receive(2):
         await queue.dead_letter(message, "Declined")
-    assert await (await connection_of(queue).provider()).redrive_selected("q", [2]) == 1
+    assert await queue.dead_letters.redrive(sequence_numbers=[2]) == 1
     assert bodies(await queue.receive(9)) == [b"goes"]
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, NamedTuple
 import typer
 
 from queue_runtime import Client, ReceivedMessage
-from queue_runtime._client.client import connection_of
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime_broker.cli.commands import peek
 from queue_runtime_broker.cli.commands.queues import stats_for_confirmation, with_exact_name
@@ -59,12 +58,11 @@ class _Selection(NamedTuple):
 
 
 async def _act_on(client: Client, queue: str, numbers: list[int], *, redrive: bool) -> int:
-    connection = connection_of(client)
-    provider = await connection.provider()
-    act = provider.redrive_selected if redrive else provider.purge_selected
+    dead_letters = client.queue(queue).dead_letters
+    act = dead_letters.redrive if redrive else dead_letters.purge
     count = 0
     for start in range(0, len(numbers), MAX_BATCH_MESSAGES):
-        count += await act(connection.full_name(queue), numbers[start : start + MAX_BATCH_MESSAGES])
+        count += await act(sequence_numbers=numbers[start : start + MAX_BATCH_MESSAGES]) or 0
     return count
 
 

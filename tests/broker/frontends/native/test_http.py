@@ -102,6 +102,7 @@ def test_every_route_of_a_queue_works(server):
     assert queue.raw("POST", "complete", {"receipt": receipt}).status == 410
     queue.post("send", b"")
     assert queue.post("purge") == {"count": 1}
+    assert queue.post("erase", {"message_id": "unknown"}) == {"count": 0}
     assert queue.ok("GET", "stats")["active"] == 0
     queue.ok("DELETE", "")
     assert queue.raw("GET", "").json["error"] == "QueueNotFound"
