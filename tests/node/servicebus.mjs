@@ -54,7 +54,6 @@ async function settlements() {
   assert.deepEqual(first.applicationProperties, { ...applicationProperties, when: 5000 });
   assert.equal(first.expiresAtUtc - first.enqueuedTimeUtc, 600_000);
   assert.ok((await receiver.renewMessageLock(first)) > new Date());
-  // One at a time: in one tick, rhea (the SDK's AMQP library) gives the second the first one's outcome.
   await receiver.completeMessage(first);
   await receiver.abandonMessage(second, { attempt: "two" });
   await receiver.deferMessage(third);
