@@ -102,9 +102,8 @@ def _with_sqs(settings: Settings, details: QueueDetails) -> Settings:
     attributes = queue_attributes.to_text(details.sqs, settings.sessions)
     for name, value in (*attributes.items(), *details.tags.items()):
         _legal(name, name + value)
-    if attributes.pop("VisibilityTimeout", None):
-        settings = replace(settings, lock_ms=0)
-    # The definition's `ttl` holds the retention.
+    # The definition holds these two.
+    attributes.pop("VisibilityTimeout", None)
     if attributes.pop("MessageRetentionPeriod", None) and settings.forward_dead_letters_to:
         settings = replace(settings, dead_letter_on_receive=True)
     return queue_data.with_data(settings, attributes=attributes, tags=details.tags)

@@ -165,7 +165,9 @@ class MigrationTraits:
     def held_details(self, definition: QueueDefinition, details: QueueDetails) -> QueueDetails:
         """What a new queue keeps of `details`."""
         unheld = replace(details.servicebus, status="Active", authorization_rules=())
-        return replace(details, servicebus=unheld)
+        # With a lock of no length, no session could be held, not even to move the queue again.
+        sqs = replace(details.sqs, visibility_timeout=None)
+        return replace(details, sqs=sqs, servicebus=unheld)
 
     def read_back_definition(
         self, definition: QueueDefinition, details: QueueDetails

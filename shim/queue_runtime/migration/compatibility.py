@@ -167,7 +167,8 @@ def missing_features(
     if counts.deferred and not placement.plan.deferred_go_to:
         text = "deferred messages get new sequence numbers"
         yield Finding("note", "deferred messages", text, "the run prints the old and the new")
-    if source.duplicate_window:
+    is_fifo = source.sessions and placement.plan._source_details.sqs.message_retention_period
+    if source.duplicate_window or is_fifo:
         text = "the ids that the source remembers do not move, so a resend to the target is new"
         yield Finding("note", "duplicate window", text, "let producers finish retrying first")
     if sdk := target.traits.sdk:

@@ -180,6 +180,7 @@ class TargetWriter:
             if await target.call_with_retries(lambda _: target.find(name)) is None:
                 await target.call_with_retries(lambda _: target.client.create_queue(side_queue))
             self._side_queues[name] += 0
+            log.info("%s: what consumers must not get goes to %r", self._source.name, name)
         return target.full_name(name)
 
     async def _send_to(self, queue: str, batch: Sequence[_Prepared], arrived: list[Item]) -> None:

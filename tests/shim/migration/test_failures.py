@@ -11,7 +11,7 @@ from queue_runtime import migration
 from queue_runtime._client.client import connection_of
 from queue_runtime._providers.sqs.queue_reader import SqsQueueReader
 from queue_runtime.migration.endpoint import MigrationEndpoint
-from queue_runtime.migration.migrating import open_source_queues
+from queue_runtime.migration.sources import open_source_queues
 from tests.support import migration as m
 
 LARGE = "0" * 2000
