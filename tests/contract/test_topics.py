@@ -1,5 +1,6 @@
-"""Topics, subscriptions and rules: whole on the broker, and refused everywhere else."""
+"""Topics, subscriptions and rules: whole on the broker; a cloud refuses the parts that it lacks."""
 
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -9,6 +10,12 @@ import queue_runtime as qr
 from tests.contract.rig import in_session, needs, on_shared_loop, texts
 
 pytestmark = on_shared_loop
+
+
+def refused_on(rig, *providers):
+    """On these providers the block must end in `Unsupported`; elsewhere it must pass."""
+    is_refused = rig.client.capabilities.provider in providers
+    return pytest.raises(qr.Unsupported, match=r"\w") if is_refused else nullcontext()
 
 
 def of_kind(kind):
@@ -26,9 +33,24 @@ async def test_each_matching_subscription_gets_a_copy_of_its_own(rig):
     await billing.dead_letter(paid, "Unpayable")
     assert texts(await rig.take(audit, 2)) == ["placed", "paid"]
     await rig.assert_counts(audit, dead_lettered=0)
-    assert await billing.dead_letters.redrive() == 1
-    await rig.assert_counts(audit, active=0)
-    await rig.assert_counts(billing, active=1)
+    with refused_on(rig, "Service Bus"):
+        assert await billing.dead_letters.redrive() == 1
+        await rig.assert_counts(audit, active=0)
+        await rig.assert_counts(billing, active=1)
+    await rig.assert_nothing(audit)
+
+
+@needs("topics")
+async def test_a_delayed_message_returns_to_its_own_subscription_alone(rig):
+    topic = await rig.topic("a", "b")
+    a, b = topic.subscription("a"), topic.subscription("b")
+    await topic.send("x")
+    await b.complete(await rig.one(b))
+    await a.abandon(await rig.one(a), delay=5)
+    await rig.assert_nothing(a)
+    await rig.outlast(5)
+    assert [message.delivery_count for message in await a.receive(wait=30)] == [2]
+    await rig.assert_nothing(b)
 
 
 @needs("topics")
@@ -38,7 +60,7 @@ async def test_a_subscription_cannot_be_sent_to(rig):
         await topic.subscription("audit").send("direct")
 
 
-@needs("topics")
+@needs("topics", "queue_limits")
 async def test_a_full_subscription_refuses_the_whole_publish(rig):
     topic = await rig.topic("roomy")
     await rig.subscribe(topic, "small", max_messages=1)
@@ -51,7 +73,8 @@ async def test_a_full_subscription_refuses_the_whole_publish(rig):
 async def test_a_topic_drops_duplicates_for_every_subscription(rig):
     topic = await rig.topic("audit", duplicate_window=60)
     results = [await topic.send(qr.Message("a", message_id="a")) for _ in range(2)]
-    assert [result.duplicate for result in results] == [False, True]
+    expected = [False, True] if rig.has("history") else [None, None]  # Only the broker says.
+    assert [result.duplicate for result in results] == expected
     await rig.assert_counts(topic.subscription("audit"), active=1)
 
 
@@ -85,8 +108,12 @@ async def test_a_topic_is_read_changed_and_listed_apart_from_queues(rig):
     changed = await client.change_topic(name, max_message_bytes=10)
     assert changed == qr.TopicDefinition(name, ttl=60, max_message_bytes=10)
     await client.update_topic(qr.TopicDefinition(name, ttl=5))
-    assert await client.get_topic(name) == qr.TopicDefinition(name, ttl=5)
-    assert qr.TopicDefinition(name, ttl=5) in await client.list_topics()
+    size = min(
+        qr.TopicDefinition(name).max_message_bytes, client.capabilities.limits["max_message_bytes"]
+    )
+    expected = qr.TopicDefinition(name, ttl=5, max_message_bytes=size)
+    assert await client.get_topic(name) == expected
+    assert expected in await client.list_topics()
     assert not [queue for queue in await client.list_queues() if name in queue.name]
 
 
@@ -147,17 +174,24 @@ async def test_a_bad_rule_is_refused_with_its_position_and_nothing_is_made(rig):
 
 @needs("topics")
 async def test_every_kind_of_rule_reads_back_as_it_was_given(rig):
-    values = {"u": UUID(int=1), "t": datetime(2030, 1, 1, tzinfo=UTC), "b": b"\0", "n": None}
+    now = datetime(2030, 1, 1, tzinfo=UTC)
+    values = {"t": now, "s": "<&>", "n": 2**40, "yes": True}
     rules = [
         qr.Rule("none", False),
         qr.Rule("sql", "sys.TimeToLive > @ttl", parameters={"@ttl": timedelta(hours=1)}),
         qr.Rule("action", action="SET n = @n", action_parameters={"@n": 1.5}),
         qr.Rule("correlation", qr.CorrelationFilter(subject="paid", properties=values)),
-        qr.Rule("policy", qr.PolicyFilter('{"kind": ["paid"]}', "MessageBody")),
     ]
     topic = await rig.topic()
     await rig.subscribe(topic, "all", rules=rules)
     assert await rig.client.list_rules(topic.name, "all") == rules
+    for rule in [
+        qr.Rule("rare", qr.CorrelationFilter(properties={"u": UUID(int=1), "b": b"\0", "n": None})),
+        qr.Rule("policy", qr.PolicyFilter('{"kind": ["paid"]}', "MessageBody")),
+    ]:
+        with refused_on(rig, "Service Bus"):
+            await rig.subscribe(topic, rule.name, rules=[rule])
+            assert await rig.client.list_rules(topic.name, rule.name) == [rule]
 
 
 @needs("topics")
@@ -192,7 +226,7 @@ async def test_a_rule_is_not_overwritten_or_invented_by_mistake(rig):
         await client.delete_rule(*where, "other")
 
 
-@needs("topics")
+@needs("topics", "transactions")
 async def test_a_transaction_publishes_by_handle_or_by_name(rig):
     topic = await rig.topic("audit")
     audit = topic.subscription("audit")
@@ -208,7 +242,7 @@ async def test_a_transaction_publishes_by_handle_or_by_name(rig):
     await rig.assert_counts(topic, scheduled=0)
 
 
-@needs("topics")
+@needs("topics", "transactions")
 async def test_a_transaction_that_fails_publishes_nothing(rig):
     topic = await rig.topic("audit")
     with pytest.raises(qr.QueueNotFound):

@@ -3,8 +3,18 @@
 from queue_runtime._model.capabilities import SENT_BEFORE_COMPLETION, Capabilities
 from queue_runtime._providers.servicebus import limits
 
+_NOT_ON_BASIC = (
+    "sessions",
+    "named_sessions",
+    "session_state",
+    "session_scheduling",
+    "duplicate_detection",
+    "duplicate_window",
+    "topics",
+)
 
-def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
+
+def _tier(message_bytes: int, batch_bytes: int, *, is_basic: bool = False) -> Capabilities:
     return Capabilities(
         "Service Bus",
         limits={
@@ -15,6 +25,7 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "max_lock_seconds": limits.LONGEST_LOCK_SECONDS,
             "min_duplicate_window_seconds": limits.SHORTEST_DUPLICATE_WINDOW_SECONDS,
             "max_duplicate_window_seconds": limits.LONGEST_DUPLICATE_WINDOW_SECONDS,
+            **({"max_ttl_seconds": limits.BASIC_TTL_SECONDS} if is_basic else {}),
         },
         emulated={
             "worker_send": SENT_BEFORE_COMPLETION,
@@ -29,7 +40,6 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "exact_stats": "Service Bus counts locked and deferred messages as active",
             "transactions": "the Python SDK has none; use `context.send` in a worker, "
             "or the broker",
-            "topics": "this client reaches only its queues; use the broker, or Azure's SDK",
             "halt_sessions": "Service Bus goes on with a session after a dead letter; "
             "use the broker",
             "selection": "Service Bus cannot pick messages out; receive and complete them, "
@@ -37,9 +47,12 @@ def _tier(message_bytes: int, batch_bytes: int) -> Capabilities:
             "erase": "Service Bus cannot find a message by its id; receive and complete it, "
             "or use the broker",
             "history": "Service Bus keeps none; use the broker",
+            **dict.fromkeys(_NOT_ON_BASIC if is_basic else (), "it needs the Standard tier"),
         },
     )
 
 
+BASIC = _tier(limits.STANDARD_MESSAGE_BYTES, limits.STANDARD_MESSAGE_BYTES, is_basic=True)
 STANDARD = _tier(limits.STANDARD_MESSAGE_BYTES, limits.STANDARD_MESSAGE_BYTES)
 PREMIUM = _tier(limits.PREMIUM_MESSAGE_BYTES, limits.PREMIUM_BATCH_BYTES)
+BY_SKU = {"Basic": BASIC, "Standard": STANDARD, "Premium": PREMIUM}

@@ -1,8 +1,8 @@
 """`abandon(delay=)`, which Service Bus lacks.
 
 Where it can, this schedules a copy and then completes the original. A copy would go to the back of
-its session, cannot be sent to the dead letters, and needs rights that a consumer may not have; in
-those cases this client keeps the lock until the delay is over.
+its session, cannot be sent to the dead letters or to a subscription, and needs rights that a
+consumer may not have; in those cases this client keeps the lock until the delay is over.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from queue_runtime._model.arguments import Request
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._providers.servicebus import limits, sending
+from queue_runtime._providers.servicebus.entities import is_subscription
 from queue_runtime._providers.servicebus.envelope import wire_id
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
@@ -71,6 +72,8 @@ class DelayedAbandons:
     async def _replace(
         self, receiver: EntityReceiver, delivery: Delivery, due: float, definition: QueueDefinition
     ) -> bool:
+        if is_subscription(receiver.queue):
+            return False
         if delivery.copy is None:
             try:
                 link = await self._links.sender(receiver.path)

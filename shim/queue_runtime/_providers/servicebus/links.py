@@ -10,6 +10,7 @@ from azure.servicebus import NEXT_AVAILABLE_SESSION
 
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.account import Account
+from queue_runtime._providers.servicebus.entities import entity_of
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
 from queue_runtime._providers.servicebus.sender_link import SenderLink
@@ -32,12 +33,14 @@ class LinkPool:
         self._closed = False
 
     def path(self, queue: str, *, dead_letters: bool = False) -> str:
-        if not _NAME.fullmatch(queue):
+        entity = entity_of(queue)
+        queue = entity.path
+        if not all(map(_NAME.fullmatch, entity.names)):
             raise InvalidArgument(
                 f"{queue!r} is not a Service Bus name: it must start and end with a letter or digit"
             )
         only = self._account.only_queue
-        if only and queue.lower() != only.lower():
+        if only and only.lower() not in (queue.lower(), entity.names[0].lower()):
             raise Unauthorized(f"the connection string is for {only!r} alone, not {queue!r}")
         return queue + DEAD_LETTERS if dead_letters else queue
 

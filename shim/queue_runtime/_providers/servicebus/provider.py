@@ -2,20 +2,29 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
 from queue_runtime._model.capabilities import Capabilities
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
 from queue_runtime._model.failures import failure_of, out_of_deliveries
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.topics import (
+    Rule,
+    RuleChange,
+    Subscription,
+    TopicDefinition,
+    subscription_path,
+)
 from queue_runtime._providers.protocol import Provider, ProviderOptions
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.servicebus import envelope, queue_details, sending
 from queue_runtime._providers.servicebus.account import Account
 from queue_runtime._providers.servicebus.delays import DelayedAbandons
+from queue_runtime._providers.servicebus.entities import entity_of, is_subscription
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.migration import ServiceBusTraits
 from queue_runtime._providers.servicebus.purge import ServiceBusPurge
@@ -24,12 +33,15 @@ from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, Ent
 from queue_runtime._providers.servicebus.redrive import ServiceBusRedrive
 from queue_runtime._providers.servicebus.relaying import RelaySender
 from queue_runtime._providers.servicebus.sessions import LockedSession, LockedSessions
+from queue_runtime._providers.servicebus.topic_admin import TopicAdmin, as_queue, as_topic
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
     MessageTooLarge,
     OutcomeUnknown,
     QueueError,
+    QueueNotFound,
+    Unsupported,
 )
 
 
@@ -41,6 +53,7 @@ class ServiceBusProvider(Provider):
         self._clock = ServiceClock(account.options.clock)
         self._links = LinkPool(account)
         self._admin = QueueAdmin(account, self._clock)
+        self._topics = TopicAdmin(self._admin)
         self._sessions = LockedSessions(self._links, self._clock)
         parts = self._links, self._admin, self._sessions, self._clock
         self._delays = DelayedAbandons(*parts)
@@ -64,41 +77,92 @@ class ServiceBusProvider(Provider):
     def capabilities(self) -> Capabilities:
         return self._admin.tier
 
+    def _checked(self, queue: str) -> str:
+        self._links.path(queue)
+        return queue
+
+    def _new_queue(self, definition: QueueDefinition) -> str:
+        if is_subscription(definition.name):
+            raise InvalidArgument(f"{definition.name!r} names a subscription of a topic")
+        return self._checked(definition.name)
+
     async def create_queue(self, definition: QueueDefinition) -> None:
-        self._links.path(definition.name)
-        await self._admin.create(definition)
+        await self._admin.create(self._new_queue(definition), definition)
 
     async def create_queue_with_details(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> None:
-        self._links.path(definition.name)
-        await self._admin.create(definition, queue_details.settings_for(details))
+        extras = queue_details.settings_for(details)
+        await self._admin.create(self._new_queue(definition), definition, extras)
 
     async def get_queue_details(self, queue: str) -> QueueDetails:
-        return await self._admin.details(self._links.path(queue))
+        return await self._admin.details(self._checked(queue))
 
     async def update_queue(self, definition: QueueDefinition) -> None:
-        self._links.path(definition.name)
-        await self._admin.update(definition)
+        await self._admin.update(self._checked(definition.name), definition)
         self._links.forget(definition.name, senders_only=True)
 
     async def delete_queue(self, queue: str) -> None:
-        await self._admin.delete(self._links.path(queue))
+        await self._admin.delete(self._checked(queue))
+        await self._forget(queue)
+
+    async def _forget(self, queue: str) -> None:
+        """Drop what this client holds of a deleted entity, and of a topic's subscriptions."""
+        if (entity := entity_of(queue)).kind == "topic":
+            for receiver in list(self._receivers.values()):
+                if receiver.queue.lower().startswith(f"{entity.path.lower()}/subscriptions/"):
+                    await self._forget(receiver.queue)
         for dead in (False, True):
             await self._delays.end(self._links.path(queue, dead_letters=dead))
             self._receivers.pop((queue.lower(), dead), None)
-        self._links.forget(queue)
+        self._links.forget(entity.path)
 
     async def get_queue(self, queue: str) -> QueueDefinition:
-        return await self._admin.get(self._links.path(queue))
+        return await self._admin.get(self._checked(queue))
 
     async def list_queues(self) -> list[QueueDefinition]:
         if only := self._account.only_queue:
             return [await self.get_queue(only)]
-        return await self._admin.definitions()
+        return await self._admin.definitions("queue")
 
     async def stats(self, queue: str) -> QueueStats:
-        return await self._admin.stats(self._links.path(queue))
+        return await self._admin.stats(self._checked(queue))
+
+    async def create_topic(self, definition: TopicDefinition) -> None:
+        topic = self._checked(TOPIC_PREFIX + definition.name)
+        await self._admin.create(topic, as_queue(definition))
+
+    async def change_topic(self, topic: str, settings: dict[str, Any]) -> TopicDefinition:
+        wanted = replace(await self.get_topic(topic), **settings)
+        await self._admin.update(TOPIC_PREFIX + topic, as_queue(wanted))
+        self._links.forget(topic, senders_only=True)
+        return await self.get_topic(topic)
+
+    async def get_topic(self, topic: str) -> TopicDefinition:
+        return as_topic(await self.get_queue(TOPIC_PREFIX + topic))
+
+    async def list_topics(self) -> list[TopicDefinition]:
+        return list(map(as_topic, await self._admin.definitions("topic")))
+
+    async def create_subscription(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
+    ) -> None:
+        await self._topics.create_subscription(self._checked(topic), definition, rules)
+
+    async def list_subscriptions(self, topic: str, name: str | None) -> list[Subscription]:
+        return await self._topics.subscriptions(self._checked(topic), name)
+
+    async def delete_subscription(self, topic: str, name: str) -> None:
+        await self._topics.delete_subscription(self._checked(topic), name)
+        await self._forget(subscription_path(topic, name))
+
+    async def change_rules(
+        self, topic: str, subscription: str, rules: Sequence[Rule], change: RuleChange
+    ) -> None:
+        await self._topics.change_rules(self._checked(topic), subscription, rules, change)
+
+    async def delete_rule(self, topic: str, subscription: str, name: str) -> None:
+        await self._topics.delete_rule(self._checked(topic), subscription, name)
 
     async def send(
         self,
@@ -107,8 +171,16 @@ class ServiceBusProvider(Provider):
         request: Request,
         relays: Sequence[Relay] | None = None,
     ) -> list[SendResult]:
-        if relays is not None:
-            return await self._relay_sender.send(queue, messages, relays, request)
+        if is_subscription(queue):
+            raise InvalidArgument(f"{queue!r} is a subscription: send to its topic")
+        try:
+            if relays is not None:
+                return await self._relay_sender.send(queue, messages, relays, request)
+            return await self._send(queue, messages)
+        except QueueNotFound as error:
+            raise QueueNotFound(entity_of(queue).missing) from error.__cause__
+
+    async def _send(self, queue: str, messages: Sequence[Message]) -> list[SendResult]:
         path = self._links.path(queue)
         link = await self._links.sender(path)
         sending.check(messages, await self._admin.cached(queue))
@@ -251,6 +323,11 @@ class ServiceBusProvider(Provider):
         return await ServiceBusPurge(self._links, self._sessions, receiver, self._clock).run()
 
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
+        if is_subscription(queue):
+            raise Unsupported(
+                "Service Bus cannot send to one subscription, so it cannot redrive one: receive "
+                "its dead letters, or publish them again to every subscription"
+            )
         fresh_ids = await self._admin.may_detect_duplicates(self._links.path(queue))
         return await ServiceBusRedrive(self._links, queue, self._clock, fresh_ids=fresh_ids).run(
             message_ids

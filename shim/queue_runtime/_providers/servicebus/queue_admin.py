@@ -1,21 +1,23 @@
-"""Queue administration, and a cache of queue definitions for the other operations."""
+"""The settings of queues, topics and subscriptions, and a cache of them for other operations."""
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 import aiohttp
-from azure.core.pipeline.transport._aiohttp import AioHttpTransport
+from azure.core.pipeline.transport import AioHttpTransport
 from azure.servicebus.aio.management import ServiceBusAdministrationClient
 
-from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
+from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._providers.service_clock import ServiceClock
 from queue_runtime._providers.servicebus import queue_description, queue_details
 from queue_runtime._providers.servicebus.account import Account
-from queue_runtime._providers.servicebus.capabilities import PREMIUM, STANDARD
+from queue_runtime._providers.servicebus.capabilities import BY_SKU, STANDARD
+from queue_runtime._providers.servicebus.entities import Entity, Kind, entity_of
 from queue_runtime._providers.servicebus.failures import translated
 from queue_runtime.errors import (
     InvalidArgument,
@@ -48,6 +50,8 @@ class _Transport(AioHttpTransport):
         )
 
     async def send(self, request: Any, **options: Any) -> Any:
+        if name := options.pop("false_rule", None):
+            request.set_bytes_body(_with_false_rule(request.body, name))
         if self._use_http:
             request.url = request.url.replace("https://", "http://", 1)
         asked_at = self._clock.uptime()
@@ -55,6 +59,19 @@ class _Transport(AioHttpTransport):
         # An error response has a Date too, so even a send-only client learns the service's time.
         self._clock.observe(response.headers.get("Date"), asked_at)
         return response
+
+
+def _with_false_rule(body: bytes, name: str) -> bytes:
+    """Give a new subscription its first rule. Only Azure's other SDKs have an argument for it."""
+    rule = (
+        '<DefaultRuleDescription xmlns:i="http://www.w3.org/2001/XMLSchema-instance" '
+        'xmlns="http://schemas.microsoft.com/netservices/2010/10/servicebus/connect">'
+        '<Filter i:type="FalseFilter"><SqlExpression>1=0</SqlExpression></Filter>'
+        f"<Name>{name}</Name></DefaultRuleDescription>"
+    )
+    # The service reads the elements in a fixed order.
+    head, *rest = re.split(rb"(<(?:\w+:)?MaxDeliveryCount>)", body, maxsplit=1)
+    return b"".join([head, rule.encode(), *rest])
 
 
 class _CachedDefinition(NamedTuple):
@@ -72,12 +89,12 @@ class QueueAdmin:
         self._cache: dict[str, _CachedDefinition] = {}
         self._reading: dict[str, asyncio.Task[None]] = {}
         transport = _Transport(account, clock)
-        self._sdk: Any = ServiceBusAdministrationClient(
+        self.sdk: Any = ServiceBusAdministrationClient(
             account.authority, account.credential, transport=transport, retry_total=0
         )
 
     @contextlib.asynccontextmanager
-    async def _calling(
+    async def calling(
         self, queue: str, timeout_seconds: float | None = None
     ) -> AsyncIterator[None]:
         try:
@@ -90,23 +107,27 @@ class QueueAdmin:
 
     async def learn_tier(self, timeout_seconds: float | None = None) -> None:
         if not self.knows_tier:
-            async with self._calling("", timeout_seconds):
-                namespace = await self._sdk.get_namespace_properties()
-            self.tier = PREMIUM if namespace.messaging_sku == "Premium" else STANDARD
+            async with self.calling("", timeout_seconds):
+                namespace = await self.sdk.get_namespace_properties()
+            self.tier = BY_SKU.get(namespace.messaging_sku, STANDARD)
             self.knows_tier = True
 
-    async def _description(self, queue: str, read: Any = None) -> Any:
-        async with self._calling(queue):
-            try:
-                return await (read or self._sdk.get_queue)(queue)
-            except AttributeError as error:  # The SDK raises this if the entity is not a queue.
-                raise QueueNotFound(f"{queue!r} is not a queue; it may be a topic") from error
+    async def _description(self, queue: str, suffix: str = "") -> Any:
+        entity = entity_of(queue)
+        try:
+            async with self.calling(entity.path):
+                try:
+                    return await getattr(self.sdk, f"get_{entity.kind}{suffix}")(*entity.names)
+                except AttributeError as error:  # The SDK raises this for another kind of entity.
+                    raise QueueNotFound from error
+        except QueueNotFound as error:
+            raise QueueNotFound(entity.missing) from error.__cause__
 
     async def get(self, queue: str) -> QueueDefinition:
         return self._store_description(queue, await self._description(queue))
 
     def _store_description(self, queue: str, description: Any) -> QueueDefinition:
-        definition = queue_description.definition_of(description, queue)
+        definition = queue_description.definition_of(description, entity_of(queue).path)
         self._store(queue, definition, is_confirmed=True)
         return definition
 
@@ -154,7 +175,7 @@ class QueueAdmin:
 
     async def _read(self, queue: str, before: _CachedDefinition | None) -> None:
         try:
-            async with self._calling(queue, self._options.connect_timeout):
+            async with self.calling(queue, self._options.connect_timeout):
                 await self.get(queue)
         except QueueNotFound:
             self._cache.pop(queue.lower(), None)
@@ -166,7 +187,7 @@ class QueueAdmin:
             del self._reading[queue.lower()]
 
     async def _checked_definition(
-        self, definition: QueueDefinition, existing: Any
+        self, definition: QueueDefinition, kind: Kind, existing: Any
     ) -> QueueDefinition:
         # An access key for one queue cannot read the tier, so an existing queue's limit is used.
         if existing is None:
@@ -176,79 +197,88 @@ class QueueAdmin:
             limit = max(limit, queue_description.service_message_bytes(existing))
         definition = queue_description.with_service_limit(definition, limit)
         queue_description.check(definition, self.tier, limit)
+        if kind == "subscription":
+            queue_description.check_subscription(definition, limit)
         return definition
 
     async def details(self, queue: str) -> QueueDetails:
         return queue_details.details_of(await self._description(queue))
 
-    async def create(self, wanted: QueueDefinition, extras: dict[str, Any] | None = None) -> None:
-        """`extras` are further arguments for the SDK, if the queue is new."""
-        name = wanted.name
+    async def create(
+        self, queue: str, wanted: QueueDefinition, extras: dict[str, Any] | None = None
+    ) -> bool:
+        """Return whether the entity is new. If it is, `extras` are further arguments of the SDK."""
+        entity = entity_of(queue)
         try:
-            existing = await self._description(name)
+            existing = await self._description(queue)
         except QueueNotFound:
-            settings = queue_description.settings_for(
-                await self._checked_definition(wanted, None), self.tier
-            )
-            settings |= extras or {}
-            with contextlib.suppress(QueueExists):  # Another client has just created it.
-                async with self._calling(name):
-                    self._store_description(name, await self._sdk.create_queue(name, **settings))
-                return
-            existing = await self._description(name)
-        found = self._store_description(name, existing)
-        ceiling = min(
-            queue_description.service_message_bytes(existing), self.tier.limits["max_message_bytes"]
-        )
-        accepted = (wanted, queue_description.with_service_limit(wanted, int(ceiling)))
-        if all(differences_from(each, found) for each in accepted):
-            differences = differences_from(accepted[1], found)
-            raise QueueExists(f"queue {name!r} exists, and its {differences}")
+            checked = await self._checked_definition(wanted, entity.kind, None)
+            settings = queue_description.settings_for(checked, entity.kind, self.tier)
+            create = getattr(self.sdk, f"create_{entity.kind}")
+            with contextlib.suppress(QueueExists):  # Another client may have just created it.
+                async with self.calling(entity.path):
+                    created = await create(*entity.names, **settings | (extras or {}))
+                self._store_description(queue, created)
+                return True
+            try:
+                existing = await self._description(queue)
+            except QueueNotFound:
+                raise _name_taken(entity) from None
+        found = self._store_description(queue, existing)
+        if differences := queue_description.differences(wanted, found, existing, self.tier):
+            raise QueueExists(f"{entity.kind} {entity.path!r} exists, and its {differences}")
+        return False
 
-    async def update(self, wanted: QueueDefinition) -> None:
-        name = wanted.name
-        existing = await self._description(name)
-        if wanted.sessions != bool(existing.requires_session):
+    async def update(self, queue: str, wanted: QueueDefinition) -> None:
+        entity, existing = entity_of(queue), await self._description(queue)
+        found = queue_description.definition_of(existing)
+        if wanted.sessions != found.sessions:
             raise InvalidArgument("sessions cannot be turned on or off once a queue exists")
-        if (wanted.duplicate_window is not None) != bool(existing.requires_duplicate_detection):
+        checked = await self._checked_definition(wanted, entity.kind, existing)
+        if (wanted.duplicate_window is None) != (found.duplicate_window is None):
             raise Unsupported(
-                "Service Bus cannot turn duplicate detection on or off once a queue exists: "
-                "make a new queue, and migrate to it"
+                f"Service Bus cannot turn duplicate detection on or off once a {entity.kind} "
+                f"exists: make a new {entity.kind}, and migrate to it"
             )
-        settings = queue_description.settings_for(
-            await self._checked_definition(wanted, existing), self.tier, existing
-        )
-        async with self._calling(name):
-            await self._sdk.update_queue(existing, **settings)
-        self._cache.pop(name.lower(), None)
+        settings = queue_description.settings_for(checked, entity.kind, self.tier, existing)
+        update = getattr(self.sdk, f"update_{entity.kind}")
+        async with self.calling(entity.path):
+            await update(*entity.names[:-1], existing, **settings)
+        self._cache.pop(queue.lower(), None)
 
     async def delete(self, queue: str) -> None:
-        await self._description(queue)  # The same call would delete a topic of that name.
+        await self._description(queue)  # One request deletes a queue or a topic, whichever exists.
         self._cache.pop(queue.lower(), None)
-        async with self._calling(queue):
-            await self._sdk.delete_queue(queue)
+        entity = entity_of(queue)
+        async with self.calling(entity.path):
+            await getattr(self.sdk, f"delete_{entity.kind}")(*entity.names)
 
-    async def definitions(self) -> list[QueueDefinition]:
-        found: list[QueueDefinition] = []
-        pages = self._sdk.list_queues().by_page()
+    async def listed(self, path: str, paged: Any) -> list[Any]:
+        """Read all of one of the SDK's lists. Each page has its own time limit."""
+        found: list[Any] = []
+        pages = paged.by_page()
         while True:
-            async with self._calling(""):
+            async with self.calling(path):
                 if (page := await anext(pages, None)) is None:
                     return found
-                async for description in page:
-                    with contextlib.suppress(
-                        InvalidArgument
-                    ):  # Skip a queue that we cannot represent.
-                        found.append(queue_description.definition_of(description))
+                found += [description async for description in page]
+
+    async def definitions(self, kind: Kind) -> list[QueueDefinition]:
+        found = []
+        for description in await self.listed("", getattr(self.sdk, f"list_{kind}s")()):
+            with contextlib.suppress(InvalidArgument):  # Skip one that we cannot represent.
+                found.append(queue_description.definition_of(description))
+        return found
 
     async def stats(self, queue: str) -> QueueStats:
-        counts = await self._description(queue, self._sdk.get_queue_runtime_properties)
+        """A topic has only the scheduled count, and a subscription only the other two."""
+        counts = await self._description(queue, "_runtime_properties")
         return QueueStats(
-            active=counts.active_message_count,
+            active=getattr(counts, "active_message_count", 0),
             locked=None,
-            scheduled=counts.scheduled_message_count,
+            scheduled=getattr(counts, "scheduled_message_count", 0),
             deferred=None,
-            dead_lettered=counts.dead_letter_message_count,
+            dead_lettered=getattr(counts, "dead_letter_message_count", 0),
             sessions=None,
         )
 
@@ -256,4 +286,9 @@ class QueueAdmin:
         for task in self._reading.values():
             task.cancel()
         await asyncio.gather(*self._reading.values(), return_exceptions=True)
-        await self._sdk.close()
+        await self.sdk.close()
+
+
+def _name_taken(entity: Entity) -> QueueExists:
+    other = "topic" if entity.kind == "queue" else "queue"
+    return QueueExists(f"{entity.path!r} is the name of a {other}")

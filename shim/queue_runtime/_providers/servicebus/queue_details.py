@@ -20,15 +20,17 @@ def details_of(description: Any) -> QueueDetails:
     settings = ServiceBusSettings(
         user_metadata="" if is_own else metadata,
         enable_batched_operations=description.enable_batched_operations is not False,
-        enable_partitioning=bool(description.enable_partitioning),
-        enable_express=bool(description.enable_express),
-        max_size_in_megabytes=None if is_own else description.max_size_in_megabytes,
+        enable_partitioning=bool(description.get("enable_partitioning")),
+        enable_express=bool(description.get("enable_express")),
+        max_size_in_megabytes=None if is_own else description.get("max_size_in_megabytes"),
         status=getattr(description.status, "value", description.status) or "Active",
-        authorization_rules=tuple(rule.key_name for rule in description.authorization_rules or ()),
+        authorization_rules=tuple(
+            rule.key_name for rule in description.get("authorization_rules") or ()
+        ),
     )
     return QueueDetails(
-        _path(description.forward_dead_lettered_messages_to),
-        _path(description.forward_to),
+        _path(description.get("forward_dead_lettered_messages_to")),
+        _path(description.get("forward_to")),
         idle if idle and idle <= MAX_DURATION_SECONDS else None,
         servicebus=settings,
     )

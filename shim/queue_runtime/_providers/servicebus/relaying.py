@@ -15,6 +15,7 @@ from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import Message, SendResult
 from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.servicebus import codec, envelope, limits, sending
+from queue_runtime._providers.servicebus.entities import entity_of
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
@@ -63,7 +64,8 @@ class RelaySender:
         relays: Sequence[Relay],
         results: list[SendResult],
     ) -> None:
-        link = await self._links.sender(self._links.path(queue))
+        path = self._links.path(queue)
+        link = await self._links.sender(path)
         detects = await self._admin.may_detect_duplicates(queue)
         definition = await self._admin.cached(queue)
         sending.check(messages, definition)
@@ -77,7 +79,7 @@ class RelaySender:
             for message, relay in zip(messages, relays, strict=True)
         ]
         for batch in sending.split_into_batches(packed[len(results) :], link):
-            for number in await batch.send(self._links, queue):
+            for number in await batch.send(self._links, path):
                 results.append(SendResult(messages[len(results)].message_id or "", number))
         marked = [
             _Marked(codec.label(sections.fields.message_id), message.session_id, result)
@@ -86,7 +88,7 @@ class RelaySender:
             )
             if relay.deferred or relay.dead_letter_reason is not None
         ]
-        if marked:
+        if marked and entity_of(queue).kind == "queue":
             with suppress(Unauthorized):
                 await self._settle_all_marked(
                     queue, marked, bool(definition and definition.sessions)

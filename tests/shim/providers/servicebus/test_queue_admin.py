@@ -82,7 +82,7 @@ async def test_size_limits_follow_the_tier(bus, premium):
 
 
 async def test_someone_elses_queue_keeps_what_we_do_not_manage(bus):
-    admin, name = (await bus.provider())._admin._sdk, unique()
+    admin, name = (await bus.provider())._admin.sdk, unique()
     idle = timedelta(days=400)
     await admin.create_queue(name, user_metadata="team: billing", auto_delete_on_idle=idle)
     found = await bus.client.get_queue(name)
@@ -96,7 +96,7 @@ async def test_someone_elses_queue_keeps_what_we_do_not_manage(bus):
 
 
 async def test_raising_the_delivery_limit_changes_nothing_else(bus):
-    admin, name = (await bus.provider())._admin._sdk, unique()
+    admin, name = (await bus.provider())._admin.sdk, unique()
     before = await admin.create_queue(name, max_message_size_in_kilobytes=2048)
     await bus.client.update_queue(replace(await bus.client.get_queue(name), max_delivery_count=99))
     assert dict((await admin.get_queue(name)).items()) == dict(before.items()) | {
@@ -116,7 +116,7 @@ async def test_a_name_that_service_bus_would_refuse_is_refused(bus, name):
 
 async def test_a_prefix_finds_its_queues_though_service_bus_lowers_their_case(bus):
     prefix = f"{unique('Staging')}/"
-    admin = (await bus.provider())._admin._sdk
+    admin = (await bus.provider())._admin.sdk
     note = f'{{"queue-runtime":1,"name":"{prefix}Orders.v2"}}'
     await admin.create_queue(f"{prefix}Orders.v2".lower(), user_metadata=note)
     client = await bus.connect(prefix=prefix)
