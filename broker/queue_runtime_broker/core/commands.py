@@ -267,6 +267,8 @@ class SessionInfo(Struct, frozen=True):
     state_set_at: int
     halted_by: int | None = None
     """The sequence number of the dead letter at which it stops."""
+    in_flight: bool = False
+    """It has no holder, but a grouped receive has locked its messages until `locked_until`."""
 
 
 class ListSessions(Command[list[SessionInfo]]):

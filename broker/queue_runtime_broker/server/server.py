@@ -19,6 +19,7 @@ from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
 from queue_runtime_broker.server.certificate import tls_context
+from queue_runtime_broker.server.declarations import declarations_in
 from queue_runtime_broker.server.declared_topics import declare_topics, subscribe_queues
 from queue_runtime_broker.server.dispatch import Dispatcher, http_logger
 from queue_runtime_broker.server.extension import Extension
@@ -61,6 +62,7 @@ async def serving(
         endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
         public_url = settings.public_url and settings.public_url.rstrip("/")
         context = Context(engine, access, clock or SystemClock(), endpoint, public_url)
+        context.declarations = list(declarations_in(settings))
         listener: Listener
         metrics = MetricsFrontend(context, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)

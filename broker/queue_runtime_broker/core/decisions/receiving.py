@@ -1,6 +1,6 @@
 """Decisions that hand messages out, or show them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from heapq import merge
 from itertools import repeat
@@ -8,7 +8,15 @@ from operator import itemgetter
 
 from queue_runtime.errors import InvalidArgument, LockLost, MessageNotFound
 from queue_runtime_broker.core import events as ev
-from queue_runtime_broker.core.commands import Actor, Decision, MessageRef, Peek, PeekNext, Receive
+from queue_runtime_broker.core.commands import (
+    Actor,
+    Command,
+    Decision,
+    MessageRef,
+    Peek,
+    PeekNext,
+    Receive,
+)
 from queue_runtime_broker.core.decisions.guards import (
     LAST_SEQUENCE,
     check_max_messages,
@@ -48,6 +56,7 @@ from queue_runtime_broker.core.tokens import (
 
 _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
 _CONSUME_LOCK_MS = 60_000
+_SEARCHED_FOR_STATUS = 5_000
 
 
 @decides(Receive)
@@ -229,17 +238,50 @@ def peek_next(
 @decides(Peek)
 def peek(state: QueueState, command: Peek, now: int, actor: Actor) -> Decision[list[MessageRef]]:
     check_max_messages(command.max_messages)
-    start = NUMBER.pack(max(0, min(command.start, LAST_SEQUENCE)))
     entries: Iterable[Entry]
     if command.sequences is not None:
         found = find_all(state, command.sequences).values()
         entries = (entry for entry in found if entry and entry.dead == command.dead)
-    elif command.session_id is not None and not command.dead:
-        members = state.session_messages.scan(session_hash(command.session_id), start)
-        sequences = (int.from_bytes(member[MEMBER_SEQUENCE]) for member in members)
-        entries = filter(None, map(state.find, sequences))
     else:
-        table = state.dead if command.dead else state.messages
-        entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=start))
+        entries = _by_sequence(state, command.start, command.session_id, command.dead)
     taken = _up_to(entries, command.max_messages, command.max_bytes)
     return Decision([], [MessageRef(entry) for entry in taken])
+
+
+def _by_sequence(
+    state: QueueState, first: int, session_id: str | None, dead: bool = False
+) -> Iterable[Entry]:
+    start = NUMBER.pack(max(0, min(first, LAST_SEQUENCE)))
+    if session_id is not None and not dead:
+        members = state.session_messages.scan(session_hash(session_id), start)
+        sequences = (int.from_bytes(member[MEMBER_SEQUENCE]) for member in members)
+        return filter(None, map(state.find, sequences))
+    table = state.dead if dead else state.messages
+    return (Entry(*ENTRY.unpack(record)) for record in table.scan(start=start))
+
+
+class FindMessages(Command[tuple[list[int], int | None]]):
+    """Search the next 5,000 messages for those that have one of `statuses`.
+
+    Replies with their sequence numbers, and where to go on from if there may be more.
+    """
+
+    statuses: Sequence[int]
+    session_id: str | None
+    start: int
+    limit: int
+
+
+@decides(FindMessages)
+def find_messages(
+    state: QueueState, command: FindMessages, now: int, actor: Actor
+) -> Decision[tuple[list[int], int | None]]:
+    found: list[int] = []
+    if any(state.totals.statuses[status] for status in command.statuses):
+        for searched, entry in enumerate(_by_sequence(state, command.start, command.session_id)):
+            wanted = entry.status in command.statuses
+            if searched == _SEARCHED_FOR_STATUS or (wanted and len(found) == command.limit):
+                return Decision([], (found, entry.sequence))
+            if wanted:
+                found.append(entry.sequence)
+    return Decision([], (found, None))

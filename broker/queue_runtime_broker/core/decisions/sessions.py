@@ -1,6 +1,11 @@
 """Decisions about session locks and session state."""
 
-from itertools import islice
+from collections.abc import Sequence
+from heapq import merge
+from itertools import groupby, islice
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueFull, SessionLockLost
@@ -10,6 +15,7 @@ from queue_runtime_broker.core.commands import (
     Actor,
     BodyWrite,
     CloseSession,
+    Command,
     Decision,
     FindSessionState,
     HeldSession,
@@ -20,9 +26,11 @@ from queue_runtime_broker.core.commands import (
     SetSessionState,
 )
 from queue_runtime_broker.core.decisions.guards import (
+    LAST_SEQUENCE,
     check_receiving,
     check_session_room,
     held_session,
+    in_order,
     lock_end,
     locked_in_session,
     token_seed,
@@ -31,10 +39,18 @@ from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.settings import MAX_SESSIONS
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import LOCKED, QUEUED_SESSION, UNLOCKED, Outcome
+from queue_runtime_broker.core.state.records import (
+    LOCKED,
+    MEMBER_SEQUENCE,
+    QUEUED_SESSION,
+    UNLOCKED,
+    Outcome,
+)
 from queue_runtime_broker.core.tokens import lock_digest, session_hash, session_token
 
 _MESSAGES_COUNTED = 1_000
+_SEARCH_STEPS = 5_000
+_STEPS_TO_COUNT = 10
 
 
 @decides(AcceptSession)
@@ -145,10 +161,79 @@ def describe_session(state: QueueState, subqueue: bytes) -> SessionInfo:
     session, halt = state.sessions.values[subqueue], state.halts.first(subqueue)
     return SessionInfo(
         session.id,
-        messages=len(list(islice(state.session_messages.scan(subqueue), _MESSAGES_COUNTED))),
+        messages=_count_messages(state, subqueue),
         holder=session.holder if session.lock else None,
         locked_until=session.locked_until,
         state_size=session.state_size if session.state_number else None,
         state_set_at=session.state_set_at,
         halted_by=halt[1] if halt else None,
     )
+
+
+def _count_messages(state: QueueState, subqueue: bytes) -> int:
+    return len(list(islice(state.session_messages.scan(subqueue), _MESSAGES_COUNTED)))
+
+
+class DescribeSessions(Command[list[SessionInfo]]):
+    """Those of these sessions that exist, with the locks of grouped receives too."""
+
+    session_ids: Sequence[str]
+
+
+@decides(DescribeSessions)
+def describe_sessions(
+    state: QueueState, command: DescribeSessions, now: int, actor: Actor
+) -> Decision[list[SessionInfo]]:
+    found = []
+    for subqueue in filter(state.sessions.get, map(session_hash, command.session_ids)):
+        info = describe_session(state, subqueue)
+        locked = islice(in_order(state, subqueue, LOCKED), _MESSAGES_COUNTED)
+        if info.holder is None and (until := max((entry.due for entry in locked), default=0)):
+            info = replace(info, in_flight=True, locked_until=until)
+        found.append(info)
+    return Decision([], found)
+
+
+SessionOrder = Literal["id", "messages", "oldest"]
+
+
+class FoundSessions(NamedTuple):
+    ranked: list[tuple[int, str]]
+    """Each id after a number, such that sorting the pairs gives the order that was asked for."""
+    following: bytes | None
+    """Where to go on from, if there may be more."""
+
+
+class SearchSessions(Command[FoundSessions]):
+    """Search the next few thousand sessions for those whose id holds `text`, in any case."""
+
+    text: str = ""
+    order: SessionOrder = "id"
+    halted: bool = False
+    start: bytes = b""
+
+
+@decides(SearchSessions)
+def search_sessions(
+    state: QueueState, command: SearchSessions, now: int, actor: Actor
+) -> Decision[FoundSessions]:
+    # A halted session that has nothing but dead letters is not in `session_index`.
+    tables = [state.halts.sessions] + ([] if command.halted else [state.session_index])
+    text, steps = command.text.casefold(), 0
+    ranked: list[tuple[int, str]] = []
+    for subqueue, _ in groupby(merge(*(table.scan(start=command.start) for table in tables))):
+        if steps >= _SEARCH_STEPS:
+            return Decision([], FoundSessions(ranked, subqueue))
+        steps += 1
+        session_id = state.sessions.values[subqueue].id
+        if text not in session_id.casefold():
+            continue
+        rank = 0
+        if command.order == "messages":
+            count = _count_messages(state, subqueue)
+            rank, steps = -count, steps + _STEPS_TO_COUNT + count // _STEPS_TO_COUNT
+        elif command.order == "oldest":
+            first = state.session_messages.first(subqueue)
+            rank = int.from_bytes(first[MEMBER_SEQUENCE]) if first else LAST_SEQUENCE
+        ranked.append((rank, session_id))
+    return Decision([], FoundSessions(ranked, None))

@@ -152,6 +152,7 @@ def _for_sqs(
         attributes=attributes or None,
         trace_header=published.trace_header,
         message_id=uuid_for(source.message_id, distinction),
+        spellings=published.spellings if attributes else None,
     )
     # Another protocol's session id may be one that SQS forbids as a group.
     if group is not None and (shown := group_id_of(group)) != group:

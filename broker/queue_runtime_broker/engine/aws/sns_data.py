@@ -44,11 +44,13 @@ class PublishData(Struct, array_like=True, omit_defaults=True, gc=False):
 
     version: Literal[1]
     attributes: MessageAttributes = {}
-    """Exactly as sent, because properties keep neither type labels nor a number's spelling."""
+    """As receivers get them, because properties keep no type labels and no number's spelling."""
     deduplication_id: str | None = None
     sqs_message: str | None = None
     """What `MessageStructure` gives SQS queues in place of the body."""
     trace_header: str | None = None
+    spellings: dict[str, str] | None = None
+    """As in `MessageData`."""
 
     def body_for_sqs(self, content: Content) -> bytes:
         return content.body if self.sqs_message is None else self.sqs_message.encode()

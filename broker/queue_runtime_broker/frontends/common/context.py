@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from aiohttp import web
 
     from queue_runtime_broker.engine.engine import Engine
+    from queue_runtime_broker.frontends.common.declarations import Declaration
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class Context:
     """The configured address by which clients know the server, with no trailing slash."""
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when shutdown begins."""
+    declarations: Sequence[Declaration] = ()
 
     def base_url(self, request: web.BaseRequest) -> str:
         """What URLs in a reply start with: the public address, or else the one that was called."""

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from queue_runtime_broker.core.decisions.topics import ChangeSubscription, SubscriptionView
 from queue_runtime_broker.core.filters.rules import Rule
-from queue_runtime_broker.core.subscriptions import subscription_id
+from queue_runtime_broker.core.subscriptions import Subscription, subscription_id
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 
 # The key in a subscription's protocol data for the names of the rules that were last declared.
@@ -18,9 +18,14 @@ def declare_rules(subscription: str, rules: Sequence[Rule]) -> ChangeSubscriptio
     return ChangeSubscription(subscription, lambda view: _with_declared_rules(view, rules))
 
 
+def declared_rule_names(subscription: Subscription) -> list[str]:
+    return subscription.protocol_data.get(_DECLARED_RULES, b"").decode().splitlines()
+
+
 def _with_declared_rules(view: SubscriptionView, rules: Sequence[Rule]) -> SubscriptionView:
     data = dict(view.subscription.protocol_data)
-    before = data.pop(_DECLARED_RULES, b"").decode().splitlines()
+    before = declared_rule_names(view.subscription)
+    data.pop(_DECLARED_RULES, None)
     if not (rules or before):
         return view
     if rules:

@@ -103,12 +103,14 @@ def _prepared(request: SnsRequest, topic: Topic, entry: shapes.Entry) -> NewMess
         group = entry.message_group_id if scope == "MessageGroup" else ""
         # Neither id can hold a space.
         keys.append((f"sns {group} {deduplication_id}", DUPLICATE_WINDOW_SECONDS * 1000))
+    spellings = message_attributes.spellings(entry.message_attributes)
     data = PublishData(
         1,
         message_attributes.as_stored(entry.message_attributes),
         deduplication_id,
         sqs_message,
         message_attributes.trace_header_of(request.http_request.headers),
+        spellings,
     )
     content = Content(
         body.encode(),

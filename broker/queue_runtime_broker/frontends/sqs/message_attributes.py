@@ -65,6 +65,17 @@ def as_stored(attributes: MessageAttributes) -> MessageAttributes:
     return attributes
 
 
+def spellings(attributes: MessageAttributes) -> dict[str, str] | None:
+    """The numbers that `as_stored` would change."""
+    return {
+        name: number
+        for name, attribute in attributes.items()
+        if attribute.data_type.startswith("Number")
+        and (number := attribute.string_value)
+        and number != _without_outer_zeros(number)
+    } or None
+
+
 def _without_outer_zeros(number: str) -> str:
     """`007.50` becomes `7.5`. The sign and any exponent stay as they were written."""
     unsigned = number.lstrip("+-")

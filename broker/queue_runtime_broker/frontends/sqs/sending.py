@@ -88,6 +88,7 @@ def _prepared(
     if message.message_attributes:
         attributes.check(message.message_attributes)
         reply["MD5OfMessageAttributes"] = attributes.digest(message.message_attributes)
+        data.spellings = attributes.spellings(message.message_attributes)
         data.attributes = attributes.as_stored(message.message_attributes)
     if message.message_system_attributes:
         data.trace_header = attributes.trace_header(message.message_system_attributes)

@@ -34,13 +34,15 @@ class MessageData(Struct, array_like=True, omit_defaults=True, gc=False):
     sender: str | None = None
     deduplication_id: str | None = None
     attributes: MessageAttributes | None = None
-    """Exactly as sent, because properties keep neither type labels nor a number's spelling."""
+    """As receivers get them, because properties keep no type labels and no number's spelling."""
     trace_header: str | None = None
     body_form: Literal["text", "base64", "empty"] = "text"
     message_id: str | None = None
     """SQS's id, where it is not the broker's."""
     group_id: str | None = None
     """SQS's group, where it is not the session id."""
+    spellings: dict[str, str] | None = None
+    """How the sender wrote the numbers whose outer zeros were trimmed, by attribute."""
 
 
 packed = msgspec.msgpack.Encoder().encode
