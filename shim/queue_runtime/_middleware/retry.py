@@ -55,7 +55,7 @@ class RetryingProvider(ProviderWrapper):
         self._retry = retry
         self._on_broker = self.name == BROKER_CAPABILITIES.provider
         self._session_receives = SessionReceives(inner.receive, inner.settle)
-        metrics.circuits[self.circuit] = self.name
+        metrics.client_opened(self.circuit, self.name)
 
     def forward(self, operation: Operation, arguments: Arguments) -> Awaitable[Any]:
         if operation.feature is not None:
@@ -260,7 +260,7 @@ class RetryingProvider(ProviderWrapper):
 
     async def close(self) -> None:
         self.closing = True
-        metrics.circuits.pop(self.circuit, None)
+        metrics.client_closed(self.circuit, self.name)
         await self.inner.close()
 
 

@@ -8,13 +8,16 @@ import os
 import weakref
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.resilience import Circuit
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 BYTES = tuple(4**power for power in range(3, 14))
+
+MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 MAX_QUEUES = 1_000
 OTHER_QUEUES = "(other)"
@@ -54,13 +57,47 @@ class QueueMetrics:
 class ProviderMetrics(dict[str, QueueMetrics]):
     """A queue's or topic's name → its numbers. Calls that concern no one queue count under ''."""
 
+    def __init__(self, new: Callable[[str], QueueMetrics] = lambda queue: QueueMetrics()) -> None:
+        self._new = new
+
     def __missing__(self, queue: str) -> QueueMetrics:
         if queue.startswith(TOPIC_PREFIX):
             return self[queue.removeprefix(TOPIC_PREFIX)]
-        return self.setdefault(queue if len(self) < MAX_QUEUES else OTHER_QUEUES, QueueMetrics())
+        label = queue if len(self) < MAX_QUEUES else OTHER_QUEUES
+        return self.get(label) or self.setdefault(label, self._new(label))
 
 
-by_provider: defaultdict[str, ProviderMetrics] = defaultdict(ProviderMetrics)
+class _ByProvider(dict[str, ProviderMetrics]):
+    def __missing__(self, provider: str) -> ProviderMetrics:
+        if not in_multiprocess_mode():
+            return self.setdefault(provider, ProviderMetrics())
+        from queue_runtime.telemetry.multiprocess import SharedQueueMetrics
+
+        return self.setdefault(provider, ProviderMetrics(partial(SharedQueueMetrics, provider)))
+
+
+def in_multiprocess_mode() -> bool:
+    return MULTIPROCESS_VARIABLE in os.environ
+
+
+def client_opened(circuit: Circuit, provider: str) -> None:
+    circuits[circuit] = provider
+    _clients_changed(provider)
+
+
+def client_closed(circuit: Circuit, provider: str) -> None:
+    circuits.pop(circuit, None)
+    _clients_changed(provider)
+
+
+def _clients_changed(provider: str) -> None:
+    if in_multiprocess_mode():
+        from queue_runtime.telemetry.multiprocess import write_breakers
+
+        write_breakers(provider)
+
+
+by_provider = _ByProvider()
 circuits: weakref.WeakKeyDictionary[Circuit, str] = weakref.WeakKeyDictionary()
 """The breaker of each open client → the name of its provider."""
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate
+from typing import TypeVar
 
 from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_client.core import (
@@ -17,12 +18,41 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.resilience import CircuitState
 from queue_runtime.telemetry import metrics
 from queue_runtime.telemetry.metrics import Histogram, QueueMetrics
 
-_PREFIX = "queue_runtime_"
-_LABELS = ["provider", "queue"]
+PREFIX = "queue_runtime_"
+_LABELS = ("provider", "queue")
+_BY_OPERATION = (*_LABELS, "operation")
+
+CLIENT_FAMILIES: dict[str, tuple[str, str, tuple[str, ...]]] = {
+    "messages_sent": ("counter", "Messages sent.", _LABELS),
+    "messages_received": ("counter", "Messages received.", _LABELS),
+    "messages_settled": ("counter", "Messages settled.", _BY_OPERATION),
+    "messages_failed": ("counter", "Handlers that raised.", _LABELS),
+    "locks_lost": ("counter", "Locks that workers lost.", _LABELS),
+    "errors": ("counter", "Failed calls.", (*_BY_OPERATION, "error")),
+    "retries": ("counter", "Repeated attempts.", _BY_OPERATION),
+    "operation_duration_seconds": ("histogram", "Calls, waiting included.", _BY_OPERATION),
+    "message_size_bytes": ("histogram", "Sizes of the bodies sent.", _LABELS),
+    "processing_duration_seconds": ("histogram", "Time in a worker's handler.", _LABELS),
+    "session_duration_seconds": ("histogram", "How long sessions were held.", _LABELS),
+    "active_sessions": ("gauge", "Sessions held now.", _LABELS),
+    "queue_depth": ("gauge", "Messages at the last stats() call.", (*_LABELS, "state")),
+    "connections": ("gauge", "Open clients.", ("provider",)),
+    "circuit_breakers": ("gauge", "Open clients by breaker state.", ("provider", "state")),
+}
+"""The type, help text and labels of each metric, by its name after `PREFIX`."""
+
+HISTOGRAM_FIELDS = {
+    "message_bytes": "message_size_bytes",
+    "processing_seconds": "processing_duration_seconds",
+    "session_seconds": "session_duration_seconds",
+}
+
+F = TypeVar("F", CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
 
 _Queues = list[tuple[list[str], QueueMetrics]]
 
@@ -34,8 +64,16 @@ def register(registry: CollectorRegistry = REGISTRY) -> None:
     if registry not in _registered:
         with _registering:
             if registry not in _registered:
-                registry.register(ClientCollector())
+                if not _reads_our_files(registry):
+                    registry.register(ClientCollector())
                 _registered.add(registry)
+
+
+def _reads_our_files(registry: CollectorRegistry) -> bool:
+    """Such a registry has this process's numbers already, and would serve them twice."""
+    return metrics.in_multiprocess_mode() and any(
+        family.name == f"{PREFIX}connections" for family in registry.collect()
+    )
 
 
 class ClientCollector(Collector):
@@ -48,27 +86,25 @@ class ClientCollector(Collector):
             for queue, numbers in by_queue.copy().items()
         ]
         named = [(labels, numbers) for labels, numbers in queues if labels[1]]
-        yield from calls(queues, _PREFIX, _LABELS)
+        yield from calls(queues, PREFIX, "provider")
         yield from _queue_gauges(named)
         yield from _histograms(named)
         yield from _failure_counters(queues)
         yield from _connections()
 
 
-def calls(queues: _Queues, prefix: str, names: list[str]) -> Iterator[Metric]:
+def _family(kind: type[F], name: str, prefix: str = PREFIX, first_label: str = "provider") -> F:
+    _, text, (_, *labels) = CLIENT_FAMILIES[name]
+    return kind(prefix + name, text, labels=[first_label, *labels])
+
+
+def calls(queues: _Queues, prefix: str, first_label: str) -> Iterator[Metric]:
     """The families that clients and servers have in common."""
-    by_operation = [*names, "operation"]
-    sent = CounterMetricFamily(f"{prefix}messages_sent", "Messages sent.", labels=names)
-    received = CounterMetricFamily(f"{prefix}messages_received", "Messages received.", labels=names)
-    settled = CounterMetricFamily(
-        f"{prefix}messages_settled", "Messages settled.", labels=by_operation
+    sent, received, settled, errors = (
+        _family(CounterMetricFamily, name, prefix, first_label)
+        for name in ("messages_sent", "messages_received", "messages_settled", "errors")
     )
-    errors = CounterMetricFamily(
-        f"{prefix}errors", "Failed calls.", labels=[*by_operation, "error"]
-    )
-    durations = HistogramMetricFamily(
-        f"{prefix}operation_duration_seconds", "Calls, waiting included.", labels=by_operation
-    )
+    durations = _family(HistogramMetricFamily, "operation_duration_seconds", prefix, first_label)
     for labels, numbers in queues:
         if labels[1]:
             sent.add_metric(labels, numbers.sent)
@@ -77,19 +113,15 @@ def calls(queues: _Queues, prefix: str, names: list[str]) -> Iterator[Metric]:
                 settled.add_metric([*labels, str(action)], count)
         for (operation, error), count in dict(numbers.errors).items():
             errors.add_metric([*labels, str(operation), error], count)
-        for operation, histogram in numbers.operation_seconds.copy().items():
+        for operation, histogram in list(numbers.operation_seconds.items()):
             add_histogram(durations, [*labels, str(operation)], histogram)
     yield from (sent, received, settled, errors, durations)
 
 
 def _failure_counters(queues: _Queues) -> Iterator[Metric]:
-    failed = CounterMetricFamily(
-        f"{_PREFIX}messages_failed", "Handlers that raised.", labels=_LABELS
-    )
-    lost = CounterMetricFamily(f"{_PREFIX}locks_lost", "Locks that workers lost.", labels=_LABELS)
-    retries = CounterMetricFamily(
-        f"{_PREFIX}retries", "Repeated attempts.", labels=[*_LABELS, "operation"]
-    )
+    failed = _family(CounterMetricFamily, "messages_failed")
+    lost = _family(CounterMetricFamily, "locks_lost")
+    retries = _family(CounterMetricFamily, "retries")
     for labels, numbers in queues:
         if labels[1]:
             failed.add_metric(labels, numbers.handler_failures)
@@ -100,16 +132,20 @@ def _failure_counters(queues: _Queues) -> Iterator[Metric]:
 
 
 def _queue_gauges(queues: _Queues) -> Iterator[Metric]:
-    sessions = GaugeMetricFamily(f"{_PREFIX}active_sessions", "Sessions held now.", labels=_LABELS)
-    depth = GaugeMetricFamily(
-        f"{_PREFIX}queue_depth", "Messages at the last stats() call.", labels=[*_LABELS, "state"]
-    )
+    sessions = _family(GaugeMetricFamily, "active_sessions")
+    depth = _family(GaugeMetricFamily, "queue_depth")
     for labels, numbers in queues:
         sessions.add_metric(labels, numbers.active_sessions)
-        for state, count in (asdict(numbers.depth) if numbers.depth else {}).items():
-            if count is not None and state not in ("sessions", "halted_sessions"):
-                depth.add_metric([*labels, state], count)
+        for state, count in depths(numbers.depth):
+            depth.add_metric([*labels, state], count)
     yield from (sessions, depth)
+
+
+def depths(stats: QueueStats | None) -> Iterator[tuple[str, int]]:
+    """The number of messages in each state that the provider counts."""
+    for state, count in (asdict(stats) if stats else {}).items():
+        if count is not None and state not in ("sessions", "halted_sessions"):
+            yield state, count
 
 
 def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
@@ -120,12 +156,8 @@ def add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: H
 
 
 def _histograms(queues: _Queues) -> Iterator[Metric]:
-    for name, field, text in (
-        ("message_size_bytes", "message_bytes", "Sizes of the bodies sent."),
-        ("processing_duration_seconds", "processing_seconds", "Time in a worker's handler."),
-        ("session_duration_seconds", "session_seconds", "How long sessions were held."),
-    ):
-        family = HistogramMetricFamily(_PREFIX + name, text, labels=_LABELS)
+    for field, name in HISTOGRAM_FIELDS.items():
+        family = _family(HistogramMetricFamily, name)
         for labels, numbers in queues:
             add_histogram(family, labels, getattr(numbers, field))
         yield family
@@ -133,10 +165,8 @@ def _histograms(queues: _Queues) -> Iterator[Metric]:
 
 def _connections() -> Iterator[Metric]:
     circuits = Counter((provider, c.state) for c, provider in metrics.circuits.copy().items())
-    connections = GaugeMetricFamily(f"{_PREFIX}connections", "Open clients.", labels=["provider"])
-    breakers = GaugeMetricFamily(
-        f"{_PREFIX}circuit_breakers", "Open clients by breaker state.", labels=["provider", "state"]
-    )
+    connections = _family(GaugeMetricFamily, "connections")
+    breakers = _family(GaugeMetricFamily, "circuit_breakers")
     for provider in metrics.by_provider.copy():
         connections.add_metric([provider], sum(circuits[provider, s] for s in CircuitState))
         for state in CircuitState:

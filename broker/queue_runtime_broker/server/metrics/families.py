@@ -148,7 +148,7 @@ def of_traffic(traffic: Traffic, is_visible: Callable[[str], bool]) -> Iterator[
     for values, numbers in queues:
         prometheus.add_histogram(sizes, values, numbers.message_bytes)
     yield sizes
-    yield from prometheus.calls(queues, _SERVER, labels)
+    yield from prometheus.calls(queues, _SERVER, "protocol")
 
 
 def of_disk(disk: Disk) -> Iterator[Metric]:

@@ -25,6 +25,10 @@ def _back_up(database: Path, target: Path) -> None:
         raise StorageError(f"there is no database at {database}")
     if not target.parent.is_dir():
         raise InvalidArgument(f"there is no folder {target.parent}")
+    if errors.is_on_read_only_file_system(target.parent):
+        raise StorageError(f"cannot write {target}: its folder is on a read-only file system")
+    if not os.access(target.parent, os.W_OK):
+        raise StorageError(f"cannot write {target}: this user may not write to its folder")
     # SQLite would apply a leftover write-ahead log to the copy.
     for taken in (target, Path(f"{target}-wal")):
         if os.path.lexists(taken):

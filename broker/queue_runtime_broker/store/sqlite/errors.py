@@ -1,7 +1,9 @@
 """SQLite's failures as the product's."""
 
 import errno
+import os
 import sqlite3
+import sys
 from pathlib import Path
 
 from queue_runtime.errors import (
@@ -33,6 +35,10 @@ def translated(error: BaseException, path: Path, *, committing: bool = False) ->
             return kind(f"cannot read or write {path}: {error}")
         case sqlite3.SQLITE_READONLY:
             return read_only(path)
+        case sqlite3.SQLITE_CANTOPEN if os.path.isfile(path) and not os.access(
+            path.parent, os.W_OK
+        ):
+            return read_only(path)
         case sqlite3.SQLITE_NOTADB:
             return not_a_database(path)
         case sqlite3.SQLITE_CORRUPT:
@@ -40,7 +46,20 @@ def translated(error: BaseException, path: Path, *, committing: bool = False) ->
     return StorageError(f"cannot use {path}: {error}")
 
 
+def is_on_read_only_file_system(path: Path) -> bool:
+    try:
+        return sys.platform != "win32" and bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    except OSError:
+        return False
+
+
 def read_only(path: Path) -> StorageError:
+    if is_on_read_only_file_system(path) or is_on_read_only_file_system(path.parent):
+        return StorageError(
+            f"{path} is on a read-only file system, and even reading it needs lock files beside "
+            f"it: mount it writable, or copy it to a writable folder, with {path.name}-wal if "
+            "there is one"
+        )
     return StorageError(f"{path} is read-only: the broker must write to it and to its folder")
 
 
