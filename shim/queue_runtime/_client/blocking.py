@@ -127,6 +127,8 @@ class Topic(_Facade[topics.Topic]):
     send_batch = _blocking(topics.Topic.send_batch)
     test = _blocking(topics.Topic.test)
     cancel_scheduled = _blocking(topics.Topic.cancel_scheduled)
+    peek = _blocking(topics.Topic.peek)
+    erase = _blocking(topics.Topic.erase)
     stats = _blocking(topics.Topic.stats)
     history = _blocking(topics.Topic.history)
     log = _blocking(topics.Topic.log)

@@ -8,7 +8,7 @@ from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import SequenceNumbers
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.history import HistoryEvent, HistoryPage
-from queue_runtime._model.messages import Message, SendResult
+from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.routes import Route
 from queue_runtime._model.topics import subscription_path
 from queue_runtime.strategies import SessionStrategy
@@ -58,6 +58,16 @@ class Topic:
     async def cancel_scheduled(self, sequence_numbers: SequenceNumbers) -> None:
         """Withdraw messages that are not yet due, by sequence number or by `send`'s result."""
         await self._as_queue.cancel_scheduled(sequence_numbers)
+
+    async def peek(
+        self, max_messages: int = 1, from_sequence_number: int = 0
+    ) -> list[ReceivedMessage]:
+        """Look at the scheduled messages, which are all that a topic holds."""
+        return await self._as_queue.peek(max_messages, from_sequence_number)
+
+    async def erase(self, *, message_id: str | None = None, session_id: str | None = None) -> int:
+        """Erase a published message or a session for good, with its copies."""
+        return await self._as_queue.erase(message_id=message_id, session_id=session_id)
 
     async def stats(self) -> QueueStats:
         """A topic holds only its scheduled messages. Each subscription counts its own copies."""

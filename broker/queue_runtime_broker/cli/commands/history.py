@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from queue_runtime import Client, HistoryEvent, Queue, ReplayStep
+from queue_runtime import Client, HistoryEvent, Queue, ReplayStep, Topic
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,
@@ -20,7 +20,7 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.cli.support import messages, output
 from queue_runtime_broker.cli.support.connection import controls_at, with_client, with_prefix
-from queue_runtime_broker.cli.support.destinations import queue_or_topic, topic_as_queue
+from queue_runtime_broker.cli.support.destinations import queue_or_topic
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, moment, text
 from queue_runtime_broker.history import wording
 from queue_runtime_broker.history.times import precise
@@ -62,10 +62,10 @@ def history(
         raise output.Failure(f"the kept history of {queue} has nothing on {subject}")
 
 
-async def _source(client: Client, name: str, context: typer.Context) -> Queue:
+async def _source(client: Client, name: str, context: typer.Context) -> Queue | Topic:
     """Under `qrt topic`, a name is a topic's even if a queue has it too."""
     if context.parent is not None and context.parent.info_name == "topic":
-        return topic_as_queue(client, name)
+        return client.topic(name)
     return await queue_or_topic(client, name)
 
 
@@ -130,7 +130,7 @@ def _add_bodies(url: str | None, queue: str, events: list[HistoryEvent]) -> None
 
 
 async def _print_log(
-    queue: Queue,
+    queue: Queue | Topic,
     since: datetime | None,
     follow: bool,
     as_json: bool,

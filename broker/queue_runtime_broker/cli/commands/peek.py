@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from queue_runtime import Client, ReceivedMessage, Receiver
+from queue_runtime import Client, ReceivedMessage, Receiver, Topic
 from queue_runtime_broker.cli.support import messages, output
 from queue_runtime_broker.cli.support.connection import with_client
 from queue_runtime_broker.cli.support.destinations import queue_or_topic
@@ -57,7 +57,7 @@ def peek(
 
 
 async def pages(
-    receiver: Receiver,
+    receiver: Receiver | Topic,
     start: int,
     count: int | None,
     is_wanted: Callable[[ReceivedMessage], bool] | None = None,

@@ -4,19 +4,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from queue_runtime import Client, Queue
-from queue_runtime._client.client import connection_of
-from queue_runtime._model.definitions import TOPIC_PREFIX
+from queue_runtime import Client, Queue, Topic
 from queue_runtime.errors import QueueNotFound, Unauthorized, Unsupported
 from queue_runtime_broker.cli.support.connection import with_client
 
 T = TypeVar("T")
-
-
-def topic_as_queue(client: Client, name: str) -> Queue:
-    """A handle that sends to a topic, and peeks at its scheduled messages."""
-    client.capabilities.require("topics")
-    return Queue(connection_of(client), name, None, TOPIC_PREFIX)
 
 
 async def means_topic(client: Client, name: str) -> bool:
@@ -38,8 +30,8 @@ async def _has_topic(client: Client, name: str) -> bool:
     return True
 
 
-async def queue_or_topic(client: Client, name: str) -> Queue:
-    return topic_as_queue(client, name) if await means_topic(client, name) else client.queue(name)
+async def queue_or_topic(client: Client, name: str) -> Queue | Topic:
+    return client.topic(name) if await means_topic(client, name) else client.queue(name)
 
 
 @asynccontextmanager
