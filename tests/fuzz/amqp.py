@@ -3,7 +3,8 @@
     pip install atheris
     python -m tests.fuzz.amqp -max_total_time=600 -timeout=5 -rss_limit_mb=1024
 
-An input's first byte picks the target. test_amqp_targets.py runs the same targets without atheris.
+An input's first byte picks the target. Those in amqp_broker.py run the whole front end.
+test_amqp_targets.py runs the same targets without atheris.
 """
 
 import contextlib
@@ -15,7 +16,9 @@ from uuid import UUID
 if __name__ == "__main__":
     import atheris
 
-    _importing = atheris.instrument_imports(include=["queue_runtime_broker"])
+    _importing = atheris.instrument_imports(
+        include=["queue_runtime", "queue_runtime_broker"], enable_loader_override=False
+    )
 else:
     _importing = contextlib.nullcontext()
 
@@ -43,6 +46,7 @@ with _importing:
         LinkEnded,
         LinkRequested,
     )
+    from tests.fuzz import amqp_broker
 
 LIMITS = Limits(frame_bytes=4096, sessions=4, links=4, partial_bytes=300, unsettled=4)
 OPENING = b"".join(
@@ -131,7 +135,7 @@ def open_session(data):
     stream(OPENING + data)
 
 
-TARGETS = [value, message, stream, open_session]
+TARGETS = [value, message, stream, open_session, *amqp_broker.TARGETS]
 
 
 def run_one(data):
@@ -177,6 +181,7 @@ def seeds():
         b"\x01" + valued,
         b"\x02" + sasl + OPENING + talk,
         b"\x03" + talk,
+        *(bytes([TARGETS.index(target)]) + data for target, data in amqp_broker.seeds()),
     ]
 
 

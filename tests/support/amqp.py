@@ -8,6 +8,8 @@ import socket
 import time
 from urllib.parse import quote
 
+import websocket
+
 from queue_runtime._protocols.amqp import codec
 from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.message import (
@@ -38,18 +40,43 @@ def sas(key, resource="sb://host/", lasts=3600):
     return f"SharedAccessSignature sr={resource}&sig={signature}&se={expiry}&skn={key.name}"
 
 
+def command(value, **sections):
+    body = [codec.encode(value)]
+    return encode_message(AmqpMessage(body_kind=Section.VALUE, body=body, **sections))
+
+
 def message(body=b"x", **fields):
     return encode_message(AmqpMessage(properties=Properties(**fields), body=[body]))
+
+
+class WebSocketStream:
+    """A WebSocket with the methods of a socket. It writes messages of at most `piece` bytes."""
+
+    def __init__(self, over, path="/$servicebus/websocket", subprotocol="AMQPWSB10", piece=2**20):
+        self.websocket = websocket.create_connection(
+            f"ws://127.0.0.1{path}", PATIENCE, socket=over, subprotocols=[subprotocol]
+        )
+        self.close = over.close
+        self._piece = piece
+
+    def sendall(self, data):
+        for start in range(0, len(data), self._piece):
+            self.websocket.send_binary(data[start : start + self._piece])
+
+    def recv(self, size):
+        return self.websocket.recv() or b""
 
 
 class RawClient:
     """One connection with one session. A link is known by its handle."""
 
-    def __init__(self, port, *, greet=True, tls=None):
+    def __init__(self, port, *, greet=True, tls=None, websocket=None):
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls is not None:
             self.socket = tls.wrap_socket(self.socket, server_hostname="localhost")
+        if websocket is not None:
+            self.socket = WebSocketStream(self.socket, **websocket)
         self.reader = frames.FrameReader(2**20)
         self.unread = []
         self._send = self.socket.sendall
@@ -95,11 +122,13 @@ class RawClient:
             self.reader.feed(data)
         return found
 
-    def frame(self, kind, **fields):
+    def frame(self, kind, channel=None, **fields):
         """The first frame of that kind with those fields. Others are kept for later."""
         for index in itertools.count():
             if index == len(self.unread):
                 self.unread.append(self._read(self.reader.frame))
+            if channel not in (None, self.unread[index].channel):
+                continue
             found = self.unread[index].performative
             if isinstance(found, kind) and all(getattr(found, k) == v for k, v in fields.items()):
                 return self.unread.pop(index)
@@ -130,9 +159,9 @@ class RawClient:
             raise Refused(self.expect(p.Detach, handle=handle).error)
         return reply
 
-    def sender(self, address):
+    def sender(self, address, **fields):
         target = p.Target(address) if isinstance(address, str) else address
-        handle = self.request_link(p.SENDER, target=target, initial_delivery_count=0)
+        handle = self.request_link(p.SENDER, target=target, initial_delivery_count=0, **fields)
         self.attached(handle)
         self.expect(p.Flow, handle=handle)
         return handle
@@ -148,11 +177,11 @@ class RawClient:
         self.write(p.Detach(handle, True))
         self.expect(p.Detach, handle=handle)
 
-    def transfer(self, handle, payload, message_format=0):
+    def transfer(self, handle, payload, message_format=0, state=None):
         delivery, room = next(self._deliveries), 200_000
         for start in range(0, len(payload) or 1, room):
             more = start + room < len(payload)
-            transfer = p.Transfer(handle, delivery, b"t", message_format, more=more)
+            transfer = p.Transfer(handle, delivery, b"t", message_format, more=more, state=state)
             self.write(transfer, payload[start : start + room])
         return delivery
 
@@ -194,7 +223,15 @@ class RawClient:
         self.write(p.Disposition(p.RECEIVER, transfer.delivery_id, state=outcome))
         return self.outcome(transfer.delivery_id, p.SENDER)
 
-    def call(self, address, properties, body):
+    def declare(self, coordinator):
+        """The state that puts a transfer in a new transaction."""
+        declared = self.outcome(self.transfer(coordinator, command(p.Declare())))
+        return p.TransactionalState(declared.txn_id)
+
+    def discharge(self, coordinator, state, fail=False):
+        self.send(coordinator, command(p.Discharge(state.txn_id, fail)))
+
+    def call(self, address, properties, body, state=None):
         """A request's reply: its application properties and its value."""
         if address not in self._nodes:
             self._nodes[address] = self.sender(address), self.receiver(address)
@@ -206,7 +243,7 @@ class RawClient:
             body=[codec.encode(body)],
         )
         self.grant(replies, 1)
-        self.send(requests, encode_message(request))
+        self.outcome(self.transfer(requests, encode_message(request), state=state))
         reply = self.take(replies)[1]
         assert reply.properties.correlation_id == 7
         return reply.application_properties, codec.decode(reply.body[0])[0]
@@ -215,10 +252,10 @@ class RawClient:
         request = {"operation": "put-token", "name": audience}
         return self.call("$cbs", request, token)[0]["status-code"]
 
-    def manage(self, queue, operation, **arguments):
+    def manage(self, queue, operation, state=None, **arguments):
         body = {name.replace("_", "-"): value for name, value in arguments.items()}
         request = {"operation": f"com.microsoft:{operation}"}
-        status, value = self.call(f"{queue}/$management", request, body)
+        status, value = self.call(f"{queue}/$management", request, body, state)
         if status["statusCode"] >= 400:
             raise Refused(p.Error(status["errorCondition"], status["statusDescription"]))
         return value

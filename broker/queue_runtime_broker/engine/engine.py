@@ -75,6 +75,8 @@ class Engine:
         self._links = LinkScheduler(runtime, scheduler)
         runtime.spawn(Committer(runtime, scheduler, self._links).run())
         self._admission = Admission(runtime, scheduler, self._links)
+        self.buffered_bytes = self._admission.buffered_bytes
+        """What front ends hold for open transactions. It counts against `max_pending_bytes`."""
         self._catalog = Catalog(runtime, scheduler)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)

@@ -12,7 +12,9 @@ import pytest
 import queue_runtime as qr
 from queue_runtime._support.sdks import install_command
 from queue_runtime_broker.cli.commands.serve import print_banner
+from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.server.records import remove_server_record, write_server_record
+from tests.support.amqp import RawClient, Refused, message
 from tests.support.cli import qrt, refusal
 from tests.support.documents import ROOT
 from tests.support.native import call
@@ -120,6 +122,27 @@ def test_an_sqs_call_is_logged_with_its_queue_and_without_its_body(server, reque
 def test_an_http_call_is_logged_without_its_query(server, requests):
     call(server, "POST", "/v1/queues/ordres/send?message_id=private", b"x")
     assert "http POST /v1/queues/ordres/send: 404" in requests.text
+    assert "private" not in requests.text
+
+
+def test_amqp_calls_are_logged_without_their_bodies_or_tokens(server, requests):
+    with RawClient(server.port) as raw:
+        raw.put_token("private")
+        for address in ("ordres\n", "orders/$other"):
+            with pytest.raises(Refused):
+                raw.sender(address)
+        raw.send(raw.sender("orders"), message(b"private"))
+        for transfer, _ in raw.drain(raw.receiver("orders")):
+            raw.settle(transfer, p.Accepted())
+        with pytest.raises(Refused):
+            raw.manage("orders", "get-session-state", session_id="private")
+    assert set(requests.messages) >= {
+        "amqp put-token $cbs: ok",
+        r"amqp attach ordres\n: amqp:not-found",
+        "amqp attach orders/$other: amqp:not-allowed",
+        *(f"amqp {operation} orders: ok" for operation in ("attach", "send", "receive", "settle")),
+        "amqp get-session-state orders/$management: com.microsoft:session-lock-lost",
+    }
     assert "private" not in requests.text
 
 

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.commands import (
     Actor,
     BodyWrite,
     CancelScheduled,
+    Command,
     Decision,
     NewMessage,
     Send,
@@ -140,12 +141,31 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
 def _duplicate_keys(state: QueueState, new_message: NewMessage) -> list[tuple[bytes, int]]:
     epoch = state.totals.duplicate_epoch
     keys = [
-        (name_digest(f"key {epoch}", key), max(0, min(window, LONGEST_MS)))
+        (_key_digest(state, key), max(0, min(window, LONGEST_MS)))
         for key, window in new_message.duplicate_keys
     ]
     if new_message.detect_duplicates and (window := state.settings.duplicate_window_ms):
         keys.append((name_digest(f"id {epoch}", new_message.message_id), window))
     return keys
+
+
+def _key_digest(state: QueueState, key: str) -> bytes:
+    return name_digest(f"key {state.totals.duplicate_epoch}", key)
+
+
+class FindByKeys(Command[list[int]]):
+    """Replies with the sequence number that each duplicate key was sent with, or zero."""
+
+    keys: Sequence[str]
+
+
+@decides(FindByKeys)
+def find_by_keys(
+    state: QueueState, command: FindByKeys, now: int, actor: Actor
+) -> Decision[list[int]]:
+    check_batch(command.keys, "sequence numbers")
+    records = [state.duplicate_keys.get(_key_digest(state, key)) for key in command.keys]
+    return Decision([], [DUPLICATE_RECORD.unpack(one)[2] if one else 0 for one in records])
 
 
 def _original(

@@ -27,16 +27,23 @@ def item_count(command: Command[Any]) -> int:
     return len(command.sequences) if isinstance(command, cmd.CancelScheduled) else 1
 
 
+def size_of(command: Command[Any]) -> int:
+    if isinstance(command, cmd.Send):
+        return sum([message.size for message in command.new_messages])
+    return len(command.state or b"") if isinstance(command, cmd.SetSessionState) else 0
+
+
 def check_limits(transaction: Transaction) -> None:
-    """A transaction is one commit, so it has the limits of one batch."""
     items = size = 0
     for _, command in transaction.steps:
         assert isinstance(command, _STEP_COMMANDS) and command.request is None
         items += item_count(command)
-        if isinstance(command, cmd.Send):
-            size += sum([message.size for message in command.new_messages])
-        elif isinstance(command, cmd.SetSessionState):
-            size += len(command.state or b"")
+        size += size_of(command)
+    check_totals(items, size, len({queue for queue, _ in transaction.steps}))
+
+
+def check_totals(items: int, size: int, queues: int) -> None:
+    """A transaction is one commit, so it has the limits of one batch."""
     if not 1 <= items <= limits.MAX_BATCH_MESSAGES:
         raise InvalidArgument(
             f"a transaction takes 1 to {limits.MAX_BATCH_MESSAGES:,} sends, settlements and other "
@@ -46,7 +53,7 @@ def check_limits(transaction: Transaction) -> None:
         raise MessageTooLarge(
             f"the transaction is {size:,} bytes; the limit is {limits.MAX_BATCH_BYTES:,}"
         )
-    if len({queue for queue, _ in transaction.steps}) > limits.MAX_TRANSACTION_QUEUES:
+    if queues > limits.MAX_TRANSACTION_QUEUES:
         raise InvalidArgument(
             f"a transaction can change at most {limits.MAX_TRANSACTION_QUEUES} queues"
         )

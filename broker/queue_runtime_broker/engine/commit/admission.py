@@ -54,6 +54,10 @@ class Admission:
         options, overloaded = runtime.options, "the broker is overloaded: {used:,}"
         self._calls = Quota(options.max_pending_calls, f"{overloaded} calls are under way")
         self._bytes = Quota(options.max_pending_bytes, f"{overloaded} bytes await a commit")
+        # Open transactions get half the room, so that idle ones cannot keep out every other send.
+        self.buffered_bytes = Quota(
+            options.max_pending_bytes // 2, f"{overloaded} bytes are in open transactions"
+        )
 
     def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
         """Queue the command behind all submitted before it. The caller must call `finish`."""
@@ -89,7 +93,7 @@ class Admission:
         if calls.used >= (calls.limit // 2 if wait else calls.limit):
             raise calls.refusal()
         if size:
-            self._bytes.check(size)
+            self._bytes.check(size + self.buffered_bytes.used)
             self._disk.admit(size, self._bytes.used)
             self._bytes.add(size)
         calls.add(1)

@@ -19,4 +19,6 @@ class Limits:
     idle_seconds: float = 240
     pause_seconds: float = 1
     """How long a session's next messages wait for a receiver that may release earlier ones."""
+    transactions: int = 1_000
+    transaction_seconds: float = 120
     min_heartbeat_seconds: float = 0.1

@@ -73,6 +73,14 @@ class Disposed:
 Event = LinkRequested | LinkEnded | FlowChanged | Arrived | Disposed
 
 
+def _answer_to(state: Any, outcome: p.Outcome | p.Declared) -> Any:
+    """An outcome in a transaction names it. A refusal takes effect at once, so it does not."""
+    is_refusal = isinstance(outcome, p.Rejected) and outcome.error is not None
+    if isinstance(state, p.TransactionalState) and not is_refusal:
+        return p.TransactionalState(state.txn_id, outcome)
+    return outcome
+
+
 class LinkOwner(Protocol):
     """What a link needs from its session."""
 
@@ -86,6 +94,7 @@ class LinkOwner(Protocol):
     def write_in_order(self, performative: Any) -> None: ...
     def write_flow(self, handle: int, delivery_count: int, credit: int, drain: bool) -> None: ...
     def transfer(self, link: OutgoingLink, tag: bytes, payload: bytes, settled: bool) -> None: ...
+    def forget_delivery(self, delivery_id: int) -> None: ...
     def forget_deliveries(self, link: OutgoingLink) -> None: ...
 
 
@@ -166,12 +175,19 @@ class IncomingLink(Link):
         self.credit = self._window = credit
         self._write_flow()
 
-    def settle(self, message: Arrived, outcome: p.Outcome) -> None:
+    def settle(self, message: Arrived, outcome: p.Outcome | p.Declared) -> None:
         if self.ended:
             return
         if not message.settled:
-            self.session.write(p.Disposition(p.RECEIVER, message.delivery_id, None, True, outcome))
+            state = _answer_to(message.state, outcome)
+            self.session.write(p.Disposition(p.RECEIVER, message.delivery_id, None, True, state))
         self._release_credit()
+
+    def reject(self, message: Arrived, error: AmqpError) -> None:
+        self.settle(message, p.Rejected(p.error_of(error)))
+        if message.settled:
+            # A sender that settles in advance reads no outcomes, but it does see a detach.
+            self.close(error)
 
     def end(self) -> None:
         self._take_partial()
@@ -264,9 +280,13 @@ class OutgoingLink(Link):
             self.credit, self.draining = 0, False
             self._write_flow(drain=True)
 
-    def confirm(self, disposed: Disposed, outcome: p.Outcome) -> None:
+    def confirm(self, disposed: Disposed, outcome: p.Outcome, *, settled: bool = True) -> None:
+        """Leave it unsettled while a rollback could give the peer a second chance to settle it."""
         if self.attached and not disposed.settled:
-            self.session.write(p.Disposition(p.SENDER, disposed.delivery_id, None, True, outcome))
+            state = _answer_to(disposed.state, outcome)
+            self.session.write(p.Disposition(p.SENDER, disposed.delivery_id, None, settled, state))
+            if settled:
+                self.session.forget_delivery(disposed.delivery_id)
 
     def end(self) -> None:
         if not self.ended:

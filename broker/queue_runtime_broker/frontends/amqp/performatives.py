@@ -194,6 +194,28 @@ class Modified:
 Outcome = Accepted | Rejected | Released | Modified
 
 
+@composite(0x31, "declare")
+class Declare:
+    global_id: Any = None
+
+
+@composite(0x32, "discharge")
+class Discharge:
+    txn_id: bytes
+    fail: bool = False
+
+
+@composite(0x33, "declared")
+class Declared:
+    txn_id: bytes
+
+
+@composite(0x34, "transactional-state")
+class TransactionalState:
+    txn_id: bytes
+    outcome: Any = None
+
+
 @composite(0x40, "sasl-mechanisms")
 class SaslMechanisms:
     mechanisms: Any

@@ -146,10 +146,13 @@ class Session:
             self._held.append(encode_frame(self.channel, transfer, payload[start : start + room]))
         self._write_held()
 
+    def forget_delivery(self, delivery_id: int) -> None:
+        if self._unsettled.pop(delivery_id, None) is not None:
+            self.connection.unsettled_count -= 1
+
     def forget_deliveries(self, link: OutgoingLink) -> None:
         for delivery_id in [i for i, (owner, _) in self._unsettled.items() if owner is link]:
-            del self._unsettled[delivery_id]
-            self.connection.unsettled_count -= 1
+            self.forget_delivery(delivery_id)
 
     def _remember(self, delivery_id: int, link: OutgoingLink, tag: bytes) -> None:
         self._unsettled[delivery_id] = link, tag
@@ -249,8 +252,10 @@ class Session:
         if disposition.role == p.SENDER or (undecided and not disposition.settled):
             return
         for delivery_id in self._unsettled_between(disposition.first, disposition.last):
-            link, tag = self._unsettled.pop(delivery_id)
-            self.connection.unsettled_count -= 1
+            link, tag = self._unsettled[delivery_id]
+            # After a rollback, the peer may give the delivery another outcome.
+            if disposition.settled or not isinstance(state, p.TransactionalState):
+                self.forget_delivery(delivery_id)
             if not undecided:
                 self.emit(Disposed(link, delivery_id, tag, disposition.settled, state))
 

@@ -20,9 +20,11 @@ from queue_runtime_broker.frontends.amqp.link import (
     LinkRequested,
     OutgoingLink,
 )
+from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
-from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions
+from queue_runtime_broker.frontends.servicebus.coordinator import CoordinatorLink
+from queue_runtime_broker.frontends.servicebus.errors import amqp_error
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.peer import Peer
 from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
@@ -39,6 +41,7 @@ from queue_runtime_broker.frontends.servicebus.transport import AmqpTransport
 MAX_LINKS_WITHOUT_TOKEN = 64
 
 _CBS_ADDRESS = Address(CBS, CBS, dead=False, transfer=False, management=False)
+_NO_ADDRESS = Address("", "", dead=False, transfer=False, management=False)
 
 
 class ServiceBusConnection(AmqpTransport):
@@ -107,18 +110,18 @@ class ServiceBusConnection(AmqpTransport):
         try:
             handler = self._handlers[link] = self._handler_for(link)
         except Exception as error:
-            link.close(amqp_error(error))
+            link.close(refusal := amqp_error(error))
+            request_log.record("amqp", "attach", path_of(_address_of(link)), refusal.condition)
             return
         self.spawn(self._serve(handler))
 
     def _handler_for(self, link: Link) -> LinkHandler[Any]:
-        if isinstance(link.target, p.Coordinator):
-            raise no_transactions()
-        terminus = link.target if isinstance(link, IncomingLink) else link.request.source
-        if not isinstance(terminus, p.Source | p.Target) or not terminus.address:
+        if isinstance(link, IncomingLink) and isinstance(link.target, p.Coordinator):
+            return CoordinatorLink(self.peer, link, _NO_ADDRESS)
+        if not (uri := _address_of(link)):
             raise InvalidArgument("a link needs the address of a queue, topic or subscription")
-        is_cbs = path_of(terminus.address).lower() == CBS
-        address = _CBS_ADDRESS if is_cbs else Address.parse(terminus.address)
+        is_cbs = path_of(uri).lower() == CBS
+        address = _CBS_ADDRESS if is_cbs else Address.parse(uri)
         if isinstance(link, OutgoingLink):
             if is_cbs or address.management:
                 return ReplyLink(self.peer, link, address, self._requests)
@@ -134,7 +137,14 @@ class ServiceBusConnection(AmqpTransport):
         try:
             await handler.serve()
         except Exception as error:
-            handler.link.close(amqp_error(error))
+            refusal = amqp_error(error)
+            handler.log("detach" if handler.link.attached else "attach", refusal)
+            handler.link.close(refusal)
+
+
+def _address_of(link: Link) -> str:
+    terminus = link.target if isinstance(link, IncomingLink) else link.request.source
+    return (terminus.address or "") if isinstance(terminus, p.Source | p.Target) else ""
 
 
 def _accept_anyone(response: bytes) -> bool:

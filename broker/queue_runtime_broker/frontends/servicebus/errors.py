@@ -22,10 +22,6 @@ def forwarding_is_on() -> ours.InvalidArgument:
     )
 
 
-def no_transactions() -> ours.Unsupported:
-    return ours.Unsupported("transactions are not implemented: send and settle without one")
-
-
 class Refusal(NamedTuple):
     status: int
     error: AmqpError

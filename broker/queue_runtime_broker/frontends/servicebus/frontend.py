@@ -10,14 +10,17 @@ from aiohttp import web
 from queue_runtime._protocols.amqp.errors import CONNECTION_FORCED, AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.servicebus import websocket
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.declared import declare
+from queue_runtime_broker.frontends.servicebus.rest import RestApi, Route
 
 if TYPE_CHECKING:
     from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 
 _CLOSE_SECONDS = 5
+_WEBSOCKET_PATHS = ("/$servicebus/websocket", "/$servicebus/websocket/")
 
 
 class ServiceBusFrontend(Frontend):
@@ -27,16 +30,26 @@ class ServiceBusFrontend(Frontend):
         self._context = context
         self._section = section
         self._administration = Administration(context, section)
+        self._rest = RestApi(context)
 
     async def start(self) -> None:
         await declare(self._context.engine, self._section)
 
     def claims(self, request: web.BaseRequest) -> bool:
-        signed = request.headers.get("Authorization", "").startswith("SharedAccessSignature ")
-        return signed or "api-version" in request.query
+        token = request.headers.get("Authorization", "")
+        return (
+            token.startswith("SharedAccessSignature ")
+            or "api-version" in request.query
+            or request.path in _WEBSOCKET_PATHS
+            or (token.startswith("Bearer ") and Route.of(request) is not None)
+        )
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._administration.handle(request)
+        if request.path in _WEBSOCKET_PATHS:
+            return await websocket.serve(request, self.amqp_protocol)
+        route = Route.of(request)
+        response = None if route is None else await self._rest.handle(request, route)
+        return await self._administration.handle(request) if response is None else response
 
     def amqp_protocol(self) -> asyncio.Protocol:
         # A server with no AMQP clients starts sooner without these modules.

@@ -17,6 +17,7 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions.administration import Purge
+from queue_runtime_broker.core.decisions.sending import FindByKeys
 from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.admission import closed
@@ -29,6 +30,11 @@ from queue_runtime_broker.frontends.servicebus.entities import check_not_forward
 from queue_runtime_broker.frontends.servicebus.errors import ARGUMENT_ERROR, amqp_error
 from queue_runtime_broker.frontends.servicebus.peer import Peer
 from queue_runtime_broker.frontends.servicebus.rules import Rules
+from queue_runtime_broker.frontends.servicebus.transactions import (
+    FIRST_TICKET,
+    Transaction,
+    ticket_key,
+)
 
 MAX_PEEK = 250
 MAX_BATCH_DELETE = 500
@@ -42,6 +48,17 @@ Result = dict[str, Any] | None
 """None is answered with 204 No Content."""
 
 
+NOT_TRANSACTIONAL = frozenset(
+    {"renew-lock", "peek-message", "receive-by-sequence-number", "renew-session-lock"}
+    | {"get-session-state", "get-message-sessions", "enumerate-rules"}
+)
+"""These are answered as if they named no transaction, which .NET does on every request in one."""
+
+
+def operation_name(given: Any) -> str:
+    return given.removeprefix("com.microsoft:") if isinstance(given, str) else ""
+
+
 class Management:
     def __init__(self, peer: Peer, address: Address, queue: QueueHandle) -> None:
         self._peer = peer
@@ -49,13 +66,31 @@ class Management:
         self._queue = queue
         self._listed_up_to: tuple[tuple[int, int], str] | None = None
 
-    async def perform(self, operation: Any, body: Any) -> Result:
-        name = str(operation).removeprefix("com.microsoft:")
+    async def perform(self, name: str, body: Any, transaction: Transaction | None) -> Result:
+        if name in _TRANSACTIONAL:
+            right, change = _TRANSACTIONAL[name]
+            self._actor(right)
+            return await change(self, Arguments(body), transaction)
         if name not in _OPERATIONS:
             raise Unsupported(f"the operation {name[:100]!r} is not implemented")
         right, perform = _OPERATIONS[name]
-        self._peer.claims.require(right, self._address.path, self._queue.name)
+        self._actor(right)
+        if transaction and name not in NOT_TRANSACTIONAL:
+            raise InvalidArgument(f"{name} cannot be part of a transaction")
         return await perform(self, Arguments(body))
+
+    def _actor(self, right: Right) -> str:
+        """Raises unless the connection holds a token with the right."""
+        claim = self._peer.claims.require(right, self._address.path, self._queue.name)
+        return f"servicebus:{claim.key.name}"
+
+    async def _run(
+        self, command: cmd.Command[None], right: Right, transaction: Transaction | None
+    ) -> None:
+        if transaction:
+            transaction.add(self._queue.name, command, self._actor(right))
+        else:
+            await self._queue.run(command)
 
     def _held(self, session_id: str) -> cmd.SessionLock:
         held = self._peer.sessions.get((self._queue.name, session_id))
@@ -72,7 +107,7 @@ class Management:
         until = await self._queue.run(cmd.Renew(tokens))
         return {"expirations": Array(Timestamp, [until] * len(tokens))}
 
-    async def update_disposition(self, given: Arguments) -> Result:
+    async def update_disposition(self, given: Arguments, transaction: Transaction | None) -> Result:
         command = settlement.from_status(
             given.lock_tokens(),
             given.required("disposition-status", str),
@@ -81,7 +116,7 @@ class Management:
             given.optional("deadletter-description", str),
         )
         try:
-            await self._queue.run(command)
+            await self._run(command, Right.LISTEN, transaction)
         except LockLost as error:
             if given.optional("session-id", str) is None:
                 raise
@@ -133,7 +168,7 @@ class Management:
             received.append(entry)
         return {"messages": received}
 
-    async def schedule(self, given: Arguments) -> Result:
+    async def schedule(self, given: Arguments, transaction: Transaction | None) -> Result:
         self._refuse_on_dead_letters()
         now = self._peer.context.engine.now()
         encoded = [
@@ -142,12 +177,26 @@ class Management:
         if len(encoded) > 1 and sum(map(len, encoded)) > 2 * limits.MIB:
             raise MessageTooLarge(f"one request may schedule {2 * limits.MIB:,} bytes of messages")
         new_messages = [messages.new_message_from(one, now) for one in encoded[: MAX_SECTIONS + 1]]
-        accepted = await self._queue.run(cmd.Send(new_messages, MAX_SECTIONS))
-        return {"sequence-numbers": Array(int, [one.sequence for one in accepted])}
+        if transaction:
+            actor = self._actor(Right.SEND)
+            numbers = [transaction.schedule(self._queue.name, one, actor) for one in new_messages]
+        else:
+            accepted = await self._queue.run(cmd.Send(new_messages, MAX_SECTIONS))
+            numbers = [one.sequence for one in accepted]
+        return {"sequence-numbers": Array(int, numbers)}
 
-    async def cancel_scheduled(self, given: Arguments) -> Result:
+    async def cancel_scheduled(self, given: Arguments, transaction: Transaction | None) -> Result:
         self._refuse_on_dead_letters()
-        await self._queue.run(cmd.CancelScheduled(given.several("sequence-numbers", int)))
+        numbers = given.several("sequence-numbers", int)
+        if transaction:
+            numbers = [n for n in numbers if not transaction.unschedule(self._queue.name, n)]
+            if not numbers:
+                return {}
+        if tickets := [number for number in numbers if number >= FIRST_TICKET]:
+            found = await self._queue.run(FindByKeys([ticket_key(one) for one in tickets]))
+            sequences = dict(zip(tickets, found, strict=True))
+            numbers = [sequences.get(number) or number for number in numbers]
+        await self._run(cmd.CancelScheduled(numbers), Right.SEND, transaction)
         return {}
 
     async def renew_session(self, given: Arguments) -> Result:
@@ -158,12 +207,12 @@ class Management:
         held = self._held(given.required("session-id", str))
         return {"session-state": await self._queue.session_state(held)}
 
-    async def set_session_state(self, given: Arguments) -> Result:
+    async def set_session_state(self, given: Arguments, transaction: Transaction | None) -> Result:
         held = self._held(given.required("session-id", str))
         state = given.optional("session-state", bytes)
         if not state and self._peer.sdk.clears_state_with_empty:
             state = None
-        await self._queue.run(cmd.SetSessionState(held, state))
+        await self._run(cmd.SetSessionState(held, state), Right.LISTEN, transaction)
         return {}
 
     async def list_sessions(self, given: Arguments) -> Result:
@@ -214,8 +263,7 @@ class Management:
         topic = (await self._queue.settings()).topic
         if not topic or self._address.dead:
             raise InvalidArgument("only a subscription has rules")
-        claim = self._peer.claims.require(Right.LISTEN, self._address.path, self._queue.name)
-        handle = self._peer.context.engine.queue(topic, f"servicebus:{claim.key.name}")
+        handle = self._peer.context.engine.queue(topic, self._actor(Right.LISTEN))
         return Rules(handle, names.subscription_name(self._queue.name))
 
     async def add_rule(self, given: Arguments) -> Result:
@@ -245,16 +293,20 @@ def _is_listed(session: cmd.SessionInfo, since: int) -> bool:
     return session.state_set_at > max(0, since)
 
 
-_OPERATIONS: dict[str, tuple[Right, Callable[[Management, Arguments], Awaitable[Result]]]] = {
-    "renew-lock": (Right.LISTEN, Management.renew_lock),
+_Change = Callable[[Management, Arguments, Transaction | None], Awaitable[Result]]
+
+_TRANSACTIONAL: dict[str, tuple[Right, _Change]] = {
     "update-disposition": (Right.LISTEN, Management.update_disposition),
-    "peek-message": (Right.LISTEN, Management.peek),
-    "receive-by-sequence-number": (Right.LISTEN, Management.receive_deferred),
     "schedule-message": (Right.SEND, Management.schedule),
     "cancel-scheduled-message": (Right.SEND, Management.cancel_scheduled),
+    "set-session-state": (Right.LISTEN, Management.set_session_state),
+}
+_OPERATIONS: dict[str, tuple[Right, Callable[[Management, Arguments], Awaitable[Result]]]] = {
+    "renew-lock": (Right.LISTEN, Management.renew_lock),
+    "peek-message": (Right.LISTEN, Management.peek),
+    "receive-by-sequence-number": (Right.LISTEN, Management.receive_deferred),
     "renew-session-lock": (Right.LISTEN, Management.renew_session),
     "get-session-state": (Right.LISTEN, Management.get_session_state),
-    "set-session-state": (Right.LISTEN, Management.set_session_state),
     "get-message-sessions": (Right.LISTEN, Management.list_sessions),
     "batch-delete-messages": (Right.LISTEN, Management.delete_batch),
     "add-rule": (Right.LISTEN, Management.add_rule),

@@ -185,11 +185,13 @@ def _application_properties(delivery: Delivery, amqp_data: AmqpData) -> dict[str
     properties = values.joined_properties(
         content.properties, amqp_data.originals or {}, delivery.changed_properties or ()
     )
+    return (properties | dead_letter_properties(delivery)) or None
+
+
+def dead_letter_properties(delivery: Delivery) -> dict[str, str]:
+    content = delivery.content
     reason, description = delivery.dead_letter_reason, delivery.dead_letter_description
     if content.origin and not delivery.entry.dead:
         reason, description = content.origin.reason, content.origin.description
-    if reason is not None:
-        properties[REASON] = reason
-    if description is not None:
-        properties[DESCRIPTION] = description
-    return properties or None
+    explained = {REASON: reason, DESCRIPTION: description}
+    return {name: text for name, text in explained.items() if text is not None}

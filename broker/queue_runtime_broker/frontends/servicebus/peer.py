@@ -7,6 +7,7 @@ from queue_runtime_broker.core.commands import SessionLock
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.servicebus.sdks import Sdk, sdk_of
 from queue_runtime_broker.frontends.servicebus.tokens import Claims
+from queue_runtime_broker.frontends.servicebus.transactions import Transactions
 from queue_runtime_broker.frontends.servicebus.transport import AmqpTransport
 
 
@@ -21,6 +22,7 @@ class Peer:
         """The sessions that this connection holds, by queue and id."""
         self.request_listeners: set[Callable[[], None]] = set()
         """Each is called whenever the client makes a `$cbs` or `$management` request."""
+        self.transactions = Transactions(context.engine, transport.amqp.limits)
         self.stopping = context.stopping.is_set()
 
     @property

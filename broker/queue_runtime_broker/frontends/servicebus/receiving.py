@@ -5,10 +5,12 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from queue_runtime._model import limits
 from queue_runtime._model.arguments import Action
+from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._protocols.amqp.types import Described, Symbol
 from queue_runtime.errors import (
@@ -31,6 +33,7 @@ from queue_runtime_broker.frontends.servicebus.entities import check_not_forward
 from queue_runtime_broker.frontends.servicebus.errors import TIMEOUT, amqp_error
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.pacing import Pacing
+from queue_runtime_broker.frontends.servicebus.transactions import Transaction
 
 _SESSION_FILTER = Symbol("com.microsoft:session-filter")
 _LOCKED_UNTIL = Symbol("com.microsoft:locked-until-utc")
@@ -96,6 +99,9 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
             )
 
     def on_disposed(self, disposed: Disposed) -> None:
+        if transaction := self.peer.transactions.named_by(disposed.state):
+            self._buffer(disposed, transaction)
+            return
         if self._pacing is None:
             self.transport.spawn_request(self._settle(disposed))
             return
@@ -106,6 +112,24 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         self._overtaken |= returned
         self.transport.spawn_request(self._settle_in_order(disposed, self._pacing, returned))
         self.on_change()
+
+    def _buffer(self, disposed: Disposed, transaction: Transaction) -> None:
+        """The message stays locked, and its delivery unsettled, unless the transaction commits."""
+        try:
+            given = typed(getattr(disposed.state, "outcome", None))
+            command, outcome = settlement.from_outcome(disposed.tag, given)
+            transaction.add(self.queue.name, command, self.actor)
+        except Exception as error:
+            transaction.fail(error)
+            outcome = p.Rejected(p.error_of(refusal := amqp_error(error)))
+            self.log("settle", refusal)
+        else:
+            transaction.on_commit.append(partial(self.link.confirm, disposed, outcome))
+            self.log("settle")
+        self.link.confirm(disposed, outcome, settled=False)
+        if self._pacing is not None:
+            self._pacing.on_outcome(disposed.tag, self.transport.loop.time(), released=False)
+            self.on_change()
 
     def _on_request(self) -> None:
         if self._pacing is not None:
@@ -200,6 +224,7 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         return self._stop
 
     async def _deliver(self) -> None:
+        self.log("attach")
         link = self.link
         while not (link.ended or self.peer.stopping):
             if pause := self._pause():
@@ -228,7 +253,8 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         )
         try:
             deliveries = await self._receive(command)
-        except (TransientError, DataDamaged):
+        except (TransientError, DataDamaged) as error:
+            self.log("receive", amqp_error(error))
             await asyncio.sleep(_RETRY_SECONDS)
             return False
         # Credit may have shrunk meanwhile. Consumed messages must be sent regardless.
@@ -241,6 +267,8 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
             link.send(delivery.token or os.urandom(16), encoded)
             if self._pacing is not None:
                 self._pacing.on_sent(delivery.token, self.transport.loop.time())
+        if deliveries[:room]:
+            self.log("receive")
         self.transport.flush()
         await self._release_unsent(deliveries[room:])
         return bool(deliveries)
@@ -280,7 +308,9 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         except Exception as error:
             if self.session is not None and isinstance(error, LockLost):
                 error = SessionLockLost(str(error))
-            self.link.confirm(disposed, p.Rejected(p.error_of(amqp_error(error))))
+            self.link.confirm(disposed, p.Rejected(p.error_of(refusal := amqp_error(error))))
+            self.log("settle", refusal)
             return error
         self.link.confirm(disposed, outcome)
+        self.log("settle")
         return None

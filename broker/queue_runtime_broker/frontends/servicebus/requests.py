@@ -20,10 +20,15 @@ from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
 from queue_runtime_broker.frontends.servicebus import entity_keys
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
-from queue_runtime_broker.frontends.servicebus.errors import amqp_error, no_transactions, refusal_of
+from queue_runtime_broker.frontends.servicebus.errors import Refusal, amqp_error, refusal_of
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler, find_entity
-from queue_runtime_broker.frontends.servicebus.management import Management
+from queue_runtime_broker.frontends.servicebus.management import (
+    NOT_TRANSACTIONAL,
+    Management,
+    operation_name,
+)
 from queue_runtime_broker.frontends.servicebus.peer import Peer
+from queue_runtime_broker.frontends.servicebus.transactions import Transaction
 
 CONCURRENT_REQUESTS = 16
 MAX_WAITING_REQUESTS = 5_000
@@ -101,10 +106,12 @@ class RequestLink(LinkHandler[IncomingLink]):
         super().__init__(peer, link, address)
         self._pending = pending
 
-    async def answer(self, operation: Any, properties: dict[Any, Any], body: Any) -> Reply:
+    async def answer(
+        self, properties: dict[Any, Any], body: Any, transaction: Transaction | None
+    ) -> Reply:
         raise NotImplementedError
 
-    def refusal(self, error: Exception) -> Reply:
+    def refusal(self, refusal: Refusal) -> Reply:
         raise NotImplementedError
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -112,19 +119,25 @@ class RequestLink(LinkHandler[IncomingLink]):
             listener()
         pending = self._pending
         pending.bytes.limit = MAX_WAITING_BYTES if self.peer.claims else MIB
+        transaction = self.peer.transactions.named_by(arrived.state)
         try:
-            request = _request_in(arrived)
+            request = request_in(arrived)
             reply_link = self._reply_link_for(request)
             pending.calls.check()
             pending.bytes.check(arrived.size)
         except Exception as error:
-            self.link.settle(arrived, p.Rejected(p.error_of(amqp_error(error))))
+            if transaction:
+                transaction.fail(error)
+            self.link.settle(arrived, p.Rejected(p.error_of(refusal := amqp_error(error))))
+            self.log("request", refusal)
             return
         self.link.settle(arrived, p.Accepted())
         pending.calls.add(1)
         pending.bytes.add(arrived.size)
+        if transaction:
+            transaction.begin_request()
         # Waiting requests stay encoded, as that is the size which is counted.
-        self.transport.spawn(self._reply(arrived, reply_link))
+        self.transport.spawn(self._reply(arrived, reply_link, transaction))
 
     def _reply_link_for(self, request: AmqpMessage) -> ReplyLink:
         """SDKs name the reply link by its target, by its name, or not at all."""
@@ -139,22 +152,37 @@ class RequestLink(LinkHandler[IncomingLink]):
                 return reply_link
         raise InvalidArgument(f"no link is attached to take replies from {self.address.path!r}")
 
-    async def _reply(self, arrived: Arrived, reply_link: ReplyLink) -> None:
+    async def _reply(
+        self, arrived: Arrived, reply_link: ReplyLink, transaction: Transaction | None
+    ) -> None:
         try:
             async with self._pending.running:
                 # A request may consume messages, which would be lost with its answer.
                 if not reply_link.link.ended:
-                    await reply_link.send(await self._encoded_answer(_request_in(arrived)))
+                    answer = await self._encoded_answer(request_in(arrived), transaction)
+                    await reply_link.send(answer)
+                elif transaction:
+                    transaction.fail(
+                        InvalidArgument("a request's reply link ended before its turn")
+                    )
         finally:
+            if transaction:
+                transaction.end_request()
             self._pending.calls.give()
             self._pending.bytes.give(arrived.size)
 
-    async def _encoded_answer(self, request: AmqpMessage) -> bytes:
+    async def _encoded_answer(self, request: AmqpMessage, transaction: Transaction | None) -> bytes:
         given = request.application_properties or {}
+        operation = operation_name(given.get("operation"))
         try:
-            properties, body = await self.answer(given.get("operation"), given, _value_of(request))
+            properties, body = await self.answer(given, value_of(request), transaction)
         except Exception as error:
-            properties, body = self.refusal(error)
+            if transaction and operation not in NOT_TRANSACTIONAL:
+                transaction.fail(error)
+            properties, body = self.refusal(refusal := refusal_of(error))
+            self.log(operation, refusal.error)
+        else:
+            self.log(operation)
         reply = AmqpMessage(
             properties=Properties(correlation_id=(request.properties or Properties()).message_id),
             application_properties=properties,
@@ -164,15 +192,13 @@ class RequestLink(LinkHandler[IncomingLink]):
         return encode_message(reply)
 
 
-def _request_in(arrived: Arrived) -> AmqpMessage:
-    if arrived.state is not None:
-        raise no_transactions()
+def request_in(arrived: Arrived) -> AmqpMessage:
     if arrived.payload is None:
         raise MessageTooLarge(f"a request of {arrived.size:,} bytes is over the link's limit")
     return decode_message(arrived.payload)
 
 
-def _value_of(request: AmqpMessage) -> Any:
+def value_of(request: AmqpMessage) -> Any:
     if request.body_kind is not Section.VALUE:
         return None
     return decode(request.body[0])[0]
@@ -182,8 +208,10 @@ class TokenLink(RequestLink):
     async def serve(self) -> None:
         self.link.accept(credit=_CREDIT, max_message_bytes=_CBS_REQUEST_BYTES)
 
-    async def answer(self, operation: Any, properties: dict[Any, Any], body: Any) -> Reply:
-        audience = properties.get("name")
+    async def answer(
+        self, properties: dict[Any, Any], body: Any, transaction: Transaction | None
+    ) -> Reply:
+        operation, audience = properties.get("operation"), properties.get("name")
         if operation != "put-token" or not isinstance(audience, str) or not isinstance(body, str):
             raise InvalidArgument(f"{CBS} takes put-token, with a name and a token")
         self.peer.claims.add(await entity_keys.verify(self.peer.context, body, path_of(audience)))
@@ -191,8 +219,8 @@ class TokenLink(RequestLink):
             await find_entity(self.peer, Address.parse(audience), None)
         return {"status-code": Int(202), "status-description": "Accepted"}, None
 
-    def refusal(self, error: Exception) -> Reply:
-        status, reason = refusal_of(error)
+    def refusal(self, refusal: Refusal) -> Reply:
+        status, reason = refusal
         properties = {
             "status-code": Int(status),
             "status-description": reason.description,
@@ -205,20 +233,28 @@ class ManagementLink(RequestLink):
     _management: Management
 
     async def serve(self) -> None:
-        await self.find_queue(None)
+        echoed = await self.find_destination(None)
         settings = await self.queue.settings()
-        self._management = Management(self.peer, self.address, self.queue)
+        self._management = Management(self.peer, self.entity, self.queue)
         # Room for the largest message or session state, inside a request.
-        self.link.accept(credit=_CREDIT, max_message_bytes=settings.max_message_bytes + MIB)
+        self.link.accept(
+            credit=_CREDIT,
+            max_message_bytes=settings.max_message_bytes + MIB,
+            properties=echoed or None,
+        )
+        self.log("attach")
 
-    async def answer(self, operation: Any, properties: dict[Any, Any], body: Any) -> Reply:
-        result = await self._management.perform(operation, body)
+    async def answer(
+        self, properties: dict[Any, Any], body: Any, transaction: Transaction | None
+    ) -> Reply:
+        name = operation_name(properties.get("operation"))
+        result = await self._management.perform(name, body, transaction)
         if result is None:
             return {"statusCode": Int(204), "statusDescription": "No Content"}, None
         return {"statusCode": Int(200), "statusDescription": "OK"}, result
 
-    def refusal(self, error: Exception) -> Reply:
-        status, reason = refusal_of(error)
+    def refusal(self, refusal: Refusal) -> Reply:
+        status, reason = refusal
         properties = {
             "statusCode": Int(status),
             "statusDescription": reason.description,

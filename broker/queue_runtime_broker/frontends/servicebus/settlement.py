@@ -10,7 +10,6 @@ from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import Settle
 from queue_runtime_broker.engine.content import encode_amendment
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.servicebus.errors import no_transactions
 from queue_runtime_broker.frontends.servicebus.messages import DESCRIPTION, REASON
 
 _STATUSES = {
@@ -34,7 +33,7 @@ def from_outcome(token: bytes, outcome: Any) -> tuple[Settle, p.Outcome]:
             return _settle([token], action, changes or {}), p.Modified(failed, undeliverable)
         case p.Rejected(error):
             return _settle([token], Action.DEAD_LETTER, _explanation(error)), p.Rejected()
-    raise no_transactions()
+    raise InvalidArgument("the disposition holds no outcome that settles a message")
 
 
 def _explanation(error: p.Error | None) -> Mapping[Any, Any]:

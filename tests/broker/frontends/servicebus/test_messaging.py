@@ -293,7 +293,7 @@ def test_what_cannot_work_is_refused_at_once_with_its_cause(server, raw):
     off = new_queue(server, send_enabled=False, receive_enabled=False)
     forwarding = new_queue(server, forward_to=plain)
     for attempt, complaint in [
-        (lambda: raw.sender(p.Coordinator()), "not-implemented: transactions"),
+        (lambda: raw.sender(p.Target()), "not-allowed: a link needs the address"),
         (lambda: raw.receiver("news/Subscriptions/all"), "amqp:not-found"),
         (lambda: raw.manage(plain, "add-rule"), "not-allowed: only a subscription"),
         (lambda: raw.manage(plain, "frobnicate"), "not-implemented.*frobnicate"),
