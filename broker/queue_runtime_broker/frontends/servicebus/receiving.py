@@ -126,10 +126,15 @@ class ConsumerLink(LinkHandler[OutgoingLink]):
         else:
             transaction.on_commit.append(partial(self.link.confirm, disposed, outcome))
             self.log("settle")
-        self.link.confirm(disposed, outcome, settled=False)
+        self.transport.spawn_request(self._confirm_unsettled(disposed, outcome))
         if self._pacing is not None:
             self._pacing.on_outcome(disposed.tag, self.transport.loop.time(), released=False)
             self.on_change()
+
+    async def _confirm_unsettled(self, disposed: Disposed, outcome: p.Outcome) -> None:
+        """As a request it counts against the connection's quota. That is needed because one small
+        frame can name every unsettled delivery, and here it can do so again and again."""
+        self.link.confirm(disposed, outcome, settled=False)
 
     def _on_request(self) -> None:
         if self._pacing is not None:

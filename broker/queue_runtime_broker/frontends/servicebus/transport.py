@@ -114,6 +114,10 @@ class AmqpTransport(asyncio.Protocol):
     def _over_quota(self) -> bool:
         return self.pending_calls.full or self._pending_bytes.full
 
+    @property
+    def _may_read(self) -> bool:
+        return not self._over_quota and self._unread_bytes < MAX_UNREAD_BYTES
+
     def _schedule_advance(self) -> None:
         if not self._advance_scheduled:
             self._advance_scheduled = True
@@ -121,7 +125,7 @@ class AmqpTransport(asyncio.Protocol):
 
     def _advance(self) -> None:
         self._advance_scheduled = True
-        while self.amqp.closed or not self._over_quota:
+        while self.amqp.closed or self._may_read:
             try:
                 if (event := self.amqp.next_event()) is None:
                     break
@@ -135,7 +139,7 @@ class AmqpTransport(asyncio.Protocol):
             return
         if self.amqp.closed:
             self._close_socket(transport)
-        elif self._reading != (not self._over_quota and self._unread_bytes < MAX_UNREAD_BYTES):
+        elif self._reading != self._may_read:
             self._reading = not self._reading
             self.amqp.reset_read_timeouts(self.loop.time())
             (transport.resume_reading if self._reading else transport.pause_reading)()

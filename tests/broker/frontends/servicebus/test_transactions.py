@@ -10,6 +10,8 @@ from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, encode_message
 from queue_runtime._protocols.amqp.types import Symbol, Timestamp
 from queue_runtime_broker.frontends.amqp import performatives as p
+from queue_runtime_broker.frontends.amqp.link import OutgoingLink
+from queue_runtime_broker.frontends.servicebus import transport
 from tests.support.amqp import RawClient, Refused, command, message, sas
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import (
@@ -244,6 +246,31 @@ def test_buffers_share_one_quota_and_leave_room_for_plain_sends(server, raw, con
         other.send(sender, message(bytes(6_000)))
     raw.discharge(control, state)
     assert (summary(server, queue).active, buffered(server)) == (2, 0)
+
+
+def test_repeating_a_range_of_deliveries_is_held_to_the_connections_quota(server, monkeypatch):
+    monkeypatch.setattr(transport, "MAX_PENDING_CALLS", 10)
+    queue, pending = new_queue(server), []
+    confirm = OutgoingLink.confirm
+    with RawClient(server.port) as raw:
+        raw.send(raw.sender(queue), encode_message(AmqpMessage(body=[message()] * 20)), 0x80013700)
+        taken = raw.drain(raw.receiver(queue))
+        connections = list(server.server.frontends["servicebus"].connections)
+        [quota] = [each.pending_calls for each in connections if each.pending_calls.limit == 10]
+
+        def watched(*arguments, **options):
+            pending.append(quota.used)
+            confirm(*arguments, **options)
+
+        monkeypatch.setattr(OutgoingLink, "confirm", watched)
+        with raw.at_once():
+            for _ in range(10):
+                state = p.TransactionalState(b"unknown", p.Accepted())
+                raw.write(p.Disposition(p.RECEIVER, 0, 19, state=state))
+        for _ in range(200):
+            raw.expect(p.Disposition, role=p.SENDER, settled=False)
+        assert set(pending) <= set(range(1, 11))
+        assert raw.settle(taken[0][0], p.Accepted()) == p.Accepted()
 
 
 def test_a_send_via_one_queue_reaches_the_other_and_needs_rights_on_both(keyed):
