@@ -78,6 +78,20 @@ groups:
         annotations:
           summary: "{{ $labels.job }} has nearly as many connections as one node can take"
 
+      - alert: BrokerCertificateExpiring
+        expr: queue_runtime_server_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} has {{ $value | humanizeDuration }} left"
+
+      - alert: BrokerReloadFailed
+        expr: queue_runtime_server_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its new {{ $labels.what }}, and goes on with the old"
+
       - alert: QueueUnreadable
         expr: queue_runtime_queue_up == 0
         for: 5m

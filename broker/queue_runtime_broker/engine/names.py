@@ -9,7 +9,7 @@ own queue is named `NAME/subscriptions/SUBSCRIPTION`.
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
@@ -30,6 +30,7 @@ ENTITY_PATH = re.compile(
 """A name and the paths that Service Bus reserves below it. No name can hold a `$`."""
 
 _SUBSCRIPTION = re.compile(r"/subscriptions(/|$)", re.IGNORECASE)
+_DESCRIBED = re.compile(r"\b(queue|topic)(?: named)? '([\w./$-]+)'")
 # The key in a queue's protocol data for the one alias by which it may be changed or deleted.
 _TRUSTED_ALIAS = "alias"
 
@@ -100,8 +101,23 @@ def of_other_kind(name: str) -> str:
 
 
 def described(name: str) -> str:
-    """Such as `topic 'orders'`, for an error message."""
+    """Such as `topic 'orders'`, for an error message.
+
+    Use this for any name that the caller did not give, so that `hiding` can find it.
+    """
     return f"{'topic' if is_topic(name) else 'queue'} {without_topic_prefix(name)!r}"
+
+
+def hiding(text: str, is_visible: Callable[[str], bool]) -> str:
+    """An error message without the `described` names that are not visible."""
+
+    def shown(found: re.Match[str]) -> str:
+        kind, name = found.groups()
+        if is_visible(with_topic_prefix(name) if kind == "topic" else name):
+            return found[0]
+        return f"{kind} (name withheld from this key)"
+
+    return _DESCRIBED.sub(shown, text)
 
 
 def subscription_queue(topic: str, subscription: str) -> str:
@@ -157,8 +173,8 @@ def check_free(name: str, namesakes: Iterable[Named]) -> None:
         raise QueueExists(f"a name like this one is taken by the {described(others[0])}")
     if others and name not in others:
         raise QueueExists(
-            f"the queue already exists, as {others[0]!r}: a new queue {name!r} would take over "
-            "a name that reaches it, so use that queue or choose another name"
+            f"the queue already exists, as {described(others[0])}: a new queue {name!r} would take "
+            "over a name that reaches it, so use that queue or choose another name"
         )
 
 
@@ -188,4 +204,6 @@ def trusting(settings: Settings, alias: str | None) -> Settings:
 
 
 def needs_own_name(name: str, real: str) -> QueueNotFound:
-    return QueueNotFound(f"there is no queue {name!r}; if you mean {real!r}, give its whole name")
+    return QueueNotFound(
+        f"there is no queue {name!r}; if you mean {described(real)}, give its whole name"
+    )

@@ -20,6 +20,7 @@ from queue_runtime_broker.server.settings import ServerSettings, address_of
 # Apple's platforms refuse a server certificate that is valid for longer.
 _LIFETIME = timedelta(days=820)
 _RENEW_WITHIN = timedelta(days=30)
+_CLOCK_SKEW = timedelta(minutes=1)
 _LOCAL_NAMES = ["localhost", "127.0.0.1", "::1"]
 
 _log = logging.getLogger("queue_runtime.server")
@@ -40,6 +41,34 @@ def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
         _log.warning("TLS is off: %s", text)
         return None
     return _context(str(identity), None)
+
+
+def renewed(settings: ServerSettings) -> tuple[ssl.SSLContext, float]:
+    """The configured certificate and its expiry, if it is fit to replace one that is in use."""
+    assert settings.tls.cert_file is not None
+    context = _context(settings.tls.cert_file, settings.tls.key_file)
+    found = _first_in(Path(settings.tls.cert_file))
+    start, end = found.not_valid_before_utc, found.not_valid_after_utc
+    if not start - _CLOCK_SKEW <= datetime.now(UTC) <= end:
+        raise InvalidArgument(f"{settings.tls.cert_file} is valid only from {start} to {end}")
+    return context, end.timestamp()
+
+
+def expiry(settings: ServerSettings) -> float | None:
+    """In seconds since 1970. None for a certificate that only OpenSSL can read."""
+    try:
+        file = Path(settings.tls.cert_file or own_certificate(settings))
+        return _first_in(file).not_valid_after_utc.timestamp()
+    except InvalidArgument as error:
+        _log.warning("The certificate's expiry is unknown: %s", error)
+        return None
+
+
+def _first_in(file: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(file.read_bytes())
+    except (OSError, ValueError, x509.InvalidVersion) as error:
+        raise InvalidArgument(f"cannot read the certificate in {file}: {error}") from None
 
 
 def _context(cert_file: str, key_file: str | None) -> ssl.SSLContext:

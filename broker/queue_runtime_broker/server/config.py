@@ -42,13 +42,20 @@ def load_config(
 ) -> ServerSettings:
     """Each override is a top-level setting or a table. One that is None is ignored."""
     environment = own_variables(environment)
-    config_file = config_file or environment.get(CONFIG_VARIABLE)
-    tree = _from_file(Path(config_file)) if config_file else {}
+    path = config_path(config_file, environment)
+    tree = _from_file(path) if path else {}
     _merge(tree, _from_environment(environment))
     _merge(tree, _coerced({name: value for name, value in overrides.items() if value is not None}))
     settings = documents.read(tree, ServerSettings, "setting")
     settings.definitions()  # This raises if a declared queue is invalid.
     return settings
+
+
+def config_path(
+    given: str | Path | None, environment: Mapping[str, str] | None = None
+) -> Path | None:
+    found = given or own_variables(environment).get(CONFIG_VARIABLE)
+    return Path(found) if found else None
 
 
 @functools.cache

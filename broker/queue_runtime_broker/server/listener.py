@@ -31,7 +31,7 @@ class Listener:
         self,
         sockets: list[socket.socket],
         settings: ServerSettings,
-        tls: ssl.SSLContext | None,
+        tls: Callable[[], ssl.SSLContext | None],
         http: Callable[[], asyncio.Protocol],
         amqp: Callable[[], asyncio.Protocol | None],
     ) -> None:
@@ -108,7 +108,7 @@ class Listener:
                     first = await self._peek(accepted)
         finally:
             secure = first == _TLS_HANDSHAKE
-            if refused := not first or (secure and self._tls is None):
+            if refused := not first or (secure and self._tls() is None):
                 accepted.close()
         if refused:
             return
@@ -116,7 +116,7 @@ class Listener:
             await self._loop.connect_accepted_socket(
                 lambda: ProtocolSwitch(self, secure),
                 accepted,
-                ssl=self._tls if secure else None,
+                ssl=self._tls() if secure else None,
                 ssl_handshake_timeout=timeout if secure else None,
                 ssl_shutdown_timeout=_TLS_CLOSE_SECONDS if secure else None,
             )

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import cast
 
 from queue_runtime_broker.server.config import empty_location_variables, misspelled_variables
@@ -17,6 +18,7 @@ from queue_runtime_broker.server.server import Server, serving
 from queue_runtime_broker.server.settings import ServerSettings
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STDERR = 2
 # At the default threshold of 700, the garbage collector would run during every group commit.
 _GC_THRESHOLD = 10_000
 
@@ -36,6 +38,7 @@ def run(
     settings: ServerSettings,
     started: Callable[[Server], Awaitable[None]],
     extension: Extension | None = None,
+    config_file: Path | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. `started` runs once the port answers, and need not end."""
     start_logging(settings.log_level)
@@ -44,16 +47,23 @@ def run(
     for name in empty_location_variables(os.environ):
         _log.warning("%s is empty, so it counts as unset", name)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve_until_signalled(settings, started, extension))
+        runner.run(_serve_until_signalled(settings, started, extension, config_file))
 
 
 async def _serve_until_signalled(
     settings: ServerSettings,
     started: Callable[[Server], Awaitable[None]],
     extension: Extension | None,
+    config_file: Path | None,
 ) -> None:
     loop = asyncio.get_running_loop()
-    work = loop.create_task(_serve(settings, started, extension))
+    servers: list[Server] = []
+
+    async def on_start(server: Server) -> None:
+        servers.append(server)
+        await started(server)
+
+    work = loop.create_task(_serve(settings, on_start, extension, config_file))
     signalled = False
 
     def stop(number: int) -> None:
@@ -65,6 +75,17 @@ async def _serve_until_signalled(
             # A second Ctrl-C exits at once. Everything acknowledged is already durable.
             os._exit(128 + number)
 
+    def hang_up() -> None:
+        # The same signal says that the server's terminal has closed.
+        if had_terminal and not os.isatty(_STDERR):
+            return stop(signal.SIGTERM)
+        for server in servers:
+            server.credentials.reload_soon()
+
+    if sys.platform != "win32":
+        # Under nohup the signal is ignored, and the server is meant to outlive its terminal.
+        had_terminal = os.isatty(_STDERR) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        loop.add_signal_handler(signal.SIGHUP, hang_up)
     for number in _SIGNALS:
         if sys.platform == "win32":
             signal.signal(number, lambda got, _: loop.call_soon_threadsafe(stop, got))
@@ -79,8 +100,9 @@ async def _serve(
     settings: ServerSettings,
     started: Callable[[Server], Awaitable[None]],
     extension: Extension | None,
+    config_file: Path | None,
 ) -> None:
-    async with serving(settings, extension=extension) as server:
+    async with serving(settings, extension=extension, config_file=config_file) as server:
         # The objects created so far live as long as the process, so the collector can skip them.
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from aiohttp import web
 
@@ -18,7 +19,7 @@ from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
-from queue_runtime_broker.server.certificate import tls_context
+from queue_runtime_broker.server.credentials import Credentials
 from queue_runtime_broker.server.declarations import declarations_in
 from queue_runtime_broker.server.declared_topics import declare_topics, subscribe_queues
 from queue_runtime_broker.server.dispatch import Dispatcher, http_logger
@@ -37,16 +38,24 @@ class Server:
     context: Context
     frontends: dict[str, Frontend]
     listener: Listener
+    credentials: Credentials
 
 
 @asynccontextmanager
 async def serving(
-    settings: ServerSettings, clock: Clock | None = None, extension: Extension | None = None
+    settings: ServerSettings,
+    clock: Clock | None = None,
+    extension: Extension | None = None,
+    config_file: Path | None = None,
 ) -> AsyncIterator[Server]:
-    """Answer on the port inside the block, and shut down cleanly on leaving it."""
+    """Answer on the port inside the block, and shut down cleanly on leaving it.
+
+    `config_file` is where `settings` came from. Its keys and certificate are reloaded.
+    """
     extension = extension or Extension()
     async with AsyncExitStack() as stack:
-        access = settings.access()
+        credentials = Credentials(settings, config_file)
+        access = credentials.access
         loopback_only = access.open and not settings.insecure
         sockets = [
             stack.enter_context(listening)
@@ -54,7 +63,7 @@ async def serving(
             for listening in bind(settings.host, port, loopback_only=loopback_only)
         ]
         engine = await _start_engine(stack, settings, clock, extension)
-        tls = tls_context(settings)
+        credentials.start_tls()
         provider = EmbeddedProvider(engine, actor="config")
         await _apply_declared_queues(provider, settings.definitions())
         await declare_topics(provider, settings.topics)
@@ -64,7 +73,7 @@ async def serving(
         context = Context(engine, access, clock or SystemClock(), endpoint, public_url)
         context.declarations = list(declarations_in(settings))
         listener: Listener
-        metrics = MetricsFrontend(context, lambda: len(listener.connections))
+        metrics = MetricsFrontend(context, credentials, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
         await subscribe_queues(provider, settings.topics)
@@ -79,13 +88,20 @@ async def serving(
         listener = Listener(
             sockets,
             settings,
-            tls,
+            lambda: credentials.tls,
             lambda: extension.protocol(http()),
             lambda: (amqp := _amqp_protocol(frontends)) and extension.protocol(amqp),
         )
         stack.push_async_callback(_shut_down, context, listener, http, frontends)
         listener.start()
-        yield Server(context, named, listener)
+        watching = asyncio.create_task(credentials.watch(lambda: _end_withdrawn(frontends)))
+        stack.callback(watching.cancel)
+        yield Server(context, named, listener, credentials)
+
+
+def _end_withdrawn(frontends: Sequence[Frontend]) -> None:
+    for frontend in frontends:
+        frontend.end_withdrawn()
 
 
 async def _start_engine(

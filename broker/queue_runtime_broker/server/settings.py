@@ -61,14 +61,14 @@ class CacheSection(Section, frozen=True, kw_only=True):
 class KeySettings(Section, frozen=True, kw_only=True):
     secret: str | None = None
     secret_file: str | None = None
-    rights: list[Literal["send", "listen", "manage"]] = field(default_factory=list)
+    rights: list[Literal["send", "listen", "manage", "metrics"]] = field(default_factory=list)
     queues: list[str] | None = None
 
     def __post_init__(self) -> None:
         if (self.secret is None) == (self.secret_file is None):
             raise ValueError("give either secret or secret_file")
         if not self.rights:
-            raise ValueError("give rights: a list of send, listen or manage")
+            raise ValueError("give rights: a list of send, listen, manage or metrics")
 
     def __repr__(self) -> str:
         return f"KeySettings(rights={self.rights}, queues={self.queues})"

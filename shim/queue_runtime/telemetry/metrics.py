@@ -61,19 +61,26 @@ class ProviderMetrics(dict[str, QueueMetrics]):
         self._new = new
 
     def __missing__(self, queue: str) -> QueueMetrics:
-        if queue.startswith(TOPIC_PREFIX):
-            return self[queue.removeprefix(TOPIC_PREFIX)]
         label = queue if len(self) < MAX_QUEUES else OTHER_QUEUES
         return self.get(label) or self.setdefault(label, self._new(label))
+
+
+class _ClientMetrics(ProviderMetrics):
+    """A client counts a topic under its plain name. A server keeps the two kinds apart."""
+
+    def __missing__(self, queue: str) -> QueueMetrics:
+        if queue.startswith(TOPIC_PREFIX):
+            return self[queue.removeprefix(TOPIC_PREFIX)]
+        return super().__missing__(queue)
 
 
 class _ByProvider(dict[str, ProviderMetrics]):
     def __missing__(self, provider: str) -> ProviderMetrics:
         if not in_multiprocess_mode():
-            return self.setdefault(provider, ProviderMetrics())
+            return self.setdefault(provider, _ClientMetrics())
         from queue_runtime.telemetry.multiprocess import SharedQueueMetrics
 
-        return self.setdefault(provider, ProviderMetrics(partial(SharedQueueMetrics, provider)))
+        return self.setdefault(provider, _ClientMetrics(partial(SharedQueueMetrics, provider)))
 
 
 def in_multiprocess_mode() -> bool:

@@ -72,9 +72,7 @@ def create(server, name, **settings):
 def create_unchecked(server, monkeypatch, name, **settings):
     """As an earlier release did, whatever the name already reached."""
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "queue_runtime_broker.engine.catalog.check_free", lambda *_: None, raising=False
-        )
+        patch.setattr("queue_runtime_broker.engine.names.check_free", lambda *_: None)
         create(server, name, **settings)
 
 

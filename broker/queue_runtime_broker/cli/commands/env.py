@@ -167,10 +167,13 @@ def _http_url_from_environment() -> str | None:
 def _configured_key(settings: ServerSettings, name: str | None) -> Key | None:
     from queue_runtime_broker.frontends.common.documents import suggestion
 
-    if name is None and len(settings.keys) > 1:
-        raise InvalidArgument(f"choose a key with --key: {', '.join(settings.keys)}")
     if name is None:
-        return next(iter(settings.access().keys.values()), None)
+        usable = [each for each, key in settings.keys.items() if set(key.rights) != {"metrics"}]
+        if len(usable) > 1:
+            raise InvalidArgument(f"choose a key with --key: {', '.join(usable)}")
+        name = next(iter(usable or settings.keys), None)
+    if name is None:
+        return None
     if name not in settings.keys:
         raise InvalidArgument(f"no key is called {name!r}; {suggestion(name, settings.keys)}")
     return settings.keys[name].access_key(name)

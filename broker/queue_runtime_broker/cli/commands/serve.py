@@ -58,7 +58,7 @@ def serve(
     ] = False,
 ) -> None:
     """Run the broker: its own API, SQS and Service Bus, all on one port."""
-    from queue_runtime_broker.server.config import load_config
+    from queue_runtime_broker.server.config import config_path, load_config
 
     settings = load_config(
         config,
@@ -83,7 +83,7 @@ def serve(
     async def started(server: Server) -> None:
         print_banner(settings, server, {"--config": config, "--data-dir": data_dir}, testing)
 
-    process.run(settings, started, extension)
+    process.run(settings, started, extension, config_path(config))
 
 
 def print_banner(

@@ -52,7 +52,9 @@ def check_attaching_receiver(settings: Settings, *, dead: bool, with_session: bo
         if with_session:
             raise InvalidArgument("a dead-letter queue is read without sessions")
     elif settings.forward_to:
-        raise InvalidArgument(f"this queue forwards its messages to {settings.forward_to!r}")
+        raise InvalidArgument(
+            "this queue forwards its messages: receive from the one that gets them"
+        )
     elif settings.sessions and not with_session:
         raise InvalidArgument("this queue requires sessions: use a session receiver")
 

@@ -15,6 +15,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decisions.publishing import Deliver
 from queue_runtime_broker.core.state.records import READY
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.aws.notifications import UnnumberedMessage
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.content import encode_amendment
@@ -70,7 +71,13 @@ def fan_out(
             try:
                 copies = rounds[queue].execute(deliver, actor)
             except QueueError as error:
-                error.args = (f"subscription {its_sources[0][0].subscription!r}: {error}",)
+                name = its_sources[0][0].subscription
+                # A key for the topic covers its subscriptions' own queues, but no other queue.
+                is_own = queue == names.subscription_queue(topic, name)
+                where = (
+                    f"subscription {name!r}" if is_own else f"subscribed {names.described(queue)}"
+                )
+                error.args = (f"{where}: {error}",)
                 raise
         for place, (route, sequence) in enumerate(its_sources):
             if (result := results.get(route)) is None:

@@ -21,7 +21,7 @@ from queue_runtime_broker.frontends.aws.api import Action, Api
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
 from queue_runtime_broker.frontends.aws.ids import Ids
 from queue_runtime_broker.frontends.common import request_log
-from queue_runtime_broker.frontends.common.access import ANYONE, Key
+from queue_runtime_broker.frontends.common.access import ANYONE, Key, redacted
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.common.long_text import write_reply
@@ -51,6 +51,7 @@ class _Call:
     """A Query request's service is certain only once its body has been read."""
     action: str = ""
     params: object = None
+    key: Key = ANYONE
     claim: signature.Signature | None = None
 
 
@@ -111,7 +112,7 @@ class AwsFrontend(Frontend):
         except AwsError as error:
             failure = error
         except QueueError as error:
-            failure = call.api.translated(error)
+            failure = call.api.translated(redacted(error, call.key.covers))
         except ConnectionError:
             raise
         except Exception:
@@ -178,7 +179,7 @@ class AwsFrontend(Frontend):
 
     async def _authenticate(self, call: _Call, take: _Take) -> tuple[Key, bytes]:
         """Authenticate the request and read its body. An unknown key is refused first."""
-        key = ANYONE if self._context.access.open else self._claimed_key(call)
+        key = call.key = ANYONE if self._context.access.open else self._claimed_key(call)
         try:
             take(_REQUEST_BYTES)
             body = await read_body(call.http, MAX_REQUEST_BYTES, take)

@@ -1,14 +1,23 @@
 """Access keys and their rights, the same for every protocol."""
 
+import asyncio
 import base64
+import copy
 import hashlib
 import hmac
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 from enum import StrEnum
+from typing import TypeVar
 
-from queue_runtime.errors import InvalidArgument, Unauthorized
-from queue_runtime_broker.engine.names import described, without_suffix, without_topic_prefix
+from queue_runtime.errors import ConnectionFailed, InvalidArgument, QueueError, Unauthorized
+from queue_runtime_broker.engine.names import (
+    described,
+    hiding,
+    without_suffix,
+    without_topic_prefix,
+)
 
 _KEY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 # A secret has to fit in an Azure connection string, where ';' ends it.
@@ -16,12 +25,18 @@ _SECRET = re.compile(r"[!-:<-~]{1,256}")
 _QUEUE_PATTERN = re.compile(r"[A-Za-z0-9_./*-]{1,260}")
 _SUBSCRIPTION = re.compile(r"(?P<topic>[^:]+)/subscriptions/[^/]+")
 
+WITHDRAWN = "the access key was changed or removed"
+
+E = TypeVar("E", bound=Exception)
+
 
 class Right(StrEnum):
     SEND = "send"
     LISTEN = "listen"
     MANAGE = "manage"
-    """Includes the other two, as it does on Azure."""
+    """Includes the others, as it does on Azure."""
+    METRICS = "metrics"
+    """Any key may read `/metrics`. One with only this right may do nothing else."""
 
 
 class Forbidden(Unauthorized):
@@ -40,7 +55,7 @@ class Key:
     covers that subscription alone.
     """
 
-    __slots__ = ("_patterns", "name", "queues", "rights", "secret")
+    __slots__ = ("_patterns", "_waits", "name", "queues", "rights", "secret", "withdrawn")
 
     def __init__(
         self,
@@ -62,9 +77,41 @@ class Key:
         self.rights = frozenset(Right) if Right.MANAGE in given else given
         self.queues = None if queues is None else tuple(queues)
         self._patterns = [_pattern_parts(name, pattern) for pattern in self.queues or ()]
+        self.withdrawn = False
+        """A reload has removed the key, or replaced it with another of the same name."""
+        self._waits: set[asyncio.Timeout] = set()
 
     def __repr__(self) -> str:
         return f"<Key {self.name}>"
+
+    @property
+    def is_for_metrics_only(self) -> bool:
+        return self.rights == {Right.METRICS}
+
+    def is_same(self, other: "Key") -> bool:
+        return (self.secret, self.rights, self.queues) == (other.secret, other.rights, other.queues)
+
+    def withdraw(self) -> None:
+        self.withdrawn = True
+        while self._waits:
+            self._waits.pop().reschedule(0)
+
+    @asynccontextmanager
+    async def until_withdrawn(self) -> AsyncIterator[None]:
+        """Put this around a long poll. The error is transient, so a client signs in again."""
+        if self.withdrawn:
+            raise ConnectionFailed(WITHDRAWN)
+        wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            if not wait.expired():
+                raise
+            raise ConnectionFailed(WITHDRAWN) from None
+        finally:
+            self._waits.discard(wait)
 
     def covers(self, queue: str) -> bool:
         """Whether the key may know of the queue: list it, and read its settings and counts."""
@@ -82,14 +129,39 @@ class Key:
             return False
         return self.queues is None or (queue is not None and self.covers(queue))
 
-    def require(self, right: Right | None, queue: str | None) -> None:
-        """Raise `Forbidden` unless allowed. With `right=None`, any right on the queue will do."""
-        if right is None:
-            if queue is not None and not self.covers(queue):
-                raise Forbidden(f"key {self.name!r} has no rights on {described(queue)}")
-        elif not self.allows(right, queue):
-            where = "the whole broker" if queue is None else described(queue)
-            raise Forbidden(f"key {self.name!r} lacks the {right.value} right on {where}")
+    def require(self, right: Right | None, queue: str | None, asked: str | None = None) -> None:
+        """Raise `Forbidden` unless allowed. With `right=None`, any right on the queue will do.
+
+        If the caller did not give `queue` itself, `asked` is the name that led to it. The refusal
+        has that name in place of one that the key does not cover.
+        """
+        if (queue is None or self.covers(queue)) if right is None else self.allows(right, queue):
+            return
+        if queue is None:
+            where = "the whole broker"
+        elif asked is None or self.covers(queue):
+            where = described(queue)
+        elif self.covers(asked):
+            where = f"the queue or topic that {without_topic_prefix(asked)!r} leads to"
+        else:
+            where = described(asked)
+        lack = "has no rights" if right is None else f"lacks the {right.value} right"
+        raise Forbidden(f"key {self.name!r} {lack} on {where}")
+
+
+def redacted(error: E, covers: Callable[[str], bool]) -> E:
+    """The error without the names of queues and topics that the caller may not know of.
+
+    The engine knows no keys, so each front end passes its errors through this.
+    """
+    if isinstance(error, Forbidden) or not isinstance(error, QueueError):
+        return error
+    if (text := hiding(str(error), covers)) == str(error):
+        return error
+    # One error can be the answer to several callers.
+    own = copy.copy(error)
+    own.args = (text,)
+    return own
 
 
 def _pattern_parts(key: str, pattern: str) -> list[str]:
@@ -127,11 +199,22 @@ class Access:
         self.keys: Mapping[str, Key] = {key.name: key for key in keys}
         self.open = not self.keys
 
+    def replace(self, keys: Iterable[Key]) -> None:
+        """Withdraw each key that is gone or differs. The others are not disturbed."""
+        new = {key.name: key for key in keys}
+        for name, old in self.keys.items():
+            if name in new and new[name].is_same(old):
+                new[name] = old
+            else:
+                old.withdraw()
+        self.keys = new
+
     def find(self, name: str) -> Key | None:
         """For protocols that sign: look the key up, then check the signature unless `open`."""
-        return ANYONE if self.open else self.keys.get(name)
+        key = ANYONE if self.open else self.keys.get(name)
+        return None if key is None or key.is_for_metrics_only else key
 
-    def authenticate(self, name: str, secret: str) -> Key:
+    def authenticate(self, name: str, secret: str, *, for_metrics: bool = False) -> Key:
         """Raise `Unauthorized`, in the same time and words for a wrong name or a wrong secret."""
         if self.open:
             return ANYONE
@@ -139,9 +222,11 @@ class Access:
         matches = same_secret(secret, (key or ANYONE).secret)
         if key is None or not matches:
             raise Unauthorized("the access key's name or secret is wrong")
+        if key.is_for_metrics_only and not for_metrics:
+            raise Forbidden(f"key {name!r} has only the metrics right, which is for /metrics")
         return key
 
-    def authenticate_basic(self, authorization: str | None) -> Key:
+    def authenticate_basic(self, authorization: str | None, *, for_metrics: bool = False) -> Key:
         """The key named by an HTTP `Authorization` header."""
         if self.open:
             return ANYONE
@@ -155,7 +240,7 @@ class Access:
             name, _, secret = base64.b64decode(encoded.strip()).decode().partition(":")
         except ValueError:
             raise Unauthorized("the Authorization header is not valid HTTP Basic") from None
-        return self.authenticate(name, secret)
+        return self.authenticate(name, secret, for_metrics=for_metrics)
 
 
 def same_secret(given: str, expected: str) -> bool:

@@ -86,6 +86,9 @@ class Frontend:
         """
         return None
 
+    def end_withdrawn(self) -> None:
+        """The keys were reloaded: end the connections that rely on one that is `withdrawn`."""
+
     async def drain(self) -> None:
         """Shutdown has begun: end long polls now, and let commits under way be answered."""
 

@@ -1,12 +1,13 @@
 """Who is calling, and which route or socket they want."""
 
 import asyncio
+from contextlib import nullcontext
 
 from aiohttp import web
 
 from queue_runtime._protocols.native import records
-from queue_runtime.errors import ConnectionFailed, InvalidArgument
-from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime.errors import ConnectionFailed, InvalidArgument, QueueError
+from queue_runtime_broker.frontends.common.access import WITHDRAWN, Key, redacted
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.documents import suggestion
 from queue_runtime_broker.frontends.common.long_text import json_pieces, write_reply
@@ -65,16 +66,25 @@ class NativeFrontend(Frontend):
             route = ROUTES.get(path, {}).get(request.method)
             if route is None:
                 return _no_route(request.method, path)
-            return await self._serve_route(request, route, self._broker(key), queue)
+            try:
+                return await self._serve_route(request, route, key, queue)
+            except QueueError as error:
+                return error_response(redacted(error, key.covers))
         except ConnectionError:
             raise
         except Exception as error:
             return error_response(error)
 
+    def end_withdrawn(self) -> None:
+        self._brokers.clear()
+        for socket in self._sockets:
+            if socket.key.withdrawn:
+                socket.drain(WITHDRAWN)
+
     async def drain(self) -> None:
         self._long_polls.interrupt(SHUTTING_DOWN)
         for socket in self._sockets:
-            socket.drain()
+            socket.drain(SHUTTING_DOWN)
         while self._sockets:
             self._sockets_closed.clear()
             await self._sockets_closed.wait()
@@ -96,8 +106,9 @@ class NativeFrontend(Frontend):
             self._sockets_closed.set()
 
     async def _serve_route(
-        self, request: web.BaseRequest, route: Route, broker: AuthorizedBroker, queue: str
+        self, request: web.BaseRequest, route: Route, key: Key, queue: str
     ) -> web.StreamResponse:
+        broker = self._broker(key)
         if route.path.startswith((QUEUE_PATH, TOPIC_PATH)):
             broker.require(route.right, queue)
         with self.load.bytes.lease() as take:
@@ -105,8 +116,9 @@ class NativeFrontend(Frontend):
             body = await uploads.read_request(request, route, broker, queue, take)
             arguments = route.read_arguments(request, body)
             with self.load.calls.lease() as take_call:
-                take_call(calls_in(arguments))
-                result = await route.run(HttpCall(broker, queue, request, body), arguments)
+                take_call(calls := calls_in(arguments))
+                async with nullcontext() if calls else key.until_withdrawn():
+                    result = await route.run(HttpCall(broker, queue, request, body), arguments)
         if route.result is None:
             return web.Response(status=204)
         pieces = await json_pieces(result, b"\n")

@@ -34,7 +34,7 @@ from queue_runtime.errors import (
 )
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.frontends.common import request_log
-from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.common.access import Key, redacted
 from queue_runtime_broker.frontends.native import uploads
 from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
 from queue_runtime_broker.frontends.native.load import Load
@@ -59,6 +59,7 @@ _CLOSE_SECONDS = 2
 
 class Socket:
     def __init__(self, engine: Engine, key: Key, load: Load) -> None:
+        self.key = key
         self._load = load
         self._long_polls = LongPolls(load)
         self._broker = AuthorizedBroker(engine, key, self._long_polls, load.bytes)
@@ -84,7 +85,8 @@ class Socket:
         self._large_replies = asyncio.Semaphore(MAX_LARGE_REPLIES)
         self._backed_up: asyncio.TimerHandle | None = None
         """Set while too many replies are unread."""
-        self._draining = False
+        self._draining: str | None = None
+        """Why the connection is being ended, if it is."""
         self._ended = False
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -107,17 +109,17 @@ class Socket:
         await self._response.close(code=code, message=reason.encode())
         return self._response
 
-    def drain(self) -> None:
+    def drain(self, reason: str) -> None:
         """End long polls, refuse new calls, answer those under way, and then close."""
-        self._draining = True
-        self._long_polls.interrupt(SHUTTING_DOWN)
+        self._draining = reason
+        self._long_polls.interrupt(reason)
         if not self._tasks:
             self._writer.finish()
 
     async def _write(self) -> tuple[WSCloseCode, str]:
         with contextlib.suppress(ConnectionError):
             await self._writer.write_to(self._response.send_bytes)
-        return WSCloseCode.GOING_AWAY, SHUTTING_DOWN
+        return WSCloseCode.GOING_AWAY, self._draining or SHUTTING_DOWN
 
     async def _read(self) -> tuple[WSCloseCode, str]:
         try:
@@ -190,7 +192,7 @@ class Socket:
 
     def _start(self, number: int, kind: int, payload: Payload) -> None:
         if self._draining:
-            raise ConnectionFailed(SHUTTING_DOWN)
+            raise ConnectionFailed(self._draining)
         if (entry := ENTRIES_BY_CODE.get(kind)) is None:
             raise Unsupported(f"this server has no operation {kind}: upgrade it")
         try:
@@ -245,7 +247,7 @@ class Socket:
             self._writer.finish()
 
     def _put_error(self, number: int, error: Exception) -> None:
-        found = problem(error)
+        found = problem(redacted(error, self.key.covers))
         self._put(number, records.ERROR, (found.error, found.message))
 
     def _put(self, number: int, kind: int, value: object) -> None:

@@ -18,7 +18,7 @@ from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect
-from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.access import ANYONE, Right, redacted
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.servicebus import (
@@ -70,14 +70,16 @@ class Administration:
         return response
 
     async def _respond(self, request: web.BaseRequest) -> web.Response:
+        key = ANYONE
         try:
             path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
             token = request.headers.get("Authorization", "")
             claim = await entity_keys.verify(self._context, token, path)
+            key = claim.key
             call = _Call(self._context, self._section, request, path, claim)
             status, root = await call.run(self._started_at)
         except Exception as error:
-            status, reason = refusal_of(error)
+            status, reason = refusal_of(redacted(error, key.covers))
             body = atom.serialize(atom.error(status, reason.description))
             return web.Response(status=status, body=body, content_type="application/xml")
         if root is None:
@@ -139,7 +141,7 @@ class _Call:
         path = self._path
         if self._method == "PUT":
             return await self._put_queue_or_topic()
-        self._key.require(Right.MANAGE, path if entity is None else entity.name)
+        self._key.require(Right.MANAGE, path if entity is None else entity.name, path)
         if self._method == "GET":
             with suppress(QueueNotFound):
                 if entity is not None:
@@ -164,7 +166,7 @@ class _Call:
             wanted = atom.parse_description(content, QueueDescription)
         name = entities.engine_name(self._path, wanted)
         existing = await self._engine.directory.find(name, Dialect.SERVICE_BUS)
-        self._key.require(Right.MANAGE, name if existing is None else existing.name)
+        self._key.require(Right.MANAGE, name if existing is None else existing.name, name)
         self._check_message_size(wanted.max_message_size_in_kilobytes, existing)
         keys = authorization_rules.parse(content)
         await self._authorize_forwarding(wanted)
@@ -195,7 +197,8 @@ class _Call:
         queue = await self._entities.named(f"{path.topic}/subscriptions/{path.subscription or ''}")
         # A new subscription reads whatever the topic gets, so it needs the right on the topic.
         is_subscription = queue is not None and queue.settings.topic == topic
-        self._key.require(Right.MANAGE, queue.name if queue and is_subscription else topic)
+        needed = queue.name if queue and is_subscription else topic
+        self._key.require(Right.MANAGE, needed, names.with_topic_prefix(path.topic))
         if found is None and self._method == "GET":
             return self._not_found()
         if found is None:
@@ -263,12 +266,12 @@ class _Call:
                     raise Unauthorized(f"forwarding to {path[:300]!r} needs a token for it")
                 proof = await entity_keys.verify(self._context, token, path)
             for target in await self._entities.forwarding_targets(path) or [path]:
-                proof.key.require(Right.MANAGE, target)
+                proof.key.require(Right.MANAGE, target, path)
 
     async def _to_change(self, name: str) -> str:
-        name = await self._engine.directory.resolve_to_change(name, Dialect.SERVICE_BUS)
-        self._key.require(Right.MANAGE, name)
-        return name
+        real = await self._engine.directory.resolve_to_change(name, Dialect.SERVICE_BUS)
+        self._key.require(Right.MANAGE, real, name)
+        return real
 
     async def _entry(self, name: str) -> Element:
         summary = await self._engine.queue(name).run(Describe())

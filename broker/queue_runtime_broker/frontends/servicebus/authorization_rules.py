@@ -15,7 +15,7 @@ from queue_runtime_broker.frontends.common.access import Key, Right
 
 MAX_RULES = 12
 
-_RIGHTS = {right.value.title(): right for right in Right}
+_RIGHTS = {right.value.title(): right for right in (Right.SEND, Right.LISTEN, Right.MANAGE)}
 
 
 class AuthorizationRule(msgspec.Struct, frozen=True):

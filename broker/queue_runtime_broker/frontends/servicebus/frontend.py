@@ -9,6 +9,7 @@ from aiohttp import web
 
 from queue_runtime._protocols.amqp.errors import CONNECTION_FORCED, AmqpError
 from queue_runtime_broker.frontends.amqp.limits import Limits
+from queue_runtime_broker.frontends.common.access import WITHDRAWN
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.servicebus import websocket
 from queue_runtime_broker.frontends.servicebus.administration import Administration
@@ -58,6 +59,12 @@ class ServiceBusFrontend(Frontend):
         connection = ServiceBusConnection(self._context, self.limits, self.connections.discard)
         self.connections.add(connection)
         return connection
+
+    def end_withdrawn(self) -> None:
+        for connection in list(self.connections):
+            if connection.peer.claims.any_withdrawn():
+                # After this condition an SDK connects again, and gets what the key now allows.
+                connection.amqp.close(AmqpError(CONNECTION_FORCED, WITHDRAWN))
 
     async def drain(self) -> None:
         """Answer the calls under way, then close every connection, which frees its sessions."""

@@ -13,7 +13,7 @@ from queue_runtime.errors import (
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.frontends.amqp.link import Arrived, Disposed, Link
 from queue_runtime_broker.frontends.common import request_log
-from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.access import Right, redacted
 from queue_runtime_broker.frontends.servicebus.addresses import Address
 from queue_runtime_broker.frontends.servicebus.entities import resolve
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error
@@ -101,6 +101,10 @@ class LinkHandler(Generic[LinkT]):
         self.queue = self.peer.context.engine.queue(name, self.actor)
         self._right, self._authorized = right, True
         self.peer.check_claims_by(claim.expires_at)
+
+    def redacted(self, error: Exception) -> Exception:
+        """For a call that can reach other queues, as a publish or a transaction does."""
+        return redacted(error, self.peer.claims.covers)
 
     def check_claim(self) -> None:
         """Close the link if its token has run out and no newer one has been put."""

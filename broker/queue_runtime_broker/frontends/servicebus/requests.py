@@ -179,7 +179,7 @@ class RequestLink(LinkHandler[IncomingLink]):
         except Exception as error:
             if transaction and operation not in NOT_TRANSACTIONAL:
                 transaction.fail(error)
-            properties, body = self.refusal(refusal := refusal_of(error))
+            properties, body = self.refusal(refusal := refusal_of(self.redacted(error)))
             self.log(operation, refusal.error)
         else:
             self.log(operation)

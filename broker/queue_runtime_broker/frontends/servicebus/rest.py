@@ -17,7 +17,7 @@ from queue_runtime_broker.core.decisions.guards import check_attaching_receiver
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.access import ANYONE, Key, Right, redacted
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.http import has_more_values, read_body
 from queue_runtime_broker.frontends.servicebus import atom, entities, entity_keys, rest_messages
@@ -69,20 +69,21 @@ class RestApi:
 
     async def handle(self, request: web.BaseRequest, route: Route) -> web.Response | None:
         """None means that the request is for the administration API after all."""
+        key = ANYONE
         try:
             # A queue's own name may end in `/messages/head`.
             if request.method != "POST" and await entities.find(self._context.engine, route.path):
                 return None
-            return await self._respond(request, route)
+            token = request.headers.get("Authorization", "")
+            key = (await entity_keys.verify(self._context, token, route.path)).key
+            return await self._respond(request, route, key)
         except Exception as error:
-            status, reason = refusal_of(error)
+            status, reason = refusal_of(redacted(error, key.covers))
             status = next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), status)
             body = atom.serialize(atom.error(status, reason.description))
             return web.Response(status=status, body=body, content_type="application/xml")
 
-    async def _respond(self, request: web.BaseRequest, route: Route) -> web.Response:
-        token = request.headers.get("Authorization", "")
-        key = (await entity_keys.verify(self._context, token, route.path)).key
+    async def _respond(self, request: web.BaseRequest, route: Route, key: Key) -> web.Response:
         address, engine = Address.parse(route.entity), self._context.engine
         right = Right.LISTEN if route.head or route.lock else Right.SEND
         try:
@@ -90,14 +91,15 @@ class RestApi:
         except QueueNotFound:
             key.require(right, address.queue)
             raise
-        key.require(right, name)
+        key.require(right, name, address.queue)
         if address.management:
             raise InvalidArgument("$management is reached over AMQP")
         queue = engine.queue(name, f"servicebus:{key.name}")
         if route.lock:
             return await _use_lock(request.method, queue, route.lock)
         if route.head:
-            return await self._receive(request, queue, address)
+            async with key.until_withdrawn():
+                return await self._receive(request, queue, address)
         return await self._send(request, queue, address)
 
     async def _send(

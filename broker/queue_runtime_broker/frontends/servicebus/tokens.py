@@ -97,9 +97,19 @@ class Claims:
             self._count += 1
         self._by_scope.setdefault(claim.scope, {})[claim.key.name] = claim
 
+    def _held(self) -> list[Claim]:
+        return [claim for claims in self._by_scope.values() for claim in claims.values()]
+
+    def any_withdrawn(self) -> bool:
+        return any(claim.key.withdrawn for claim in self._held())
+
+    def covers(self, queue: str) -> bool:
+        """Whether any of the connection's keys may know of the queue."""
+        return any(claim.key.covers(queue) for claim in self._held())
+
     def _drop_expired(self) -> None:
         now = time.time()
-        held = [claim for claims in self._by_scope.values() for claim in claims.values()]
+        held = self._held()
         self._by_scope, self._count = {}, 0
         for claim in held:
             if claim.expires_at > now:
@@ -110,7 +120,7 @@ class Claims:
         parts, now = folded(path).split("/"), time.time()
         scopes = ("/".join(parts[:length]) for length in range(len(parts) + 1))
         claims = [claim for scope in scopes for claim in self._by_scope.get(scope, {}).values()]
-        live = [claim for claim in claims if claim.expires_at > now]
+        live = [claim for claim in claims if claim.expires_at > now and not claim.key.withdrawn]
         if not live:
             problem = "has expired" if claims else "was not put on this connection"
             raise Unauthorized(f"a token for {path!r} {problem}")
@@ -121,5 +131,5 @@ class Claims:
         for claim in claims:
             if claim.key.covers(queue) and (right is None or right in claim.key.rights):
                 return claim
-        claims[0].key.require(right, queue)
+        claims[0].key.require(right, queue, path.partition("/$")[0])
         return claims[0]

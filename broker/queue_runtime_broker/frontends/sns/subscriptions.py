@@ -89,7 +89,7 @@ async def _queue(request: SnsRequest, sqs_name: str, parameter: str) -> str:
     request.key.require(Right.SEND, sqs_name)
     found = await request.engine.directory.find(sqs_name, Dialect.SQS)
     name = sqs_name if found is None else found.name
-    request.key.require(Right.SEND, name)
+    request.key.require(Right.SEND, name, sqs_name)
     return name
 
 
@@ -133,7 +133,7 @@ async def set_subscription_attributes(
     try:
         topic, name = await _named_in(request, params, Right.MANAGE)
         subscription = (await _find(topic, name)).subscription
-        request.key.require(Right.SEND, subscription.queue)
+        request.key.require(Right.SEND, subscription.queue, topic.handle.name)
         value = attributes.checked(params.attribute_name, params.attribute_value)
         given = {params.attribute_name: value}
         endpoint = sns_data.subscription_data(subscription).endpoint

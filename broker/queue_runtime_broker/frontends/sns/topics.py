@@ -10,7 +10,7 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.aws.sns_data import topic_data
 from queue_runtime_broker.frontends.aws.errors import AwsError
 from queue_runtime_broker.frontends.aws.shapes import Reply
-from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.common.access import Right, redacted
 from queue_runtime_broker.frontends.sns import errors, pages, shapes, tags
 from queue_runtime_broker.frontends.sns import topic_attributes as attributes
 from queue_runtime_broker.frontends.sns.request import SnsRequest
@@ -32,7 +32,8 @@ async def create_topic(request: SnsRequest, params: shapes.CreateTopic) -> Reply
         except QueueExists as error:
             # Another request was first, or the name reaches a topic through another protocol.
             if (existing := await request.engine.find_queue(stream)) is None:
-                raise errors.invalid(f"Topic Name Reason: {error}") from None
+                reason = redacted(error, request.key.covers)
+                raise errors.invalid(f"Topic Name Reason: {reason}") from None
     current = attributes.configured(existing.settings, arn, fifo)
     wanted = attributes.configured(settings, arn, fifo)
     if any(current.get(each) != wanted.get(each) for each in given):

@@ -60,7 +60,7 @@ async def _destination(request: SqsRequest, source: Queue, arn: str | None) -> s
         raise invalid_parameter("Source queue must be configured as a Dead Letter Queue.")
     if not arn:
         for feeder in feeders:
-            request.key.require(Right.SEND, feeder.name)
+            request.key.require(Right.SEND, feeder.name, source.sqs_name)
         return None
     destination = await _queue(request, "DestinationArn", arn, Right.SEND)
     if destination.name == source.name:

@@ -36,11 +36,11 @@ async def create_queue(request: SqsRequest, params: shapes.CreateQueue) -> Reply
         try:
             await request.engine.create_queue(name, settings, request.actor, share_name=True)
             return {"QueueUrl": request.url_of(name)}
-        except QueueExists as error:
+        except QueueExists:
             # Another request was first, or the name reaches a queue through another protocol.
             if (existing := await directory.find(name, Dialect.SQS)) is None:
-                raise errors.queue_exists(str(error)) from None
-    request.key.require(Right.MANAGE, existing.name)
+                raise
+    request.key.require(Right.MANAGE, existing.name, name)
     _check_same(existing.settings, settings, given)
     await directory.adopt(name, existing, request.actor)
     return {"QueueUrl": request.url_of(name)}

@@ -1,6 +1,7 @@
 """ReceiveMessage."""
 
 import hashlib
+from contextlib import nullcontext
 
 from queue_runtime._model.arguments import Request
 from queue_runtime._protocols.sqs.limits import (
@@ -26,7 +27,8 @@ async def receive_message(request: SqsRequest, params: shapes.ReceiveMessage) ->
     queue = await request.queue_at(params.queue_url, Right.LISTEN)
     command, wait = _command(queue, params), _wait(queue, params)
     stopping = request.service.context.stopping.is_set()
-    deliveries = await queue.handle.receive(command, 0 if stopping else wait)
+    async with request.key.until_withdrawn() if wait else nullcontext():
+        deliveries = await queue.handle.receive(command, 0 if stopping else wait)
     if not deliveries:
         return {}
     bodies = [delivery.content.body for delivery in deliveries]

@@ -81,7 +81,7 @@ class SqsRequest:
             # Whatever needs the manage right changes the queue, or destroys something in it.
             resolve = directory.resolve_to_change if right is Right.MANAGE else directory.resolve
             real = await resolve(name, Dialect.SQS)
-            self.key.require(right, real)
+            self.key.require(right, real, name)
         handle = self.engine.queue(real, self.actor, self.service.bytes)
         settings = await handle.settings()
         if name not in (real, sqs_name(real, settings.sessions)):

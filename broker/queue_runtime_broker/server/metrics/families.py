@@ -16,6 +16,7 @@ from queue_runtime.telemetry import prometheus
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 from queue_runtime_broker.engine.persistence.disk import Disk
+from queue_runtime_broker.server.credentials import Credentials
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _QUEUE = "queue_runtime_queue_"
@@ -158,6 +159,18 @@ def of_disk(disk: Disk) -> Iterator[Metric]:
         yield gauge(f"{name}free_bytes", "Room left for the database.", space.free)
         yield gauge(f"{name}reserve_bytes", "Room kept for draining.", space.reserve)
         yield gauge(f"{name}full", "1 if sends are refused for lack of room.", int(disk.full))
+
+
+def of_credentials(credentials: Credentials) -> Iterator[Metric]:
+    if (expiry := credentials.certificate_expiry) is not None:
+        name = f"{_SERVER}certificate_expiry_timestamp_seconds"
+        yield GaugeMetricFamily(name, "When the TLS certificate in use expires.", expiry)
+    failed = GaugeMetricFamily(
+        f"{_SERVER}reload_failed", "1 if new files were refused.", labels=["what"]
+    )
+    for what, has_failed in credentials.failed.items():
+        failed.add_metric([what], has_failed)
+    yield failed
 
 
 def of_server(connections: int, database_is_up: bool) -> Iterator[Metric]:

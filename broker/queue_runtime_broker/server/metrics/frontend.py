@@ -9,6 +9,7 @@ from queue_runtime.errors import Unauthorized
 from queue_runtime_broker.engine.names import is_topic
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.native.responses import error_response
+from queue_runtime_broker.server.credentials import Credentials
 from queue_runtime_broker.server.metrics.queue_counts import QueueCounts
 from queue_runtime_broker.server.metrics.traffic import Traffic
 
@@ -18,8 +19,11 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 class MetricsFrontend(Frontend):
     """Make it before the other front ends, so that it sees all that they do."""
 
-    def __init__(self, context: Context, connections: Callable[[], int]) -> None:
+    def __init__(
+        self, context: Context, credentials: Credentials, connections: Callable[[], int]
+    ) -> None:
         self._context = context
+        self._credentials = credentials
         self._connections = connections
         self._counts = QueueCounts(context.engine)
         self._traffic = Traffic()
@@ -37,7 +41,8 @@ class MetricsFrontend(Frontend):
         from queue_runtime_broker.server.metrics import families
 
         try:
-            key = self._context.access.authenticate_basic(request.headers.get("Authorization"))
+            authorization = request.headers.get("Authorization")
+            key = self._context.access.authenticate_basic(authorization, for_metrics=True)
         except Unauthorized as error:
             return error_response(error)
         counts = self._counts
@@ -49,6 +54,7 @@ class MetricsFrontend(Frontend):
         queues = {name: summary for name, summary in visible.items() if name not in topics}
         found = [
             *families.of_server(self._connections(), counts.database_is_up),
+            *families.of_credentials(self._credentials),
             *families.of_disk(self._context.engine.disk),
             *families.of_queues(queues, self._context.engine.now()),
             *families.of_topics(topics, counts.subscriptions),
