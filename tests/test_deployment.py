@@ -1,12 +1,9 @@
 """Keeps the files in docker/ true to the product, as far as that needs no Docker engine."""
 
-import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import time
 import tomllib
 from base64 import b64encode
 from contextlib import closing, contextmanager, suppress
@@ -26,9 +23,9 @@ from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server import config
 from queue_runtime_broker.server.records import write_server_record
 from tests.support.documents import ROOT
+from tests.support.haproxy import haproxy
 from tests.support.postgres import free_port
 from tests.support.server import PATIENCE, ServerThread
-from tests.support.services import missing
 
 DOCKER = ROOT / "docker"
 OPERATIONS = ROOT / "docs" / "operations.md"
@@ -186,24 +183,14 @@ def test_the_guide_explains_every_alert_and_no_other():
 
 @contextmanager
 def balancer(first, second):
-    program = shutil.which("haproxy", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    if program is None:
-        missing("HAProxy")
     port = free_port()
     ports = {"BALANCER_BIND": port, "NODE_1": first.port, "NODE_2": second.port}
     environment = {name: f"127.0.0.1:{number}" for name, number in ports.items()}
     # The file's own maxconn needs more open files than some machines allow.
     text = re.sub(r"maxconn \d+", "maxconn 100", (DOCKER / "haproxy.cfg").read_text())
     (path := first.data_dir / "haproxy.cfg").write_text(text)
-    with subprocess.Popen([program, "-db", "-f", path], env=environment) as process:
-        try:
-            deadline = time.monotonic() + PATIENCE
-            while not answers(port):
-                assert process.poll() is None and time.monotonic() < deadline
-                time.sleep(0.05)
-            yield port
-        finally:
-            process.terminate()
+    with haproxy(path, lambda: answers(port), environment):
+        yield port
 
 
 def answers(port):

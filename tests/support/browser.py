@@ -29,3 +29,9 @@ def chromium():
             yield browser
         finally:
             browser.close()
+
+
+def sign_in(page, key):
+    page.get_by_label("Key name").fill(key.name)
+    page.get_by_label("Secret").fill(key.secret)
+    page.keyboard.press("Enter")

@@ -27,6 +27,8 @@ class Chart(NamedTuple):
     lines: list[Line]
     ticks: list[str]
     span: str
+    unsampled: int
+    """The width at the left for which there are no samples."""
 
 
 def combined(tracks: Iterable[Iterable[Sample]]) -> list[Sample]:
@@ -46,6 +48,7 @@ def charts_of(samples: Sequence[Sample]) -> list[Chart]:
     covered = samples[-1].time - samples[0].time if samples else 0
     span = min(max(1, covered // _MINUTE_MS), _MOST_MINUTES) * _MINUTE_MS
     samples = [sample for sample in samples if samples[-1].time - sample.time <= span]
+    unsampled = max(0, 1000 - covered * 1000 // span)
 
     def chart(
         title: str,
@@ -56,7 +59,7 @@ def charts_of(samples: Sequence[Sample]) -> list[Chart]:
         top = round_up(max((getattr(s, field) for s in samples for field in names), default=0))
         lines = [_line(samples, field, name, span, top, shown) for field, name in names.items()]
         ticks = [shown(top), shown(top / 2), "0"]
-        return Chart(title, lines, ticks, f"{span // _MINUTE_MS} min ago")
+        return Chart(title, lines, ticks, f"{span // _MINUTE_MS} min ago", unsampled)
 
     rates = {"sent": "sent", "completed": "completed", "dead_lettered": "dead"}
     return [

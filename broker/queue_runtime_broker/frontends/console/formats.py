@@ -1,7 +1,7 @@
 """Numbers, times and bodies as the pages show them. All of it is plain text."""
 
 import json
-from contextlib import suppress
+import re
 from datetime import datetime
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ SHOWN_BYTES = 64 * 1024
 
 _DUMPED_BYTES = 2 * 1024
 _PREVIEW_CHARACTERS = 160
-_DEEPEST_FORMATTED = 200
+_LARGEST_JSON_BYTES = 16 * 1024 * 1024
+_INDENTED_CHARACTERS = 4 * SHOWN_BYTES
+_JSON_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|\[\s*\]|\{\s*\}|[][{},:]|[^][{},:"\s]+""")
 
 
 class Body(NamedTuple):
@@ -92,13 +94,37 @@ def body(data: bytes) -> Body:
     if is_encrypted(data) or (text := _text(data, SHOWN_BYTES)) is None:
         kind = "Encrypted" if is_encrypted(data) else "Binary"
         return Body(kind, _dump(data[:_DUMPED_BYTES]), len(data) > _DUMPED_BYTES)
-    # Indenting multiplies the size of JSON by its depth.
-    shallow = data.count(b"[", 0, SHOWN_BYTES) + data.count(b"{", 0, SHOWN_BYTES)
-    if text.startswith(("{", "[")) and shallow <= _DEEPEST_FORMATTED and len(data) <= SHOWN_BYTES:
-        with suppress(msgspec.DecodeError):
-            if len(indented := msgspec.json.format(text)) <= 4 * SHOWN_BYTES:
-                return Body("JSON", indented, False)
+    if text.lstrip().startswith(("{", "[")) and _is_json(data):
+        indented, whole = _indented(text)
+        return Body("JSON", indented, len(data) > SHOWN_BYTES or not whole)
     return Body("Text", text, len(data) > SHOWN_BYTES)
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        return len(data) <= _LARGEST_JSON_BYTES and bool(
+            msgspec.json.decode(data, type=msgspec.Raw)
+        )
+    except (msgspec.DecodeError, RecursionError):
+        return False
+
+
+def _indented(start: str) -> tuple[str, bool]:
+    """The start of a JSON text, and whether all of that fitted.
+
+    A library would need the whole text, and indenting multiplies its size by its depth.
+    """
+    parts, length, depth = [], 0, 0
+    for token in _JSON_TOKEN.findall(start):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token in ("[", "{", ","):
+            token += "\n" + "  " * depth
+        elif token in ("]", "}"):
+            token = "\n" + "  " * depth + token
+        parts.append(": " if token == ":" else token)
+        if (length := length + len(token)) > _INDENTED_CHARACTERS:
+            return "".join(parts), False
+    return "".join(parts), True
 
 
 def _dump(data: bytes) -> str:

@@ -7,7 +7,7 @@ when its log has grown, so an idle queue leaves memory even while it is being wa
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -82,6 +82,28 @@ class TrackedQueue:
         self.samples.append(
             Sample(now, depth_of(summary), sent, completed, dead, age_of(summary, summary.time))
         )
+
+
+def aligned(tracks: Collection[TrackedQueue]) -> list[list[Sample]]:
+    """Samples that all start at the same time, so that they can be added up.
+
+    A queue is sampled only once it is in memory. Until then it was idle, and held what its first
+    sample shows. Leaving that out would draw a surge whenever a queue is loaded.
+    """
+    times = sorted({sample.time for track in tracks for sample in track.samples})
+    found = []
+    for track in tracks:
+        if (summary := track.summary) is None:
+            continue
+        unsampled = Sample(summary.time, depth_of(summary), 0, 0, 0, age_of(summary, summary.time))
+        first = track.samples[0] if track.samples else unsampled
+        earlier = [
+            Sample(time, first.depth, 0, 0, 0, max(0, first.age - (first.time - time) / 1000))
+            for time in times
+            if time >= summary.created_at and (time < first.time or not track.samples)
+        ]
+        found.append([*earlier, *track.samples])
+    return found
 
 
 class Monitor:

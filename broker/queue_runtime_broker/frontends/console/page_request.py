@@ -1,22 +1,27 @@
 """The table of pages, and the request that each page is given."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from aiohttp import web
 from multidict import MultiDict
 
-from queue_runtime.errors import InvalidArgument
+from queue_runtime.errors import InvalidArgument, QueueNotFound
 from queue_runtime_broker.core.commands import Summary
+from queue_runtime_broker.core.subscriptions import subscription_id
 from queue_runtime_broker.embedded import EmbeddedProvider
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.common.declarations import Declaration, declarations_of
 from queue_runtime_broker.frontends.common.statuses import status_of
-from queue_runtime_broker.frontends.console import formats, rendering
+from queue_runtime_broker.frontends.console import field_labels, formats, rendering
 from queue_runtime_broker.frontends.console.monitor import Monitor, TrackedQueue
 
 QUEUE = "/console/queues/{queue}"
@@ -31,6 +36,7 @@ _NOTICES = {
     "duplicate": "That id was sent recently, so the copy was dropped.",
     "redriven": "Moved {dead_letters} back to the queue.",
     "deleted": "Deleted {dead_letters}.",
+    "erased": "Erased {messages}, copies included.",
     "purged": "Purged {messages}.",
     "removed": "It is deleted.",
     "topic_created": "The topic is ready.",
@@ -47,11 +53,43 @@ class PageRequest:
     context: Context
     monitor: Monitor
     http: web.BaseRequest
+    root: str
+    """The path prefix."""
+    path: str
+    """Still encoded, and without the prefix."""
     key: Key | None = None
     query: MultiDict[str] = field(default_factory=MultiDict)
     form: MultiDict[str] = field(default_factory=MultiDict)
     found: QueueInfo | None = None
     track: TrackedQueue = field(default_factory=TrackedQueue)
+    resumed: bool = False
+    """`form` was submitted after the sign-in had ended, and is only to be shown again."""
+    checked_field: str | None = None
+
+    @property
+    def address(self) -> str:
+        query = self.http.rel_url.raw_query_string
+        return f"{self.path}?{query}" if query else self.path
+
+    @property
+    def form_path(self) -> str | None:
+        """The page that has the form which posts to this path: this one, or the one above it."""
+        for candidate in (self.path, self.path.rpartition("/")[0]):
+            if "GET" in PAGES.get(split_path(candidate)[0], {}):
+                return candidate
+        return None
+
+    @property
+    def is_refresh(self) -> bool:
+        """Whether only the page's live regions are wanted."""
+        return "X-Live" in self.http.headers
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """A refusal that leaves the block is about this field of the form."""
+        self.checked_field = name
+        yield
+        self.checked_field = None
 
     @property
     def engine(self) -> Engine:
@@ -95,6 +133,13 @@ class PageRequest:
     def covers(self, queue: str) -> bool:
         return self.signed_in_key.covers(queue)
 
+    async def declarations(self) -> list[Declaration]:
+        """Where the configuration declares this page's queue, topic or subscription."""
+        name, topic = self.queue.name, self.queue.settings.topic
+        found = await declarations_of(self.engine, self.context.declarations, topic or name)
+        own = subscription_id(names.subscription_name(name))
+        return [each for each in found if not topic or own in each.subscriptions]
+
     def is_confirmed(self) -> bool:
         """Whether the form answers a question that was asked about this very queue."""
         if "confirmed" not in self.form:
@@ -121,14 +166,17 @@ class PageRequest:
             "now": self.engine.now(),
             "notice": self._notice(),
             "error": None,
+            "bad_field": None,
         }
-        return rendering.html(template, shared | values, status)
+        return rendering.html(self.root, template, shared | values, status)
 
     def render_form(self, template: str, refusal: Exception | None, **values: Any) -> web.Response:
         """A page with a form, and the reason if what was submitted has been refused."""
         if refusal is None:
             return self.render(template, **values)
-        return self.render(template, status_of(refusal), error=str(refusal), **values)
+        named, error = field_labels.reworded(str(refusal))
+        bad_field = self.checked_field or named
+        return self.render(template, status_of(refusal), error=error, bad_field=bad_field, **values)
 
     def redirect_to(self, page: str = "", **query: object) -> web.Response:
         return rendering.redirect(rendering.queue_url(self.queue.name, page, **query))
@@ -141,6 +189,19 @@ class PageRequest:
             dead_letters=formats.counted(number, "dead letter"),
             messages=formats.counted(number, "message"),
         )
+
+
+def split_path(raw_path: str) -> tuple[str, str | None]:
+    """The path as `PAGES` has it, and the name of the queue or topic in it."""
+    parts = raw_path.rstrip("/").split("/")
+    if len(parts) < 4 or parts[2] not in ("queues", "topics"):
+        return "/".join(parts) or "/", None
+    name = unquote(parts[3])
+    if parts[2] == "topics":
+        return "/".join([TOPIC, *parts[4:]]), names.with_topic_prefix(name)
+    if names.is_topic(name):
+        raise QueueNotFound(f"there is no queue named {name[:300]!r}")
+    return "/".join([QUEUE, *parts[4:]]), name
 
 
 def whole_number(name: str, text: str) -> int:

@@ -1,10 +1,18 @@
 """The console as the server lists it."""
 
+import re
+
 from queue_runtime_broker.frontends.common.context import Context, Frontend, Plugin, Section
 
 
 class ConsoleSection(Section, frozen=True, kw_only=True):
     enabled: bool = True
+    path_prefix: str = ""
+    """The path under which a reverse proxy serves the console."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*/?", self.path_prefix, re.ASCII):
+            raise ValueError("path_prefix must be a path such as /ops/queues")
 
 
 def _create(context: Context, section: ConsoleSection) -> Frontend:
@@ -12,7 +20,7 @@ def _create(context: Context, section: ConsoleSection) -> Frontend:
         return Frontend()
     from queue_runtime_broker.frontends.console.frontend import ConsoleFrontend
 
-    return ConsoleFrontend(context)
+    return ConsoleFrontend(context, section.path_prefix.rstrip("/"))
 
 
 PLUGIN = Plugin("console", ConsoleSection, _create)

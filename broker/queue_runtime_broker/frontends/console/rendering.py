@@ -10,7 +10,9 @@ from urllib.parse import quote, urlencode
 from aiohttp import web
 
 from queue_runtime_broker.engine import names
-from queue_runtime_broker.frontends.console import charts, formats, monitor
+from queue_runtime_broker.frontends.console import charts, field_labels, formats, monitor
+from queue_runtime_broker.frontends.console.as_sent import sns_subscription
+from queue_runtime_broker.frontends.console.dead_letter_groups import Group
 from queue_runtime_broker.history import rule_text, wording
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Asset(NamedTuple):
     address: str
 
 
-def url(path: str, **query: object) -> str:
+def url(path: str, /, **query: object) -> str:
     given = {name: value for name, value in query.items() if value is not None}
     return f"{path}?{urlencode(given)}" if given else path
 
@@ -57,6 +59,7 @@ def queue_url(queue: str, page: str = "", **query: object) -> str:
 
 
 def redirect(location: str) -> web.Response:
+    """The front end adds any path prefix."""
     return web.Response(status=303, headers={**HEADERS, "Location": location})
 
 
@@ -77,8 +80,8 @@ def assets() -> dict[str, Asset]:
 
 
 @functools.cache
-def templates() -> "Environment":
-    """Compiling takes a while, so the first call belongs on a thread."""
+def templates(root: str) -> "Environment":
+    """Every link starts with `root`. Compiling takes a while, so first call this on a thread."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -92,21 +95,24 @@ def templates() -> "Environment":
     for name in ("count", "counted", "compact", "size", "age", "moment", "preview", "body"):
         environment.filters[name] = getattr(formats, name)
     environment.filters |= {
-        "property_text": formats.property_text,
         "abridged": formats.abridged,
         "actor": wording.actor,
         "particulars": wording.particulars,
         "why": wording.why,
         "filter_text": rule_text.filter_text,
         "action_text": rule_text.action_text,
+        "as_topic": names.with_topic_prefix,
         "plain": names.without_topic_prefix,
         "subscription_name": names.subscription_name,
+        "sns": sns_subscription,
         "sparkline": charts.sparkline,
         "age_at": monitor.age_of,
     }
     environment.globals |= {
-        "url": url,
-        "queue_url": queue_url,
+        "url": lambda path, /, **query: root + url(path, **query),
+        "queue_url": lambda *place, **query: root + queue_url(*place, **query),
+        "Group": Group,
+        "labels": field_labels.LABELS,
         "assets": assets(),
         "version": version("queue-runtime"),
     }
@@ -115,8 +121,8 @@ def templates() -> "Environment":
     return environment
 
 
-def html(template: str, values: dict[str, Any], status: int = 200) -> web.Response:
-    text = templates().get_template(f"{template}.html").render(values)
+def html(root: str, template: str, values: dict[str, Any], status: int = 200) -> web.Response:
+    text = templates(root).get_template(f"{template}.html").render(values)
     body = text.encode(errors="backslashreplace")
     return web.Response(
         body=body, status=status, content_type="text/html", charset="utf-8", headers=HEADERS

@@ -3,48 +3,12 @@
 import re
 from urllib.parse import quote
 
-import pytest
 from playwright.sync_api import expect
 
 import queue_runtime as qr
-from tests.support.browser import chromium
-from tests.support.native import ADMIN, unique
+from tests.support.native import unique
 
 MARKUP = "\"'></pre></textarea><img id=x src=x onerror=window.ran=1><script>window.ran=1</script>"
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def signed_in(server):
-    with chromium() as browser:
-        context = browser.new_context(base_url=server.url)
-        context.set_default_timeout(60_000)
-        page = context.new_page()
-        page.goto("/console/connect")
-        page.get_by_label("Key name").fill(ADMIN.name)
-        page.get_by_label("Secret").fill(ADMIN.secret)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("heading", name="Connect")).to_be_visible()
-        yield page
-
-
-@pytest.fixture
-def page(signed_in, server):
-    """Fails the test on a script error, a breach of the policy, or a request to anywhere else."""
-    faults = []
-    listeners = {
-        "pageerror": lambda error: faults.append(str(error)),
-        "console": lambda note: "Policy" in note.text and faults.append(note.text),
-        "request": lambda sent: sent.url.startswith(server.url) or faults.append(sent.url),
-    }
-    for event, listener in listeners.items():
-        signed_in.on(event, listener)
-    yield signed_in
-    signed_in.goto("/console/connect")
-    for event, listener in listeners.items():
-        signed_in.remove_listener(event, listener)
-    assert faults == []
 
 
 def test_a_poison_message_is_followed_to_its_timeline_and_redriven(page, make_queue):

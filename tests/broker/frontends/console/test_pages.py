@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import pytest
+from msgspec import structs
 
 import queue_runtime as qr
 from queue_runtime_broker.core.decisions import administration
@@ -284,6 +286,7 @@ def test_deleting_a_group_never_takes_more_than_the_question_said(admin, make_qu
 def test_no_odd_address_gives_a_server_error(admin, make_queue):
     queue = make_queue(sessions=True)
     names = ["q", "start", "from", "after", "session", "sequence", "id", "reason", "queue", "count"]
+    names += ["trail", "state", "order", "list", "ticked", "message_id"]
     for value in ["", "%00", "%ff", "-1", "9" * 18, "9" * 400, "%C2%B2"]:
         query = "&".join(f"{name}={value}" for name in names)
         for method, path in EVERY_PAGE:
@@ -318,3 +321,15 @@ def test_connect_names_a_queue_that_exists_or_says_that_there_is_none(server, ma
     name = make_queue("team-0").name
     page = Visitor(server, TEAM).get("/console/connect").text
     assert name in page and "snippets fail" not in page
+
+
+def test_erasing_needs_the_manage_right_on_every_queue_that_it_reaches(server, make_queue):
+    mine, other = make_queue("team"), make_queue()
+    mine.send(qr.Message("kept", message_id="m"))
+    forwards = partial(structs.replace, forward_dead_letters_to=other.name)
+    server.run(server.context.engine.update_queue(mine.name, forwards))
+    team, erase = Visitor(server, TEAM), at(mine, "erase?message_id=m")
+    reply = team.post(erase, team.post(erase, {}).fields() | {"confirmed": "yes"})
+    assert ("lacks the manage right" in reply.text, mine.stats().active) == (True, 1)
+    replies = [reply, team.get(at(mine)), team.get(at(mine, "dead-letters"))]
+    assert not any(other.name in each.text for each in replies)

@@ -1,13 +1,14 @@
 """Importing this fills the table of pages."""
 
-from queue_runtime_broker.frontends.console.pages import (
+from queue_runtime_broker.frontends.console.pages import (  # noqa: F401
+    connect,
     dead_letters,
     messages,
     outbox,
     queues,
     removal,
     sending,
+    sessions,
+    settings,
     topics,
 )
-
-__all__ = ["dead_letters", "messages", "outbox", "queues", "removal", "sending", "topics"]

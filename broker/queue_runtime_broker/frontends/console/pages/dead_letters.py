@@ -2,8 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from functools import partial
+from urllib.parse import parse_qsl
 
 from aiohttp import web
+from multidict import MultiDict
 
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import InvalidArgument
@@ -18,7 +21,8 @@ from queue_runtime_broker.frontends.console.page_request import (
     page,
     whole_number,
 )
-from queue_runtime_broker.frontends.console.pages.messages import LISTED_BYTES
+from queue_runtime_broker.frontends.console.paging import Query, page_of_messages
+from queue_runtime_broker.frontends.console.rendering import queue_url, redirect, url
 
 _SEARCHES_A_PAGE = 20
 
@@ -26,25 +30,15 @@ _SEARCHES_A_PAGE = 20
 @page("GET", f"{QUEUE}/dead-letters", Right.LISTEN)
 async def dead_letters(request: PageRequest) -> web.Response:
     group = Group.in_query(request.query)
-    sequences: list[int] = []
-    following: int | None = request.number("from")
-    for _ in range(_SEARCHES_A_PAGE):
-        if following is None or len(sequences) == PAGE_ROWS:
-            break
-        more, following = await find(request.handle, group, following, PAGE_ROWS - len(sequences))
-        sequences += more
-    found = []
-    if sequences:
-        peek = Peek(PAGE_ROWS, dead=True, sequences=sequences, max_bytes=LISTED_BYTES)
-        found = await request.handle.peek(peek)
-    if found and found[-1].entry.sequence < sequences[-1]:
-        following = found[-1].entry.sequence + 1
+    search = partial(find, request.handle, group)
+    found, pages = await page_of_messages(request, search, _SEARCHES_A_PAGE, dead=True)
+    ticked = [*request.query.get("ticked", "").split("-"), *request.form.getall("sequence", [])]
     return request.render(
         "dead_letters",
         messages=found,
-        following=following,
+        pages=pages,
+        ticked=ticked,
         group=group,
-        Group=Group,
         place=_place(request),
         left=request.number("left"),
     )
@@ -111,19 +105,26 @@ async def _question(request: PageRequest, verb: str, error: str = "") -> web.Res
         "confirm",
         409 if error else 200,
         verb=verb,
-        ticked=[] if whole else chosen,
+        ticked=request.form.getall("sequence", []),
         reason=reason,
         count=len(chosen),
         below=below,
         members=_digest(chosen),
-        place=_place(request),
+        place=_place(request) | _ticks(request),
         error=error,
     )
 
 
-def _place(request: PageRequest) -> dict[str, str | None]:
-    """The query of the list that the user is on."""
-    return Group.in_query(request.query).query | {"from": request.query.get("from")}
+def _place(request: PageRequest) -> Query:
+    """The query of the list that the user is on. An action on a group has it under `list`."""
+    query = request.query
+    if "list" in query:
+        query = MultiDict(parse_qsl(query["list"], keep_blank_values=True))
+    return Group.in_query(query).query | {name: query.get(name) for name in ("from", "trail")}
+
+
+def _ticks(request: PageRequest) -> Query:
+    return {"ticked": "-".join(request.form.getall("sequence", [])[:PAGE_ROWS]) or None}
 
 
 def _back(request: PageRequest, done: str, count: int, left: int = 0) -> web.Response:
@@ -131,6 +132,11 @@ def _back(request: PageRequest, done: str, count: int, left: int = 0) -> web.Res
         return request.redirect_to(
             "message", sequence=request.form["sequence"], done=done, count=count
         )
-    place = {} if "group" in request.query and not left else _place(request)
+    place, whole = _place(request), "group" in request.query
+    if whole and not left and Group.in_query(request.query).query.items() <= place.items():
+        place = {}  # The list that the user was on is gone.
+    if whole or left:
+        place |= _ticks(request)
     outcome = {"done": done, "count": count} if count or not left else {}
-    return request.redirect_to("dead-letters", **place, **outcome, left=left or None)
+    query: dict[str, object] = {**place, **outcome, "left": left or None}
+    return redirect(url(queue_url(request.queue.name, "dead-letters"), **query))

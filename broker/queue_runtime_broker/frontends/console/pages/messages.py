@@ -3,38 +3,53 @@
 from aiohttp import web
 
 from queue_runtime._model import limits, validation
+from queue_runtime._model.arguments import Source
 from queue_runtime._model.routes import Route
 from queue_runtime.errors import DataDamaged, MessageNotFound
 from queue_runtime_broker.core.commands import Peek
+from queue_runtime_broker.core.decisions.receiving import FindMessages
+from queue_runtime_broker.core.decisions.sessions import DescribeSessions
 from queue_runtime_broker.engine.content import Content, Delivery
 from queue_runtime_broker.frontends.common.access import Right
+from queue_runtime_broker.frontends.console import as_sent
 from queue_runtime_broker.frontends.console.page_request import (
-    PAGE_ROWS,
     QUEUE,
     TOPIC,
     PageRequest,
     page,
 )
+from queue_runtime_broker.frontends.console.paging import page_of_messages
 from queue_runtime_broker.frontends.console.rendering import attachment
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.messages import MAX_SENDS, message_page
+from queue_runtime_broker.operations.decoding import statuses_of
 
-LISTED_BYTES = 4 * limits.MIB
-"""A page ends with the message that reaches this."""
-
+_SEARCHES_A_PAGE = 40
 _TIMELINE_EVENTS = 200
 
 
 @page("GET", f"{QUEUE}/messages", Right.LISTEN)
 @page("GET", f"{TOPIC}/messages", Right.LISTEN)
 async def messages(request: PageRequest) -> web.Response:
-    session, start = request.query.get("session"), request.number("from")
-    peek = Peek(PAGE_ROWS, start, session_id=session, max_bytes=LISTED_BYTES)
-    found, following = await request.handle.peek(peek), None
-    if found:
-        later = await request.handle.run(Peek(1, found[-1].entry.sequence + 1, session_id=session))
-        following = later[0].entry.sequence if later else None
-    return request.render("messages", messages=found, following=following, session=session)
+    session, state = request.query.get("session"), request.query.get("state")
+    states = validation.MESSAGE_STATES if state is None else [state]
+    source = Source(request.queue.name)
+    statuses = [status for each in states for status in statuses_of(each, source)]
+    found, pages = await page_of_messages(
+        request,
+        lambda start, limit: request.handle.run(FindMessages(statuses, session, start, limit)),
+        _SEARCHES_A_PAGE,
+    )
+    described = [] if session is None else await request.handle.run(DescribeSessions([session]))
+    return request.render(
+        "messages",
+        messages=found,
+        pages=pages,
+        session=session,
+        halted_by=described[0].halted_by if described else None,
+        state=state,
+        states=validation.MESSAGE_STATES,
+    )
 
 
 async def _sends_of(request: PageRequest, message_id: str) -> list[int]:
@@ -68,6 +83,14 @@ async def _find_message(
     return None, await request.stored_messages.content(sequence)
 
 
+async def _halted_by(request: PageRequest, delivery: Delivery | None) -> int | None:
+    """The dead letter at which the message's session stops."""
+    if delivery is None or not request.queue.settings.halt_sessions:
+        return None
+    described = await request.handle.run(DescribeSessions([delivery.content.session_id or ""]))
+    return described[0].halted_by if described else None
+
+
 @page("GET", f"{QUEUE}/message", Right.LISTEN)
 @page("GET", f"{TOPIC}/message", Right.LISTEN)
 async def message(request: PageRequest) -> web.Response:
@@ -90,6 +113,9 @@ async def message(request: PageRequest) -> web.Response:
         message_id=message_id,
         delivery=delivery,
         content=content,
+        properties=as_sent.properties_of(content) if content else [],
+        protocol_fields=as_sent.protocol_fields(content) if content else {},
+        halted_by=await _halted_by(request, delivery),
         events=[*events[:half], None, *events[-half:]] if skipped else events,
         skipped=skipped,
         more=history.more,

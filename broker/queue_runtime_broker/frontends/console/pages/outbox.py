@@ -10,6 +10,7 @@ from queue_runtime_broker.frontends.console.page_request import (
     page,
     whole_number,
 )
+from queue_runtime_broker.frontends.console.paging import Query, neighbours
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect, url
 
 _OUTBOX = f"{PREFIX}/outbox"
@@ -23,11 +24,16 @@ async def outbox(request: PageRequest) -> web.Response:
     if name in [each.queue for each in counts]:
         request.signed_in_key.require(Right.LISTEN, name)
         refused = await request.engine.refused_rows.page(
-            name, request.number("after"), PAGE_ROWS + 1
+            name, request.number("from"), PAGE_ROWS + 1
         )
     after = refused[PAGE_ROWS - 1].id if len(refused) > PAGE_ROWS else None
     return request.render(
-        "outbox", counts=counts, name=name, refused=refused[:PAGE_ROWS], after=after
+        "outbox",
+        counts=counts,
+        name=name,
+        refused=refused[:PAGE_ROWS],
+        pages=neighbours(request, after),
+        place=_place(request, name),
     )
 
 
@@ -35,7 +41,7 @@ async def outbox(request: PageRequest) -> web.Response:
 async def retry(request: PageRequest) -> web.Response:
     row_id, queue = await _chosen(request)
     count = await request.engine.refused_rows.retry([row_id])
-    return redirect(url(_OUTBOX, queue=queue, done="retried", count=count))
+    return redirect(url(_OUTBOX, **_place(request, queue), done="retried", count=count))
 
 
 @page("POST", f"{_OUTBOX}/delete")
@@ -43,9 +49,15 @@ async def delete(request: PageRequest) -> web.Response:
     row_id, queue = await _chosen(request)
     rows = request.engine.refused_rows
     if "confirmed" not in request.form:
-        return request.render("confirm_refused", row=await rows.get(row_id))
+        return request.render(
+            "confirm_refused", row=await rows.get(row_id), place=_place(request, queue)
+        )
     count = await rows.delete([row_id])
-    return redirect(url(_OUTBOX, queue=queue, done="discarded", count=count))
+    return redirect(url(_OUTBOX, **_place(request, queue), done="discarded", count=count))
+
+
+def _place(request: PageRequest, queue: str | None) -> Query:
+    return {"queue": queue} | {name: request.query.get(name) for name in ("from", "trail")}
 
 
 async def _chosen(request: PageRequest) -> tuple[int, str]:

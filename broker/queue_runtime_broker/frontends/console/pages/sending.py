@@ -11,9 +11,8 @@ from queue_runtime._model.arguments import Request
 from queue_runtime._model.messages import Message
 from queue_runtime._model.properties import Properties
 from queue_runtime._model.routes import Route
-from queue_runtime.errors import InvalidArgument, QueueError
+from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueError
 from queue_runtime_broker.frontends.common.access import Right
-from queue_runtime_broker.frontends.common.statuses import status_of
 from queue_runtime_broker.frontends.console.page_request import QUEUE, TOPIC, PageRequest, page
 from queue_runtime_broker.history.dry_run import try_routes
 from queue_runtime_broker.operations.decoding import send_command
@@ -25,24 +24,31 @@ _FIELDS = ("body", *_LABELS, "properties", "delay", "ttl")
 
 @page("GET", f"{QUEUE}/send", Right.SEND)
 @page("GET", f"{TOPIC}/send", Right.SEND)
-async def form(request: PageRequest) -> web.Response:
-    return request.render("send", values=dict.fromkeys(_FIELDS, ""), once=secrets.token_hex(16))
+async def form(
+    request: PageRequest, refusal: Exception | None = None, routes: list[Route] | None = None
+) -> web.Response:
+    once = request.form.get("once") or secrets.token_hex(16)
+    return request.render_form("send", refusal, values=_values(request), once=once, routes=routes)
+
+
+def _values(request: PageRequest) -> dict[str, str]:
+    return {name: request.form.get(name, "") for name in _FIELDS}
 
 
 @page("POST", f"{QUEUE}/send", Right.SEND)
 @page("POST", f"{TOPIC}/send", Right.SEND)
 async def send(request: PageRequest) -> web.Response:
-    values = {name: request.form.get(name, "") for name in _FIELDS}
-    once = request.form.get("once") or secrets.token_hex(16)
+    values = _values(request)
     try:
-        request_id = _request_id(once, values)
-        message = _message(values, request_id.slot)
+        request_id = _request_id(request.form.get("once") or secrets.token_hex(16), values)
+        message = _message(request, values, request_id.slot)
         if "dry_run" in request.form:
-            routes = await _routes(request, message)
-            return request.render("send", values=values, once=once, routes=routes)
+            return await form(request, routes=await _routes(request, message))
         (result,) = await request.provider.send(request.queue.name, [message], request_id)
     except QueueError as error:
-        return request.render("send", status_of(error), values=values, once=once, error=str(error))
+        if isinstance(error, MessageTooLarge):
+            request.checked_field = "body"
+        return await form(request, error)
     done = "duplicate" if result.duplicate else "sent"
     if not request.may("listen"):
         return request.redirect_to("send", done=done)
@@ -65,8 +71,14 @@ def _request_id(once: str, values: dict[str, str]) -> Request:
     return Request(hashlib.sha256(json.dumps([once, values]).encode()).hexdigest()[:32], 0)
 
 
-def _message(values: dict[str, str], default_id: str) -> Message:
+def _message(request: PageRequest, values: dict[str, str], default_id: str) -> Message:
     labels = {name: values[name] or None for name in _LABELS}
+    with request.checking("properties"):
+        typed = _properties(values["properties"])
+    durations = {}
+    for name in ("delay", "ttl"):
+        with request.checking(name):
+            durations[name] = parse_duration(values[name]) if values[name].strip() else None
     return Message(
         # Browsers submit every line break as CRLF, whatever was typed.
         values["body"].replace("\r\n", "\n"),
@@ -75,9 +87,9 @@ def _message(values: dict[str, str], default_id: str) -> Message:
         correlation_id=labels["correlation_id"],
         content_type=labels["content_type"],
         subject=labels["subject"],
-        properties=_properties(values["properties"]),
-        delay=parse_duration(values["delay"]) if values["delay"].strip() else None,
-        ttl=parse_duration(values["ttl"]) if values["ttl"].strip() else None,
+        properties=typed,
+        delay=durations["delay"],
+        ttl=durations["ttl"],
     )
 
 

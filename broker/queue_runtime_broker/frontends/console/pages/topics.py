@@ -11,11 +11,14 @@ from queue_runtime_broker.core.decisions.topics import (
     ListSubscriptions,
     SubscriptionView,
 )
-from queue_runtime_broker.core.filters.rules import Rule, SqlAction, SqlFilter
+from queue_runtime_broker.core.filters.rules import Rule, SqlAction, SqlFilter, check_rule
 from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.core.subscriptions import Subscription, subscription_id
 from queue_runtime_broker.engine import names
+from queue_runtime_broker.engine.aws.sns_data import is_from_sns
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
+from queue_runtime_broker.frontends.common.declared_rules import declared_rule_names
 from queue_runtime_broker.frontends.console.page_request import TOPIC, PageRequest, page
 from queue_runtime_broker.frontends.console.pages.queues import (
     COUNTS_TIMEOUT_SECONDS,
@@ -54,9 +57,10 @@ async def topics(request: PageRequest, refusal: Exception | None = None) -> web.
 async def create_topic(request: PageRequest) -> web.Response:
     name = request.form.get("name", "").strip()
     try:
-        name = names.with_topic_prefix(checked_queue_name(name))
-        request.signed_in_key.require(Right.MANAGE, name)
-        await request.engine.topics.create(name, Settings(), request.actor)
+        with request.checking("name"):
+            name = names.with_topic_prefix(checked_queue_name(name))
+            request.signed_in_key.require(Right.MANAGE, name)
+            await request.engine.topics.create(name, Settings(), request.actor)
     except _REFUSALS as error:
         return await topics(request, error)
     return redirect(queue_url(name, done="topic_created"))
@@ -87,14 +91,11 @@ async def topic(request: PageRequest, refusal: Exception | None = None) -> web.R
 async def subscribe(request: PageRequest) -> web.Response:
     name, topic_name = request.form.get("name", "").strip(), request.queue.name
     try:
-        request.signed_in_key.require(Right.MANAGE, names.subscription_queue(topic_name, name))
-        await request.engine.topics.subscribe(
-            topic_name,
-            name,
-            Settings(sessions="sessions" in request.form),
-            [_submitted_rule(request, DEFAULT_RULE.name)],
-            request.actor,
-        )
+        rule = _submitted_rule(request, DEFAULT_RULE.name)
+        with request.checking("name"):
+            request.signed_in_key.require(Right.MANAGE, names.subscription_queue(topic_name, name))
+            settings = Settings(sessions="sessions" in request.form)
+            await request.engine.topics.subscribe(topic_name, name, settings, [rule], request.actor)
     except _REFUSALS as error:
         return await topic(request, error)
     return request.redirect_to(done="subscribed")
@@ -103,20 +104,37 @@ async def subscribe(request: PageRequest) -> web.Response:
 @page("GET", f"{TOPIC}/rules", Right.LISTEN)
 async def rules(request: PageRequest, refusal: Exception | None = None) -> web.Response:
     view, start = await _subscription(request), request.number("start")
-    return request.render_form("rules", refusal, view=view, start=start, step=RULES_PER_PAGE)
+    declared = await _declared_rules(request, view.subscription)
+    return request.render_form(
+        "rules", refusal, view=view, declared=declared, start=start, step=RULES_PER_PAGE
+    )
+
+
+async def _declared_rules(request: PageRequest, subscription: Subscription) -> list[str]:
+    """The rules that a restart would bring back."""
+    own = subscription_id(subscription.name)
+    if any(own in each.subscriptions for each in await request.declarations()):
+        return declared_rule_names(subscription)
+    return []
 
 
 @page("POST", f"{TOPIC}/rules/add", Right.MANAGE)
 async def add_rule(request: PageRequest) -> web.Response:
-    rule = _submitted_rule(request, request.form.get("name", "").strip())
-    return await _change_rules(request, lambda old: (*old, rule), "rule_added")
+    try:
+        rule = _submitted_rule(request, request.form.get("name", "").strip())
+    except InvalidArgument as error:
+        return await rules(request, error)
+    with request.checking("name"):
+        return await _change_rules(request, lambda old: (*old, rule), "rule_added")
 
 
 @page("POST", f"{TOPIC}/rules/remove", Right.MANAGE)
 async def remove_rule(request: PageRequest) -> web.Response:
     name = request.form.get("rule", "")
+    view = await _subscription(request)
+    if name in await _declared_rules(request, view.subscription):
+        raise InvalidArgument("the configuration declares this rule, so remove it there")
     if "confirmed" not in request.form:
-        view = await _subscription(request)
         return request.render("confirm_rule", view=view, name=name)
     return await _change_rules(
         request, lambda old: tuple(rule for rule in old if rule.name != name), "rule_removed"
@@ -133,11 +151,15 @@ async def _subscription(request: PageRequest) -> SubscriptionView:
 
 def _submitted_rule(request: PageRequest, name: str) -> Rule:
     condition, action = (request.form.get(field, "").strip() for field in ("filter", "action"))
-    return Rule(
-        name,
-        filter=SqlFilter(condition) if condition else None,
-        action=SqlAction(action) if action else None,
-    )
+    with request.checking("name"):
+        check_rule(Rule(name))
+    sql_filter = SqlFilter(condition) if condition else None
+    sql_action = SqlAction(action) if action else None
+    with request.checking("filter"):
+        check_rule(Rule(name, filter=sql_filter))
+    with request.checking("action"):
+        check_rule(Rule(name, action=sql_action))
+    return Rule(name, filter=sql_filter, action=sql_action)
 
 
 async def _change_rules(
@@ -145,7 +167,7 @@ async def _change_rules(
 ) -> web.Response:
     subscription = (await _subscription(request)).subscription
     try:
-        if not subscription.owns_queue:
+        if is_from_sns(subscription):
             raise InvalidArgument("change this subscription's filter policy through SNS")
         await request.handle.run(
             ChangeSubscription(

@@ -38,9 +38,16 @@ function patch(old, fresh) {
   before.slice(after.length).forEach((node) => node.remove());
 }
 
+let typing = false;
+
 async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if ([401, 403, 404].includes(response.status)) return location.reload();
+  const options = { headers: { "X-Live": "1" }, signal: AbortSignal.timeout(PATIENCE_MS) };
+  const response = await fetch(location.href, options);
+  if ([401, 403, 404].includes(response.status)) {
+    // Leaving would lose what is being typed. A reload would submit the last form again.
+    if (typing) throw new Error(response.statusText);
+    return location.replace(location.pathname + location.search);
+  }
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const region of all("[data-live]")) patch(region, page.getElementById(region.id));
@@ -105,6 +112,11 @@ function submitOnce(event) {
   submittedAt = event.timeStamp;
 }
 
+// If the first half was answered quickly, the second lands on whatever the new page has there.
+function ignoreSecondClick(event) {
+  if (event.detail > 1 && event.target.closest("button")?.form) event.preventDefault();
+}
+
 function focusSearchOnSlash(event) {
   const search = document.querySelector("[type=search]");
   if (event.key === "/" && search && !event.target.matches("input, textarea")) {
@@ -116,6 +128,8 @@ function focusSearchOnSlash(event) {
 // Before the first paint, so that the other theme never flashes.
 if (storedTheme()) root.dataset.theme = storedTheme();
 
+addEventListener("click", ignoreSecondClick);
+addEventListener("input", (event) => (typing ||= event.target.form?.method === "post"));
 addEventListener("submit", submitOnce);
 addEventListener("pageshow", () => (submittedAt = -Infinity));
 addEventListener("keydown", focusSearchOnSlash);
