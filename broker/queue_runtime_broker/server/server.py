@@ -72,6 +72,7 @@ async def serving(
         public_url = settings.public_url and settings.public_url.rstrip("/")
         context = Context(engine, access, clock or SystemClock(), endpoint, public_url)
         context.declarations = list(declarations_in(settings))
+        context.console_prefix = settings.console.path_prefix.rstrip("/")
         listener: Listener
         metrics = MetricsFrontend(context, credentials, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)

@@ -92,7 +92,9 @@ class AwsFrontend(Frontend):
             return True
         # Any path can be a queue's URL, but the console's pages post forms too.
         is_query = "Action" in request.query or _has_form(request)
-        return is_query and not _CONSOLE_PATH.match(request.rel_url.raw_path)
+        path = request.rel_url.raw_path
+        unprefixed = path.removeprefix(self._context.console_prefix)
+        return is_query and not (_CONSOLE_PATH.match(path) or _CONSOLE_PATH.match(unprefixed))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         call = _Call(request, self._request_ids.next(), self._apis[0])

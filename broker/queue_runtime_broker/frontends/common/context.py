@@ -57,6 +57,8 @@ class Context:
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when shutdown begins."""
     declarations: Sequence[Declaration] = ()
+    console_prefix: str = ""
+    """The path under which a reverse proxy serves the console, with no trailing slash."""
 
     def base_url(self, request: web.BaseRequest) -> str:
         """What URLs in a reply start with: the public address, or else the one that was called."""

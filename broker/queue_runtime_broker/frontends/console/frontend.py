@@ -46,10 +46,10 @@ _log = logging.getLogger("queue_runtime.server")
 
 
 class ConsoleFrontend(Frontend):
-    def __init__(self, context: Context, root: str) -> None:
+    def __init__(self, context: Context) -> None:
         self.monitor = Monitor(context.engine)
         self._context = context
-        self._root = root
+        self._root = context.console_prefix
         self._cookies = SessionCookies(context.access)
         self._compiling: asyncio.Task[object] | None = None
         self._pages = Quota(MAX_CONCURRENT_PAGES, "the console is serving too many pages at once")
@@ -64,8 +64,7 @@ class ConsoleFrontend(Frontend):
     def claims(self, request: web.BaseRequest) -> bool:
         path = self._path(request)
         if path == "/":
-            resumes = request.method == "POST" and _RESUME in request.query
-            return resumes or request.method in ("GET", "HEAD")
+            return request.method in ("GET", "HEAD")
         return path == PREFIX or path.startswith(f"{PREFIX}/")
 
     def _path(self, request: web.BaseRequest) -> str:

@@ -13,6 +13,8 @@ class ConsoleSection(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(/[\w~-][\w.~-]*)*/?", self.path_prefix, re.ASCII):
             raise ValueError("path_prefix must be a path such as /ops/queues")
+        if f"{self.path_prefix}/".startswith("/v1/"):
+            raise ValueError("path_prefix cannot be under /v1, where the HTTP API is")
 
 
 def _create(context: Context, section: ConsoleSection) -> Frontend:
@@ -20,7 +22,7 @@ def _create(context: Context, section: ConsoleSection) -> Frontend:
         return Frontend()
     from queue_runtime_broker.frontends.console.frontend import ConsoleFrontend
 
-    return ConsoleFrontend(context, section.path_prefix.rstrip("/"))
+    return ConsoleFrontend(context)
 
 
 PLUGIN = Plugin("console", ConsoleSection, _create)

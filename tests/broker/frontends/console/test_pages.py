@@ -25,6 +25,7 @@ from queue_runtime_broker.frontends.console import (
     session_cookie,
 )
 from queue_runtime_broker.frontends.console.page_request import PAGES
+from queue_runtime_broker.server.config import load_config
 from tests.support.documents import ROOT
 from tests.support.native import ADMIN, KEYS, LISTENER, SENDER, TEAM, unique
 from tests.support.server import ServerThread
@@ -333,3 +334,18 @@ def test_erasing_needs_the_manage_right_on_every_queue_that_it_reaches(server, m
     assert ("lacks the manage right" in reply.text, mine.stats().active) == (True, 1)
     replies = [reply, team.get(at(mine)), team.get(at(mine, "dead-letters"))]
     assert not any(other.name in each.text for each in replies)
+
+
+@pytest.mark.parametrize("prefix", ["ops", "//elsewhere.example", "/a/../b", "/a?b", "/v1"])
+def test_a_bad_path_prefix_is_refused(prefix):
+    with pytest.raises(qr.errors.InvalidArgument, match="path_prefix"):
+        load_config(None, {}, console={"path_prefix": prefix})
+
+
+def test_the_prefix_may_be_the_consoles_own_path():
+    with ServerThread(config={"console": {"path_prefix": "/console/"}}) as server:
+        visitor = Visitor(server)
+        for path in ("/console", "/console/", "/console/console/topics", "/console/topics"):
+            assert 'href="/console/console/outbox"' in visitor.get(path).text
+        made = visitor.post("/console/console/topics", {"name": "t"})
+        assert made.headers["Location"] == "/console/console/topics/t?done=topic_created"
