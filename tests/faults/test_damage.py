@@ -116,3 +116,36 @@ async def test_a_damaged_snapshot_beyond_the_logs_reach_stops_only_its_queue(url
         with pytest.raises(qr.DataDamaged, match=r"'hurt'.*damaged slice.*does not reach back"):
             await received(client, "hurt")
         assert await received(client, "sound") == "abcde"
+
+
+@pytest.mark.parametrize("which", ["position = 3", "position > 0"])
+async def test_a_queue_that_damage_has_stopped_can_be_deleted_and_made_again(url, which):
+    await sql(url, f"DELETE FROM qrt_log WHERE {HURT} AND {which}")
+    async with qr.connect(url) as client:
+        with pytest.raises(qr.DataDamaged):
+            await received(client, "hurt")
+        await client.delete_queue("hurt")
+        await client.create_queue(qr.QueueDefinition("hurt"))
+        await client.queue("hurt").send("f")
+        assert await received(client, "hurt") == "f"
+    assert await faults(url) == {}
+
+
+@pytest.mark.parametrize("way_out", ["delete_rule", "delete_subscription"])
+async def test_a_damaged_subscription_stops_publishes_until_it_is_taken_out(url, way_out):
+    async with qr.connect(url) as client:
+        await client.create_topic(qr.TopicDefinition("events"))
+        for name in ("audit", "billing"):
+            await client.create_subscription("events", qr.QueueDefinition(name))
+        await client.topic("events").send("a")
+    billing = HURT.replace("hurt", "events/subscriptions/billing")
+    await sql(url, f"UPDATE qrt_log SET time = time + 1 WHERE {billing}")
+    async with qr.connect(url) as client:
+        with pytest.raises(qr.DataDamaged, match="events/subscriptions/billing"):
+            await client.topic("events").send("b")
+        if way_out == "delete_rule":
+            await client.delete_rule("events", "billing", "$Default")
+        else:
+            await client.delete_subscription("events", "billing")
+        await client.topic("events").send("c")
+        assert await received(client, "events/subscriptions/audit") == "ac"

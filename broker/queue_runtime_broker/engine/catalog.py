@@ -7,21 +7,30 @@ import msgspec
 from msgspec import Struct
 
 from queue_runtime._model.definitions import checked_destination
-from queue_runtime.errors import InvalidArgument, StorageError, Throttled
+from queue_runtime.errors import DataDamaged, InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor
+from queue_runtime_broker.core.events import Configured
+from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.admission import closed
 from queue_runtime_broker.engine.commit.linked import LinkedRounds
+from queue_runtime_broker.engine.commit.loading import load, no_such_queue
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
-from queue_runtime_broker.engine.persistence.replica import Replica
+from queue_runtime_broker.engine.persistence.replica import Diverged, OnEvent, Replica
 from queue_runtime_broker.engine.runtime import Runtime
-from queue_runtime_broker.store.protocol import CatalogChange, CatalogRow, NameGuard
+from queue_runtime_broker.store.protocol import (
+    EMPTY_HEAD,
+    CatalogChange,
+    CatalogRow,
+    LogRow,
+    NameGuard,
+)
 
 R = TypeVar("R")
 
@@ -84,6 +93,13 @@ def deletion_of(round: Round, actor: str) -> CatalogChange:
     return CatalogChange("delete", round.catalog_row())
 
 
+class _Unreadable(Replica):
+    """Stands in for a queue whose log is damaged, so that its deletion can be appended."""
+
+    def apply(self, row: LogRow, on_event: OnEvent | None = None) -> int:
+        raise Diverged
+
+
 class Catalog:
     def __init__(self, runtime: Runtime, scheduler: Scheduler) -> None:
         self._runtime = runtime
@@ -112,20 +128,32 @@ class Catalog:
         return info_of(await self.commit([name], configure))
 
     async def delete(
-        self, name: str, actor: str, only_if: Callable[[QueueState], bool] = lambda state: True
+        self, name: str, actor: str, only_if: Callable[[QueueState], bool] | None = None
     ) -> int | None:
-        """Return the id of the deleted stream, whose rows are still to be erased."""
+        """Return the id of the deleted stream, whose rows are still to be erased.
+
+        Without `only_if`, nothing depends on the queue's state, so its log may be damaged.
+        """
 
         def tombstone(rounds: list[Round]) -> tuple[int | None, list[CatalogChange]]:
             (round,) = rounds
-            if not only_if(round.state):
+            if only_if and not only_if(round.state):
                 return None, []
             return round.replica.stream_id, [deletion_of(round, actor)]
 
-        return await self.commit([name], tombstone)
+        return await self.commit([name], tombstone, deleting=None if only_if else name)
 
-    async def commit(self, existing: Sequence[str], work: _Work[R], new: str | None = None) -> R:
-        """Run `work` under the locks, on a round for each existing stream and then the new one."""
+    async def commit(
+        self,
+        existing: Sequence[str],
+        work: _Work[R],
+        new: str | None = None,
+        deleting: str | None = None,
+    ) -> R:
+        """Run `work` under the locks, on a round for each existing stream and then the new one.
+
+        `deleting` names a stream that `work` deletes whatever its state.
+        """
         runtime = self._runtime
         if runtime.closing:
             raise closed()
@@ -136,13 +164,30 @@ class Catalog:
             created[0].attach(Replica(runtime.random_id()))
         async with self._scheduler.owning(existing) as owned:
             try:
+                for stream in owned:
+                    if stream.name == deleting and stream.replica is None:
+                        await self._load_to_delete(stream)
                 return await self._commit(owned + created, work)
             finally:
                 for stream in owned:
                     stream.mark_used(runtime.loop.time())
-                    if stream.replica is not None and stream.replica.state.totals.deleted:
+                    replica = stream.replica
+                    if replica and (replica.state.totals.deleted or type(replica) is _Unreadable):
                         stream.drop_replica()
                         stream.timer.cancel()
+
+    async def _load_to_delete(self, stream: Stream) -> None:
+        store = self._runtime.store
+        try:
+            await load(self._runtime, stream)
+        except DataDamaged:
+            if (row := await store.find_queue(stream.name)) is None:
+                raise no_such_queue(stream.name) from None
+            replica = _Unreadable(row.stream)
+            evolve(replica.state, Configured(info_of(row).settings), row.created_at)
+            replica.state.commit()
+            replica.head = (await store.heads([row.stream])).get(row.stream, EMPTY_HEAD)
+            stream.attach(replica)
 
     async def _commit(self, streams: list[Stream], work: _Work[R]) -> R:
         results: list[R] = []

@@ -95,7 +95,7 @@ class Topics:
         topic: str,
         name: str,
         actor: str = "",
-        only_if: Callable[[QueueState], bool] = lambda state: True,
+        only_if: Callable[[QueueState], bool] | None = None,
     ) -> bool:
         """Delete a subscription, and its own queue if `only_if` holds for that, in one commit."""
         (view,) = await self._admission.run(topic, ListSubscriptions(name), actor)
@@ -105,14 +105,16 @@ class Topics:
             topic_round, *owned = rounds
             if find_subscription(topic_round.state, name).queue != seen.queue:
                 raise Throttled(f"subscription {name!r} was replaced during the call; try again")
-            if not all(only_if(round.state) for round in owned):
+            if only_if and not all(only_if(round.state) for round in owned):
                 return None, []
             topic_round.execute(Unsubscribe(name), Actor(actor))
             changes = [deletion_of(round, actor) for round in owned]
             return [change.row.stream for change in changes], changes
 
         streams = [topic, seen.queue] if seen.owns_queue else [topic]
-        deleted = await self._catalog.commit(streams, delete)
+        deleted = await self._catalog.commit(
+            streams, delete, deleting=None if only_if else seen.queue
+        )
         for stream_id in deleted or ():
             self._erase(stream_id)
         return deleted is not None
@@ -137,15 +139,16 @@ class Topics:
 
         With `only_if`, a topic is kept for as long as it has subscriptions.
         """
-        condition = only_if or (lambda state: True)
         if info.settings.topic:
             name = names.subscription_name(info.name)
-            return await self.unsubscribe(info.settings.topic, name, actor, condition)
+            return await self.unsubscribe(info.settings.topic, name, actor, only_if)
         if info.settings.is_topic and only_if is None:
             await self.delete(info.name, actor)
             return True
         stream_id = await self._catalog.delete(
-            info.name, actor, lambda state: has_no_subscriptions(state) and condition(state)
+            info.name,
+            actor,
+            only_if and (lambda state: has_no_subscriptions(state) and only_if(state)),
         )
         if stream_id:
             self._erase(stream_id)
