@@ -1,13 +1,14 @@
 """What each control does. Its arguments are those of its HTTP route."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from queue_runtime._model.limits import MAX_DURATION_SECONDS
+from queue_runtime._model.limits import MAX_BATCH_BYTES, MAX_BATCH_MESSAGES, MAX_DURATION_SECONDS
 from queue_runtime.errors import InvalidArgument, QueueError, QueueNotFound
 from queue_runtime_broker.core.commands import Describe
 from queue_runtime_broker.core.settings import milliseconds
@@ -15,6 +16,7 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import QueueInfo
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.frontends.native.shapes import Arguments, Nothing
+from queue_runtime_broker.frontends.sqs.names import in_arn, in_url
 from queue_runtime_broker.operations.decoding import send_command
 from queue_runtime_broker.server.settings import Seed
 from queue_runtime_broker.testing.decisions import Clear, ExpireLocks
@@ -29,6 +31,8 @@ _SEED_ACTOR = "seed"
 _MAX_ADVANCED_YEARS = 1_000
 _YEAR_MS = 365 * 86_400_000
 _ONCE_BY_DEFAULT = ("disconnect", "expire_locks")
+_TOPIC_ARN = re.compile(r"arn:[a-z-]+:sns:[^:]*:[^:]*:([^:]+)")
+_QUEUE_URL = re.compile(r"https?://.{1,2000}")
 
 
 class Advance(Arguments):
@@ -70,6 +74,7 @@ class Controls:
         engine = self._engine
         async with self._resetting:
             engine.faults.clear()
+            await self._clear_outbox()
             streams = await engine.stream_ids()
             left = list(streams)
             # Loaded queues are cleared in one commit, so no forwarded message slips between two.
@@ -82,6 +87,14 @@ class Controls:
                 replies = await engine.run_on(left, Clear(), _RESET_ACTOR)
                 left = [name for name, more in replies.items() if more]
             await self.send_seeds(skip_deleted=True)
+
+    async def _clear_outbox(self) -> None:
+        """A row that a full queue held back would otherwise arrive in the next test."""
+        store = self._engine.store
+        while rows := await store.read_outbox(MAX_BATCH_MESSAGES, MAX_BATCH_BYTES):
+            await store.refuse_outbox([row.id for row in rows], "the broker was reset")
+        while refused := await store.list_refused(limit=MAX_BATCH_MESSAGES):
+            await store.delete_refused([row.id for row in refused])
 
     async def send_seeds(self, *, skip_deleted: bool = False) -> None:
         engine, by_queue = self._engine, dict[str, list[Seed]]()
@@ -150,8 +163,17 @@ class Controls:
 
     async def _find(self, name: str) -> QueueInfo:
         """The queue, or else the topic, that any protocol calls by this name."""
-        for spelling in (name, names.with_topic_prefix(name)):
+        for spelling in _spellings(name):
             for dialect in Dialect:
                 if found := await self._engine.directory.find(spelling, dialect):
                     return found
         raise QueueNotFound(f"there is no queue or topic named {name[:300]!r}")
+
+
+def _spellings(name: str) -> list[str]:
+    """A test that uses an AWS SDK holds a queue's URL or an ARN, which also tells the kind."""
+    if topic := _TOPIC_ARN.fullmatch(name):
+        return [names.with_topic_prefix(topic[1])]
+    if queue := (in_url(name) if _QUEUE_URL.fullmatch(name) else in_arn(name)):
+        return [queue]
+    return [name, names.with_topic_prefix(name)]

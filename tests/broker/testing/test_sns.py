@@ -43,3 +43,17 @@ def test_a_reset_keeps_the_subscription(server, subscribed):
     server.reset()
     topic.send("after")
     assert queue.bodies() == [message.text for message in server.sent(queue.name)] == ["after"]
+
+
+def test_an_arn_or_a_url_tells_a_topic_from_the_queue_of_the_same_name(server, subscribed):
+    topic, _ = subscribed
+    url = topic.sqs.create_queue(QueueName=topic.name)["QueueUrl"]
+    server.inject("throttle", topic.arn, 1)
+    topic.sqs.send_message(QueueUrl=url, MessageBody="to the queue")
+    with refused("Throttled"):
+        topic.send()
+    topic.send("to the topic")
+    names = topic.arn, url, topic.arn.replace(":sns:", ":sqs:")
+    sent = [message.text for name in names for message in server.sent(name)]
+    assert sent == ["to the topic", "to the queue", "to the queue"]
+    topic.sqs.delete_queue(QueueUrl=url)
