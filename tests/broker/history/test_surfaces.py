@@ -36,6 +36,19 @@ def queue(server, monkeypatch):
         yield admin.queue(name)
 
 
+def test_a_replay_over_http_warns_that_it_cannot_encrypt_again(server):
+    crypto = qr.CryptoConfig(qr.InMemoryKeyProvider({"k": bytes(32)}, "k"))
+    with qr.sync.connect(server.url_for(ADMIN), crypto=crypto) as client:
+        client.create_queue(qr.QueueDefinition(name := unique()))
+        queue = client.queue(name)
+        queue.send("secret")
+        queue.complete(queue.receive()[0])
+        wanted = {"since": queue.log().events[0].time.isoformat(), "dry_run": True}
+    reply = call(server, "POST", f"/v1/queues/{name}/replay", wanted, key=ADMIN).json
+    assert reply["count"] == 1
+    assert reply["warning"].startswith("1 of these cannot be encrypted again")
+
+
 def test_the_client_and_http_agree_and_say_who_did_it(server, queue):
     events = queue.history(HOSTILE)
     assert [(e.type, e.protocol, e.key) for e in events] == [

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from msgspec import Struct
+
 from queue_runtime._model.history import (
     HistoryPage,
     HistoryQuery,
@@ -37,6 +39,11 @@ class Replay(shapes.Arguments):
     from_sequence_number: int = 0
 
 
+class Replayed(Struct, omit_defaults=True):
+    count: int
+    warning: str | None = None
+
+
 @route("GET", f"{QUEUE_PATH}/history")
 async def read_history(call: HttpCall, wanted: ReadHistory) -> HistoryPage:
     """Tell what happened to a message, a session or the queue."""
@@ -51,8 +58,18 @@ async def queue_at(call: HttpCall, moment: Moment) -> PastQueue:
 
 
 @route("POST", f"{QUEUE_PATH}/replay")
-async def replay(call: HttpCall, wanted: Replay) -> shapes.Count:
+async def replay(call: HttpCall, wanted: Replay) -> Replayed:
     """Send completed messages again, in order."""
     query = ReplayQuery(**{name: getattr(wanted, name) for name in wanted.__struct_fields__})
-    steps = replay_steps(call.broker, call.queue, query)
-    return shapes.Count(sum([len(step.messages) async for step in steps]))
+    count = still_encrypted = 0
+    async for step in replay_steps(call.broker, call.queue, query):
+        count += len(step.messages)
+        still_encrypted += step.still_encrypted or 0
+    if not still_encrypted:
+        return Replayed(count)
+    return Replayed(
+        count,
+        f"{still_encrypted:,} of these cannot be encrypted again, because the server has no keys. "
+        "A receiver that checks freshness or nonces will dead-letter those. With the keys, "
+        "redrive them by id, or replay with `qrt replay` instead.",
+    )
