@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from queue_runtime._model.arguments import Request, SessionLock, Source
-from queue_runtime._model.definitions import QueueDefinition, checked_destination
+from queue_runtime._model.definitions import QueueDefinition, checked_destination, settings_of
 from queue_runtime._model.history import ReplayQuery, ReplayStep
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
@@ -66,6 +66,10 @@ class AuthorizedBroker(BrokerOperations):
 
     async def list_queues(self) -> list[QueueDefinition]:
         return [queue for queue in await super().list_queues() if self._key.covers(queue.name)]
+
+    async def update_queue(self, definition: QueueDefinition) -> None:
+        """Only a client of the first release calls this, so keep the settings that it lacks."""
+        await self.change_queue(definition.name, settings_of(definition))
 
     async def transact(self, steps: Sequence[Step], request: Request | None) -> list[SendResult]:
         for step in steps:

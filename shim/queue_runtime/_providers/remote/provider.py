@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -50,6 +51,13 @@ class RemoteProvider(ForwardingProvider):
         undo = _UNDO.get(operation.name)
         give_back = None if undo is None else partial(undo, self, arguments[0])
         return await self._connection.call(operation, arguments, wait, give_back)
+
+    async def update_queue(self, definition: QueueDefinition) -> None:
+        # A server takes `update_queue` to come from an earlier client, and keeps later settings.
+        try:
+            await super().change_queue(definition.name, asdict(definition))
+        except Unsupported:
+            await super().update_queue(definition)
 
     async def change_queue(self, queue: str, settings: dict[str, Any]) -> QueueDefinition:
         try:
