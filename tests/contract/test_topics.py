@@ -7,9 +7,11 @@ from uuid import UUID
 import pytest
 
 import queue_runtime as qr
-from tests.contract.rig import in_session, needs, on_shared_loop, texts
+from tests.contract.rig import in_session, needs, on_shared_loop, texts, timed
 
 pytestmark = on_shared_loop
+
+SNS = "SQS", "SQS with state"
 
 
 def refused_on(rig, *providers):
@@ -40,6 +42,7 @@ async def test_each_matching_subscription_gets_a_copy_of_its_own(rig):
     await rig.assert_nothing(audit)
 
 
+@timed
 @needs("topics")
 async def test_a_delayed_message_returns_to_its_own_subscription_alone(rig):
     topic = await rig.topic("a", "b")
@@ -71,31 +74,39 @@ async def test_a_full_subscription_refuses_the_whole_publish(rig):
 
 @needs("topics")
 async def test_a_topic_drops_duplicates_for_every_subscription(rig):
-    topic = await rig.topic("audit", duplicate_window=60)
-    results = [await topic.send(qr.Message("a", message_id="a")) for _ in range(2)]
+    with refused_on(rig, *SNS):
+        await rig.topic(duplicate_window=60)
+    topic = await rig.topic(duplicate_window=300)
+    ordered = await rig.subscribe(topic, "ordered", sessions=True)
+    await rig.subscribe(topic, "audit")
+    results = [await topic.send(qr.Message("a", message_id="a", session_id=s)) for s in "xy"]
     expected = [False, True] if rig.has("history") else [None, None]  # Only the broker says.
     assert [result.duplicate for result in results] == expected
     await rig.assert_counts(topic.subscription("audit"), active=1)
+    await rig.assert_counts(ordered, active=1)
 
 
 @needs("topics")
 async def test_a_scheduled_publish_is_matched_when_due_unless_it_is_cancelled(rig):
     topic = await rig.topic()
-    cancelled = await topic.send(qr.Message("cancelled", delay=600))
-    await topic.cancel_scheduled(cancelled)
-    await rig.assert_counts(topic, scheduled=0)
-    await topic.send(qr.Message("kept", delay=1))
-    late = await rig.subscribe(topic, "late")
-    await rig.outlast(1)
-    assert (await rig.one(late)).text == "kept"
+    with refused_on(rig, *SNS):
+        cancelled = await topic.send(qr.Message("cancelled", delay=600))
+        await topic.cancel_scheduled(cancelled)
+        await rig.assert_counts(topic, scheduled=0)
+        await topic.send(qr.Message("kept", delay=1))
+        late = await rig.subscribe(topic, "late")
+        await rig.outlast(1)
+        assert (await rig.one(late)).text == "kept"
 
 
 @needs("topics")
-async def test_a_subscription_can_have_sessions(rig):
-    topic = await rig.topic()
-    ordered = await rig.subscribe(topic, "ordered", sessions=True)
-    await topic.send_batch(in_session("s", "first", "second"))
-    assert texts(await rig.work_through(ordered, 2)) == ["first", "second"]
+@pytest.mark.parametrize("window", [None, 300])
+async def test_a_subscription_can_have_sessions(rig, window):
+    topic = await rig.topic(duplicate_window=window)
+    with refused_on(rig, *(() if window else SNS)):
+        ordered = await rig.subscribe(topic, "ordered", sessions=True)
+        await topic.send_batch(in_session("s", "first", "second"))
+        assert texts(await rig.work_through(ordered, 2)) == ["first", "second"]
 
 
 @needs("topics")
@@ -118,8 +129,14 @@ async def test_a_topic_is_read_changed_and_listed_apart_from_queues(rig):
 
 
 @needs("topics")
-async def test_a_queue_and_a_topic_cannot_share_a_name(rig):
+async def test_a_queue_and_a_topic_can_share_a_name_only_on_aws(rig):
     topic, queue = await rig.topic(), await rig.queue()
+    if rig.client.capabilities.provider in SNS:
+        await rig.client.create_topic(qr.TopicDefinition(queue.name))
+        await rig.client.topic(queue.name).send("published")
+        await rig.client.delete_topic(queue.name)
+        await rig.assert_nothing(queue)
+        return
     with pytest.raises(qr.QueueExists, match="topic"):
         await rig.client.create_queue(qr.QueueDefinition(topic.name))
     with pytest.raises(qr.QueueExists, match="queue"):
@@ -183,13 +200,16 @@ async def test_every_kind_of_rule_reads_back_as_it_was_given(rig):
         qr.Rule("correlation", qr.CorrelationFilter(subject="paid", properties=values)),
     ]
     topic = await rig.topic()
-    await rig.subscribe(topic, "all", rules=rules)
-    assert await rig.client.list_rules(topic.name, "all") == rules
-    for rule in [
-        qr.Rule("rare", qr.CorrelationFilter(properties={"u": UUID(int=1), "b": b"\0", "n": None})),
-        qr.Rule("policy", qr.PolicyFilter('{"kind": ["paid"]}', "MessageBody")),
+    with refused_on(rig, *SNS):
+        await rig.subscribe(topic, "all", rules=rules)
+        assert await rig.client.list_rules(topic.name, "all") == rules
+    rare = {"u": UUID(int=1), "b": b"\0", "n": None}
+    for rule, refusers in [
+        (qr.Rule("plain", "kind = @k AND total > 5", parameters={"@k": "<&>"}), []),
+        (qr.Rule("rare", qr.CorrelationFilter(properties=rare)), ["Service Bus", *SNS]),
+        (qr.Rule("policy", qr.PolicyFilter('{"kind": ["paid"]}', "MessageBody")), ["Service Bus"]),
     ]:
-        with refused_on(rig, "Service Bus"):
+        with refused_on(rig, *refusers):
             await rig.subscribe(topic, rule.name, rules=[rule])
             assert await rig.client.list_rules(topic.name, rule.name) == [rule]
 

@@ -12,10 +12,12 @@ from botocore.config import Config
 
 # moto checks that a message is visible and then hides it, with no lock, so two of its threads can
 # hand out the same one. Here its SQS actions take turns, and a long poll gives up its turn to wait.
+# moto's FIFO topics drop no duplicates, so here they remember ids, as SNS does.
 # The server ends with its parent: the read returns when the pipe closes.
 _SERVE = """
 import logging, sys, threading
 from moto.server import ThreadedMotoServer
+from moto.sns.models import Topic
 from moto.sqs.models import Queue
 from moto.sqs.responses import SQSResponse
 
@@ -27,6 +29,15 @@ def call_action_in_turn(response):
         turn.notify_all()
         return call_action(response)
 
+def publish_once(topic, *arguments, deduplication_id=None, publish=Topic.publish, **options):
+    seen = vars(topic).setdefault("seen", {})
+    if deduplication_id is None or deduplication_id not in seen:
+        seen[deduplication_id] = publish(
+            topic, *arguments, deduplication_id=deduplication_id, **options
+        )
+    return seen[deduplication_id]
+
+Topic.publish = publish_once
 SQSResponse.call_action = call_action_in_turn
 Queue.wait_for_messages = lambda queue, timeout: turn.wait(0.05)
 logging.getLogger("werkzeug").setLevel(logging.ERROR)

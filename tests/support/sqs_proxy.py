@@ -1,8 +1,10 @@
-"""An HTTP proxy in front of an SQS endpoint, which records calls and spoils the chosen ones."""
+"""An HTTP proxy in front of an AWS endpoint, which records calls and spoils the chosen ones."""
 
 import contextlib
 import json
+import time
 from collections import deque
+from urllib.parse import parse_qsl, urlencode
 
 import aiohttp
 from aiohttp import web
@@ -33,6 +35,9 @@ async def missing_everything(call):
 
 def refusal(code, status=400, text="refused by the proxy"):
     async def refuse(call):
+        if call.is_form:
+            error = f"<Error><Code>{code}</Code><Message>{text}</Message></Error>"
+            return web.Response(text=f"<ErrorResponse>{error}</ErrorResponse>", status=status)
         return web.json_response(
             {"__type": f"com.amazonaws.sqs#{code}", "message": text},
             status=status,
@@ -45,6 +50,23 @@ def refusal(code, status=400, text="refused by the proxy"):
 
 throttled = refusal("RequestThrottled")
 denied = refusal("AccessDenied", 403)
+
+
+def tagging_quota(calls_a_second=30):
+    """For `SqsProxy.choose`: AWS's limit on tagging calls, which a whole account shares."""
+    recent = deque()
+
+    def choose(call):
+        if call.action not in ("ListQueueTags", "TagQueue", "UntagQueue"):
+            return passing
+        while recent and recent[0] < time.monotonic() - 1:
+            recent.popleft()
+        if len(recent) >= calls_a_second:
+            return throttled
+        recent.append(time.monotonic())
+        return passing
+
+    return choose
 
 
 def failing_entries(*indexes, code="InternalError", sender_fault=False):
@@ -70,16 +92,24 @@ def failing_entries(*indexes, code="InternalError", sender_fault=False):
 
 
 class Call:
-    def __init__(self, request, body, http):
+    """SQS's calls are JSON, and those of SNS and STS are forms."""
+
+    def __init__(self, request, data, http):
         self.request = request
-        self.action = request.headers["X-Amz-Target"].partition(".")[2]
-        self.body = body
+        self.is_form = "X-Amz-Target" not in request.headers
+        if self.is_form:
+            self.body = dict(parse_qsl(data.decode(), keep_blank_values=True))
+            self.action = self.body["Action"]
+        else:
+            self.body = json.loads(data)
+            self.action = request.headers["X-Amz-Target"].partition(".")[2]
         self._http = http
 
     async def forward(self, body=None):
         kept = ("host", "authorization", "content-type", "x-amz")
         headers = {k: v for k, v in self.request.headers.items() if k.lower().startswith(kept)}
-        async with self._http.post("/", data=json.dumps(body or self.body), headers=headers) as r:
+        data = (urlencode if self.is_form else json.dumps)(body or self.body)
+        async with self._http.post("/", data=data, headers=headers) as r:
             headers = {k: v for k, v in r.headers.items() if k.lower().startswith(kept)}
             return web.Response(body=await r.read(), status=r.status, headers=headers)
 
@@ -111,7 +141,7 @@ async def sqs_proxy(endpoint):
     async with aiohttp.ClientSession(endpoint, connector=aiohttp.TCPConnector(limit=0)) as http:
 
         async def handle(request):
-            return await proxy.handle(Call(request, json.loads(await request.content.read()), http))
+            return await proxy.handle(Call(request, await request.content.read(), http))
 
         server = web.Server(handle, access_log=None, handler_cancellation=True)
         runner = web.ServerRunner(server, shutdown_timeout=0.01)

@@ -90,7 +90,7 @@ def settings_with(
             batched=given.enable_batched_operations,
             partitioned=given.enable_partitioning,
             express=given.enable_express,
-            metadata=_legal("user_metadata", given.user_metadata),
+            metadata=legal("user_metadata", given.user_metadata),
         )
         stored = settings.protocol_data | {azure_settings.PROTOCOL: msgspec.json.encode(kept)}
         size = settings.max_bytes or (given.max_size_in_megabytes or 0) * MIB or None
@@ -101,7 +101,7 @@ def settings_with(
 def _with_sqs(settings: Settings, details: QueueDetails) -> Settings:
     attributes = queue_attributes.to_text(details.sqs, settings.sessions)
     for name, value in (*attributes.items(), *details.tags.items()):
-        _legal(name, name + value)
+        legal(name, name + value)
     # The definition holds these two.
     attributes.pop("VisibilityTimeout", None)
     if attributes.pop("MessageRetentionPeriod", None) and settings.forward_dead_letters_to:
@@ -109,7 +109,7 @@ def _with_sqs(settings: Settings, details: QueueDetails) -> Settings:
     return queue_data.with_data(settings, attributes=attributes, tags=details.tags)
 
 
-def _legal(name: str, value: str) -> str:
+def legal(name: str, value: str) -> str:
     """Both clouds' SDKs get these texts in XML."""
     if not text.is_legal(value):
         raise InvalidArgument(f"{name[:100]!r} has a character that XML does not allow")

@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from queue_runtime._model import topics as public
-from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.filters import rules as stored
-from queue_runtime_broker.core.subscriptions import subscription_id
 
 
 def stored_rule(rule: public.Rule) -> stored.Rule:
@@ -65,32 +61,3 @@ def same_rules(these: Sequence[stored.Rule], those: Sequence[stored.Rule]) -> bo
         return {rule.name: public_rule(rule) for rule in rules}
 
     return by_name(these) == by_name(those)
-
-
-def changed_rules(
-    old: Sequence[stored.Rule], given: Sequence[stored.Rule], change: public.RuleChange
-) -> tuple[stored.Rule, ...]:
-    """Creating a rule that exists, exactly as given, changes nothing."""
-    if change == "replace":
-        return tuple(given)
-    rules = {subscription_id(rule.name): rule for rule in old}
-    for rule in given:
-        existing = rules.get(key := subscription_id(rule.name))
-        if existing is None and change == "update":
-            raise no_such_rule(rule.name)
-        if existing is None or change == "update":
-            rules[key] = rule
-        elif not same_rules([existing], [replace(rule, name=existing.name)]):
-            raise QueueExists(f"rule {existing.name!r} exists with another filter or action")
-    return tuple(rules.values())
-
-
-def without_rule(old: Sequence[stored.Rule], name: str) -> tuple[stored.Rule, ...]:
-    rules = tuple(rule for rule in old if subscription_id(rule.name) != subscription_id(name))
-    if len(rules) == len(old):
-        raise no_such_rule(name)
-    return rules
-
-
-def no_such_rule(name: str) -> QueueNotFound:
-    return QueueNotFound(f"the subscription has no rule named {name[:300]!r}")

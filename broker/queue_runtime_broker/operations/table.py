@@ -36,7 +36,7 @@ from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._model.steps import CancelStep, SendStep, Step
 from queue_runtime._protocols.native.values import refuse_unknown_settings
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.core.settings import Settings
@@ -124,18 +124,15 @@ class BrokerOperations(TopicOperations):
         self, definition: QueueDefinition, details: QueueDetails
     ) -> None:
         """The queues that `details` name must exist."""
-        targets = [
-            name and (await self.queue(name)).name
-            for name in (details.dead_letter_queue, details.forward_to)
-        ]
-        if not all(self.covers(target) for target in targets if target):
-            raise Unauthorized("this key does not cover a queue that the new one forwards to")
+        targets = await self._linked(details.dead_letter_queue, details.forward_to)
         settings = queue_details.settings_with(definition, details, *targets)
         await self._create(settings.definition(definition.name), settings)
 
     @entry(None)
     async def get_queue_details(self, queue: str) -> QueueDetails:
         if info := await self.engine.directory.find(queue, Dialect.NATIVE):
+            if info.settings.is_topic:
+                return await self._topic_details(info)
             return queue_details.details_of(info.settings)
         raise no_such_queue(queue)
 

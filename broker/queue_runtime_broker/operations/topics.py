@@ -12,7 +12,9 @@ from msgspec import structs
 
 from queue_runtime._model.definitions import QueueDefinition, checked_queue_name, differences_from
 from queue_runtime._model.messages import Message
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails, Subscriber
 from queue_runtime._model.routes import Route
+from queue_runtime._model.rule_changes import changed_rules, without_rule
 from queue_runtime._model.topics import (
     Rule,
     RuleChange,
@@ -22,7 +24,7 @@ from queue_runtime._model.topics import (
 )
 from queue_runtime._protocols.native.topics import refuse_unknown_topic_settings
 from queue_runtime._providers.protocol import Provider
-from queue_runtime.errors import QueueExists, QueueNotFound
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unauthorized
 from queue_runtime_broker.core.decisions.topics import (
     ChangeSubscription,
     ListSubscriptions,
@@ -35,14 +37,13 @@ from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.history import dry_run
+from queue_runtime_broker.operations import queue_details, topic_details
 from queue_runtime_broker.operations.decoding import send_command
 from queue_runtime_broker.operations.entries import entry
 from queue_runtime_broker.operations.rules import (
-    changed_rules,
     public_rule,
     same_rules,
     stored_rule,
-    without_rule,
 )
 
 
@@ -66,12 +67,43 @@ class TopicOperations(Provider):
         stream = names.with_topic_prefix(checked_queue_name(name))
         return await self.engine.directory.resolve_to_change(stream, Dialect.NATIVE)
 
+    async def _linked(self, *given: str | None) -> list[str | None]:
+        """The own names of the queues that a new queue or subscription is to send to."""
+        found: list[str | None] = []
+        for name in given:
+            info = None
+            if name is not None:
+                info = await self.engine.directory.find(checked_queue_name(name), Dialect.NATIVE)
+                if info is None:
+                    raise no_such_queue(name)
+                if not self.covers(info.name):
+                    raise Unauthorized("this key does not cover a queue that is to be sent to")
+            found.append(info.name if info else None)
+        return found
+
+    async def _topic_details(self, info: QueueInfo) -> QueueDetails:
+        listed = [view.subscription for view in await self._views(info.name, None)]
+        covered = [each for each in listed if self.covers(each.queue)]
+        return topic_details.topic_details_of(info.name, info.settings, covered)
+
     @entry("manage")
     async def create_topic(self, definition: TopicDefinition) -> None:
-        name, wanted = definition.name, topic_settings(definition)
-        stream = names.with_topic_prefix(name)
+        await self.create_topic_with_details(definition, NO_DETAILS)
+
+    @entry("manage")
+    async def create_topic_with_details(
+        self, definition: TopicDefinition, details: QueueDetails
+    ) -> None:
+        name, stream = definition.name, names.with_topic_prefix(definition.name)
+        as_queue = replace(Settings().definition(name), **topic_settings(definition))
+        settings = queue_details.settings_with(
+            as_queue, structs.replace(details, tags={}), None, None
+        )
+        settings = topic_details.with_sns(settings, details)
         try:
-            await self.engine.topics.create(stream, _changed(Settings(), name, wanted), self._actor)
+            await self.engine.topics.create(
+                stream, settings, self._actor, share_name=details.sns.plain
+            )
         except QueueExists:
             if (existing := await self.engine.find_queue(stream)) is None:
                 raise
@@ -102,8 +134,16 @@ class TopicOperations(Provider):
     async def create_subscription(
         self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
     ) -> None:
+        await self.create_subscription_with_details(topic, definition, rules, NO_DETAILS)
+
+    @entry("manage")
+    async def create_subscription_with_details(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule], details: QueueDetails
+    ) -> None:
         stream, name = await self._topic_to_change(topic), definition.name
-        settings, wanted = Settings().with_definition(definition), list(map(stored_rule, rules))
+        targets = await self._linked(details.dead_letter_queue, details.forward_to)
+        settings = queue_details.settings_with(definition, details, *targets)
+        wanted = list(map(stored_rule, rules))
         try:
             await self.engine.topics.subscribe(stream, name, settings, wanted, self._actor)
         except QueueExists as refusal:
@@ -120,6 +160,25 @@ class TopicOperations(Provider):
                 ) from None
             if not same_rules(view.rules, wanted):
                 raise QueueExists(f"subscription {name!r} exists with other rules") from None
+
+    @entry("manage")
+    async def subscribe_queue(
+        self, topic: str, queue: str, rules: Sequence[Rule], details: Subscriber, server_url: str
+    ) -> None:
+        stream = await self._topic_to_change(topic)
+        own_name, fallback = await self._linked(queue, details.dead_letter_queue)
+        assert own_name is not None
+        if any(map(names.is_subscription_path, (own_name, fallback or ""))):
+            raise InvalidArgument("a subscription's queue is fed by its own topic")
+        stream_id = await self.engine.queue(stream, self._actor).stream_id()
+        wanted = topic_details.subscription_for(details, own_name, fallback, stream_id, server_url)
+        try:
+            await self.engine.topics.subscribe_queue(
+                stream, wanted, list(map(stored_rule, rules)), self._actor
+            )
+        except QueueExists:
+            if (await self._views(stream, wanted.name))[0].subscription.queue != own_name:
+                raise
 
     @entry(None, large_reply=True)
     async def list_subscriptions(self, topic: str, name: str | None) -> list[Subscription]:
@@ -153,7 +212,9 @@ class TopicOperations(Provider):
         self, topic: str, subscription: str, rules: Sequence[Rule], change: RuleChange
     ) -> None:
         given = list(map(stored_rule, rules))
-        await self._set_rules(topic, subscription, lambda old: changed_rules(old, given, change))
+        await self._set_rules(
+            topic, subscription, lambda old: changed_rules(old, given, change, public_rule)
+        )
 
     @entry("manage")
     async def delete_rule(self, topic: str, subscription: str, name: str) -> None:

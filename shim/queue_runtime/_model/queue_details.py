@@ -1,12 +1,13 @@
-"""A queue's settings beyond its `QueueDefinition`, which a migration carries for the cloud SDKs.
+"""A queue's or topic's settings beyond its definition, which a migration carries for cloud SDKs.
 
 A setting that has its cloud's default is left out. The names of the fields are on the wire and in
 export files.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 OWN_TAG_PREFIX = "queue-runtime"
 """The tags that this library keeps on an SQS queue start with this."""
@@ -60,6 +61,44 @@ class ServiceBusSettings(_Settings, frozen=True):
     """Only their names. The keys are secrets, and never move."""
 
 
+class SnsAttributes(_Settings, frozen=True, rename="pascal"):
+    display_name: _Text = ""
+    content_based_deduplication: bool = False
+    fifo_throughput_scope: Literal["Topic", "MessageGroup"] = "Topic"
+    signature_version: Literal["1", "2"] = "1"
+    tracing_config: Literal["PassThrough", "Active"] = "PassThrough"
+    kms_master_key_id: _Text = ""
+    policy: bool = False
+    """For this and the rest, only whether the topic has one of its own. They never move."""
+    delivery_policy: bool = False
+    archive_policy: bool = False
+
+
+class Subscriber(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A subscription without a queue of its own. The ARNs are empty unless SNS made it."""
+
+    name: _Name
+    protocol: _Name = "sqs"
+    endpoint: _Text = ""
+    topic_arn: _Text = ""
+    wrapped: bool = False
+    """Whether each copy comes inside SNS's notification."""
+    dead_letter_queue: _Name | None = None
+
+
+class SnsTopic(_Settings, frozen=True):
+    plain: bool = False
+    """Whether an SNS program made the topic, and not this library."""
+    fifo: bool = False
+    attributes: SnsAttributes = SnsAttributes()
+    subscribers: tuple[Subscriber, ...] = ()
+
+    def portable(self) -> Self:
+        """What a new topic can be given. Its subscribers follow one by one."""
+        kept = replace(self.attributes, policy=False, delivery_policy=False, archive_policy=False)
+        return replace(self, attributes=kept, subscribers=())
+
+
 class QueueDetails(_Settings, frozen=True):
     dead_letter_queue: _Name | None = None
     """The queue that gets this one's dead letters, by a redrive policy or by forwarding."""
@@ -68,6 +107,7 @@ class QueueDetails(_Settings, frozen=True):
     tags: Annotated[dict[_Name, _Text], Meta(max_length=100)] = {}
     sqs: SqsAttributes = SqsAttributes()
     servicebus: ServiceBusSettings = ServiceBusSettings()
+    sns: SnsTopic = SnsTopic()
 
 
 NO_DETAILS = QueueDetails()

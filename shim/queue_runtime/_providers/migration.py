@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.topics import Rule
 from queue_runtime._protocols.sqs.names import fifo_name
 
 USE_STATE = "give the target a state broker (--to-state)"
@@ -115,6 +116,9 @@ class MigrationTraits:
     no_survey: NoSurvey | None = None
     """Set if looking at the messages would change the queue."""
 
+    shows_forwarded = True
+    """Whether the waiting messages of a queue that forwards them can be peeked and received."""
+
     why_limit_is_fixed: str | None = None
     """Set if `update_queue` must not be used to lift the delivery limit."""
 
@@ -138,6 +142,60 @@ class MigrationTraits:
 
     hides_messages: Caveat | None = None
     """Set if its own SDK would find none of the messages that were moved."""
+
+    # As a target for topics.
+
+    has_sns = True
+    """Whether it can wrap a copy in SNS's notification, and let a topic have a queue's name."""
+
+    has_actions = True
+
+    schedules_publishes = True
+
+    sends_to_subscriptions = True
+    """Whether a message can be put in one subscription, past the topic and its rules."""
+
+    sessions_need_fifo_topic = False
+
+    def allowed_topic_name(self, name: str, prefix: str) -> str:
+        return self.allowed_name(name, False, prefix)
+
+    def allowed_subscription_name(self, name: str) -> str:
+        return name
+
+    def nearest_of_kind(
+        self,
+        kind: Literal["topic", "subscription"],
+        source: QueueDefinition,
+        queue: QueueDefinition,
+    ) -> QueueDefinition:
+        """`queue` is the nearest queue to `source`. A topic or a subscription may differ."""
+        return queue
+
+    def held_topic_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> QueueDetails:
+        """What a new topic keeps of `details`."""
+        return replace(self.held_details(definition, details), sns=details.sns.portable())
+
+    def held_subscription_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> QueueDetails:
+        return self.held_details(definition, details)
+
+    def held_rules(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        """Rules that mean the same, which one subscription can have. Or raise `Unsupported`."""
+        return rules
+
+    def rules_shown(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        """How held rules read back from a subscription without a queue of its own."""
+        return rules
+
+    def rule_caveat(self, rules: Sequence[Rule]) -> Caveat | None:
+        """Where the translation of these rules can select other messages."""
+        return None
+
+    # Queues.
 
     async def open_reader(self, queue: str) -> QueueReader | None:
         """None if the provider's ordinary operations reach every message."""

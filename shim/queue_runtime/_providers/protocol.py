@@ -28,7 +28,7 @@ from queue_runtime._model.history import (
 )
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.outbox_health import OutboxHealth
-from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.queue_details import QueueDetails, Subscriber
 from queue_runtime._model.routes import Route
 from queue_runtime._model.steps import Step
 from queue_runtime._model.topics import Rule, RuleChange, Subscription, TopicDefinition
@@ -174,6 +174,30 @@ class Provider:
         self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
     ) -> None:
         """`definition` has the subscription's name. Do nothing if an equal one exists."""
+        raise NotImplementedError
+
+    @operation(77, changes=True, feature="topics")
+    async def create_topic_with_details(
+        self, definition: TopicDefinition, details: QueueDetails
+    ) -> None:
+        """`create_topic`, for a migration. `details` are those that the provider's traits hold."""
+        raise NotImplementedError
+
+    @operation(78, changes=True, feature="topics")
+    async def create_subscription_with_details(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule], details: QueueDetails
+    ) -> None:
+        """`create_subscription`, for a migration. The queues that `details` name must exist."""
+        raise NotImplementedError
+
+    @operation(79, changes=True, feature="topics")
+    async def subscribe_queue(
+        self, topic: str, queue: str, rules: Sequence[Rule], details: Subscriber, server_url: str
+    ) -> None:
+        """Deliver to an existing queue, for a migration. Do nothing if the topic does already.
+
+        The links in the broker's SNS notifications start with `server_url`.
+        """
         raise NotImplementedError
 
     @operation(51, feature="topics")

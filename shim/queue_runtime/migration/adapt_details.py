@@ -17,6 +17,7 @@ LINKS = ("dead_letter_queue", "forward_to")
 _TUNING = {
     "DeduplicationScope",
     "FifoThroughputLimit",
+    "FifoThroughputScope",
     "KmsDataKeyReusePeriodSeconds",
     "SqsManagedSseEnabled",
     "enable_batched_operations",
@@ -42,6 +43,10 @@ def settings_in(details: QueueDetails) -> dict[str, Any]:
     found = details.given()
     tags = found.pop("tags", {})
     found |= found.pop("sqs", {}) | found.pop("servicebus", {})
+    sns = found.pop("sns", {})
+    found |= sns.get("attributes", {})
+    if details.sns.plain and details.sns.fifo:
+        found["FifoTopic"] = True
     found |= {f"tag {key!r}": tags[key] for key in tags if not key.startswith(OWN_TAG_PREFIX)}
     found.pop("MessageRetentionPeriod", None)  # The definition has it as `ttl`.
     if found.get("user_metadata", "").startswith(OWN_METADATA_PREFIX):

@@ -197,6 +197,7 @@ class Reader:
             case "topic":
                 layout = topic_lines.layout_from(line)
                 self._define(layout.queues())
+                self.details |= layout.details
                 return layout.name, layout
             case "session":
                 session = msgspec.convert(line, SessionLine)

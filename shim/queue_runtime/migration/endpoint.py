@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
 
@@ -15,6 +15,7 @@ from queue_runtime._middleware.retry import RetryingProvider
 from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
 from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
+from queue_runtime._model.topics import Rule, TopicDefinition
 from queue_runtime._providers.migration import BROKER_TRAITS
 from queue_runtime.errors import (
     CircuitOpen,
@@ -48,6 +49,7 @@ class MigrationEndpoint:
         self.outage_seconds: float = OUTAGE_SECONDS
         self.keeps_details = True
         """False for a server whose release has no queue details, and drops protocol data."""
+        self._forwarding: set[str] = set()
         self._warned_at = -float("inf")
 
     @classmethod
@@ -102,7 +104,13 @@ class MigrationEndpoint:
             return None
         except QueueNotFound:
             return NO_DETAILS  # A cloud has these for its queues only.
+        if found.forward_to and not self.traits.shows_forwarded:
+            self._forwarding.add(queue)
         return _with_links(found, self._without_prefix)
+
+    def hides(self, source: Source) -> bool:
+        """Whether `details` have shown that the provider refuses to read it."""
+        return source.queue in self._forwarding and not source.dead_letters
 
     def _without_prefix(self, name: str) -> str:
         """A name outside the prefix gets a leading slash, so that it reaches no queue."""
@@ -123,10 +131,29 @@ class MigrationEndpoint:
             _with_links(details, self.full_name),
         )
 
+    async def create_topic(self, definition: TopicDefinition, details: QueueDetails) -> None:
+        if details == NO_DETAILS:
+            await self.client.create_topic(definition)
+            return
+        full_name = self.full_name(definition.name)
+        await self.provider.create_topic_with_details(replace(definition, name=full_name), details)
+
+    async def create_subscription(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule], details: QueueDetails
+    ) -> None:
+        if details == NO_DETAILS:
+            await self.client.create_subscription(topic, definition, rules=rules)
+            return
+        await self.provider.create_subscription_with_details(
+            self.full_name(topic), definition, rules, _with_links(details, self.full_name)
+        )
+
     async def stats(self, name: str) -> QueueStats:
         return await self.call_with_retries(lambda _: self.provider.stats(self.full_name(name)))
 
     async def peek(self, source: Source, most: int, start: int) -> list[Item]:
+        if self.hides(source):
+            return []
         whole = replace(source, whole=True)
         page = await self.call_with_retries(lambda _: self.provider.peek(whole, most, start))
         return [peeked_item(source.queue, m, dead=source.dead_letters) for m in page]
@@ -175,8 +202,13 @@ class MigrationEndpoint:
 
 
 def _with_links(details: QueueDetails, spell: Callable[[str], str]) -> QueueDetails:
+    subscribers = tuple(
+        structs.replace(each, dead_letter_queue=(name := each.dead_letter_queue) and spell(name))
+        for each in details.sns.subscribers
+    )
     return structs.replace(
         details,
+        sns=structs.replace(details.sns, subscribers=subscribers),
         dead_letter_queue=details.dead_letter_queue and spell(details.dead_letter_queue),
         forward_to=details.forward_to and spell(details.forward_to),
     )

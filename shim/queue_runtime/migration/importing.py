@@ -163,9 +163,10 @@ async def _plan(
     found = {draft.source.name for draft in drafts.values()}
     if missing := [name for name in names or () if name not in found]:
         raise QueueNotFound(f"the file has no queue named {missing[0]!r}")
-    topics.leave_clashing_topics(drafts.values())
+    topics.leave_clashing_topics(drafts.values(), target)
     planning.require_distinct_targets(drafts.values(), target)
     await linking.finish(drafts.values(), target, None, in_place=in_place)
+    await topics.finish(drafts.values(), target)
     surveys = {name: draft.survey(target, None, max_age) for name, draft in drafts.items()}
     for name, draft in drafts.items():
         if target.traits.accepts_any_limits and not draft.exists:

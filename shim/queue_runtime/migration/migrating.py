@@ -119,14 +119,13 @@ async def _plan(
         wanted = (names or {}).get(topic.layout.name)
         found = await topics.drafts_for(topic.layout, wanted, target)
         drafts |= {each: found[each.name] for each in (topic.schedule, *topic.backlogs)}
-        for each in (topic.schedule, *topic.backlogs):
-            await each.load_details()
     for source_queue, draft in drafts.items():
         draft.source_details = source_queue.details
-    topics.leave_clashing_topics(drafts.values())
+    topics.leave_clashing_topics(drafts.values(), target)
     planning.require_distinct_targets(drafts.values(), target)
     identity.require_other_addresses(list(drafts.values()), source, target)
     await linking.finish(drafts.values(), target, source.traits, in_place=in_place)
+    await topics.finish(drafts.values(), target)
     return [
         (source_queue, await _plan_queue(source_queue, draft, target, max_age, survey))
         for source_queue, draft in drafts.items()
@@ -145,7 +144,8 @@ async def _plan_queue(
     seen = draft.survey(target, source.traits, max_age)
     found: list[Finding] = []
     if no_survey := source.traits.no_survey:
-        found += compatibility.unknowns(no_survey, seen.placement, max_age)
+        if draft.kind != "topic":
+            found += compatibility.unknowns(no_survey, seen.placement, max_age)
     elif survey and not draft.stays_behind:
         for dead in (False, True):
             async for page in source.pages(Source(source_queue.queue, dead)):

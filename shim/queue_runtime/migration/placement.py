@@ -19,7 +19,11 @@ from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Item, Kind, reason_properties
 from queue_runtime.migration.results import QueuePlan
 
-_SUFFIXES = {Kind.DEAD_LETTER: "-moved-dead-letters", Kind.DEFERRED: "-moved-deferred"}
+_SUFFIXES = {
+    Kind.DEAD_LETTER: "-moved-dead-letters",
+    Kind.DEFERRED: "-moved-deferred",
+    Kind.WAITING: "-moved-backlog",
+}
 
 
 class Outgoing(NamedTuple):
@@ -42,6 +46,10 @@ class Placement:
         self._origin = origin
         names = {Kind.DEAD_LETTER: plan.dead_letters_go_to, Kind.DEFERRED: plan.deferred_go_to}
         self._side_queues = {kind: self._side_queue(name) for kind, name in names.items() if name}
+        if (name := plan._backlog_goes_to) is not None:
+            # Consumers will work through this one, so it keeps the subscription's settings.
+            backlog = replace(plan.target, name=name)
+            self._side_queues |= dict.fromkeys((Kind.WAITING, Kind.SCHEDULED), backlog)
 
     def _side_queue(self, name: str) -> QueueDefinition:
         """Nothing in it expires or becomes a dead letter, and it takes the largest messages."""

@@ -1,7 +1,7 @@
 """Choosing each queue's target, for a migration and for an import alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from queue_runtime._model import validation
@@ -13,14 +13,15 @@ from queue_runtime._model.definitions import (
 )
 from queue_runtime._model.limits import MAX_MESSAGE_BYTES
 from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
-from queue_runtime._model.topics import Rule
+from queue_runtime._model.topics import Rule, Subscription
 from queue_runtime._providers.migration import MigrationTraits
 from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime.migration import adapt_definition
+from queue_runtime.migration.adapt_details import same_queue
 from queue_runtime.migration.compatibility import Survey
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.placement import Placement
-from queue_runtime.migration.results import EntityKind, Finding, QueuePlan
+from queue_runtime.migration.results import EntityKind, Finding, QueuePlan, SubscribedQueue
 
 Queues = Iterable[str] | Mapping[str, str | None] | None
 """Names, or names with what each is to be called at the target. None is every queue."""
@@ -64,6 +65,10 @@ class PlanDraft:
     details: QueueDetails = NO_DETAILS
     dead_letters_go_to: str | None = None
     deferred_go_to: str | None = None
+    backlog_goes_to: str | None = None
+    source_subscribers: Sequence[Subscription] = ()
+    """A topic's subscriptions that deliver to other queues."""
+    subscribers: list[SubscribedQueue] = field(default_factory=list)
 
     def make_room(self, survey: Survey) -> None:
         """Raise a new queue's limits to what the source holds. A queue can be over its own, since
@@ -91,7 +96,11 @@ class PlanDraft:
         self, counts: QueueStats, more: Iterable[Finding], target: MigrationEndpoint
     ) -> QueuePlan:
         notes = (Finding("note", *caveat) for caveat in target.traits.caveats(self.chosen))
-        found = [*self.findings] if self.stays_behind else [*self.findings, *more, *notes]
+        found = [*self.findings]
+        if not self.stays_behind:
+            takes_messages = self.kind != "topic" or target.traits.schedules_publishes
+            found += self._out_of_place(counts, target)
+            found += [*more, *notes] if takes_messages else ()
         found.sort(key=lambda finding: ("loss", "unknown", "note").index(finding.level))
         return QueuePlan(
             self.source,
@@ -106,7 +115,27 @@ class PlanDraft:
             self.deferred_go_to,
             self.source_details,
             self.details,
+            self.subscribers,
+            self.backlog_goes_to,
         )
+
+    def _out_of_place(self, counts: QueueStats, target: MigrationEndpoint) -> Iterator[Finding]:
+        if self.kind == "topic" and counts.scheduled and not target.traits.schedules_publishes:
+            text = f"{target.name} cannot schedule a publish, so its scheduled messages stay behind"
+            yield Finding("loss", "long schedules", text, "run again once they have been delivered")
+        if self.backlog_goes_to is not None:
+            yield Finding(
+                "loss" if counts.active or counts.locked or counts.scheduled else "note",
+                "subscriptions",
+                f"{target.name} cannot send to one subscription, so any backlog goes to the queue "
+                f"{self.backlog_goes_to!r}",
+                "let consumers empty the subscription first, or that queue afterwards",
+            )
+
+
+def draft_named(name: str, queues: list[PlanDraft]) -> PlanDraft | None:
+    found = [each for each in queues if same_queue(each.source.name, name)]
+    return min(found, key=lambda each: each.source.name != name, default=None)
 
 
 async def draft(

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
-from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails, Subscriber
 from queue_runtime._model.topics import Rule
 from queue_runtime.errors import PermanentError
 
@@ -24,6 +24,14 @@ class Finding:
     topic: str
     text: str
     way_out: str
+
+
+class SubscribedQueue(NamedTuple):
+    """A queue that is to be subscribed to a topic. The names have the target's prefix."""
+
+    queue: str
+    rules: Sequence[Rule]
+    details: Subscriber
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +54,9 @@ class QueuePlan:
     """The same, for deferred messages."""
     _source_details: QueueDetails = field(default=NO_DETAILS, repr=False)
     _details: QueueDetails = field(default=NO_DETAILS, repr=False)
+    _subscribers: Sequence[SubscribedQueue] = field(default=(), repr=False)
+    _backlog_goes_to: str | None = field(default=None, repr=False)
+    """The side queue for waiting and scheduled messages, if a subscription cannot be sent to."""
 
     @property
     def losses(self) -> list[Finding]:

@@ -186,6 +186,8 @@ class ProviderQueue(SourceQueue):
 
     async def take(self, most: int, *, dead: bool) -> HeldLocks | None:
         source, receive = Source(self.queue, dead, whole=True), self.endpoint.provider.receive
+        if self.endpoint.hides(source):
+            return None
         messages = await self.endpoint.call_with_retries(
             lambda request: receive(source, most, self._wait, request)
         )

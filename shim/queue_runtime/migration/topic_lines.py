@@ -5,7 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from queue_runtime._model.definitions import QueueDefinition, checked_queue_name, settings_of
+from queue_runtime._model.definitions import (
+    TOPIC_PREFIX,
+    QueueDefinition,
+    checked_queue_name,
+    settings_of,
+)
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
 from queue_runtime._model.rule_documents import RuleDocument, chosen_rules
 from queue_runtime._model.topics import (
     TOPIC_SETTINGS,
@@ -25,12 +31,14 @@ class _Subscription(Struct, forbid_unknown_fields=True, omit_defaults=True):
     queue: str | None = None
     """Given only if it delivers to a queue that is not its own."""
     rules: list[RuleDocument] | None = None
+    details: QueueDetails = NO_DETAILS
 
 
-class _Topic(Struct, tag_field="type", tag="topic", forbid_unknown_fields=True):
+class _Topic(Struct, tag_field="type", tag="topic", forbid_unknown_fields=True, omit_defaults=True):
     name: str
     settings: dict[str, Any] = {}
     subscriptions: list[_Subscription] = []
+    details: QueueDetails = NO_DETAILS
 
 
 def encoded(layout: TopicLayout) -> bytes:
@@ -42,8 +50,11 @@ def encoded(layout: TopicLayout) -> bytes:
         else:
             given.settings = settings_of(each.definition)
             del given.settings["name"]
+            given.details = layout.details.get(
+                subscription_path(layout.name, each.name), NO_DETAILS
+            )
         subscriptions.append(given)
-    line = _Topic(layout.name, topic_settings(layout.definition), subscriptions)
+    line = _Topic(layout.name, topic_settings(layout.definition), subscriptions, layout.own_details)
     return msgspec.json.encode(line) + b"\n"
 
 
@@ -59,7 +70,11 @@ def layout_from(line: dict[str, Any]) -> TopicLayout:
             found[given.name.lower()] = _subscription_from(topic.name, given)
         except InvalidArgument as error:
             raise InvalidArgument(f"subscription {given.name[:100]!r}: {error}") from None
-    return TopicLayout(definition, list(found.values()))
+    details = {TOPIC_PREFIX + topic.name: topic.details}
+    for given in topic.subscriptions:
+        if given.queue is None:
+            details[subscription_path(topic.name, given.name)] = given.details
+    return TopicLayout(definition, list(found.values()), details)
 
 
 def _subscription_from(topic: str, given: _Subscription) -> Subscription:

@@ -4,10 +4,15 @@ A backlog goes straight into its subscription at the target, so no rule sees a m
 """
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Literal
+
+from msgspec import structs
 
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails
 from queue_runtime._model.topics import (
     Subscription,
     TopicDefinition,
@@ -22,11 +27,14 @@ from queue_runtime.errors import (
     Unauthorized,
     Unsupported,
 )
-from queue_runtime.migration import adapt_definition
+from queue_runtime.migration import adapt_definition, adapt_rules, placement, subscribers
+from queue_runtime.migration.adapt_details import same_queue
 from queue_runtime.migration.endpoint import MigrationEndpoint, log
+from queue_runtime.migration.items import Kind
 from queue_runtime.migration.planning import PlanDraft
-from queue_runtime.migration.results import EntityKind, Finding, QueuePlan, QueueReport, total
+from queue_runtime.migration.results import Finding, QueuePlan, QueueReport, total
 from queue_runtime.migration.source_queue import HeldLocks, ProviderQueue, SourceQueue
+from queue_runtime.migration.sources import _open as open_source_queue
 
 Names = dict[str, str | None]
 
@@ -39,6 +47,12 @@ class TopicLayout:
 
     definition: TopicDefinition
     subscriptions: Sequence[Subscription]
+    details: Mapping[str, QueueDetails]
+    """By the names that `queues` gives."""
+
+    @property
+    def own_details(self) -> QueueDetails:
+        return self.details.get(TOPIC_PREFIX + self.name, NO_DETAILS)
 
     @property
     def name(self) -> str:
@@ -95,7 +109,18 @@ async def open_topics(
         return topics, None
     # On AWS a queue and a topic can have one name, which then stands for both.
     only_topics = {each.name for each in chosen if await source.find(each.name) is None}
-    return topics, {name: new for name, new in names.items() if name not in only_topics}
+    queues = {name: new for name, new in names.items() if name not in only_topics}
+    # A subscribed queue holds its subscription's backlog, so it goes with the topic.
+    for topic in topics:
+        linked = [each.queue for each in topic.layout.subscriptions if each.definition is None]
+        linked += filter(
+            None, (s.dead_letter_queue for s in topic.layout.own_details.sns.subscribers)
+        )
+        for name in linked:
+            with suppress(InvalidArgument):
+                if not any(same_queue(name, each) for each in queues) and await source.find(name):
+                    queues[name] = None
+    return topics, queues
 
 
 def is_chosen(topic: str, names: Names | None) -> bool:
@@ -127,64 +152,109 @@ async def _open_topic(source: MigrationEndpoint, definition: TopicDefinition) ->
     subscriptions, backlogs = [], []
     for each in await source.client.list_subscriptions(definition.name):
         if each.definition is not None:
-            backlog = ProviderQueue(source, replace(each.definition, name=each.queue))
+            backlog = await open_source_queue(source, each.queue)
             backlogs.append(backlog)
             # An interrupted move may have left the delivery limit lifted.
             each = replace(each, definition=replace(backlog.definition, name=each.name))
         subscriptions.append(each)
     schedule = TopicSchedule(source, _as_queue(definition))
-    return SourceTopic(TopicLayout(definition, subscriptions), schedule, backlogs)
+    await schedule.load_details()
+    details = {each.name: each.details for each in (schedule, *backlogs)}
+    return SourceTopic(TopicLayout(definition, subscriptions, details), schedule, backlogs)
 
 
 async def drafts_for(
     layout: TopicLayout, wanted_name: str | None, target: MigrationEndpoint
 ) -> dict[str, PlanDraft]:
     """A draft for each of `layout.queues()`."""
-    name, sources = wanted_name or layout.name, layout.queues()
+    name = wanted_name or target.traits.allowed_topic_name(layout.name, target.connection.prefix)
+    sources = layout.queues()
     obstacle = None
     try:
         existing = _as_queue(await target.client.get_topic(name))
     except QueueNotFound:
         existing = None
-        if await target.find(name) is not None:
+        if not _may_share_name(layout.own_details, target) and await target.find(name):
             obstacle = f"the target has a queue {name!r}", f"rename it, as {layout.name}=NAME"
     except Unsupported as error:
         existing = None
         obstacle = str(error), f"move each backlog, as {layout.name}/subscriptions/NAME=QUEUE"
 
     topic = _draft(sources[TOPIC_PREFIX + layout.name], name, existing, "topic", target)
+    if wanted_name is None:
+        topic.findings += _changed_name(layout.name, name, target)
+    topic.source_subscribers = [each for each in layout.subscriptions if each.definition is None]
     drafts = {TOPIC_PREFIX + layout.name: topic}
     listed = await target.client.list_subscriptions(name) if existing else []
     present = {each.name.lower(): each for each in listed}
     for each in layout.subscriptions:
-        there = present.get(each.name.lower())
         if each.definition is not None:
+            there = present.get(target.traits.allowed_subscription_name(each.name).lower())
             path = subscription_path(layout.name, each.name)
             drafts[path] = _subscription_draft(sources[path], each, name, there, target)
-        elif not any(other.queue == each.queue for other in listed):
-            text = f"its subscription that delivers to queue {each.queue!r} is not carried over"
-            way_out = "subscribe that queue at the target, through SNS or its configuration"
-            topic.findings.append(Finding("loss", "subscriptions", text, way_out))
     if obstacle is not None:
         _leave(topic, drafts.values(), *obstacle)
     return drafts
 
 
-def leave_clashing_topics(drafts: Collection[PlanDraft]) -> None:
-    """Only AWS lets a new topic have a queue's name."""
+def _changed_name(name: str, allowed: str, target: MigrationEndpoint) -> list[Finding]:
+    text = f"{target.name} does not allow the name {name!r}, so it becomes {allowed!r}"
+    return [] if allowed == name else [Finding("loss", "name", text, "give programs the new name")]
+
+
+def _may_share_name(details: QueueDetails, target: MigrationEndpoint) -> bool:
+    """On the broker, only a topic of SNS programs can have a queue's name."""
+    return target.traits.has_sns and (details.sns.plain or target.traits.sdk is not None)
+
+
+def leave_clashing_topics(drafts: Collection[PlanDraft], target: MigrationEndpoint) -> None:
     queues = {each.chosen.name.lower() for each in drafts if each.kind == "queue"}
     for topic in drafts:
         is_new = topic.kind == "topic" and not (topic.exists or topic.stays_behind)
-        if is_new and topic.chosen.name.lower() in queues:
-            way_out = "create the topic at the target through SNS first"
+        clashes = is_new and topic.chosen.name.lower() in queues
+        if clashes and not _may_share_name(topic.source_details, target):
+            way_out = "create one of them at the target first, or move them one at a time, renamed"
             _leave(topic, drafts, "a queue is to have its name", way_out)
 
 
-def _leave(topic: PlanDraft, drafts: Iterable[PlanDraft], reason: str, way_out: str) -> None:
+async def finish(drafts: Collection[PlanDraft], target: MigrationEndpoint) -> None:
+    """Plan what depends on the target's names for the queues, and on the topics' details."""
+    queues = [each for each in drafts if each.kind == "queue"]
+    for topic in drafts:
+        if topic.kind != "topic" or topic.stays_behind:
+            continue
+        has_sessions = await subscribers.plan(topic, queues, target)
+        for each in _subscriptions_of(topic, drafts):
+            has_sessions |= each.chosen.sessions
+            if not target.traits.sends_to_subscriptions:
+                each.backlog_goes_to, each.dead_letters_go_to, each.deferred_go_to = (
+                    placement.side_queue_name(each.chosen.name, kind, each.chosen.sessions, target)
+                    for kind in (Kind.WAITING, Kind.DEAD_LETTER, Kind.DEFERRED)
+                )
+        if has_sessions and target.traits.sessions_need_fifo_topic and not topic.details.sns.fifo:
+            _make_fifo(topic, drafts)
+
+
+def _make_fifo(topic: PlanDraft, drafts: Collection[PlanDraft]) -> None:
+    if topic.exists:
+        reason = "sessions need a FIFO topic, and the target's is a standard one"
+        return _leave(topic, drafts, reason, f"rename it, as {topic.source.name}=NAME")
+    topic.details = structs.replace(
+        topic.details, sns=structs.replace(topic.details.sns, fifo=True)
+    )
+    text = "its sessions need a FIFO topic, whose name on SNS ends in `.fifo`"
+    way_out = "let boto3 publishers give a MessageGroupId and a MessageDeduplicationId"
+    topic.findings.append(Finding("note", "topics", text, way_out))
+
+
+def _subscriptions_of(topic: PlanDraft, drafts: Iterable[PlanDraft]) -> list[PlanDraft]:
     below = f"{topic.source.name}/subscriptions/"
-    for each in drafts:
-        if each is topic or (each.kind == "subscription" and each.source.name.startswith(below)):
-            each.stays_behind, each.findings = True, []
+    return [d for d in drafts if d.kind == "subscription" and d.source.name.startswith(below)]
+
+
+def _leave(topic: PlanDraft, drafts: Iterable[PlanDraft], reason: str, way_out: str) -> None:
+    for each in (topic, *_subscriptions_of(topic, drafts)):
+        each.stays_behind, each.findings = True, []
     text = f"the topic stays behind with its subscriptions and their messages: {reason}"
     topic.findings.append(Finding("loss", "topics", text, way_out))
 
@@ -196,7 +266,8 @@ def _subscription_draft(
     there: Subscription | None,
     target: MigrationEndpoint,
 ) -> PlanDraft:
-    path = subscription_path(topic, (there or subscription).name)
+    name = target.traits.allowed_subscription_name(subscription.name)
+    path = subscription_path(topic, there.name if there else name)
     existing = None
     if there is not None:
         if there.definition is None or there.definition.sessions != source.sessions:
@@ -206,8 +277,12 @@ def _subscription_draft(
             )
         existing = replace(there.definition, name=path)
     draft = _draft(source, path, existing, "subscription", target)
-    draft.rules = (there or subscription).rules
-    if {r.name: r for r in draft.rules} != {r.name: r for r in subscription.rules}:
+    draft.findings += _changed_name(subscription.name, name, target)
+    draft.rules, found = adapt_rules.nearest_rules(subscription.rules, target)
+    if there is None or {r.name: r for r in there.rules} == {r.name: r for r in draft.rules}:
+        draft.findings += found
+    else:
+        draft.rules = there.rules
         text = "the subscription has other rules at the target, and keeps those"
         way_out = "change them with `qrt subscription rules`"
         draft.findings.append(Finding("loss", "rules", text, way_out))
@@ -218,14 +293,17 @@ def _draft(
     source: QueueDefinition,
     name: str,
     existing: QueueDefinition | None,
-    kind: EntityKind,
+    kind: Literal["topic", "subscription"],
     target: MigrationEndpoint,
 ) -> PlanDraft:
-    chosen = existing or adapt_definition.nearest_definition(source, name, target)
+    nearest = adapt_definition.nearest_definition(source, name, target)
+    chosen = existing or target.traits.nearest_of_kind(kind, source, nearest)
     found = list(adapt_definition.changed_settings(source, chosen, target))
-    if existing is not None:
+    if existing is None:
+        way_out = f"a {kind} on {target.name} allows nothing nearer; the broker takes any setting"
+    else:
         way_out = f"the target {kind} is used as it is: change it with `qrt {kind} update`"
-        found = [replace(finding, way_out=way_out) for finding in found]
+    found = [replace(finding, way_out=way_out) for finding in found]
     return PlanDraft(source, chosen, existing is not None, found, kind)
 
 
@@ -236,18 +314,19 @@ def _as_queue(topic: TopicDefinition) -> QueueDefinition:
 async def create_topics(plans: Iterable[QueuePlan], target: MigrationEndpoint) -> None:
     """A topic's plan comes before those of its subscriptions."""
     for plan in plans:
-        if plan.kind == "queue" or plan.target_exists or plan.stays_behind:
+        if plan.kind == "queue" or plan.stays_behind:
             continue
         name = plan.target.name
         try:
             if plan.kind == "topic":
-                definition = TopicDefinition(name, **topic_settings(plan.target))
-                await target.client.create_topic(definition)
-            else:
+                if not plan.target_exists:
+                    definition = TopicDefinition(name, **topic_settings(plan.target))
+                    await target.create_topic(definition, plan._details)
+                await subscribers.create(plan, target)
+            elif not plan.target_exists:
                 topic, _, own_name = name.rpartition("/subscriptions/")
-                await target.client.create_subscription(
-                    topic, replace(plan.target, name=own_name), rules=plan.rules
-                )
+                own = replace(plan.target, name=own_name)
+                await target.create_subscription(topic, own, plan.rules, plan._details)
         except (InvalidArgument, Unsupported) as error:
             raise type(error)(f"{plan.kind} {name!r}: {error}") from None
 

@@ -129,10 +129,13 @@ async def test_a_topic_that_the_target_cannot_take_is_a_loss(connect, source, ca
 
 
 @both_ways
-async def test_other_rules_and_subscribed_queues_are_losses(connect, source, carry):
+async def test_other_rules_and_missing_subscribed_queues_are_losses(connect, source, carry):
     engine = (await connection_of(source).unencrypted()).inner.engine
-    pointer = Subscription("sns", f"{connect.prefix}plain")
-    await engine.topics.subscribe_queue(f"topic:{connect.prefix}events", pointer, [DEFAULT_RULE])
+    for queue in ("plain", "missing"):
+        pointer = Subscription(queue, connect.prefix + queue)
+        await engine.topics.subscribe_queue(
+            f"topic:{connect.prefix}events", pointer, [DEFAULT_RULE]
+        )
     target = await connect("memory")
     await target.create_topic(await source.get_topic("events"))
     await target.create_subscription("events", qr.QueueDefinition("idle"))
@@ -140,6 +143,9 @@ async def test_other_rules_and_subscribed_queues_are_losses(connect, source, car
         await carry(source, target)
     losses = [(p.source.name, loss.topic) for p in refused.value.plans for loss in p.losses]
     assert losses == [("events", "subscriptions"), ("events/subscriptions/idle", "rules")]
+    await carry(source, target, accept_losses=True)
+    await target.topic("events").send("new")
+    assert await texts(target.queue("plain")) == ["new"]
 
 
 @pytest.mark.parametrize(

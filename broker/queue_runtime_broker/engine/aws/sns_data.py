@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from queue_runtime.errors import StorageError
+from queue_runtime_broker.core.message_uuids import uuid_for
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.aws import sqs_messages
@@ -73,6 +74,11 @@ def with_topic_data(settings: Settings, **changes: object) -> Settings:
 @functools.lru_cache(maxsize=256)
 def _topic_data(stored: bytes) -> TopicData:
     return _decoded(stored, TopicData)
+
+
+def subscription_name(sqs_name: str, topic_stream_id: int) -> str:
+    """It follows from the endpoint, so that requests that race make one subscription."""
+    return uuid_for(sqs_name, str(topic_stream_id))
 
 
 def is_from_sns(subscription: Subscription) -> bool:

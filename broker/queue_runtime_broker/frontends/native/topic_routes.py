@@ -12,6 +12,7 @@ from msgspec import Struct
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
 from queue_runtime._model.routes import Route
+from queue_runtime._model.rule_changes import no_such_rule
 from queue_runtime._model.rule_documents import RuleDocument, RuleFields, chosen_rules
 from queue_runtime._model.topics import RuleChange, Subscription, TopicDefinition
 from queue_runtime.errors import InvalidArgument
@@ -30,7 +31,6 @@ from queue_runtime_broker.frontends.native.routing import (
     HttpCall,
     route,
 )
-from queue_runtime_broker.operations.rules import no_such_rule
 
 
 class Topics(Struct):

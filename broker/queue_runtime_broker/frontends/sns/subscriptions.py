@@ -11,7 +11,6 @@ from queue_runtime_broker.core.decisions.topics import (
     ListSubscriptions,
     SubscriptionView,
 )
-from queue_runtime_broker.core.message_uuids import uuid_for
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.aws import sns_data
 from queue_runtime_broker.engine.names import Dialect, has_suffix, is_subscription_path
@@ -31,8 +30,7 @@ async def subscribe(request: SnsRequest, params: shapes.Subscribe) -> Reply:
     topic = await request.topic_at(params.topic_arn, Right.MANAGE)
     endpoint_name = _endpoint_name(topic, params)
     queue = await _queue(request, endpoint_name, "SQS endpoint ARN")
-    # The name follows from the endpoint, so that requests that race make one subscription.
-    name = uuid_for(endpoint_name, str(await topic.handle.stream_id()))
+    name = sns_data.subscription_name(endpoint_name, await topic.handle.stream_id())
     base_url = request.service.context.base_url(request.http_request)
     data = sns_data.SubscriptionData(
         version=1, topic_arn=topic.arn, endpoint=params.endpoint, base_url=base_url

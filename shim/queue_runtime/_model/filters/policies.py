@@ -69,7 +69,7 @@ class _Parser:
         combinations = 1
         for key, value in policy.items():
             condition: e.Condition
-            if key == "$or" and _is_alternatives(value):
+            if key == "$or" and is_alternatives(value):
                 parsed = [self.object(each, path, nesting + 1) for each in value]
                 condition = e.Or(tuple(alternative for alternative, _ in parsed))
                 count = sum(each for _, each in parsed)
@@ -118,7 +118,7 @@ class _Parser:
         return conditions[0] if len(conditions) == 1 else e.Or(tuple(conditions))
 
 
-def _is_alternatives(value: object) -> bool:
+def is_alternatives(value: object) -> bool:
     return (
         isinstance(value, list)
         and len(value) >= 2

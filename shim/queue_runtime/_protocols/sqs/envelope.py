@@ -9,6 +9,7 @@ Attributes have boto3's shape: `{"DataType": …, "StringValue": str}` or `"Bina
 
 import base64
 import copy
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,7 +25,7 @@ from queue_runtime._model.messages import Message, relayed_message
 from queue_runtime._model.properties import Properties, PropertyValue
 from queue_runtime._protocols.sqs.limits import MAX_ATTRIBUTES
 from queue_runtime._protocols.sqs.text import is_legal, is_legal_utf8
-from queue_runtime.errors import InvalidArgument
+from queue_runtime.errors import InvalidArgument, Unsupported
 
 ATTRIBUTE = "queue-runtime"
 VERSION = 1
@@ -35,7 +36,8 @@ EMPTY_BODY = "-"
 
 Attributes = dict[str, dict[str, Any]]
 
-_ATTRIBUTE_NAME = re.compile(r"(?!(?i:aws|amazon)\.)[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+ATTRIBUTE_NAME = re.compile(r"(?=.{,256}$)(?!(?i:aws|amazon)\.)[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+_TRACE_CONTEXT = ("traceparent", "tracestate")
 _YEAR_10000 = 253_402_300_800
 _Time = Annotated[float, msgspec.Meta(ge=0, lt=_YEAR_10000)]
 
@@ -120,6 +122,40 @@ def pack(
     if envelope != _EMPTY_ENVELOPE:
         attributes[ATTRIBUTE] = _as_attribute(envelope)
     return Packed(body, attributes)
+
+
+def pack_for_policies(message: Message) -> Packed:
+    """Like `pack`, with an attribute for every property that an SNS filter policy could read."""
+    room = MAX_ATTRIBUTES - 1
+    readable = {
+        name: value
+        for name, value in message.properties.items()
+        if _is_attribute_name(name) and name not in _TRACE_CONTEXT and not isinstance(value, bytes)
+    }
+    if len(readable) > room:
+        raise Unsupported(
+            f"message {message.message_id!r} has {len(readable)} properties, and SNS can filter "
+            f"by {room} at most: move some into the body, or use the broker"
+        )
+    stand_ins = {
+        name: attribute
+        for name, value in readable.items()
+        if _plain_attribute(value) is None and (attribute := _stand_in(value))
+    }
+    ordered = copy.copy(message)
+    ordered.properties = readable | message.properties
+    body, attributes = pack(ordered, most_plain=room - len(stand_ins))
+    return Packed(body, stand_ins | attributes)
+
+
+def _stand_in(value: PropertyValue) -> dict[str, Any] | None:
+    """What a policy reads in place of a value that only the envelope can hold."""
+    if isinstance(value, str | bool | None):
+        return {"DataType": "String.Array", "StringValue": json.dumps([value])}
+    if isinstance(value, float):
+        return {"DataType": "Number", "StringValue": "0"} if abs(value) < 1 else None
+    text = value.isoformat() if isinstance(value, datetime) else str(value)
+    return {"DataType": "String", "StringValue": text}
 
 
 def pack_as_sent(message: Message, sent: Attributes, **fields: Any) -> Packed:
@@ -228,7 +264,7 @@ def _split(properties: Properties, most_plain: int) -> tuple[Attributes, dict[st
 
 
 def _is_attribute_name(name: str) -> bool:
-    return len(name) <= 256 and name != ATTRIBUTE and _ATTRIBUTE_NAME.fullmatch(name) is not None
+    return name != ATTRIBUTE and ATTRIBUTE_NAME.fullmatch(name) is not None
 
 
 def is_usual(attribute: Mapping[str, Any], value: PropertyValue) -> bool:

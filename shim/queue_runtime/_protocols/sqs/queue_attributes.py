@@ -1,10 +1,11 @@
-"""Converts between `SqsAttributes` and the strings that SQS has."""
+"""Converts between `SqsAttributes` or `SnsAttributes` and the strings that AWS has."""
 
+import json
 from collections.abc import Mapping
 
 import msgspec
 
-from queue_runtime._model.queue_details import SqsAttributes
+from queue_runtime._model.queue_details import SnsAttributes, SqsAttributes
 
 _FIFO_ONLY = ("ContentBasedDeduplication", "DeduplicationScope", "FifoThroughputLimit")
 
@@ -22,8 +23,22 @@ def from_text(attributes: Mapping[str, str]) -> SqsAttributes:
 
 def to_text(attributes: SqsAttributes, fifo: bool) -> dict[str, str]:
     """Those that differ from SQS's defaults."""
-    return {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in attributes.given().items()
-        if fifo or name not in _FIFO_ONLY
+    return as_text({k: v for k, v in attributes.given().items() if fifo or k not in _FIFO_ONLY})
+
+
+def as_text(given: Mapping[str, object]) -> dict[str, str]:
+    return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in given.items()}
+
+
+def of_topic(attributes: Mapping[str, str]) -> SnsAttributes:
+    known: dict[str, object] = {
+        name: attributes[name]
+        for name in SnsAttributes.__struct_encode_fields__
+        if attributes.get(name)
     }
+    known |= {name: name in known for name in ("DeliveryPolicy", "ArchivePolicy")}
+    statements = json.loads(attributes.get("Policy") or "{}").get("Statement", [])
+    known["Policy"] = not isinstance(statements, list) or any(
+        "__default_statement_ID" not in str(each) for each in statements
+    )
+    return msgspec.convert(known, SnsAttributes, strict=False)

@@ -23,6 +23,7 @@ from queue_runtime._model.topics import (
     RuleValues,
     correlation_fields,
 )
+from queue_runtime._protocols.sqs.names import digest
 from queue_runtime.errors import InvalidArgument, Unsupported
 
 _SHORT_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,48}[A-Za-z0-9])?")
@@ -35,6 +36,14 @@ def check_name(kind: str, name: str) -> None:
             f"{name!r} is not a Service Bus {kind} name: it has up to 50 letters, digits, "
             "'.', '-' and '_', and starts and ends with a letter or digit"
         )
+
+
+def nearest_name(name: str) -> str:
+    """A name that a subscription or a rule can have. A digest keeps changed ones apart."""
+    if _SHORT_NAME.fullmatch(name):
+        return name
+    stem = re.sub("[^A-Za-z0-9]+", "-", name).strip("-")[:41]
+    return f"{stem}-{digest(name)[:8]}".lstrip("-")
 
 
 def settings_for(rule: Rule) -> dict[str, Any]:

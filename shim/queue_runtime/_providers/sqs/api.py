@@ -1,13 +1,17 @@
-"""boto3's blocking SQS client, as coroutines that raise only our errors."""
+"""boto3's blocking clients, as coroutines that raise only our errors.
+
+An action is SQS's unless it names another service, as `sns:publish` does.
+"""
 
 import asyncio
 import contextlib
 import functools
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
 import boto3
@@ -35,43 +39,88 @@ CALL_THREADS = 64
 POLL_THREADS = 128
 _SECONDS_BETWEEN_CLIENTS = 1.0
 
+_AWS_HOST = re.compile(r"\.(amazonaws\.[a-z.]+|api\.aws)$")
+# For each service, the parameters that name a call's destination and a batch's entries.
+_PARAMETERS = {"sqs": ("QueueUrl", "Entries"), "sns": ("TopicArn", "PublishBatchRequestEntries")}
+
 Reply = dict[str, Any]
 
 # A boto3 session is not safe to share between threads, though its clients are.
 _creating_client = threading.Lock()
 
 
+class Identity(NamedTuple):
+    partition: str
+    account: str
+
+
 class Api:
     """Receives have threads of their own, so that long polls never hold up a settlement."""
 
     def __init__(
-        self, create_client: Callable[[], Any], timeout: float, clock: Clock | None
+        self,
+        create_client: Callable[[str, str | None], Any],
+        timeout: float,
+        clock: Clock | None,
+        owner: str | None,
     ) -> None:
+        self.owner = owner
+        """The account that the URL names as the owner of the queues and topics."""
         self.clock = ServiceClock(clock)
         # A test that injects a plain clock gives the same one to its stand-in for SQS.
         self._learns_time = is_system(clock) or isinstance(clock, ClockWithUptime)
         self._create_client = create_client
-        self._client = create_client()
+        self._clients = {"sqs": create_client("sqs", None)}
+        self._adding_client = threading.Lock()
+        self._identity: Identity | None = None
+        self.region: str = self._clients["sqs"].meta.region_name
         self._replace_after = 0.0
         self._timeout = timeout
         self._calls = ThreadPoolExecutor(CALL_THREADS, "queue-runtime-sqs")
         self._polls = ThreadPoolExecutor(POLL_THREADS, "queue-runtime-sqs-poll")
-        self.on_missing_queue: Callable[[str], None] = lambda url: None
+        self.on_missing: list[Callable[[str], None]] = []
+        """Each is told the URL of a queue, or the ARN of a topic, that a call did not find."""
 
     @classmethod
     async def open(cls, url: str, options: ProviderOptions) -> Self:
         create_client = functools.partial(_create_client, url, options)
-        return await asyncio.to_thread(cls, create_client, options.operation_timeout, options.clock)
+        timeout, owner = options.operation_timeout, _parse(url).owner
+        return await asyncio.to_thread(cls, create_client, timeout, options.clock, owner)
+
+    async def identity(self) -> Identity:
+        """Where the credentials belong. STS tells any caller, whatever its rights."""
+        if self._identity is None:
+            reply = await self.call("sts:get_caller_identity")
+            self._identity = Identity(reply["Arn"].split(":")[1], reply["Account"])
+        return self._identity
+
+    async def require_own_account(self, verb: str) -> None:
+        """AWS would create or list in the credentials' account, and not in the URL's."""
+        if self.owner is not None and self.owner != (await self.identity()).account:
+            raise Unsupported(
+                f"AWS cannot {verb} of another account: use credentials of account {self.owner}"
+            )
+
+    async def pages(self, action: str, key: str, **parameters: Any) -> list[Any]:
+        """The items under `key`, from every page."""
+        items: list[Any] = []
+        while True:
+            reply = await self.call(action, **parameters)
+            items += reply.get(key, ())
+            if not reply.get("NextToken"):
+                return items
+            parameters["NextToken"] = reply["NextToken"]
 
     async def call(self, action: str, **parameters: Any) -> Reply:
-        return await self.reply(self.start(action, **parameters), parameters.get("QueueUrl"))
+        destination = parameters.get("QueueUrl") or parameters.get("TopicArn")
+        return await self.reply(self.start(action, **parameters), destination)
 
     def start(self, action: str, **parameters: Any) -> Future[Reply]:
         threads = self._polls if action == "receive_message" else self._calls
         try:
             return threads.submit(self.call_blocking, action, **parameters)
         except RuntimeError as error:
-            raise ConnectionFailed(f"SQS {action} could not start: {error}") from error
+            raise ConnectionFailed(f"{failures.label(action)} could not start: {error}") from error
 
     async def reply(self, call: Future[Reply], url: str | None, wait: float = 0) -> Reply:
         """This does what `wrap_future` under `asyncio.timeout` would, at less cost per call."""
@@ -99,13 +148,16 @@ class Api:
             return call.result()
         except QueueNotFound:
             if url is not None:
-                self.on_missing_queue(url)
+                for forget in self.on_missing:
+                    forget(url)
             raise
 
     def call_blocking(self, action: str, **parameters: Any) -> Reply:
         asked_at = self.clock.uptime()
+        service, _, name = action.rpartition(":")
+        client = self._clients.get(service or "sqs") or self._add_client(service)
         try:
-            reply: Reply = getattr(self._client, action)(**parameters)
+            reply: Reply = getattr(client, name)(**parameters)
         except Exception as error:
             failure = failures.of_call(action, error)
             if self._replace_after and isinstance(error, NoCredentialsError):
@@ -118,40 +170,58 @@ class Api:
             self.clock.observe(reply["ResponseMetadata"]["HTTPHeaders"].get("date"), asked_at)
         return reply
 
+    def _add_client(self, service: str) -> Any:
+        """Whatever stands in for SQS also gets the other services' calls, so none goes to AWS."""
+        with self._adding_client:
+            clients = self._clients
+            if service not in clients:
+                endpoint = clients["sqs"].meta.endpoint_url
+                is_aws = _AWS_HOST.search(urlsplit(endpoint).hostname or "")
+                clients[service] = self._create_client(service, None if is_aws else endpoint)
+            return clients[service]
+
     def _replace_client(self) -> None:
         """boto3 reads a credentials file only for a new session. Running calls keep the old one."""
         if time.monotonic() >= self._replace_after:
             self._replace_after = time.monotonic() + _SECONDS_BETWEEN_CLIENTS
             with contextlib.suppress(QueueError):  # The file may be half written.
-                self._client = self._create_client()
+                self._clients = {"sqs": self._create_client("sqs", None)}
 
     async def each(
         self, action: str, url: str, entries: Sequence[dict[str, Any]]
     ) -> list[Reply | QueueError]:
         """Do `action` for up to ten entries in one call; return each one's reply or error."""
         assert 0 < len(entries) <= BATCH_ENTRIES
+        destination, listed = _PARAMETERS[action.rpartition(":")[0] or "sqs"]
         try:
             if len(entries) == 1:
-                return [await self.call(action, QueueUrl=url, **entries[0])]
+                return [await self.call(action, **{destination: url}, **entries[0])]
             numbered = [{"Id": str(index), **entry} for index, entry in enumerate(entries)]
-            reply = await self.call(f"{action}_batch", QueueUrl=url, Entries=numbered)
+            reply = await self.call(f"{action}_batch", **{destination: url, listed: numbered})
         except QueueError as error:
             return [error] * len(entries)
         outcomes: dict[str, Reply | QueueError] = {e["Id"]: e for e in reply.get("Successful", ())}
         outcomes |= {e["Id"]: failures.of_entry(action, e) for e in reply.get("Failed", ())}
-        return [
-            outcomes.get(entry["Id"]) or ConnectionFailed(f"SQS {action}: no outcome in the reply")
-            for entry in numbered
-        ]
+        missing = f"{failures.label(action)}: no outcome in the reply"
+        return [outcomes.get(entry["Id"]) or ConnectionFailed(missing) for entry in numbered]
 
     def close(self) -> None:
         self._calls.shutdown(wait=False)
         self._polls.shutdown(wait=False)
-        self._client.close()
+        for client in list(self._clients.values()):
+            client.close()
 
 
-def _create_client(url: str, options: ProviderOptions) -> Any:
-    where, profile = _parse(url)
+class _Url(NamedTuple):
+    region: str | None
+    endpoint: str | None
+    profile: str | None
+    owner: str | None
+
+
+def _create_client(url: str, options: ProviderOptions, service: str, endpoint: str | None) -> Any:
+    parts = _parse(url)
+    endpoint = parts.endpoint if service == "sqs" else endpoint
     if options.tls is not None:
         raise Unsupported("boto3 cannot use an SSLContext: give the path of a CA file instead")
     config = botocore.config.Config(
@@ -165,16 +235,17 @@ def _create_client(url: str, options: ProviderOptions) -> Any:
     verify = options.ca_file if options.verify_tls else False
     try:
         with _creating_client:
-            session = _session(options.credential, profile)
-            return session.client("sqs", config=config, verify=verify, **where)
+            session = _session(options.credential, parts.profile)
+            return session.client(
+                service, parts.region, endpoint_url=endpoint, config=config, verify=verify
+            )
     except QueueError:
         raise
     except Exception as error:
         raise failures.of_call("connect", error) from error
 
 
-def _parse(url: str) -> tuple[dict[str, str | None], str | None]:
-    """The arguments for boto3's client, and the profile."""
+def _parse(url: str) -> _Url:
     try:
         parts = urlsplit(url)
         query = dict(parse_qsl(parts.query, keep_blank_values=True))
@@ -188,12 +259,13 @@ def _parse(url: str) -> tuple[dict[str, str | None], str | None]:
             "an SQS URL holds only a region, as in sqs://eu-west-1: give a host as ?endpoint=URL, "
             "and credentials by AWS's own variables, ?profile=NAME or credential="
         )
-    if unknown := sorted(query.keys() - {"endpoint", "profile"}):
-        raise InvalidArgument(f"an SQS URL takes endpoint and profile, not {unknown[0]!r}")
+    if unknown := sorted(query.keys() - {"endpoint", "profile", "account"}):
+        raise InvalidArgument(f"an SQS URL takes endpoint, profile and account, not {unknown[0]!r}")
     if endpoint.scheme not in ("http", "https") or not endpoint.hostname or endpoint.username:
         raise InvalidArgument("endpoint must be http://host[:port] or https://host[:port]")
-    where = {"region_name": parts.hostname, "endpoint_url": query.get("endpoint")}
-    return where, query.get("profile")
+    if not re.fullmatch("[0-9]{12}", query.get("account", "0" * 12)):
+        raise InvalidArgument("account must be the 12 digits of an AWS account's id")
+    return _Url(parts.hostname, query.get("endpoint"), query.get("profile"), query.get("account"))
 
 
 def _session(credential: object, profile: str | None) -> Any:

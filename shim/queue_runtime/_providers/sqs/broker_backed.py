@@ -14,21 +14,28 @@ from typing import TypeVar
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.session_order import SessionReceives
 from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.topics import Rule, subscription_path
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX
 from queue_runtime._providers.outcomes import Outcome
 from queue_runtime._providers.protocol import Provider
-from queue_runtime._providers.sqs import sending
+from queue_runtime._providers.sqs import publishing, sending
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.base import SEARCH_SECONDS, SqsBase
 from queue_runtime._providers.sqs.capabilities import BROKER_BACKED
 from queue_runtime._providers.sqs.layout import Queue, state_name
 from queue_runtime._providers.sqs.migration import BrokerBackedTraits
 from queue_runtime._providers.sqs.transfer import StateTransfer, TransferContext
-from queue_runtime.errors import MessageTooLarge, QueueError, QueueExists, QueueNotFound
+from queue_runtime.errors import (
+    MessageTooLarge,
+    QueueError,
+    QueueExists,
+    QueueNotFound,
+    Unsupported,
+)
 
 T = TypeVar("T")
 
@@ -84,22 +91,28 @@ class BrokerBackedSqsProvider(SqsBase):
         await super().create_queue_with_details(definition, details)
         await self._find(definition.name)
 
+    async def create_subscription(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
+    ) -> None:
+        await super().create_subscription(topic, definition, rules)
+        await self._find(subscription_path(topic, definition.name))
+
     async def update_queue(self, definition: QueueDefinition) -> None:
         await self._catalog.update(definition)
         await self._find(definition.name)
 
-    async def delete_queue(self, queue: str) -> None:
-        found = await self._catalog.find_to_change(queue)
+    async def _delete(self, found: Queue) -> None:
+        queue = found.definition.name
         for key in [key for key in self._transfers if key[0] in (found.url, found.dead_letter_url)]:
             await self._transfers.pop(key).forget()
         with contextlib.suppress(QueueNotFound):
             in_state = await self._state.get_queue(state_name(queue))
             if in_state.sessions == found.fifo:  # Otherwise it belongs to the other spelling.
                 await self._state.delete_queue(in_state.name)
-        self._mirrored.pop(queue, None)
+        self._mirrored = {k: q for k, q in self._mirrored.items() if q.url != found.url}
         await self._catalog.delete(found)
 
-    async def stats(self, queue: str) -> QueueStats:
+    async def _stats(self, queue: str) -> QueueStats:
         await self._find(queue)
         in_sqs = await self._catalog.stats(queue)
         moved = await self._state.stats(state_name(queue))
@@ -112,12 +125,12 @@ class BrokerBackedSqsProvider(SqsBase):
             sessions=None if waiting and in_sqs.sessions is None else moved.sessions,
         )
 
-    async def send(
+    async def _send(
         self,
         queue: str,
         messages: Sequence[Message],
         request: Request,
-        relays: Sequence[Relay] | None = None,
+        relays: Sequence[Relay] | None,
     ) -> list[SendResult]:
         """Relayed and scheduled messages go straight to the broker.
 
@@ -126,7 +139,7 @@ class BrokerBackedSqsProvider(SqsBase):
         found = await self._catalog.find(queue)
         now = self._now()
         for message in messages:
-            sending.check(found, message)
+            sending.check(found, message, relayed=relays is not None)
             sending.due_time(message, now)
         if relays is not None:
             await self._find(queue)
@@ -148,6 +161,8 @@ class BrokerBackedSqsProvider(SqsBase):
     async def cancel_scheduled(
         self, queue: str, sequence_numbers: Sequence[int], request: Request
     ) -> None:
+        if queue.startswith(TOPIC_PREFIX):
+            raise Unsupported(publishing.NO_SCHEDULING)
         await self._find(queue)
         await self._state.cancel_scheduled(state_name(queue), sequence_numbers, request)
 
@@ -181,6 +196,8 @@ class BrokerBackedSqsProvider(SqsBase):
     async def peek(
         self, source: Source, max_messages: int, from_sequence_number: int
     ) -> list[ReceivedMessage]:
+        if source.queue.startswith(TOPIC_PREFIX):
+            return []
         transfer = await self._transfer_for(source)
         clock = asyncio.get_running_loop().time
         end = clock() + SEARCH_SECONDS

@@ -11,9 +11,12 @@ _LIMITS = {
     "max_lock_seconds": limits.LONGEST_LOCK_SECONDS,
     "retention_seconds": limits.RETENTION_SECONDS,
 }
+_ALWAYS_EMULATED = {
+    "worker_send": SENT_BEFORE_COMPLETION,
+    "topics": "SNS, with an SQS queue for each subscription; only rules that fit a filter policy",
+}
 _NEVER = {
     "transactions": "SQS has none; use `context.send` in a worker, or the broker",
-    "topics": "this client does not reach SNS; use the broker, or boto3",
     "halt_sessions": "SQS goes on with a group after a dead letter; use the broker",
     "selection": "SQS cannot pick messages out; receive and complete them, or use the broker",
     "erase": "SQS cannot find a message by its id; receive and complete it, or use the broker",
@@ -44,7 +47,7 @@ _EMULATED_DIRECTLY = {
 DIRECT = Capabilities(
     "SQS",
     limits=_LIMITS | {"duplicate_window_seconds": limits.DUPLICATE_WINDOW_SECONDS},
-    emulated=_EMULATED_DIRECTLY | {"worker_send": SENT_BEFORE_COMPLETION},
+    emulated=_EMULATED_DIRECTLY | _ALWAYS_EMULATED,
     unsupported=_NEVER
     | dict.fromkeys(_NEED_STATE, _USE_STATE)
     | {
@@ -61,6 +64,6 @@ BROKER_BACKED = Capabilities(
         (*_NEED_STATE, *_EMULATED_DIRECTLY, "lock_renewal", "abandon_delay", "duplicate_detection"),
         _IN_STATE,
     )
-    | {"worker_send": SENT_BEFORE_COMPLETION},
+    | _ALWAYS_EMULATED,
     unsupported=_NEVER | {"history": "SQS keeps none; ask the `state` broker, by its own URL"},
 )

@@ -1,20 +1,20 @@
 """Finding, making and removing queues."""
 
-import asyncio
 import contextlib
+import json
 import logging
-import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime._model.limits import DEFAULT_QUEUE_MESSAGES
+from queue_runtime._model.topics import split_subscription_path
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH
 from queue_runtime._providers.sqs import capabilities, layout
 from queue_runtime._providers.sqs.api import Api
+from queue_runtime._providers.sqs.caching import Cache, TagCalls, describe_all
 from queue_runtime._providers.sqs.failures import AccessDenied
 from queue_runtime._providers.sqs.layout import Queue
 from queue_runtime.errors import (
@@ -26,7 +26,7 @@ from queue_runtime.errors import (
     Unsupported,
 )
 
-CACHE_SECONDS = 60
+_TAG_CALLS_A_SECOND = 30
 _COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "NotVisible", "Delayed")]
 
 log = logging.getLogger("queue_runtime.sqs")
@@ -41,7 +41,7 @@ def require_possible_without_state(definition: QueueDefinition) -> None:
 
 
 class Extras(NamedTuple):
-    """What a migration gives a new queue, beyond its definition."""
+    """What a migration or a subscription gives a new queue, beyond its definition."""
 
     attributes: Mapping[str, str] = {}
     tags: Mapping[str, str] = {}
@@ -57,18 +57,18 @@ class Catalog:
     def __init__(self, api: Api, *, has_state: bool) -> None:
         self._api = api
         self._has_state = has_state
-        self._cache: dict[str, tuple[float, Queue]] = {}
-        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._cache = Cache(self._look_up)
+        self._load = self._cache.load
+        self.tag_calls = TagCalls(api, _TAG_CALLS_A_SECOND)
         self._adopted: set[str] = set()
         """URLs of FIFO queues that this client has created or listed without their suffix."""
-        api.on_missing_queue = self._forget
+        self._statements: dict[str, list[dict[str, Any]]] = {}
+        """Those added to the policies of queues that several topics can share, by URL."""
+        api.on_missing.append(self._forget)
 
     async def find(self, name: str) -> Queue:
-        """The queue as it was at most `CACHE_SECONDS` ago."""
-        if queue := self._cached(name):
-            return queue
-        async with self._loading.setdefault(name, asyncio.Lock()):
-            return self._cached(name) or await self._load(name)
+        """The queue as it was about a minute ago at most."""
+        return await self._cache.find(name)
 
     async def get(self, name: str) -> Queue:
         """The queue as it is now."""
@@ -76,6 +76,24 @@ class Catalog:
         if not queue.described:
             raise Unauthorized(f"reading the definition of {name!r} needs sqs:GetQueueAttributes")
         return queue
+
+    async def get_if_allowed(self, name: str) -> Queue | None:
+        with contextlib.suppress(Unauthorized):
+            return await self.get(name)
+        return None
+
+    async def add_to_policy(self, queue: Queue, statement: dict[str, Any]) -> None:
+        """SQS may show a policy that is a minute old, so the last one written here counts too."""
+        policy = json.loads(queue.attributes.get("Policy") or '{"Version": "2012-10-17"}')
+        shown = policy.get("Statement", [])
+        statements = shown if isinstance(shown, list) else [shown]
+        for each in (*self._statements.get(queue.url, ()), statement):
+            if each not in statements:
+                statements.append(each)
+        attributes = {"Policy": json.dumps(policy | {"Statement": statements})}
+        await self._api.call("set_queue_attributes", QueueUrl=queue.url, Attributes=attributes)
+        if queue.tag != layout.DEAD_LETTERS_TAG and layout.SUBSCRIPTION_TAG not in queue.tags:
+            self._statements.setdefault(queue.url, []).append(statement)
 
     def require_meant(self, queue: Queue) -> Queue:
         """Let a destructive call reach `orders.fifo` as `orders` only if it is known as that."""
@@ -91,7 +109,9 @@ class Catalog:
         return self.require_meant(await self._load(name))
 
     async def definitions(self) -> list[QueueDefinition]:
-        urls = {layout.name_in(url): url for url in await self._all_urls()}
+        await self._api.require_own_account("list the queues")
+        every_url = await self._api.pages("list_queues", "QueueUrls", MaxResults=1000)
+        urls = {layout.name_in(url): url for url in every_url}
 
         async def describe(sqs_name: str) -> Queue | None:
             short = sqs_name.removesuffix(FIFO_SUFFIX)
@@ -105,27 +125,38 @@ class Catalog:
             self._adopt(queue)
             return replace(queue, definition=replace(queue.definition, name=short))
 
-        queues = [q for q in await asyncio.gather(*map(describe, urls)) if q and q.described]
+        queues = [q for q in await describe_all(describe, list(urls)) if q and q.described]
         dead_letters = {queue.dead_letter_url for queue in queues}
         listed = [
             queue.definition
             for queue in queues
-            if queue.url not in dead_letters and queue.tag != layout.DEAD_LETTERS_TAG
+            if queue.url not in dead_letters
+            and queue.tag != layout.DEAD_LETTERS_TAG
+            and layout.SUBSCRIPTION_TAG not in queue.tags
         ]
         return sorted(listed, key=lambda definition: definition.name)
 
     async def create(self, definition: QueueDefinition, extras: Extras = _NO_EXTRAS) -> None:
         self._require_possible(definition)
-        sqs_name = layout.new_name(definition)
+        sqs_name, name = layout.new_name(definition), layout.plain_name(definition.name)
+        owner = extras.tags.get(layout.SUBSCRIPTION_TAG)
+        if name != definition.name and owner is None:
+            raise InvalidArgument(
+                f"on SQS, {definition.name!r} can only be a subscription: use create_subscription"
+            )
         try:
-            existing = await self._load(definition.name)
+            existing = await self._load(name)
         except QueueNotFound:
+            await self._api.require_own_account("create the queues")
             try:
                 await self._make(definition, sqs_name, extras)
-                existing = await self._load(definition.name)
+                existing = await self._load(name)
             except QueueNotFound as error:
                 # SQS may take a second to show a new queue, and a repeat carries on from here.
                 raise Throttled(f"SQS does not show the new queue yet: {error}") from error
+        if existing.tags.get(layout.SUBSCRIPTION_TAG) != owner:
+            use = "serves something else" if owner else "belongs to a subscription"
+            raise QueueExists(f"SQS's queue {name!r} {use}: choose another name")
         if not extras.plain:
             _require_same(existing, definition)
         if definition.name != sqs_name:
@@ -144,22 +175,27 @@ class Catalog:
         if queue.fifo != definition.sessions:
             raise InvalidArgument(f"sessions cannot be turned on or off for {definition.name!r}")
         dead_letter_url = queue.dead_letter_url or await self._make_dead_letters(
-            layout.name_in(queue.url)
+            layout.name_in(queue.url), queue.attributes
         )
         attributes, tags = await self._settings(definition, dead_letter_url)
         if queue.tag is None and definition.name.endswith(FIFO_SUFFIX):
             tags |= layout.WHOLE_NAME_TAG
+        # A queue keeps its mode unless duplicate detection is turned on or off.
+        throughput = layout.throughput_attributes(definition)
+        if throughput != layout.throughput_attributes(queue.definition):
+            attributes |= throughput
         if definition.max_message_bytes > queue.wire_bytes:
             attributes["MaximumMessageSize"] = str(limits.MESSAGE_BYTES)
         try:
             await self._api.call("set_queue_attributes", QueueUrl=queue.url, Attributes=attributes)
-            await self._api.call("tag_queue", QueueUrl=queue.url, Tags=tags)
+            await self.tag_calls.call("tag_queue", QueueUrl=queue.url, Tags=tags)
         finally:
             self._forget(queue.url)
 
     async def delete(self, queue: Queue) -> None:
         """Also delete its dead-letter queue, unless someone else made it or it is shared."""
-        await self._protect_namesake(queue)
+        if layout.SUBSCRIPTION_TAG not in queue.tags:
+            await self._protect_namesake(queue)
         dead_letters = queue.dead_letter_url
         # The queue goes last, so that a retry still finds it.
         if (
@@ -171,6 +207,7 @@ class Catalog:
         await self._api.call("delete_queue", QueueUrl=queue.url)
         self._forget(queue.url)
         self._adopted.discard(queue.url)
+        self._statements.pop(queue.url, None)
 
     async def _protect_namesake(self, queue: Queue) -> None:
         """Tag `orders.fifo`, so that a repeated delete of `orders` does not delete it too."""
@@ -179,7 +216,7 @@ class Catalog:
             with contextlib.suppress(AccessDenied, QueueNotFound):
                 if url := await self._url(sqs_name):
                     self._adopted.discard(url)
-                    await self._api.call("tag_queue", QueueUrl=url, Tags=layout.WHOLE_NAME_TAG)
+                    await self.tag_calls.call("tag_queue", QueueUrl=url, Tags=layout.WHOLE_NAME_TAG)
 
     async def stats(self, name: str) -> QueueStats:
         queue = await self.find(name)
@@ -215,11 +252,14 @@ class Catalog:
     async def _make(self, definition: QueueDefinition, sqs_name: str, extras: Extras) -> None:
         dead_letter_url = extras.dead_letter_url
         if dead_letter_url is None and not extras.plain:
-            dead_letter_url = await self._make_dead_letters(sqs_name)
+            dead_letter_url = await self._make_dead_letters(sqs_name, extras.attributes)
         attributes, tags = await self._settings(definition, dead_letter_url)
         attributes = {name: value for name, value in attributes.items() if value}
-        attributes |= layout.dead_letter_attributes(definition.sessions)
-        if definition.name.endswith(FIFO_SUFFIX):
+        attributes |= layout.base_attributes(definition.sessions)
+        # Plain producers that rely on SQS's deduplication keep its scope.
+        if not (extras.plain or "ContentBasedDeduplication" in extras.attributes):
+            attributes |= layout.throughput_attributes(definition)
+        if definition.name == sqs_name and definition.sessions:
             tags |= layout.WHOLE_NAME_TAG
         attributes |= extras.attributes
         tags = {**({} if extras.plain else tags), **extras.tags}
@@ -229,7 +269,8 @@ class Catalog:
                 "create_queue", QueueName=sqs_name, Attributes=attributes, tags=tags
             )
 
-    async def _make_dead_letters(self, sqs_name: str) -> str:
+    async def _make_dead_letters(self, sqs_name: str, source: Mapping[str, str]) -> str:
+        """`source` has the attributes of the queue whose dead letters it will hold."""
         name = layout.dead_letter_name(sqs_name)
         if len(name) > MAX_QUEUE_NAME_LENGTH:
             raise InvalidArgument(
@@ -237,10 +278,13 @@ class Catalog:
                 f"would be over SQS's {MAX_QUEUE_NAME_LENGTH} characters"
             )
         if (url := await self._url(name)) is None:
+            await self._api.require_own_account("create the queues")
+            fifo = name.endswith(FIFO_SUFFIX)
+            attributes = layout.base_attributes(fifo) | layout.key_attributes(source)
             reply = await self._api.call(
                 "create_queue",
                 QueueName=name,
-                Attributes=layout.dead_letter_attributes(name.endswith(FIFO_SUFFIX)),
+                Attributes=attributes | (layout.HIGH_THROUGHPUT if fifo else {}),
                 tags={layout.TAG: layout.DEAD_LETTERS_TAG},
             )
             return str(reply["QueueUrl"])
@@ -264,31 +308,29 @@ class Catalog:
         tags = {layout.TAG: layout.tag_for(definition, count)}
         return layout.lock_attributes(definition, arn, count), tags
 
-    def _cached(self, name: str) -> Queue | None:
-        until, queue = self._cache.get(name, (0, None))
-        return queue if time.monotonic() < until else None
-
     def _forget(self, url: str) -> None:
-        for name, (_, queue) in list(self._cache.items()):
-            if url in (queue.url, queue.dead_letter_url):
-                del self._cache[name]
+        self._cache.forget(lambda _, queue: url in (queue.url, queue.dead_letter_url))
 
-    async def _load(self, name: str) -> Queue:
+    async def _look_up(self, name: str, patient: bool) -> Queue:
+        path = split_subscription_path(name)
         for sqs_name in layout.possible_names(name):
             if url := await self._url(sqs_name):
-                queue = await self._describe(name, url)
-                self._cache[name] = time.monotonic() + CACHE_SECONDS, queue
-                return queue
-        self._cache.pop(name, None)
+                queue = await self._describe(name, url, patient)
+                if path is None or queue.may_be_subscription:
+                    return queue
+        self._cache.forget(lambda cached, _: cached == name)
+        if path is not None:
+            raise QueueNotFound(f"topic {path[0]!r} has no subscription named {path[1]!r}")
         raise QueueNotFound(f"SQS has no queue named {name!r} that these credentials can see")
 
-    async def _describe(self, name: str, url: str) -> Queue:
+    async def _describe(self, name: str, url: str, patient: bool = True) -> Queue:
         sqs_name = layout.name_in(url)
         try:
             attributes = await self._attributes(url, ["All"])
         except AccessDenied:
             attributes = {}
-        tags = await self._tags(url)
+        readable = await self._tags(url, patient)
+        tags = readable or {}
         tag = tags.get(layout.TAG)
         dead_letter_url = None
         target = layout.redrive_policy(attributes).get("deadLetterTargetArn")
@@ -305,40 +347,35 @@ class Catalog:
             described=bool(attributes),
             whole_name=layout.WHOLE_NAME_TAG.items() <= tags.items(),
             lifted_from=layout.lifted_from(tags),
+            attributes=attributes,
+            tags=tags,
+            may_be_subscription=readable is None or layout.SUBSCRIPTION_TAG in tags,
         )
 
     async def _url(self, sqs_name: str) -> str | None:
+        owner = {"QueueOwnerAWSAccountId": self._api.owner} if self._api.owner else {}
         try:
-            return str((await self._api.call("get_queue_url", QueueName=sqs_name))["QueueUrl"])
+            reply = await self._api.call("get_queue_url", QueueName=sqs_name, **owner)
+            return str(reply["QueueUrl"])
         except QueueNotFound:
             return None
-
-    async def _all_urls(self) -> list[str]:
-        urls: list[str] = []
-        page: dict[str, str] = {}
-        while True:
-            reply = await self._api.call("list_queues", MaxResults=1000, **page)
-            urls += reply.get("QueueUrls", ())
-            if not reply.get("NextToken"):
-                return urls
-            page = {"NextToken": reply["NextToken"]}
 
     async def _attributes(self, url: str, names: list[str]) -> dict[str, str]:
         reply = await self._api.call("get_queue_attributes", QueueUrl=url, AttributeNames=names)
         return dict(reply.get("Attributes", {}))
 
     async def _tag(self, url: str) -> str | None:
-        return (await self._tags(url)).get(layout.TAG)
+        return (await self._tags(url) or {}).get(layout.TAG)
 
-    async def _tags(self, url: str) -> dict[str, str]:
+    async def _tags(self, url: str, patient: bool = True) -> dict[str, str] | None:
         try:
-            reply = await self._api.call("list_queue_tags", QueueUrl=url)
+            reply = await self.tag_calls.call("list_queue_tags", patient=patient, QueueUrl=url)
         except AccessDenied:
             log.warning(
                 "without sqs:ListQueueTags, any ttl or duplicate_window of %s is not applied",
                 layout.name_in(url),
             )
-            return {}
+            return None
         return dict(reply.get("Tags", {}))
 
 

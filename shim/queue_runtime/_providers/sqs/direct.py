@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import NoReturn
 
 from queue_runtime._model.arguments import Action, Relay, Request, SessionLock, Settlement, Source
-from queue_runtime._model.definitions import QueueDefinition, QueueStats
+from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
 from queue_runtime._providers.sqs import sending
 from queue_runtime._providers.sqs.api import Api
@@ -46,18 +46,12 @@ class DirectSqsProvider(SqsBase):
     async def update_queue(self, definition: QueueDefinition) -> None:
         await self._catalog.update(definition)
 
-    async def delete_queue(self, queue: str) -> None:
-        await self._catalog.delete(await self._catalog.find_to_change(queue))
-
-    async def stats(self, queue: str) -> QueueStats:
-        return await self._catalog.stats(queue)
-
-    async def send(
+    async def _send(
         self,
         queue: str,
         messages: Sequence[Message],
         request: Request,
-        relays: Sequence[Relay] | None = None,
+        relays: Sequence[Relay] | None,
     ) -> list[SendResult]:
         found = await self._catalog.find(queue)
         now = self._now()

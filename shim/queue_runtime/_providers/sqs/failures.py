@@ -18,20 +18,24 @@ class PurgedRecently(errors.Throttled):
 
 
 _CODES: Mapping[type[QueueError], str] = {
-    errors.QueueNotFound: "NonExistentQueue QueueDoesNotExist ResourceNotFoundException",
+    errors.QueueNotFound: "NonExistentQueue QueueDoesNotExist ResourceNotFoundException "
+    "NotFound ResourceNotFound",
     errors.QueueExists: "QueueAlreadyExists QueueNameExists",
     errors.LockLost: "ReceiptHandleIsInvalid MessageNotInflight",
     errors.MessageTooLarge: "BatchRequestTooLong RequestEntityTooLarge",
     errors.Unsupported: "UnsupportedOperation InvalidAction",
     errors.Throttled: "RequestThrottled Throttling ThrottlingException TooManyRequestsException "
-    "OverLimit QueueDeletedRecently KmsThrottled KMS.ThrottlingException",
+    "OverLimit QueueDeletedRecently KmsThrottled KMS.ThrottlingException "
+    "Throttled KMSThrottling ConcurrentAccess",
     errors.ConnectionFailed: "InternalError InternalFailure ServiceUnavailable RequestTimeout "
     "RequestTimeoutException",
     errors.Unauthorized: "InvalidClientTokenId UnrecognizedClientException SignatureDoesNotMatch "
     "InvalidSignatureException IncompleteSignature MissingAuthenticationToken InvalidSecurity",
     errors.CredentialsExpired: "ExpiredToken ExpiredTokenException RequestExpired "
     "TokenRefreshRequired",
-    AccessDenied: "AccessDenied AccessDeniedException",
+    AccessDenied: "AccessDenied AccessDeniedException AuthorizationError",
+    errors.InvalidArgument: "TopicLimitExceeded SubscriptionLimitExceeded "
+    "FilterPolicyLimitExceeded",
     PurgedRecently: "PurgeQueueInProgress",
 }
 _KIND_OF_CODE = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
@@ -62,6 +66,11 @@ _BAD_SETTINGS = (
 )
 
 
+def label(action: str) -> str:
+    service, _, name = action.rpartition(":")
+    return f"{service.upper() or 'SQS'} {name}"
+
+
 def of_call(action: str, error: Exception) -> QueueError:
     if isinstance(error, sdk.ClientError):
         detail = error.response.get("Error", {})
@@ -72,9 +81,9 @@ def of_call(action: str, error: Exception) -> QueueError:
     if isinstance(error, _CREDENTIAL_ERRORS):
         return errors.Unauthorized(f"no usable AWS credentials: {error}")
     if isinstance(error, _BAD_SETTINGS):
-        return errors.InvalidArgument(f"SQS {action}: {error}")
+        return errors.InvalidArgument(f"{label(action)}: {error}")
     # What is left is the network, a credential service, or a reply that could not be read.
-    return errors.ConnectionFailed(f"SQS {action} failed: {error}")
+    return errors.ConnectionFailed(f"{label(action)} failed: {error}")
 
 
 def of_entry(action: str, entry: Mapping[str, Any]) -> QueueError:
@@ -87,7 +96,7 @@ def _refusal(action: str, code: str, text: str, status: int) -> QueueError:
     if kind is errors.LockLost:
         # SQS's own text quotes the receipt handle.
         text = "the lock has expired, or the message was already settled"
-    return kind(f"SQS {action}: {text or f'HTTP status {status}'} ({code})")
+    return kind(f"{label(action)}: {text or f'HTTP status {status}'} ({code})")
 
 
 def _kind(code: str, text: str, status: int) -> type[QueueError]:
@@ -101,6 +110,8 @@ def _kind(code: str, text: str, status: int) -> type[QueueError]:
             return errors.LockLost
         if "must be shorter than" in text:
             return errors.MessageTooLarge
+    if code == "InvalidParameter" and "message too long" in text:
+        return errors.MessageTooLarge
     if code.lower().startswith("kms"):
         return errors.Unauthorized
     if status >= 500:

@@ -5,16 +5,19 @@ A setting that SQS has lives in its attribute. The others live in one tag, as `v
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from queue_runtime._model.definitions import QueueDefinition
+from queue_runtime._model.topics import split_subscription_path
 from queue_runtime._protocols.sqs import limits
 from queue_runtime._protocols.sqs.names import (
     FIFO_SUFFIX,
     MAX_QUEUE_NAME_LENGTH,
     QUEUE_NAME,
+    digest,
     fifo_name,
 )
 from queue_runtime.errors import InvalidArgument, Unsupported
@@ -27,7 +30,15 @@ WHOLE_NAME_TAG = {"queue-runtime-name": "whole"}
 LIMIT_TAG = "queue-runtime-max-receive-count"
 """Holds the redrive policy's own count while a migration has lifted it."""
 
+SUBSCRIPTION_TAG = "queue-runtime-subscription"
+"""On a subscription's own queue: `TOPIC/NAME`, with the name that the topic has on SNS."""
+
+HIGH_THROUGHPUT = {"DeduplicationScope": "messageGroup", "FifoThroughputLimit": "perMessageGroupId"}
+_DEFAULT_THROUGHPUT = {"DeduplicationScope": "queue", "FifoThroughputLimit": "perQueue"}
+_KEY_ATTRIBUTES = ("KmsMasterKeyId", "KmsDataKeyReusePeriodSeconds")
+
 _DEAD_LETTERS = "-dlq"
+_LONGEST_STEM = MAX_QUEUE_NAME_LENGTH - len(_DEAD_LETTERS + FIFO_SUFFIX)
 _TAGGED = ("ttl", "dead_letter_on_expiry", "duplicate_window", "max_message_bytes")
 
 
@@ -47,6 +58,10 @@ class Queue:
     """Whether it has the `WHOLE_NAME_TAG`."""
     lifted_from: int | None = None
     """The count in its `LIMIT_TAG`."""
+    attributes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    tags: Mapping[str, str] = field(default_factory=dict, compare=False)
+    may_be_subscription: bool = False
+    """Whether it has the `SUBSCRIPTION_TAG`, or the credentials may not read its tags."""
 
     @property
     def unlifted(self) -> QueueDefinition:
@@ -68,8 +83,21 @@ class Queue:
         return self.dead_letter_url
 
 
+def plain_name(name: str) -> str:
+    """A subscription's queue is `TOPIC--NAME`. A digest is added if that is unclear or illegal."""
+    if (parts := split_subscription_path(name)) is None:
+        return name
+    topic, own = parts[0].removesuffix(FIFO_SUFFIX), parts[1]
+    stem = f"{topic}--{own}"
+    is_clear = stem.find("--") == stem.rfind("--") and not stem.endswith(_DEAD_LETTERS)
+    if is_clear and QUEUE_NAME.fullmatch(stem) and len(stem) <= _LONGEST_STEM:
+        return stem
+    return f"{re.sub('[./]', '-', stem)[: _LONGEST_STEM - 13]}-{digest(topic, own)[:12]}"
+
+
 def possible_names(name: str) -> list[str]:
     """The SQS names that `name` may stand for, the exact one first."""
+    name = plain_name(name)
     if not QUEUE_NAME.fullmatch(name.removesuffix(FIFO_SUFFIX)):
         raise InvalidArgument(
             f"{name!r} is not an SQS queue name: use letters, digits, '_' and '-'"
@@ -96,18 +124,33 @@ def dead_letter_name(sqs_name: str) -> str:
 
 def state_name(queue: str) -> str:
     """The queue's name in the `state` broker."""
-    return "sqs/" + queue.removesuffix(FIFO_SUFFIX)
+    return "sqs/" + plain_name(queue).removesuffix(FIFO_SUFFIX)
 
 
 def name_in(url: str) -> str:
     return url.rstrip("/").rpartition("/")[2]
 
 
-def dead_letter_attributes(fifo: bool) -> dict[str, str]:
+def base_attributes(fifo: bool) -> dict[str, str]:
     return {
         "MessageRetentionPeriod": str(limits.RETENTION_SECONDS),
         "MaximumMessageSize": str(limits.MESSAGE_BYTES),
     } | ({"FifoQueue": "true"} if fifo else {})
+
+
+def throughput_attributes(definition: QueueDefinition) -> dict[str, str]:
+    """High-throughput mode finds a duplicate only within its session, and the contract in any."""
+    if not definition.sessions:
+        return {}
+    detects = definition.duplicate_window == limits.DUPLICATE_WINDOW_SECONDS
+    return _DEFAULT_THROUGHPUT if detects else HIGH_THROUGHPUT
+
+
+def key_attributes(attributes: Mapping[str, str]) -> dict[str, str]:
+    """Those that give a dead-letter queue the KMS key of a queue with `attributes`."""
+    if not attributes.get("KmsMasterKeyId"):
+        return {}
+    return {name: attributes[name] for name in _KEY_ATTRIBUTES if name in attributes}
 
 
 def lock_attributes(
@@ -125,6 +168,10 @@ def tag_for(definition: QueueDefinition, receive_count: int | None) -> str:
     names = [*_TAGGED, "lock_duration"]
     if receive_count != definition.max_delivery_count:
         names.append("max_delivery_count")
+    return settings_tag(definition, names)
+
+
+def settings_tag(definition: object, names: Iterable[str]) -> str:
     return " ".join(["v=1", *(f"{name}={json.dumps(getattr(definition, name))}" for name in names)])
 
 
@@ -150,21 +197,24 @@ def definition_of(
     }
     try:
         if tag is not None and tag != DEAD_LETTERS_TAG:
-            settings |= _read_tag(tag)
+            settings |= read_tag(tag, (*_TAGGED, "lock_duration", "max_delivery_count"))
         # The tag only adds the fraction: someone may have changed the attribute since.
         if math.ceil(settings["lock_duration"]) != visibility:
             settings["lock_duration"] = visibility
         return QueueDefinition(name, sessions=fifo, **settings)
     except (ValueError, TypeError, OverflowError, InvalidArgument) as error:
-        raise Unsupported(
-            f"the {TAG} tag of queue {name!r} is damaged or from a newer release ({error}): "
-            "upgrade, or remove the tag"
-        ) from error
+        raise unreadable_tag(f"queue {name!r}", error) from error
 
 
-def _read_tag(tag: str) -> dict[str, Any]:
-    fields = dict(field.split("=") for field in tag.split())
+def unreadable_tag(entity: str, error: Exception) -> Unsupported:
+    return Unsupported(
+        f"the {TAG} tag of {entity} is damaged or from a newer release ({error}): "
+        "upgrade, or remove the tag"
+    )
+
+
+def read_tag(tag: str, known: Iterable[str]) -> dict[str, Any]:
+    fields = dict(each.split("=") for each in tag.split())
     if fields.get("v") != "1":
         raise ValueError("its version is not 1")
-    known = (*_TAGGED, "lock_duration", "max_delivery_count")
     return {name: json.loads(fields[name]) for name in known if name in fields}

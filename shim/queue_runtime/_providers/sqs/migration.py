@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
+from typing import Literal
 
 from msgspec import structs
 
@@ -12,6 +13,7 @@ from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.topics import PolicyFilter, Rule
 from queue_runtime._protocols.sqs import envelope, limits, protocol_data
 from queue_runtime._protocols.sqs.names import FIFO_SUFFIX, MAX_QUEUE_NAME_LENGTH, fifo_name
 from queue_runtime._providers.migration import (
@@ -23,7 +25,15 @@ from queue_runtime._providers.migration import (
     PlainMessage,
     QueueReader,
 )
-from queue_runtime._providers.sqs import capabilities, layout, queue_details, sending
+from queue_runtime._providers.sqs import (
+    capabilities,
+    layout,
+    queue_details,
+    rule_tags,
+    sending,
+    topic_catalog,
+    topic_details,
+)
 from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.arrivals import Arrival
 from queue_runtime._providers.sqs.catalog import Catalog
@@ -60,6 +70,50 @@ class _SqsTraits(CloudTraits):
         "SQS hides each for up to 15 minutes at a time: use --follow, or --wait 15m",
         _specimen,
     )
+    has_actions = False
+    schedules_publishes = False
+    sessions_need_fifo_topic = True
+
+    def allowed_topic_name(self, name: str, prefix: str) -> str:
+        stem = re.sub(r"[./]", "-", name.removesuffix(FIFO_SUFFIX))
+        stem = stem[: topic_catalog.MAX_NAME_LENGTH - len(prefix + FIFO_SUFFIX)]
+        return fifo_name(stem) if name.endswith(FIFO_SUFFIX) else stem
+
+    def nearest_of_kind(
+        self,
+        kind: Literal["topic", "subscription"],
+        source: QueueDefinition,
+        queue: QueueDefinition,
+    ) -> QueueDefinition:
+        if kind == "topic" and source.duplicate_window:
+            return replace(queue, duplicate_window=limits.DUPLICATE_WINDOW_SECONDS)
+        return replace(queue, duplicate_window=None)
+
+    def held_topic_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> QueueDetails:
+        return topic_details.held(definition, details)
+
+    def held_subscription_details(
+        self, definition: QueueDefinition, details: QueueDetails
+    ) -> QueueDetails:
+        return QueueDetails()
+
+    def held_rules(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        rule_tags.tags_for(rules, rule_tags.policy_for(rules))
+        return rules
+
+    def rules_shown(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        return rule_tags.rules_in({}, rule_tags.policy_for(rules))
+
+    def rule_caveat(self, rules: Sequence[Rule]) -> Caveat | None:
+        if all(isinstance(rule.filter, bool | PolicyFilter) for rule in rules):
+            return None
+        text = (
+            "its rules become an SNS filter policy, where the case of a property's name counts, "
+            "and a value of an unexpected type makes no dead letter"
+        )
+        return Caveat("rules", text, "let publishers spell each property as the rule does")
 
     def allowed_name(self, name: str, sessions: bool, prefix: str) -> str:
         suffix = FIFO_SUFFIX if sessions else ""
@@ -100,6 +154,8 @@ class DirectTraits(_SqsTraits):
     def read_back_definition(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> QueueDefinition:
+        if details.sns.plain:
+            return definition
         count = definition.max_delivery_count
         count = count if count and count <= limits.MAX_RECEIVE_COUNT else None
         attributes = layout.lock_attributes(definition, "", count)

@@ -1,7 +1,7 @@
 """Reading the settings that an SQS queue has beyond its definition, and creating one with them."""
 
-import contextlib
 import math
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -9,18 +9,24 @@ from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.queue_details import OWN_TAG_PREFIX, QueueDetails
 from queue_runtime._protocols.sqs import limits, queue_attributes
 from queue_runtime._providers.sqs import layout
-from queue_runtime._providers.sqs.api import Api
 from queue_runtime._providers.sqs.catalog import Catalog, Extras
-from queue_runtime._providers.sqs.failures import AccessDenied
 
 _MANAGED_KEY = "alias/aws/sqs"
-_LEAST_MESSAGE_BYTES = 1024
+LEAST_MESSAGE_BYTES = 1024
 
 
-async def read(api: Api, catalog: Catalog, name: str) -> QueueDetails:
+async def read(catalog: Catalog, name: str) -> QueueDetails:
     queue = await catalog.get(name)
-    reply = await api.call("get_queue_attributes", QueueUrl=queue.url, AttributeNames=["All"])
-    attributes = reply.get("Attributes", {})
+    attributes = dict(queue.attributes)
+    if (
+        queue.tag is not None
+        and queue.fifo
+        and attributes.get("ContentBasedDeduplication") != "true"
+    ):
+        # This library chooses the mode of its own queues from their definitions.
+        attributes = {k: v for k, v in attributes.items() if k not in layout.HIGH_THROUGHPUT}
+    if layout.SUBSCRIPTION_TAG in queue.tags:
+        attributes.pop("Policy", None)
     sqs = queue_attributes.from_text(attributes)
     if queue.tag is not None:
         sqs = replace(sqs, message_retention_period=None)
@@ -29,13 +35,10 @@ async def read(api: Api, catalog: Catalog, name: str) -> QueueDetails:
         # One that this library made is a part of its queue.
         other = await catalog.get(layout.name_in(queue.require_dead_letters()))
         dead_letter_queue = None if other.tag == layout.DEAD_LETTERS_TAG else other.definition.name
-    tags = {}
-    with contextlib.suppress(AccessDenied):
-        tags = (await api.call("list_queue_tags", QueueUrl=queue.url)).get("Tags", {})
-    return QueueDetails(dead_letter_queue, tags=_without_own(tags), sqs=sqs)
+    return QueueDetails(dead_letter_queue, tags=without_own(queue.tags), sqs=sqs)
 
 
-def _without_own(tags: dict[str, str]) -> dict[str, str]:
+def without_own(tags: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in tags.items() if not key.startswith(OWN_TAG_PREFIX)}
 
 
@@ -46,7 +49,7 @@ def is_plain(definition: QueueDefinition, details: QueueDetails) -> bool:
         details.sqs.message_retention_period is not None
         and definition.ttl == details.sqs.message_retention_period
         and definition.duplicate_window is None
-        and definition.max_message_bytes >= _LEAST_MESSAGE_BYTES
+        and definition.max_message_bytes >= LEAST_MESSAGE_BYTES
         and (count is None) == (details.dead_letter_queue is None)
         and (count or 0) <= limits.MAX_RECEIVE_COUNT
     )
@@ -61,7 +64,7 @@ def held(definition: QueueDefinition, details: QueueDetails) -> QueueDetails:
     redrives = (definition.max_delivery_count or math.inf) <= limits.MAX_RECEIVE_COUNT
     kept = QueueDetails(
         details.dead_letter_queue if redrives else None,
-        tags=_without_own(details.tags),
+        tags=without_own(details.tags),
         sqs=queue_attributes.from_text(queue_attributes.to_text(sqs, definition.sessions)),
     )
     if is_plain(definition, kept):

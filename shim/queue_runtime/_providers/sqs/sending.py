@@ -10,6 +10,7 @@ from queue_runtime._model import properties
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
 from queue_runtime._model.messages import Message, SendResult
+from queue_runtime._model.topics import split_subscription_path
 from queue_runtime._protocols.sqs import envelope, limits, protocol_data
 from queue_runtime._protocols.sqs.names import digest, group_id_of
 from queue_runtime._providers.outcomes import Outcome, raise_failures
@@ -27,6 +28,7 @@ _UNFINISHED_BATCHES = 10_000
 class Outgoing:
     message_id: str
     url: str
+    """A queue's URL, or a topic's ARN."""
     entry: dict[str, Any]
     size: int
     order_key: object
@@ -47,14 +49,32 @@ def delay_seconds(due: float, now: float) -> int:
     return min(math.ceil(round(due - now, 3)), limits.LONGEST_DELAY_SECONDS)
 
 
-def check(queue: Queue, message: Message) -> None:
-    most = queue.definition.max_message_bytes
+def check_size(message: Message, most: int, holder: str) -> None:
     size = len(message.body) + (properties.size_of(message.properties) if message.properties else 0)
     if size > most:
         raise MessageTooLarge(
             f"message {message.message_id!r} is {size:,} bytes; "
-            f"the queue's max_message_bytes is {most:,}"
+            f"the {holder}'s max_message_bytes is {most:,}"
         )
+
+
+def checked_wire_size(
+    message: Message, packed: envelope.Packed, wire_bytes: int, *, dead: bool = False
+) -> int:
+    size = packed.size
+    most = min(wire_bytes, limits.MESSAGE_BYTES - (0 if dead else _REASON_BYTES))
+    if size > most:
+        raise MessageTooLarge(
+            f"message {message.message_id!r} is {size:,} bytes as SQS carries it, where a binary "
+            f"body grows by a third; the limit is {most:,}"
+        )
+    return size
+
+
+def check(queue: Queue, message: Message, *, relayed: bool) -> None:
+    if queue.may_be_subscription and not relayed and split_subscription_path(queue.definition.name):
+        raise InvalidArgument("a subscription cannot be sent to: send to its topic")
+    check_size(message, queue.definition.max_message_bytes, "queue")
     if queue.fifo and message.session_id is None:
         raise InvalidArgument("this queue has sessions, so each message needs a session_id")
 
@@ -63,7 +83,7 @@ def prepare(
     queue: Queue, message: Message, attempt: tuple[Request, int], relay: Relay | None, now: float
 ) -> Outgoing:
     """`attempt` is the request and the message's place in it, which a retry repeats."""
-    check(queue, message)
+    check(queue, message, relayed=relay is not None)
     assert message.message_id is not None
     dead = relay is not None and relay.dead_letter_reason is not None
     due = None if dead else due_time(message, now)
@@ -75,13 +95,7 @@ def prepare(
     else:
         attributes = protocol_data.attributes_of(sent)
         packed = envelope.pack_as_sent(message, attributes, due=due, **_history(relay))
-    size = packed.size
-    most = min(queue.wire_bytes, limits.MESSAGE_BYTES - (0 if dead else _REASON_BYTES))
-    if size > most:
-        raise MessageTooLarge(
-            f"message {message.message_id!r} is {size:,} bytes as SQS carries it, where a binary "
-            f"body grows by a third; the limit is {most:,}"
-        )
+    size = checked_wire_size(message, packed, queue.wire_bytes, dead=dead)
     entry: dict[str, Any] = {"MessageBody": packed.body, "MessageAttributes": packed.attributes}
     if due is not None:
         entry["DelaySeconds"] = delay_seconds(due, now)
@@ -131,15 +145,21 @@ class Sender:
         self._api = api
         self._accepted: dict[Request, set[int]] = {}
 
-    async def send(self, batch: Sequence[Outgoing], request: Request) -> list[Outcome]:
+    async def send(
+        self,
+        batch: Sequence[Outgoing],
+        request: Request,
+        action: str = "send_message",
+        call_bytes: int = limits.MESSAGE_BYTES,
+    ) -> list[Outcome]:
         """A repeat of an unfinished `request` sends only what SQS has not accepted."""
         accepted = self._accepted.setdefault(request, set())
         if len(self._accepted) > _UNFINISHED_BATCHES:
             del self._accepted[next(iter(self._accepted))]
         errors: dict[object, QueueError] = {}
-        for indexes in _calls(batch, accepted, errors):
+        for indexes in _calls(batch, accepted, errors, call_bytes):
             entries = [batch[index].entry for index in indexes]
-            replies = await self._api.each("send_message", batch[indexes[0]].url, entries)
+            replies = await self._api.each(action, batch[indexes[0]].url, entries)
             for index, reply in zip(indexes, replies, strict=True):
                 if isinstance(reply, QueueError):
                     errors[batch[index].order_key] = reply
@@ -164,7 +184,10 @@ def _call_failed(replies: Sequence[object]) -> bool:
 
 
 def _calls(
-    batch: Sequence[Outgoing], accepted: set[int], failed_keys: dict[object, QueueError]
+    batch: Sequence[Outgoing],
+    accepted: set[int],
+    failed_keys: dict[object, QueueError],
+    call_bytes: int,
 ) -> Iterator[list[int]]:
     """The indexes for each call. A call holds one message of a session, since SQS can refuse an
     entry and accept the next; and a session that has failed gets no more.
@@ -185,7 +208,7 @@ def _calls(
             if (
                 order_key in order_keys
                 or (outgoing.message_id in ids and "MessageGroupId" in outgoing.entry)
-                or size + outgoing.size > limits.MESSAGE_BYTES
+                or size + outgoing.size > call_bytes
                 or (call and outgoing.url != batch[call[0]].url)
             ):
                 passed_over.append(index)

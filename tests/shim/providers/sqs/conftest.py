@@ -23,11 +23,12 @@ class Account:
         self.proxy = proxy
         self.clock = clock
         self.boto = bare_client(endpoint)
+        self.endpoint = endpoint
         self._cleanup = cleanup
 
-    async def connect(self, **options):
+    async def connect(self, query="", **options):
         options = {"retry": QUICK_RETRIES, "circuit_breaker": False, "clock": self.clock} | options
-        client = await open_client(sqs_url(self.proxy.endpoint), **options)
+        client = await open_client(sqs_url(self.proxy.endpoint) + query, **options)
         self._cleanup.push_async_callback(client.close)
         return client
 
