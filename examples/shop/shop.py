@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from contextlib import suppress
 
 import sqlalchemy as sa
 from aiohttp import web
@@ -59,9 +58,7 @@ async def handle(message: qr.ReceivedMessage) -> None:
 
 async def make_app(url: str) -> web.Application:
     async with qr.connect(url) as client:
-        # A running relay lifts the queue's delivery limit, so its settings may differ from these.
-        with suppress(qr.QueueExists):
-            await client.create_queue(qr.QueueDefinition(QUEUE, sessions=True))
+        await client.create_queue(qr.QueueDefinition(QUEUE, sessions=True))
 
     address = sa.make_url(url)
     driver = "sqlite+aiosqlite" if url.startswith("sqlite") else "postgresql+asyncpg"

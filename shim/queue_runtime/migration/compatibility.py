@@ -191,7 +191,8 @@ def _side_queues(placement: Placement, counts: QueueStats) -> Iterator[Finding]:
         ("dead letters", plan.dead_letters_go_to, counts.dead_lettered, way_outs[0]),
         ("deferred messages", plan.deferred_go_to, counts.deferred, way_outs[1]),
     ):
-        if queue is not None:
+        is_linked = topic == "dead letters" and plan._source_details.dead_letter_queue
+        if queue is not None and (count or not is_linked):
             which = topic if count else f"any {topic}"
             text = f"{which} go to the queue {queue!r} as waiting messages, since {why}"
             yield Finding("loss" if count else "note", topic, text, way_out)

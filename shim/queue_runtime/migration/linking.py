@@ -51,7 +51,7 @@ async def _choose_details(
         if getattr(draft.source_details, link)
         and (name := await _linked_name(draft, link, queues, target))
     }
-    way_out = f"{target.name} cannot be given it by a migration: set it there if it has the like"
+    way_out = f"set up its equivalent on {target.name} afterwards, if there is one"
     if draft.exists:
         draft.details = await target.details(handle_name(draft, draft.chosen)) or NO_DETAILS
         way_out = f"the target {draft.kind} exists, and is used as it is: change it there"

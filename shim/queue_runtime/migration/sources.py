@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from queue_runtime._protocols.sqs.names import fifo_name
 from queue_runtime.errors import InvalidArgument, QueueNotFound
 from queue_runtime.migration import identity, planning
 from queue_runtime.migration.adapt_details import same_queue
@@ -24,7 +25,7 @@ async def open_source_queues(
     for queue in opened:
         if (name := queue.details.dead_letter_queue) is None:
             continue
-        if not any(same_queue(each.name, name) for each in opened):
+        if not any(_is_named(each, name) for each in opened):
             if await _serves_others(queue, name, opened):
                 continue
             try:
@@ -33,6 +34,13 @@ async def open_source_queues(
                 continue  # It is gone, a topic, or outside the prefix. The plan says so.
         queue.moves_dead_letter_queue = True
     return [(queue, names.get(queue.name)) for queue in opened]
+
+
+def _is_named(queue: SourceQueue, name: str) -> bool:
+    """On SQS case counts, and `orders` and `orders.fifo` can be two queues."""
+    if isinstance(queue, ReaderQueue):
+        return name == (fifo_name(queue.name) if queue.definition.sessions else queue.name)
+    return same_queue(queue.name, name)
 
 
 async def _open(source: MigrationEndpoint, name: str) -> SourceQueue:

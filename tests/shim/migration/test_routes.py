@@ -72,7 +72,8 @@ def assert_was_planned(plan, kind, parts, count):
         assert kind == "ids" or [f["level"] for f in findings] == ["unknown"]
         return
     (text,) = surveyed
-    assert [part for part in parts if part not in text] == []
+    named = re.search(r"will not see (.*) as before", text)[1]
+    assert [part for part in parts if not re.search(rf"\b{re.escape(part)}\b", named)] == []
     promised = re.search(r": (\d+) messages, such as", text)
     assert count <= (int(promised[1]) if promised else 1)
 

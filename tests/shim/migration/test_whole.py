@@ -197,3 +197,15 @@ async def test_a_server_refuses_protocol_data_that_it_could_not_deliver(connect,
     relay = Relay("key", 1, protocol_data={protocol: b"\x01junk"})
     with pytest.raises(qr.InvalidArgument, match=protocol):
         await provider.send(connect.prefix + "q", [qr.Message("x")], Request("slot", 1), [relay])
+
+
+async def test_a_dead_letter_queue_is_not_taken_for_its_namesake(places, connect):
+    sqs = bare_client(places.endpoint("moto"))
+    fill_sqs(sqs, connect.prefix)
+    sqs.create_queue(QueueName=f"{connect.prefix}Failed")
+
+    names = {"orders": None, "Failed": "other"}
+    plans = await migration.plan(await connect("moto"), await connect("memory"), names)
+
+    found = [(plan.source.name, plan.counts.active, plan.losses) for plan in plans]
+    assert found == [("orders", 1, []), ("Failed", 0, []), ("failed.fifo", 1, [])]
