@@ -155,8 +155,7 @@ class QueueMove:
 
     def _scan_due(self, counts: QueueStats) -> bool:
         """A scan would find the same unmovable messages, so repeat it once the counts change."""
-        hidden = counts.active if counts.deferred is None else counts.deferred
-        snapshot, now = (counts.scheduled, hidden, counts.sessions), time.monotonic()
+        snapshot, now = _scanned_counts(counts), time.monotonic()
         unchanged = snapshot == self._last_scan[0] and now - self._last_scan[1] < _RESCAN_SECONDS
         if unchanged and not self._scan_wanted:
             return False
@@ -185,6 +184,8 @@ class QueueMove:
                 and (self._due_soon or isinstance(self._source_queue, ReaderQueue))
             )
             or self._scan_wanted
+            # A deferred message that was locked has come back since the last scan.
+            or bool(counts.deferred and _scanned_counts(counts) != self._last_scan[0])
         )
 
     async def _move_batch(self, found: Callable[[], None], *, dead: bool = False) -> bool:
@@ -274,7 +275,10 @@ class QueueMove:
             async with self._holding(locks, keep=False):
                 if session_id is None or await self._move_state(locks):
                     for batch in self._batches(deferred):
-                        await self._move_items(locks, await locks.receive_deferred(_numbers(batch)))
+                        taken = await locks.receive_deferred(_numbers(batch))
+                        if len(taken) < len(batch):
+                            self._scan_again()  # A crash may have left the others locked.
+                        await self._move_items(locks, taken)
 
         async for page in self._source.pages(Source(source_queue.queue)):
             groups: dict[str | None, list[Item]] = defaultdict(list)
@@ -378,6 +382,11 @@ class QueueMove:
             self._report.left = self._left(counts)
         await self._limit.finish(counts)
         await self._writer.finish()
+
+
+def _scanned_counts(counts: QueueStats) -> object:
+    hidden = counts.active if counts.deferred is None else counts.deferred
+    return counts.scheduled, hidden, counts.sessions
 
 
 def _numbers(items: Sequence[Item]) -> list[int]:

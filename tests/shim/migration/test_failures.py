@@ -249,3 +249,17 @@ async def test_a_scheduled_message_does_not_overtake_a_session_that_cannot_move_
 
     (report,) = await migration.migrate(source, target)
     assert (report.waiting, report.scheduled, report.complete) == (1, 1, True)
+
+
+@pytest.mark.parametrize("kind", ["memory", "azure"])
+async def test_a_run_waits_for_a_deferred_message_that_a_crash_left_locked(connect, kind):
+    source, target = await connect(kind), await connect("memory")
+    await m.fill(source, "q", [qr.Message("x")], lock_duration=2)
+    queue = source.queue("q")
+    (message,) = await queue.receive(wait=10)
+    await queue.defer(message)
+    await queue.receive_deferred([message.sequence_number])
+
+    (report,) = await migration.migrate(source, target)
+
+    assert (report.deferred, report.complete) == (1, True)
