@@ -21,11 +21,12 @@ def upgrade() -> None:
         op.execute(
             "ALTER TABLE qrt_blobs ALTER data SET STORAGE EXTERNAL, SET (toast_tuple_target = 8160)"
         )
-        for script in ("append", "outbox", "send", "grants", "level"):
+        for script in ("append", "outbox", "send", "grants", "events", "level"):
             _run(f"postgresql_{script}", schema)
     else:
         _create_tables(None)
         _run("sqlite_send")
+        _run("sqlite_events")
     op.execute("UPDATE qrt_format SET level = 2")
 
 
