@@ -79,6 +79,18 @@ async def publish_to_events(engine):
     await engine.queue("topic:events", "native:k").run(send_command(messages, None, engine.now()))
 
 
+def test_scheduled_messages_that_a_full_subscription_holds_up_are_overdue():
+    clock = ManualClock()
+    with ServerThread(clock=clock) as server, qr.sync.connect(server.url) as client:
+        client.create_topic(qr.TopicDefinition("events"))
+        client.create_subscription("events", qr.QueueDefinition("small", max_messages=1))
+        events = client.topic("events")
+        events.send_batch(["fills it", qr.Message("a", delay=60), qr.Message("b", delay=60)])
+        server.loop.call_soon_threadsafe(clock.advance, 60)
+        assert events.stats().scheduled == 0
+        assert scrape(server)["topic_overdue_messages", "events"] == 2
+
+
 def test_a_topic_is_counted_by_its_plain_name_and_a_subscription_as_a_queue():
     with ServerThread() as server:
         server.run(publish_to_events(server.context.engine))

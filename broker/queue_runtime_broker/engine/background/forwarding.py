@@ -25,6 +25,7 @@ from queue_runtime_broker.engine.background.attempts import attempt, every, retr
 from queue_runtime_broker.engine.catalog import Change, checked_settings, info_of
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.names import described
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.topics.publisher import Publisher
 
@@ -124,7 +125,7 @@ class Forwarder:
                     self._pause(name, route)
                     break
         except QueueError as error:
-            logger.warning("queue %r keeps what it cannot forward: %s", name, error)
+            logger.warning("%s keeps what it cannot forward: %s", described(name), error)
             self._pause(name, route)
         finally:
             del self._running[name, route]
