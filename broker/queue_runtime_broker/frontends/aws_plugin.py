@@ -1,24 +1,44 @@
 """How the AWS front end plugs into the server. The `[sqs]` table configures all its services."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from queue_runtime_broker.frontends.common.context import Context, Endpoint, Frontend, Plugin
+from queue_runtime_broker.frontends.sns.config import SnsSection
 from queue_runtime_broker.frontends.sqs.config import DEFAULT_REGION, SqsSection
 
+if TYPE_CHECKING:
+    from queue_runtime_broker.frontends.sqs.service import Service
 
-def _create(context: Context, section: SqsSection) -> Frontend:
+
+def _service(context: Context, section: SqsSection) -> Service:
     from queue_runtime_broker.engine.quota import Quota
     from queue_runtime_broker.frontends.aws.account import Account
-    from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
-    from queue_runtime_broker.frontends.sns.api import SnsApi
-    from queue_runtime_broker.frontends.sqs.api import SqsApi
     from queue_runtime_broker.frontends.sqs.service import Service
-    from queue_runtime_broker.frontends.sts import StsApi
 
     quota = Quota.for_setting("sqs.max_pending_bytes", section.max_pending_bytes)
     account = Account(section.account_id, section.region, DEFAULT_REGION)
-    service = Service(context, section, account, quota)
+    return Service(context, section, account, quota)
+
+
+async def declare_sns_topics(context: Context, sqs: SqsSection, sns: SnsSection) -> None:
+    """Run this after the front ends have declared their queues, which subscriptions name."""
+    from queue_runtime_broker.frontends.sns.declared import declare_topics
+
+    await declare_topics(_service(context, sqs), sns.topics)
+
+
+def _create(context: Context, section: SqsSection) -> Frontend:
+    from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
+    from queue_runtime_broker.frontends.sns.api import SnsApi
+    from queue_runtime_broker.frontends.sqs.api import SqsApi
+    from queue_runtime_broker.frontends.sts import StsApi
+
+    service = _service(context, section)
     # SQS is first, because its older clients send other versions and may not sign.
-    apis = [SqsApi(service), SnsApi(service), StsApi(account)]
-    return AwsFrontend(context, apis, quota, section.max_clock_skew)
+    apis = [SqsApi(service), SnsApi(service), StsApi(service.account)]
+    return AwsFrontend(context, apis, service.bytes, section.max_clock_skew)
 
 
 def _environment(endpoint: Endpoint, section: SqsSection) -> dict[str, str]:

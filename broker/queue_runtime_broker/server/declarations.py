@@ -20,6 +20,9 @@ def declarations_in(settings: ServerSettings) -> Iterator[Declaration]:
     for name, queue in settings.sqs.queues.items():
         given = [own for sqs, own in _SET_BY_SQS_FIELD.items() if getattr(queue, sqs) is not None]
         yield Declaration("sqs.queues", name, Dialect.SQS, given)
+    for name, sns_topic in settings.sns.topics.items():
+        given = ["max_message_bytes"] if sns_topic.maximum_message_size is not None else []
+        yield Declaration("sns.topics", with_topic_prefix(name), Dialect.SQS, given)
     for prefix, section, dialect in (
         ("", settings, Dialect.NATIVE),
         ("servicebus.", settings.servicebus, Dialect.SERVICE_BUS),

@@ -16,6 +16,7 @@ from queue_runtime.errors import PermanentError, QueueExists, QueueNotFound, Sto
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.engine.names import folded
+from queue_runtime_broker.frontends.aws_plugin import declare_sns_topics
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
@@ -77,6 +78,7 @@ async def serving(
         metrics = MetricsFrontend(context, credentials, lambda: len(listener.connections))
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
+        await declare_sns_topics(context, settings.sqs, settings.sns)
         await subscribe_queues(provider, settings.topics)
         frontends = [*await extension.frontends(context, settings), metrics, *named.values()]
         http = web.Server(

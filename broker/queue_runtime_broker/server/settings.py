@@ -20,6 +20,7 @@ from queue_runtime_broker.frontends.common.documents import QueueSettings
 from queue_runtime_broker.frontends.console.plugin import ConsoleSection
 from queue_runtime_broker.frontends.native.load import NativeSection
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
+from queue_runtime_broker.frontends.sns.config import SnsSection
 from queue_runtime_broker.frontends.sqs.config import SqsSection
 from queue_runtime_broker.server.declared_topics import DeclaredTopic, check_topics
 
@@ -131,6 +132,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     native: NativeSection = field(default_factory=NativeSection)
     servicebus: ServiceBusSection = field(default_factory=ServiceBusSection)
     sqs: SqsSection = field(default_factory=SqsSection)
+    sns: SnsSection = field(default_factory=SnsSection)
     console: ConsoleSection = field(default_factory=ConsoleSection)
 
     def __post_init__(self) -> None:

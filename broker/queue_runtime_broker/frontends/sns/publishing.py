@@ -109,7 +109,9 @@ def _prepared(request: SnsRequest, topic: Topic, entry: shapes.Entry) -> NewMess
         message_attributes.as_stored(entry.message_attributes),
         deduplication_id,
         sqs_message,
-        message_attributes.trace_header_of(request.http_request.headers),
+        message_attributes.trace_header_of(
+            request.http_request.headers if request.http_request is not None else {}
+        ),
         spellings,
     )
     content = Content(

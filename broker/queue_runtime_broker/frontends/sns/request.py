@@ -37,7 +37,9 @@ def arn_elements(arn: str, parameter: str) -> list[str]:
 
 
 class SnsRequest:
-    def __init__(self, service: Service, key: Key, http_request: web.BaseRequest) -> None:
+    """Topics declared in the configuration have no `http_request`."""
+
+    def __init__(self, service: Service, key: Key, http_request: web.BaseRequest | None) -> None:
         self.service = service
         self.engine = service.context.engine
         self.key = key

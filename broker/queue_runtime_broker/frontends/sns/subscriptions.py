@@ -26,12 +26,15 @@ from queue_runtime_broker.frontends.sqs.names import in_arn
 _OTHER_PROTOCOLS = re.compile("https?|email(-json)?|sms|lambda|firehose|application")
 
 
-async def subscribe(request: SnsRequest, params: shapes.Subscribe) -> Reply:
+async def subscribe(
+    request: SnsRequest, params: shapes.Subscribe, *, overwrite: bool = False
+) -> Reply:
+    """With `overwrite`, a subscription that exists is changed to match, in one commit."""
     topic = await request.topic_at(params.topic_arn, Right.MANAGE)
     endpoint_name = _endpoint_name(topic, params)
     queue = await _queue(request, endpoint_name, "SQS endpoint ARN")
     name = sns_data.subscription_name(endpoint_name, await topic.handle.stream_id())
-    base_url = request.service.context.base_url(request.http_request)
+    base_url = request.service.base_url(request.http_request)
     data = sns_data.SubscriptionData(
         version=1, topic_arn=topic.arn, endpoint=params.endpoint, base_url=base_url
     )
@@ -51,7 +54,9 @@ async def subscribe(request: SnsRequest, params: shapes.Subscribe) -> Reply:
     except QueueExists:
         existing = await _find(topic, name)
         changed = attributes.applied(existing, given, fallback)
-        if attributes.configured(changed) != attributes.configured(existing):
+        if overwrite:
+            await topic.handle.run(ChangeSubscription(name, lambda _: wanted))
+        elif attributes.configured(changed) != attributes.configured(existing):
             reason = "Subscription already exists with different attributes"
             raise errors.invalid(f"Attributes Reason: {reason}") from None
     return {"SubscriptionArn": f"{topic.arn}:{name}"}

@@ -39,11 +39,11 @@ _CHOICES = {
     "FifoThroughputScope": ("Topic", "MessageGroup"),
 }
 _DOCUMENTS = ("Policy", "DeliveryPolicy", "ArchivePolicy")
-_FIFO_ONLY = ("ContentBasedDeduplication", "FifoThroughputScope", "ArchivePolicy")
+FIFO_ONLY = ("ContentBasedDeduplication", "FifoThroughputScope", "ArchivePolicy")
 _NAMES = {
     *_CHOICES,
     *_DOCUMENTS,
-    *_FIFO_ONLY,
+    *FIFO_ONLY,
     "DisplayName",
     "KmsMasterKeyId",
     "MaximumMessageSize",
@@ -69,7 +69,7 @@ def new_settings() -> Settings:
 
 def checked(name: str, value: str, fifo: bool) -> str:
     """The value as it reads back. An empty one restores the default."""
-    if not (name in _NAMES or _FEEDBACK.fullmatch(name)) or (name in _FIFO_ONLY and not fifo):
+    if not (name in _NAMES or _FEEDBACK.fullmatch(name)) or (name in FIFO_ONLY and not fifo):
         raise errors.invalid("AttributeName")
     if not value:
         return value

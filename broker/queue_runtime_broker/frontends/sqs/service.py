@@ -32,6 +32,12 @@ class Service:
     deleted_until: dict[str, int] = field(default_factory=dict)
     """Names still in their `delete_cooldown`, earliest first."""
 
+    def base_url(self, request: web.BaseRequest | None) -> str:
+        context = self.context
+        if request is None:
+            return context.public_url or context.endpoint.url
+        return context.base_url(request)
+
     def tenant_of(self, group_id: str | None) -> str | None:
         """A group is a tenant once the database can store one. Until then it is only a label."""
         return group_id if self.context.engine.store.format_level >= TENANT_LEVEL else None
@@ -92,12 +98,7 @@ class SqsRequest:
         return (await self.engine.update_queue(queue.name, change, self.actor)).settings
 
     def url_of(self, name: str) -> str:
-        context = self.service.context
-        base = (
-            context.base_url(self.http_request)
-            if self.http_request is not None
-            else context.endpoint.url
-        )
+        base = self.service.base_url(self.http_request)
         return names.url(base, self.service.section.account_id, name)
 
     @property
