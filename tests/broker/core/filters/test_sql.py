@@ -151,6 +151,12 @@ def test_syntax_error_gives_its_position():
         check_rule(Rule("r", filter=SqlFilter("a = 1\nAND b = OR")))
 
 
+def test_a_pasted_no_break_space_is_a_space_and_an_invisible_character_is_spelled_out():
+    assert truth("n\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}27") is True
+    with pytest.raises(InvalidArgument, match=r"column=1, Token in error= \\u200b"):
+        truth("n\N{ZERO WIDTH SPACE} = 27")
+
+
 def test_unused_parameter_is_refused():
     with pytest.raises(InvalidArgument, match="@x"):
         check_rule(Rule("r", filter=SqlFilter("1=1", values_of({"@x": 1}))))
