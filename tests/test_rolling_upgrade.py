@@ -75,6 +75,15 @@ def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp
         new.queue("mail").send("new")
         assert old.list_queues() == new.list_queues()
         assert take(old.queue("mail")) == ["new"]
+        # The calls that save round trips need nothing new of a server.
+        new.create_queue(qr.QueueDefinition("quick"))
+        with qr.sync.connect(server.url) as client:
+            (quick := client.queue("quick")).send_batch(["a", "b", "c", "d"])
+            quick.complete(quick.receive(complete=quick.receive())[0], wait=False)
+            for message in quick.stream(prefetch=5, wait=0):
+                quick.complete(message, wait=False)
+        assert new.queue("quick").peek() == []
+        new.delete_queue("quick")
         # The old server drops an abandon's reason, and reads a message that has one.
         new.create_queue(qr.QueueDefinition("failing", max_delivery_count=2))
         new.queue("failing").send(qr.Message("poison", message_id="p"))

@@ -7,7 +7,10 @@ between threads, and a forked child opens connections of its own.
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (see the end of this file)
 import functools
+import logging
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, ParamSpec
@@ -42,9 +45,12 @@ __all__ = [
     "connect",
 ]
 
+log = logging.getLogger("queue_runtime.client")
+
 P = ParamSpec("P")
 
 _EXIT_SECONDS = 2
+_SETTLING_AT_EXIT_SECONDS = 30
 
 
 class Worker:
@@ -104,10 +110,32 @@ def _connecting(
 connect = _connecting(connecting.connect)
 
 
+def _finish_settling() -> None:
+    for opened in open_clients.copy():
+        connection = opened._connection
+        if connection.unawaited.count or connection.prefetched:
+            with suppress(Exception):
+                loop_thread.submit(connection.finish_settling()).result(_SETTLING_AT_EXIT_SECONDS)
+
+
+# The AWS SDK runs in thread pools, which Python shuts down before it calls `atexit` functions, and
+# a child of `multiprocessing` calls none. This hook, which has no public name, runs in both cases.
+# It runs before that of the pools, because they were imported first.
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_finish_settling)  # type: ignore[attr-defined]
+
+
 @atexit.register
 def _close_open_clients() -> None:
+    _finish_settling()
     for opened in open_clients.copy():
         if opened._connection.retrying is not None:
-            # Whatever returned is durable already, so a failure here loses nothing.
+            if unconfirmed := opened._connection.unawaited.count:
+                log.error(
+                    "exiting with %d unconfirmed completions, whose messages may come again",
+                    unconfirmed,
+                    extra={"event": "completion_failed"},
+                )
+            # Whatever else returned is durable already, so a failure here loses nothing.
             with suppress(Exception):
                 loop_thread.submit(opened.close()).result(_EXIT_SECONDS)

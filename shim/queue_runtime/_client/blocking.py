@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Iterable
+import os
+import sys
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from queue_runtime._client import client, loop_thread, receivers
 from queue_runtime._client import queue as queues
 from queue_runtime._client import topic as topics
 from queue_runtime._client import transaction as transactions
+from queue_runtime._client.stream import Stream
+from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._model.validation import Duration
+from queue_runtime.errors import InvalidArgument
 from queue_runtime.strategies import SessionStrategy
 
 P = ParamSpec("P")
@@ -77,6 +83,27 @@ class Receiver(_Facade[Async]):
     dead_letter = _blocking(receivers.Receiver.dead_letter)
     defer = _blocking(receivers.Receiver.defer)
     renew = _blocking(receivers.Receiver.renew)
+
+    def stream(
+        self: Receiver[Any], prefetch: int = 1, wait: Duration | None = None
+    ) -> Generator[ReceivedMessage, None, None]:
+        """Yield messages as they come, receiving up to `prefetch` at a time. Settle each one."""
+        return self._messages_of(self._async._stream(prefetch, wait))
+
+    def _messages_of(self: Receiver[Any], stream: Stream) -> Generator[ReceivedMessage, None, None]:
+        connection, process = self._async._connection, os.getpid()
+        try:
+            while os.getpid() == process and (message := self._wait_for(stream.next())) is not None:
+                yield message
+            if os.getpid() != process:
+                raise InvalidArgument("a stream cannot go on in a forked child; start a new one")
+        finally:
+            # The garbage collector may run this on any thread, and when the loop has stopped.
+            loop = connection.loop
+            if os.getpid() == process and loop and not (connection.closed or sys.is_finalizing()):
+                closing = asyncio.run_coroutine_threadsafe(stream.close(), loop)
+                if not loop_thread.is_running(loop):
+                    closing.result()
 
 
 class DeadLetters(Receiver[receivers.DeadLetters]):
@@ -189,8 +216,9 @@ class Client(_Facade[client.Client]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        open_clients.discard(self._async)
+        self._wait_for(self._async.__aexit__(kind))
 
     def queue(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Queue:
         return Queue(self._async.queue(name, session_strategy=session_strategy))

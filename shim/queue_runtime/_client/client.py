@@ -47,8 +47,9 @@ class Client:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        # A failed completion has been logged, and the caller's exception matters more.
+        await (self.close() if kind is None else self._connection.close())
 
     @property
     def capabilities(self) -> Capabilities:
@@ -220,8 +221,12 @@ class Client:
         return await check(self._connection, names)
 
     async def close(self) -> None:
-        """Close the connection. Calling this again does nothing."""
+        """Close the connection. Calling this again does nothing.
+
+        It first waits for each `complete(wait=False)`, and afterwards raises if any has failed.
+        """
         await self._connection.close()
+        self._connection.unawaited.raise_failures()
 
     async def _subscriptions(self, topic: str, name: str | None) -> list[Subscription]:
         provider, prefix = await self._connection.provider(), self._connection.prefix

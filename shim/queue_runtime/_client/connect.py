@@ -40,8 +40,8 @@ class Connecting(Coroutine[Any, Any, Client]):
         self._client = await self._opening
         return self._client
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._client.close()
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        await self._client.__aexit__(kind)
 
 
 def connect(

@@ -19,6 +19,8 @@ from functools import cache
 from typing import TYPE_CHECKING, cast
 
 from queue_runtime._client.options import Options, resolve
+from queue_runtime._client.prefetched import Prefetched
+from queue_runtime._client.unawaited import Unawaited
 from queue_runtime._middleware.request_ids import RequestPool
 from queue_runtime._middleware.retry import UNAVAILABLE, DeadlineProvider, RetryingProvider
 from queue_runtime._model.arguments import Settlement, Source
@@ -52,6 +54,7 @@ class Connection:
         self.options = options
         self.prefix = options.prefix
         self.crypto = crypto
+        self.on_broker = options.scheme in BROKER_SCHEMES
         self.clock: Clock = options.provider.clock or SystemClock()
         self.closed = False
         self._reset()
@@ -59,6 +62,8 @@ class Connection:
 
     def _reset(self) -> None:
         self.requests = RequestPool()
+        self.unawaited = Unawaited(self.settle, self.clock)
+        self.prefetched: set[Prefetched] = set()
         self.retrying: RetryingProvider | None = None
         self._outermost: Provider | None = None
         self._traced: Provider | None = None
@@ -106,12 +111,21 @@ class Connection:
         if self.crypto is not None and self._outermost is not None:
             await cast("EncryptingProvider", self._outermost).check_stores()
 
+    async def finish_settling(self) -> None:
+        """Confirm unawaited completions and release prefetched messages. Failures are logged."""
+        await self.unawaited.flush_before_exit()
+        if self.prefetched:
+            await asyncio.gather(*(each.try_to_release() for each in self.prefetched.copy()))
+
     async def close(self) -> None:
-        self.closed = True
-        async with self._opening:
-            provider, self._outermost, self.retrying = self._outermost, None, None
-            if provider is not None:
-                await provider.close()
+        self.closed = self.unawaited.closed = True
+        try:
+            await self.finish_settling()
+        finally:
+            async with self._opening:
+                provider, self._outermost, self.retrying = self._outermost, None, None
+                if provider is not None:
+                    await provider.close()
 
     def _bind_to_loop(self) -> None:
         # A connection waits on the loop that opened it, so a call from another would never return.
@@ -203,7 +217,7 @@ def _opener(scheme: str) -> OpenProvider:
 
 def _forget_inherited_providers() -> None:
     for connection in _connections:
-        _inherited.append(connection._outermost)
+        _inherited.append((connection._outermost, connection.unawaited))
         connection._reset()
 
 

@@ -4,13 +4,18 @@ A method without an underscore is public API. What the worker needs beyond that 
 functions: `source_of` and `close_session` here, and `connection_of` beside `Client`.
 """
 
+import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 from datetime import datetime
 from time import monotonic
 from typing import Any, Self
 
 from queue_runtime._client.connection import Connection
+from queue_runtime._client.prefetched import Prefetched
+from queue_runtime._client.session_progress import SessionProgress
+from queue_runtime._client.settling import COMPLETE, RELEASE
+from queue_runtime._client.stream import QueueStream, SessionStream, Stream
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, SessionLock, Settlement, Source
 from queue_runtime._model.failures import abandoning
@@ -29,7 +34,6 @@ log = logging.getLogger("queue_runtime.client")
 
 SequenceNumbers = int | SendResult | ReceivedMessage | Iterable[int | SendResult | ReceivedMessage]
 
-COMPLETE = Settlement(Action.COMPLETE)
 _LAST_SEQUENCE_NUMBER = 2**63 - 1
 
 
@@ -81,18 +85,50 @@ def check_locked(message: object) -> None:
         )
 
 
+def _locked_batch(name: str, given: object) -> list[ReceivedMessage]:
+    batch = (
+        [given] if isinstance(given, ReceivedMessage) else batch_of(f"messages to {name}", given)
+    )
+    for message in batch:
+        check_locked(message)
+    return batch
+
+
 class Receiver:
     def __init__(self, connection: Connection, source: Source) -> None:
         self._connection = connection
         self._source = source
 
-    async def receive(self, max_messages: int = 1, wait: Duration = 0) -> list[ReceivedMessage]:
-        """Lock and return up to `max_messages`, waiting up to `wait` for the first."""
+    async def receive(
+        self,
+        max_messages: int = 1,
+        wait: Duration = 0,
+        *,
+        complete: ReceivedMessage | Iterable[ReceivedMessage] | None = None,
+    ) -> list[ReceivedMessage]:
+        """Lock and return up to `max_messages`, waiting up to `wait` for the first.
+
+        The messages in `complete` are completed too. If that fails, nothing is received.
+        """
         validation.whole_number("max_messages", max_messages, 1, MAX_BATCH_MESSAGES)
         wait = validation.seconds("wait", wait, 0, MAX_WAIT_SECONDS)
-        provider = await self._connection.provider()
-        with self._connection.requests.borrow() as request:
-            return await provider.receive(self._source, max_messages, wait, request)
+        finished = None if complete is None else _locked_batch("complete", complete)
+        if self._source.session is not None:
+            await self._before_receiving()
+        if finished and self._connection.on_broker:
+            return await self._complete_and_receive(finished, max_messages, wait)
+        if finished:
+            await self._settle(finished, COMPLETE)
+        return await self._receive(max_messages, wait)
+
+    def stream(
+        self, prefetch: int = 1, wait: Duration | None = None
+    ) -> AsyncGenerator[ReceivedMessage, None]:
+        """Yield messages as they come, receiving up to `prefetch` at a time. Settle each one.
+
+        It ends when no message has come for `wait`, or else when the client or session closes.
+        """
+        return self._stream(prefetch, wait).messages()
 
     async def receive_deferred(self, sequence_numbers: SequenceNumbers) -> list[ReceivedMessage]:
         """Lock and return messages that `defer` set aside."""
@@ -114,9 +150,16 @@ class Receiver:
         provider = await self._connection.provider()
         return await provider.peek(self._source, max_messages, from_sequence_number)
 
-    async def complete(self, message: ReceivedMessage) -> None:
-        """Remove a message for good."""
-        await self._settle([message], COMPLETE)
+    async def complete(self, message: ReceivedMessage, *, wait: bool = True) -> None:
+        """Remove a message for good.
+
+        With `wait=False` it goes in the background. A failure is logged, and `close` raises it.
+        """
+        if wait is True or validation.flag("wait", wait):
+            await self._settle([message], COMPLETE)
+        else:
+            check_locked(message)
+            await self._complete_later(message)
 
     async def complete_batch(self, messages: Iterable[ReceivedMessage]) -> None:
         if batch := batch_of("messages", messages):
@@ -136,7 +179,7 @@ class Receiver:
 
     async def release(self, message: ReceivedMessage) -> None:
         """Give a message back without using up a delivery, as far as the provider can."""
-        await self._settle([message], Settlement(Action.RELEASE))
+        await self._settle([message], RELEASE)
 
     async def dead_letter(
         self, message: ReceivedMessage, reason: str, description: str | None = None
@@ -161,6 +204,47 @@ class Receiver:
         for message in messages:
             check_locked(message)
         await self._connection.settle(self._source, messages, settlement)
+
+    async def _receive(self, max_messages: int, wait: float) -> list[ReceivedMessage]:
+        provider = await self._connection.provider()
+        with self._connection.requests.borrow() as request:
+            return await provider.receive(self._source, max_messages, wait, request)
+
+    async def _complete_and_receive(
+        self, finished: list[ReceivedMessage], max_messages: int, wait: float
+    ) -> list[ReceivedMessage]:
+        """Both calls start before the event loop next waits, so they share a frame and a commit.
+
+        They stay two requests. So each has its own outcome and retries, a failed completion is
+        raised without waiting for a message, and a server of any release understands them.
+        """
+        receiving = asyncio.create_task(self._receive(max_messages, wait))
+        try:
+            await self._settle(finished, COMPLETE)
+            return await receiving
+        except BaseException:
+            if receiving.cancel():  # A cancelled receive gives back what it locked.
+                await asyncio.wait([receiving])
+            if not receiving.cancelled() and receiving.exception() is None:
+                unseen = self._unseen()
+                unseen.add(receiving.result())
+                await unseen.try_to_release()
+            raise
+
+    # A session overrides the rest, to keep its order.
+
+    async def _before_receiving(self) -> None:
+        pass
+
+    async def _complete_later(self, message: ReceivedMessage) -> None:
+        await self._connection.provider()  # This refuses a call from another event loop.
+        await self._connection.unawaited.add(self._source, message, None)
+
+    def _stream(self, prefetch: int, wait: Duration | None) -> Stream:
+        return QueueStream(self._connection, self._source, self.receive, prefetch, wait)
+
+    def _unseen(self) -> Prefetched:
+        return Prefetched(self._connection.settle, self._source, self._connection.prefetched)
 
 
 class DeadLetters(Receiver):
@@ -209,6 +293,7 @@ class Session(Receiver):
         super().__init__(connection, Source(queue, session=lock))
         self._lock = lock
         self._closed = False
+        self._progress = SessionProgress(connection, self._source)
         self._accepted_at = monotonic()
         self._metrics = metrics.by_provider[connection.capabilities.provider][queue]
         self._metrics.active_sessions += 1
@@ -254,6 +339,7 @@ class Session(Receiver):
     async def set_state(self, state: bytes | str | None) -> None:
         """Keep bytes with the session; they outlive its messages. None clears them."""
         state = state_bytes(state)
+        await self._progress.before_settling()
         provider = await self._connection.provider()
         with self._connection.requests.borrow() as request:
             await provider.set_session_state(self._source, state, request)
@@ -261,12 +347,38 @@ class Session(Receiver):
     async def close(self) -> None:
         """Free the session, and give back unsettled messages without using up a delivery."""
         await self._close(failed=False)
+        self._progress.raise_failures(again=False)
+
+    async def _before_receiving(self) -> None:
+        await self._progress.before_receiving()
+
+    async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
+        await self._progress.before_settling()
+        try:
+            await super()._settle(messages, settlement)
+        finally:
+            self._progress.after_settling(settlement)
+
+    async def _complete_later(self, message: ReceivedMessage) -> None:
+        await self._connection.provider()
+        self._progress.raise_failures()
+        if self._progress.closing:
+            raise SessionLockLost(f"session {self.session_id!r} is closed")
+        await self._connection.unawaited.add(self._source, message, self._progress.failures)
+
+    def _stream(self, prefetch: int, wait: Duration | None) -> Stream:
+        connection, source = self._connection, self._source
+        return SessionStream(connection, source, self.receive, self._progress, prefetch, wait)
+
+    def _unseen(self) -> Prefetched:
+        return self._progress.prefetched
 
     async def _close(self, *, failed: bool) -> None:
         if self._closed or self._connection.closed:
             self._count_closed()
             return
         try:
+            await self._progress.before_closing(failed=failed)
             provider = await self._connection.provider()
             with self._connection.requests.borrow() as request:
                 await provider.close_session(self._source, failed, request)
@@ -274,6 +386,8 @@ class Session(Receiver):
         except SessionLockLost:
             self._closed = True
         finally:
+            if self._closed:
+                self._progress.prefetched.forget()
             self._count_closed()
 
     def _count_closed(self) -> None:

@@ -6,7 +6,6 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 from queue_runtime._client.connection import Connection
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import (
-    COMPLETE,
     Receiver,
     SequenceNumbers,
     Session,
@@ -17,6 +16,7 @@ from queue_runtime._client.receivers import (
     source_of,
     state_bytes,
 )
+from queue_runtime._client.settling import COMPLETE
 from queue_runtime._client.topic import Topic
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.failures import abandoning
@@ -80,6 +80,7 @@ class Transaction:
         self._connection = connection
         self._steps: list[Step] = []
         self._items = 0
+        self._in_sessions: list[tuple[Session, Settlement]] = []
         self._stage: Literal["new", "open", "ended"] = "new"
         self._results: list[SendResult] | None = None
 
@@ -98,8 +99,14 @@ class Transaction:
             self._results = []
             return
         provider = await self._connection.provider()
-        with self._connection.requests.borrow() as request:
-            self._results = await provider.transact(steps, request)
+        for session, _settlement in self._in_sessions:
+            await session._progress.before_settling()
+        try:
+            with self._connection.requests.borrow() as request:
+                self._results = await provider.transact(steps, request)
+        finally:
+            for session, settlement in self._in_sessions:
+                session._progress.after_settling(settlement)
 
     def __enter__(self) -> NoReturn:
         raise InvalidArgument("write `async with client.transaction() as tx`")
@@ -176,11 +183,14 @@ class Transaction:
 
     def _settle(self, receiver: object, messages: list[Any], settlement: Settlement) -> object:
         wanted = "the queue, dead letters or session that the message came from"
-        source = source_of(_own(self._connection, receiver, Receiver, wanted))
+        own = _own(self._connection, receiver, Receiver, wanted)
         for message in messages:
             check_locked(message)
         receipts = [message.receipt for message in messages]
-        return self._add(SettleStep(source, receipts, settlement, messages), len(messages))
+        self._add(SettleStep(source_of(own), receipts, settlement, messages), len(messages))
+        if messages and isinstance(own, Session):
+            self._in_sessions.append((own, settlement))
+        return BUFFERED
 
     def _add(self, step: Step, items: int) -> object:
         if self._stage == "new":

@@ -5,10 +5,10 @@ import sys
 import traceback
 from typing import Any
 
+from queue_runtime._client.leases import Lease
 from queue_runtime._model.clock import Timer
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._worker.context import Context
-from queue_runtime._worker.leases import Lease
 from queue_runtime._worker.threads import ThreadCall
 
 

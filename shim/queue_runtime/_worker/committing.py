@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from queue_runtime._client.connection import Connection
+from queue_runtime._client.leases import Lease, Leases
+from queue_runtime._client.outages import OUTAGE_ERRORS, RECONNECT
 from queue_runtime._model.arguments import Request
 from queue_runtime._model.steps import SendStep, StateStep, Step
-from queue_runtime._worker.leases import Lease, Leases
-from queue_runtime._worker.outages import OUTAGE_ERRORS, RECONNECT
 from queue_runtime._worker.stopping import StopRequest
 from queue_runtime.errors import QueueDisabled, QueueFull
 

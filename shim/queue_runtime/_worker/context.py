@@ -8,6 +8,7 @@ from typing import Any
 
 from queue_runtime._client import blocking
 from queue_runtime._client.client import Client
+from queue_runtime._client.leases import Lease
 from queue_runtime._client.loop_thread import is_running
 from queue_runtime._client.receivers import Session, state_bytes
 from queue_runtime._client.transaction import BUFFERED, Destination
@@ -15,7 +16,6 @@ from queue_runtime._model import validation
 from queue_runtime._model.failures import storable
 from queue_runtime._model.messages import Message
 from queue_runtime._model.validation import Duration
-from queue_runtime._worker.leases import Lease
 from queue_runtime._worker.outgoing import Outgoing
 from queue_runtime.errors import InvalidArgument
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from queue_runtime import telemetry
 from queue_runtime._client.connection import Connection
+from queue_runtime._client.leases import Leases
 from queue_runtime._client.loop_thread import is_running
-from queue_runtime._client.receivers import COMPLETE
+from queue_runtime._client.settling import COMPLETE
 from queue_runtime._client.transaction import BUFFERED
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Action, Settlement
@@ -21,7 +22,6 @@ from queue_runtime._model.resilience import RetryPolicy
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.attempt import Attempt, HandlerTimeout
 from queue_runtime._worker.context import Context, Reject, Retry
-from queue_runtime._worker.leases import Leases
 from queue_runtime._worker.stopping import StopRequest
 from queue_runtime._worker.threads import HandlerThreads
 from queue_runtime.errors import InvalidArgument, QueueError, Unsupported

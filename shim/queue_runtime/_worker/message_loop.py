@@ -9,13 +9,14 @@ from collections import deque
 from contextlib import suppress
 from time import monotonic
 
-from queue_runtime._client.receivers import COMPLETE
+from queue_runtime._client.leases import Lease
+from queue_runtime._client.outages import retry_through_outages
+from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, RELEASE
+from queue_runtime._client.stream import POLL_SECONDS
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._worker.leases import Lease
-from queue_runtime._worker.outages import retry_through_outages
-from queue_runtime._worker.run import ABANDON, POLL_SECONDS, RELEASE, Leased, WorkerRun
+from queue_runtime._worker.run import ABANDON, Leased, WorkerRun
 from queue_runtime.errors import QueueError
 
 STALLED_SECONDS = 1
@@ -131,7 +132,13 @@ class MessageLoop:
             self._run.tasks.create_task(self._complete_finished())
 
     async def _complete_finished(self) -> None:
-        while batch := self._finished.copy():
+        run = self._run
+        while self._finished:
+            # A few completions wait for more, so that they do not hold up the next send's commit.
+            # Without prefetching there is no wait, since the next message may crash the worker.
+            if len(self._finished) <= run.prefetch(run.concurrency) // 4:
+                await asyncio.sleep(LINGER_SECONDS)
+            batch = self._finished.copy()
             await self._settle(batch, COMPLETE)
             del self._finished[: len(batch)]
             self._room.set()

@@ -7,7 +7,7 @@ from collections import Counter
 
 from queue_runtime import telemetry
 from queue_runtime._client.connection import Connection
-from queue_runtime._client.receivers import COMPLETE
+from queue_runtime._client.settling import COMPLETE
 from queue_runtime._client.transaction import append_step, destination_of
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.capabilities import Support

@@ -6,8 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from queue_runtime._client.client import connection_of
+from queue_runtime._client.leases import Lease, Leases
+from queue_runtime._client.outages import OUTAGE_ERRORS
 from queue_runtime._client.queue import Queue
-from queue_runtime._client.receivers import COMPLETE, Session, source_of
+from queue_runtime._client.receivers import Session, source_of
+from queue_runtime._client.settling import COMPLETE, RELEASE, settle_each
 from queue_runtime._model import clock
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.capabilities import Support
@@ -17,21 +20,16 @@ from queue_runtime._worker.attempt import Attempt
 from queue_runtime._worker.committing import Committer
 from queue_runtime._worker.context import Context
 from queue_runtime._worker.handlers import HandlerRunner
-from queue_runtime._worker.leases import Lease, Leases
-from queue_runtime._worker.outages import OUTAGE_ERRORS, RECONNECT
 from queue_runtime._worker.outgoing import Outgoing
 from queue_runtime._worker.stopping import StopRequest
 from queue_runtime.errors import (
-    BatchFailed,
     LockLost,
     QueueError,
-    TransientError,
     Unsupported,
 )
 
 log = logging.getLogger("queue_runtime.worker")
 
-POLL_SECONDS = 20
 MAX_PREFETCH = 200
 PREFETCH_SECONDS = 0.02
 """A worker fetches ahead only as many messages as its handler gets through in this time."""
@@ -39,7 +37,6 @@ MAX_BACKING_OFF = 100
 """How many failed messages stay locked for their backoff, where `abandon` takes no delay."""
 
 ABANDON = Settlement(Action.ABANDON)
-RELEASE = Settlement(Action.RELEASE)
 
 
 Leased = tuple[ReceivedMessage, Lease]
@@ -147,36 +144,18 @@ class WorkerRun:
         The messages must come from one source.
         """
         source, messages = leased[0][1].source, [message for message, _ in leased]
-        failures = 0
-        while True:
-            try:
-                await self.connection.settle(source, messages, settlement)
-                return True
-            except QueueError as error:
-                # A `BatchFailed` may be transient too, but its settled part must not be repeated.
-                if isinstance(error, BatchFailed) and len(leased) > 1:
-                    outcomes = zip(leased, error.outcomes, strict=False)
-                    failed = [one for one, outcome in outcomes if isinstance(outcome, QueueError)]
-                    return await self._settle_singly(failed or leased, settlement)
-                if isinstance(error, TransientError):
-                    failures += 1
-                    if self.leases.now() >= max(lease.expires_at for _, lease in leased):
-                        return self._give_up(leased, error)
-                    await asyncio.sleep(RECONNECT.delay(failures))
-                    continue
-                if isinstance(error, Unsupported) and settlement.delay:
-                    raise
-                if len(leased) == 1 or not isinstance(error, LockLost):
-                    return self._give_up(leased, error)
-                return await self._settle_singly(leased, settlement)
 
-    async def _settle_singly(self, leased: Sequence[Leased], settlement: Settlement) -> bool:
-        return all(await asyncio.gather(*(self.settle([x], settlement) for x in leased)))
+        def keep_trying() -> bool:
+            return self.leases.now() < max(lease.expires_at for _, lease in leased)
 
-    def _give_up(self, leased: Sequence[Leased], error: QueueError) -> bool:
-        for _, lease in leased:
-            self.leases.lose(lease, error)
-        return False
+        settle = self.connection.settle
+        unsettled = await settle_each(settle, source, messages, settlement, keep_trying)
+        leases = {id(message): lease for message, lease in leased} if unsettled else {}
+        for message, error in unsettled:
+            if isinstance(error, Unsupported) and settlement.delay:
+                raise error
+            self.leases.lose(leases[id(message)], error)
+        return not unsettled
 
     async def back_off(
         self,

@@ -7,12 +7,14 @@ import asyncio
 import logging
 from time import monotonic
 
+from queue_runtime._client.leases import Lease
+from queue_runtime._client.outages import OUTAGE_ERRORS, retry_past_damage, retry_through_outages
 from queue_runtime._client.receivers import Session, close_session, source_of
+from queue_runtime._client.settling import COMPLETE
+from queue_runtime._client.stream import POLL_SECONDS
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.messages import ReceivedMessage
-from queue_runtime._worker.leases import Lease
-from queue_runtime._worker.outages import OUTAGE_ERRORS, retry_past_damage, retry_through_outages
-from queue_runtime._worker.run import ABANDON, POLL_SECONDS, Leased, WorkerRun
+from queue_runtime._worker.run import ABANDON, Leased, WorkerRun
 from queue_runtime.errors import LockLost, QueueError, TransientError
 
 log = logging.getLogger("queue_runtime.worker")
@@ -104,12 +106,14 @@ class SessionLoop:
         def is_over() -> bool:
             return run.stopping.requested or lease.lost or monotonic() > ends_at
 
+        def wanted() -> int:
+            return min(left, 1 + run.prefetch(1))
+
         # A turn always has one receive: on plain SQS, accepting has used a delivery already.
-        while left == TURN_MESSAGES or (left and not is_over()):
-            wait = _FIRST_WAIT_SECONDS if left == TURN_MESSAGES else 0
-            messages = await self._receive(session, min(left, 1 + run.prefetch(1)), wait)
-            if not messages:
-                break
+        messages = await self._receive(session, wanted(), _FIRST_WAIT_SECONDS)
+        while messages:
+            left -= len(messages)
+            finished = None
             for index, message in enumerate(messages):
                 if lease.lost or (index and is_over()):
                     return None
@@ -123,12 +127,32 @@ class SessionLoop:
                     return None  # Closing the session releases it, with those behind it.
                 if settlement.action is Action.ABANDON:
                     return message, settlement
-                if not await run.settle([(message, lease)], settlement):
+                goes_on = message is messages[-1] and left and not is_over()
+                if settlement is COMPLETE and goes_on and run.connection.on_broker:
+                    finished = message, lease
+                elif not await run.settle([(message, lease)], settlement):
                     return None
                 if settlement.action is Action.DEAD_LETTER and message is not messages[-1]:
                     return None  # The session may have halted, so the rest must be received again.
-            left -= len(messages)
+            if finished is not None:
+                messages = await self._complete_and_receive(session, finished, wanted())
+            elif left and not is_over():
+                messages = await self._receive(session, wanted(), 0)
+            else:
+                break
         return None
+
+    async def _complete_and_receive(
+        self, session: Session, finished: Leased, count: int
+    ) -> list[ReceivedMessage]:
+        """Both share a round trip and a commit. The completion lasts through an outage."""
+        receiving = asyncio.create_task(self._receive(session, count, 0))
+        try:
+            # If it fails, closing the session gives back whatever was received.
+            return await receiving if await self._run.settle([finished], COMPLETE) else []
+        finally:
+            if not receiving.cancel() and not receiving.cancelled():
+                receiving.exception()
 
     async def _receive(self, session: Session, count: int, wait: float) -> list[ReceivedMessage]:
         try:

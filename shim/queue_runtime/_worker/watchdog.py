@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from queue_runtime._client.connection import BROKER_SCHEMES, Connection
+from queue_runtime._client.leases import Lease, Leases
 from queue_runtime._model.resilience import RetryPolicy
-from queue_runtime._worker.leases import Lease, Leases
 from queue_runtime.errors import QueueError
 
 log = logging.getLogger("queue_runtime.worker")

@@ -5,15 +5,15 @@ import logging
 from contextlib import suppress
 
 from queue_runtime._client.client import connection_of
+from queue_runtime._client.leases import Leases
+from queue_runtime._client.outages import retry_through_outages
 from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import Session, source_of
 from queue_runtime._model import validation
 from queue_runtime._model.clock import Timer
 from queue_runtime._model.validation import Duration
 from queue_runtime._worker.handlers import Handler, HandlerRunner, WorkerBackoff
-from queue_runtime._worker.leases import Leases
 from queue_runtime._worker.message_loop import MessageLoop
-from queue_runtime._worker.outages import retry_through_outages
 from queue_runtime._worker.run import WorkerRun
 from queue_runtime._worker.session_loop import SessionLoop
 from queue_runtime._worker.signals import stop_on_sigterm

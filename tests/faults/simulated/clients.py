@@ -74,6 +74,10 @@ class Client:
                 # Had an earlier attempt of a remembered request worked, this would have said so.
                 self._history.finish(call, REFUSED if remembered or not self.doubts else UNKNOWN)
                 raise LockWasLost from None
+            except asyncio.CancelledError:
+                if unheard_in is not None:
+                    self._history.unheard[unheard_in].append(seen.Call(call.start))
+                raise
             except expected:
                 break
             except (Unanswered, TransientError) as error:
@@ -149,8 +153,8 @@ class Client:
             with suppress(Failed):
                 await self._work_on(source, message, delivery)
 
-    async def _receive(self, source, wait, holder=None):
-        call, most = self._history.begin(), self._weather.choice((1, 2, 5))
+    async def _receive(self, source, wait, holder=None, most=None):
+        call, most = self._history.begin(), most or self._weather.choice((1, 2, 5))
         receive = self._in_sessions.receive if holder else self._receive_once
         once = partial(receive, source, most, wait)
         messages = await self._retry(call, once, unheard_in=source.queue)

@@ -12,6 +12,8 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from queue_runtime._client import leases, unawaited
+from queue_runtime._model import resilience
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.messages import Message
 from queue_runtime.errors import QueueExists, QueueNotFound
@@ -21,6 +23,7 @@ from queue_runtime_broker.history import log_reader
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.faults.checker import Violation, check
 from tests.faults.history import OK, REFUSED, RELEASE, UNKNOWN, Call, History, Rules
+from tests.faults.simulated import streams
 from tests.faults.simulated.applications import Application
 from tests.faults.simulated.clients import LOCK_SECONDS, Client
 from tests.faults.simulated.cluster import Cluster
@@ -84,8 +87,15 @@ def _simulate(seed):
     loop, weather = VirtualLoop(), Weather(seed)
     history = History(loop.time)
     run = _Run(weather, history, seed)
-    # A long read pauses by the processor's time, which would keep a seed from replaying.
-    with _errors_logged(history.surprises), patch.object(log_reader, "_SLICE_SECONDS", math.inf):
+    with (
+        _errors_logged(history.surprises),
+        # A long read pauses by the processor's time, which would keep a seed from replaying.
+        patch.object(log_reader, "_SLICE_SECONDS", math.inf),
+        patch.object(resilience, "random", weather),
+        # The faults excuse what a client logs about its lost locks.
+        patch.object(leases.log, "disabled", True),
+        patch.object(unawaited.log, "disabled", True),
+    ):
         try:
             loop.run(run.main())
         except Stuck as error:
@@ -152,6 +162,7 @@ class _Run:
         for layout in weather.sample(_LAYOUTS, int(self._transacting) if self._topic else layouts):
             self._queues |= layout
         self._halting, self._erasing = seed % 8 == 6, seed % 8 == 7
+        self._streaming = seed % 5 == 1
         if self._halting:
             self._queues = dict(weather.choice(_HALTING))
         self._targets = {
@@ -246,6 +257,8 @@ class _Run:
         for name in self._queues:
             wait = weather.choice((0, 1, 3))
             live, dead = self._consumers(name, wait)
+            if live and self._streaming:
+                live = partial(streams.consume, queue=name, sessions=self._queues[name].sessions)
             if live:
                 steps = list(self._front_end_consumers(name, wait))
                 steps += [live] * (weather.choice((2, 3)) - len(steps))

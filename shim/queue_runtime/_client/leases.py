@@ -1,4 +1,4 @@
-"""The locks that a worker holds, and their renewal."""
+"""The locks that a worker or a stream holds, and their renewal."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ _MIN_LOCK_SECONDS = 1
 
 
 class Lease:
-    """A lock that the worker keeps renewing: on `message`, or else on the session of `source`."""
+    """A lock that is kept renewed: on `message`, or else on the session of `source`."""
 
     __slots__ = (
         "expires_at",
@@ -69,7 +69,7 @@ class Leases:
     """Renews every held lock a third of the way through. One timer serves them all."""
 
     def __init__(self, connection: Connection, queue: str, lock_duration: float | None) -> None:
-        self.held: set[Lease] = set()
+        self.held: dict[Lease, None] = {}
         self.lock_duration = lock_duration
         self._connection = connection
         self._clock = connection.clock
@@ -83,12 +83,12 @@ class Leases:
         lease = Lease(source, message)
         locked = message or source.session
         self.extend(lease, locked.locked_until if locked else None)
-        self.held.add(lease)
+        self.held[lease] = None
         self._wake_at(lease.renew_at)
         return lease
 
     def drop(self, lease: Lease) -> None:
-        self.held.discard(lease)
+        self.held.pop(lease, None)
         if lease.renewal is not None:
             lease.renewal.cancel()
 
@@ -100,7 +100,7 @@ class Leases:
             self._timer.cancel()
 
     def lose(self, lease: Lease, cause: object) -> None:
-        self.held.discard(lease)
+        self.held.pop(lease, None)
         if lease.lost:
             return
         _mark_lost(lease)
@@ -139,6 +139,8 @@ class Leases:
 
     def _renew_due(self) -> None:
         self._timer, self._timer_due = None, math.inf
+        if self._connection.closed:
+            self.close()
         now = self.now() + 0.001
         for lease in list(self.held):
             if lease.renewal is None and lease.renew_at <= now + lease.length * _RENEW_EARLY_BY:
@@ -166,7 +168,7 @@ class Leases:
 
     def _renewal_failed(self, lease: Lease, cause: object) -> None:
         if lease.settling:  # The settlement may have ended the lock, and will say if it did not.
-            self.held.discard(lease)
+            self.held.pop(lease, None)
         else:
             self.lose(lease, cause)
 

@@ -1,4 +1,4 @@
-"""Repeating a worker's receives through outages and past damaged messages."""
+"""Repeating the receives of a worker or a stream through outages and past damaged messages."""
 
 import asyncio
 import logging
