@@ -45,6 +45,7 @@ from queue_runtime_broker.engine.stored_messages import StoredMessages
 from queue_runtime_broker.engine.topics.administration import Topics
 from queue_runtime_broker.engine.topics.handles import SubscriptionHandle, TopicHandle
 from queue_runtime_broker.engine.topics.publisher import Publisher
+from queue_runtime_broker.engine.turns import in_turns
 from queue_runtime_broker.store.protocol import Head, Store
 
 __all__ = ["Engine", "EngineOptions", "Head", "QueueInfo"]
@@ -164,7 +165,7 @@ class Engine:
 
     async def list_entities(self) -> list[QueueInfo]:
         """Queues, topics and subscriptions' own queues, by name."""
-        return [info_of(row) for row in await self.store.list_queues()]
+        return [info_of(row) async for row in in_turns(await self.store.list_queues())]
 
     async def stream_ids(self) -> dict[str, int]:
         """Every queue's stream id, by name. Unlike `list_queues`, this decodes no settings."""

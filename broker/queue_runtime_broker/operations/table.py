@@ -47,6 +47,7 @@ from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.engine.turns import in_turns
 from queue_runtime_broker.history.erasure import Erasure
 from queue_runtime_broker.history.erasure_search import Selection
 from queue_runtime_broker.history.reading import read_history
@@ -182,7 +183,8 @@ class BrokerOperations(TopicOperations):
 
     @entry(None, large_reply=True)
     async def list_queues(self) -> list[QueueDefinition]:
-        return [info.settings.definition(info.name) for info in await self.engine.list_queues()]
+        queues = await self.engine.list_queues()
+        return [info.settings.definition(info.name) async for info in in_turns(queues)]
 
     @entry(None, route="GET stats")
     async def stats(self, queue: str) -> QueueStats:

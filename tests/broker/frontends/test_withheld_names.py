@@ -4,7 +4,7 @@ import json
 
 import pytest
 from azure.core.exceptions import AzureError
-from azure.servicebus import ServiceBusClient
+from azure.servicebus import ServiceBusClient, ServiceBusMessage
 from azure.servicebus.exceptions import ServiceBusError
 from botocore.exceptions import ClientError
 
@@ -98,6 +98,9 @@ TOLD_TO_ADMINS = {
     "publish": native(lambda client: client.topic("team-events").send("x")),
     "transaction": native(publish_in_a_transaction),
     "SNS publish": aws("sns", "publish", TopicArn=SNS + "team-events", Message="x"),
+    "AMQP publish": amqp(
+        lambda client: client.get_topic_sender("team-events").send_messages(ServiceBusMessage("x"))
+    ),
     "queue's name": native(lambda client: client.create_queue(qr.QueueDefinition("team-hidden"))),
     "topic's name": native(lambda client: client.create_topic(qr.TopicDefinition("team-hidden"))),
     "SQS name": aws("sqs", "create_queue", QueueName="team-hidden"),

@@ -44,6 +44,7 @@ from queue_runtime_broker.frontends.servicebus.rules import Rules
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PAGE = 1_000
+_ENTRIES_AT_ONCE = 20
 
 _DEFAULT_PAGE = 100
 _STANDARD_KILOBYTES = 256
@@ -85,7 +86,9 @@ class Administration:
         if root is None:
             return web.Response(status=status)
         headers = {"Content-Type": f"application/atom+xml;type={root.tag};charset=utf-8"}
-        return web.Response(status=status, body=atom.serialize(root), headers=headers)
+        is_long = len(root) > _ENTRIES_AT_ONCE
+        body = await asyncio.to_thread(atom.serialize, root) if is_long else atom.serialize(root)
+        return web.Response(status=status, body=body, headers=headers)
 
 
 class _Call:
@@ -301,7 +304,11 @@ class _Call:
 
         skip = _number(self._request, "$skip", 0)
         top = min(_number(self._request, "$top", _DEFAULT_PAGE), MAX_PAGE)
-        page = await asyncio.gather(*map(unless_deleted, items[skip : skip + top]))
+        wanted, page = items[skip : skip + top], list[Element | None]()
+        for start in range(0, len(wanted), _ENTRIES_AT_ONCE):
+            page += await asyncio.gather(
+                *map(unless_deleted, wanted[start : start + _ENTRIES_AT_ONCE])
+            )
         url, following = self._site.url(self._path), None
         if page and skip + top < len(items):
             following = f"{url}&$skip={skip + top}&$top={top}"

@@ -48,7 +48,7 @@ class CoordinatorLink(LinkHandler[IncomingLink]):
 
     async def _commit(self, arrived: Arrived, transaction: Transaction) -> None:
         try:
-            await transaction.commit()
+            await transaction.commit(self.redacted)
         except Exception as error:
             self._refuse(arrived, "commit", error)
         else:

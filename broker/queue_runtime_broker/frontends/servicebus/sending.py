@@ -68,7 +68,7 @@ class ProducerLink(LinkHandler[IncomingLink]):
         try:
             await self.queue.run(Send(self._new_messages(arrived), max_messages=MAX_SECTIONS))
         except Exception as error:
-            self._answer(arrived, amqp_error(error))
+            self._answer(arrived, amqp_error(self.redacted(error)))
         else:
             self._answer(arrived)
 

@@ -102,7 +102,7 @@ class Transaction:
     def roll_back(self, condition: str, reason: str) -> None:
         self._end(AmqpError(condition, reason))
 
-    async def commit(self) -> None:
+    async def commit(self, redacted: Callable[[Exception], Exception]) -> None:
         await self._idle.wait()
         if self.failure is not None:
             raise AmqpError(self.failure.condition, self.failure.description)
@@ -114,7 +114,7 @@ class Transaction:
         except OutcomeUnknown:
             raise
         except Exception as error:
-            raise _rolled_back(error) from None
+            raise _rolled_back(redacted(error)) from None
         for callback in callbacks:
             callback()
 

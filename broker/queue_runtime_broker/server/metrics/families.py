@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -13,11 +13,11 @@ from prometheus_client.registry import Collector
 
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.telemetry import prometheus
+from queue_runtime.telemetry.metrics import QueueMetrics
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.server.credentials import Credentials
-from queue_runtime_broker.server.metrics.traffic import Traffic
 
 _QUEUE = "queue_runtime_queue_"
 _TOPIC = "queue_runtime_topic_"
@@ -38,11 +38,28 @@ class _Fixed(Collector):
         return self._families
 
 
-def as_text(families: Iterable[Metric]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Fixed([_with_topic_labels(family) for family in families]))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+class Page:
+    """A scrape's text. Families may come in parts, and each one's lines end up together."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, bytearray] = {}
+
+    def add(self, families: Iterable[Metric]) -> None:
+        for family in families:
+            if family.samples:
+                text = generate_latest(_Fixed([_with_topic_labels(family)]))
+                if family.name in self._texts:
+                    _help, _type, samples = text.split(b"\n", 2)
+                    self._texts[family.name] += samples
+                else:
+                    self._texts[family.name] = bytearray(text)
+
+    def pieces(self) -> list[bytes]:
+        return list(map(bytes, self._texts.values()))
+
+
+def of_process() -> Iterable[Metric]:
+    return ProcessCollector(registry=None).collect()
 
 
 def _with_topic_labels(family: Metric) -> Metric:
@@ -137,13 +154,8 @@ def of_outbox(queues: Iterable[str], outbox: Iterable[OutboxHealth]) -> Iterator
     yield from (messages, ages)
 
 
-def of_traffic(traffic: Traffic, is_visible: Callable[[str], bool]) -> Iterator[Metric]:
-    queues = [
-        ([protocol, queue], numbers)
-        for protocol, by_queue in traffic.items()
-        for queue, numbers in by_queue.items()
-        if is_visible(queue)
-    ]
+def of_traffic(queues: list[tuple[list[str], QueueMetrics]]) -> Iterator[Metric]:
+    """`queues` has the protocol and the name of each, and its numbers."""
     labels = ["protocol", "queue"]
     sizes = HistogramMetricFamily(f"{_SERVER}message_size_bytes", "Sizes sent.", labels=labels)
     for values, numbers in queues:

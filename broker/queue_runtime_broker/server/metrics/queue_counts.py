@@ -31,7 +31,6 @@ class QueueCounts:
         self._engine = engine
         self._heads: dict[int, Head | None] = {}
         self._counting: asyncio.Task[None] | None = None
-        self._slots = asyncio.Semaphore(_QUEUES_AT_ONCE)
 
     async def refresh(self) -> None:
         """Concurrent scrapes share one count. If it is slow, they return and it continues."""
@@ -59,17 +58,22 @@ class QueueCounts:
         self.subscriptions = {t: n for t, n in self.subscriptions.items() if t in self.queues}
         self._heads = {stream: head for stream, head in self._heads.items() if stream in heads}
         changed = [q for q in queues if self._heads.get(q.stream, ()) != heads.get(q.stream)]
-        await asyncio.gather(*(self._read(queue, heads.get(queue.stream)) for queue in changed))
+        unread = iter(changed)
+
+        async def read_some() -> None:
+            for queue in unread:
+                await self._read(queue, heads.get(queue.stream))
+
+        await asyncio.gather(*(read_some() for _ in range(_QUEUES_AT_ONCE)))
 
     async def _read(self, queue: QueueInfo, head: Head | None) -> None:
-        async with self._slots:
-            try:
-                handle = self._engine.queue(queue.name)
-                if queue.settings.is_topic:
-                    self.subscriptions[queue.name] = len(await handle.run(ListSubscriptions()))
-                self.queues[queue.name] = await handle.run(Describe())
-                self._heads[queue.stream] = head
-            except QueueNotFound:
-                del self.queues[queue.name]
-            except QueueError:
-                self.queues[queue.name] = None
+        try:
+            handle = self._engine.queue(queue.name)
+            if queue.settings.is_topic:
+                self.subscriptions[queue.name] = len(await handle.run(ListSubscriptions()))
+            self.queues[queue.name] = await handle.run(Describe())
+            self._heads[queue.stream] = head
+        except QueueNotFound:
+            del self.queues[queue.name]
+        except QueueError:
+            self.queues[queue.name] = None
