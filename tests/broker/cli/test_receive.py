@@ -39,6 +39,7 @@ def test_json_has_the_apis_fields_and_no_receipt(broker):
     assert base64.b64decode(binary["body_base64"]) == b"\xff"
     assert "body" not in binary
     assert "receipt" not in text
+    assert [name for name in text if name.startswith("_")] == []
 
 
 @pytest.mark.parametrize(("sessions", "each"), [(3, 400), (300, 1), (40, 7)])

@@ -11,8 +11,12 @@ from queue_runtime_broker.cli.support import output
 PREVIEW_CHARACTERS = 60
 
 # A receipt is a secret, and is no longer valid once the message has been printed.
-_HIDDEN = ("body", "receipt", "delay", "_route")
-_FIELDS = [field.name for field in fields(ReceivedMessage) if field.name not in _HIDDEN]
+_HIDDEN = ("body", "receipt", "delay")
+_FIELDS = [
+    field.name
+    for field in fields(ReceivedMessage)
+    if field.name not in _HIDDEN and not field.name.startswith("_")
+]
 # DEL is escaped too, because terminals act on it.
 _ESCAPED = body_text.JSON_CONTROLS + b"\x7f"
 
