@@ -87,7 +87,7 @@ def test_a_full_queue_refuses_the_publish_for_all(server, topic):
     with qr.sync.connect(server.url) as client:
         client.change_queue(full.name, max_messages=1)
     topic.send("first")
-    with refused("OverLimit", full.subscription.arn.rpartition(":")[2]):
+    with refused("OverLimit", f"subscribed queue {full.name!r}"):
         topic.send("second")
     assert full.bodies() == other.bodies() == ["first"]
 
