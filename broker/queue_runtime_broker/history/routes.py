@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
 from queue_runtime._model.routes import Route
@@ -31,11 +32,15 @@ def routes_of(views: Iterable[SubscriptionView], copies: Copies, covers: Covers)
         subscription = view.subscription
         if not covers(subscription.queue):
             continue
+        found = []
         if not (own := by_subscription[subscription_id(subscription.name)]):
-            routes.append(Route(subscription.name, "no_match", filters=_filters(view, None)))
+            found.append(Route(subscription.name, "no_match", filters=_filters(view, None)))
         for route, sequence in own:
             if not route.queue or covers(route.queue):
-                routes.append(route_of(route, sequence, _filters(view, route.rules)))
+                found.append(route_of(route, sequence, _filters(view, route.rules)))
+        if not subscription.owns_queue:
+            found = [replace(each, subscribed_queue=subscription.queue) for each in found]
+        routes += found
     return routes
 
 

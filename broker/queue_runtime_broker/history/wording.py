@@ -35,10 +35,15 @@ def particulars(event: HistoryEvent) -> str:
 def route_lines(event: HistoryEvent) -> list[str]:
     """One line for each subscription of a `published` event."""
     routes = [Route(**route) for route in event.details["routes"]]
-    lines = [f"{route.subscription}: {why(route)}{_where(route)}" for route in routes]
+    lines = [f"{who(route)}: {why(route)}{_where(route)}" for route in routes]
     if hidden := event.details.get("routes_not_shown"):
         lines.append(f"{hidden:,} more not shown")
     return lines or ["no subscription took it"]
+
+
+def who(route: Route) -> str:
+    queue = route.subscribed_queue
+    return route.subscription if queue is None else f"{route.subscription} (queue {queue})"
 
 
 def why(route: Route) -> str:

@@ -19,3 +19,5 @@ class Route:
     sequence_number: int | None = None
     """The copy's, in `queue`."""
     error: str | None = None
+    subscribed_queue: str | None = None
+    """The queue of a subscription that has none of its own. SNS names those by a UUID."""

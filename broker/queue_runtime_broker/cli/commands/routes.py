@@ -53,7 +53,7 @@ def test(
     elif routes:
         output.table(
             ["subscription", "gets it", "why"],
-            ([each.subscription, _OUTCOMES[each.outcome], wording.why(each)] for each in routes),
+            ([wording.who(each), _OUTCOMES[each.outcome], wording.why(each)] for each in routes),
         )
     else:
         output.note(f"{topic} has no subscriptions, so it would drop the message.")

@@ -8,6 +8,7 @@ from azure.servicebus import ServiceBusClient, ServiceBusMessage
 from azure.servicebus.management import ServiceBusAdministrationClient, SqlRuleFilter
 
 from queue_runtime._protocols.sqs.names import FIFO_ID
+from tests.support.cli import qrt
 from tests.support.servicebus_frontend import connection_string
 from tests.support.sns_frontend import SnsTopic, notifications
 from tests.support.sqs_frontend import eventually, string, unique
@@ -99,3 +100,12 @@ def test_a_scheduled_message_reaches_the_queue_when_it_is_due(server, azure, top
     assert queue.bodies() == []
     sns_clock.advance(3601)
     assert eventually(queue.bodies, 10) == ["later"]
+
+
+def test_history_names_the_queue_of_a_subscription_that_did_not_match(server, sns, sqs):
+    topic = SnsTopic.create(sns, sqs)
+    queue = topic.queue(FilterPolicy='{"kind": ["paid"]}')
+    message_id, url = topic.send()["MessageId"], server.url
+    history = qrt("history", topic.name, message_id, "--url", url).text
+    assert f"(queue {queue.name}): no rule matched" in history
+    assert f"(queue {queue.name})  no " in qrt("topic", "test", topic.name, "--url", url).text
