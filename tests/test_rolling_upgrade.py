@@ -1,9 +1,12 @@
 """This release beside a running server of the first one, and then the upgrade to level 2."""
 
+import gzip
 import io
 import os
 import subprocess
+import sys
 import tarfile
+import tomllib
 
 import pytest
 import sqlalchemy
@@ -11,7 +14,7 @@ import sqlalchemy
 import queue_runtime as qr
 from tests.support.cli import qrt
 from tests.support.documents import ROOT
-from tests.support.server import ServerProcess
+from tests.support.server import ServerProcess, ServerThread
 from tests.support.services import missing
 
 RELEASE = "32732ef"
@@ -21,12 +24,20 @@ PACKAGES = ("shim", "broker", "migrations")
 @pytest.fixture(scope="module")
 def released_path(tmp_path_factory):
     """A PYTHONPATH on which the release's packages come before this checkout's."""
-    archive = subprocess.run(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT, capture_output=True)
+    command = ["git", "archive", RELEASE, "pyproject.toml", *PACKAGES]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
         missing(f"the commit {RELEASE} in git's history (`git fetch --unshallow` gets it)")
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    # Its client finds providers by entry points, which have moved since.
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    providers = project["entry-points"]["queue_runtime.providers"]
+    (metadata := folder / "shim" / "queue_runtime-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: queue-runtime\nVersion: 0\n")
+    lines = [f"{scheme} = {target}\n" for scheme, target in providers.items()]
+    (metadata / "entry_points.txt").write_text("[queue_runtime.providers]\n" + "".join(lines))
     return os.pathsep.join(str(folder / package) for package in PACKAGES)
 
 
@@ -108,6 +119,8 @@ def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp
             with pytest.raises(qr.Unsupported, match="qrt db upgrade"):
                 qr.outbox.send(connection, "jobs", "too early")
 
+        assert not new.capabilities.supports("topics")
+
         upgraded = qrt("db", "upgrade", "--json", "--url", url).json
         assert upgraded == [{"before": "0001", "after": "0002"}]
         with pytest.raises(qr.StorageError, match="upgrade queue-runtime"):
@@ -115,7 +128,41 @@ def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp
         with application.begin() as connection:
             qr.outbox.send(connection, "jobs", "through the outbox")
         assert take(new.queue("jobs")) == ["through the outbox"]
+        new.create_topic(qr.TopicDefinition("events"))
+        new.delete_topic("events")
         with new.queue("orders").accept_session("s") as session:
             assert session.get_state() == b"old state"
             assert [message.text for message in session.receive()] == ["kept"]
     assert "Checked 3 queues: no faults" in qrt("verify", "--url", url).text
+
+
+def test_a_server_says_what_needs_the_upgrade_and_its_clients_need_no_restart(tmp_path):
+    released = ROOT / "tests/fixtures/v1/broker.sqlite.gz"
+    (tmp_path / "old.db").write_bytes(gzip.decompress(released.read_bytes()))
+    url = f"sqlite:///{tmp_path}/old.db"
+    with ServerThread(database=url) as server, qr.sync.connect(server.url) as client:
+        notes = client.capabilities.notes
+        assert set(notes) == {"erase", "halt_sessions", "topics", "transactions", "worker_send"}
+        assert "qrt db upgrade" in notes["topics"]
+        qrt("db", "upgrade", "--url", url)
+        client.create_topic(qr.TopicDefinition("fresh"))
+        with client.transaction() as transaction:
+            transaction.send(client.topic("fresh"), qr.Message("a"))
+        with qr.sync.connect(server.url) as later:
+            assert later.capabilities.notes == {}
+
+
+def test_a_released_client_leaves_halt_sessions_as_it_is(released_path):
+    program = """if True:
+        import sys, queue_runtime as qr
+        with qr.sync.connect(sys.argv[1]) as client:
+            client.update_queue(qr.QueueDefinition("orders", sessions=True, ttl=60))
+    """
+    with ServerThread() as server, qr.sync.connect(server.url) as client:
+        client.create_queue(qr.QueueDefinition("orders", sessions=True, halt_sessions=True))
+        environment = os.environ | {"PYTHONPATH": released_path}
+        subprocess.run([sys.executable, "-c", program, server.url], env=environment, check=True)
+        wanted = qr.QueueDefinition("orders", sessions=True, ttl=60, halt_sessions=True)
+        assert client.get_queue("orders") == wanted
+        client.update_queue(plain := qr.QueueDefinition("orders", sessions=True))
+        assert client.get_queue("orders") == plain

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Relay, Request, SessionLock, Settlement, Source
-from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES
+from queue_runtime._model.broker_capabilities import BROKER_CAPABILITIES, AfterUpgrade
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, differences_from
 from queue_runtime._model.history import (
@@ -61,6 +61,8 @@ from queue_runtime_broker.operations.topics import TopicOperations
 
 R = TypeVar("R")
 
+_AT_LEVEL_1 = AfterUpgrade(BROKER_CAPABILITIES.provider, limits=BROKER_CAPABILITIES.limits)
+
 
 class BrokerOperations(TopicOperations):
     """`actor` names the caller in the log. Rights are checked by the native front end."""
@@ -74,7 +76,7 @@ class BrokerOperations(TopicOperations):
 
     @property
     def capabilities(self) -> Capabilities:
-        return BROKER_CAPABILITIES
+        return _AT_LEVEL_1 if self.engine.store.format_level == 1 else BROKER_CAPABILITIES
 
     async def resolve_to_change(self, name: str) -> str:
         await self._require_topics_for(name)

@@ -11,6 +11,7 @@ from queue_runtime._client.queue import Queue
 from queue_runtime._client.receivers import Receiver, batch_of
 from queue_runtime._client.topic import Topic
 from queue_runtime._client.transaction import Transaction
+from queue_runtime._model.broker_capabilities import as_shown
 from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition
 from queue_runtime._model.topics import (
@@ -54,7 +55,7 @@ class Client:
     @property
     def capabilities(self) -> Capabilities:
         """What the provider does natively, emulates or refuses, and its limits."""
-        return self._connection.capabilities
+        return as_shown(self._connection.capabilities)
 
     def queue(self, name: str, *, session_strategy: SessionStrategy | None = None) -> Queue:
         """A handle on a queue; nothing is asked of the provider yet.
@@ -124,7 +125,7 @@ class Client:
 
     async def delete_topic(self, name: str) -> None:
         """Delete a topic with its scheduled messages, its subscriptions and their messages."""
-        self.capabilities.require("topics")
+        self._connection.capabilities.require("topics")
         provider = await self._connection.provider()
         await provider.delete_queue(TOPIC_PREFIX + self._connection.full_name(name))
 

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from queue_runtime._model import properties
 from queue_runtime._model.arguments import SessionLock, Source
+from queue_runtime._model.broker_capabilities import AfterUpgrade
 from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, settings_of
 from queue_runtime._model.history import PastQueue
@@ -37,11 +38,13 @@ class Greeting(Value):
     limits: dict[str, int | float]
     support: dict[str, str]
     notes: dict[str, str]
+    after_upgrade: bool = False
 
     @classmethod
     def of(cls, capabilities: Capabilities) -> Self:
         support = {feature: level.value for feature, level in capabilities.items()}
-        return cls(capabilities.provider, capabilities.limits, support, capabilities.notes)
+        later = isinstance(capabilities, AfterUpgrade)
+        return cls(capabilities.provider, capabilities.limits, support, capabilities.notes, later)
 
     def capabilities(self) -> Capabilities:
         """A feature that the server does not list is unsupported."""
@@ -53,7 +56,7 @@ class Greeting(Value):
                 if self.support.get(feature, Support.UNSUPPORTED) == level
             }
 
-        return Capabilities(
+        return (AfterUpgrade if self.after_upgrade else Capabilities)(
             self.provider,
             limits=self.limits,
             emulated=notes_for(Support.EMULATED),
