@@ -86,8 +86,9 @@ async def open_client(
     **options: Any,
 ) -> Client:
     """Like `connect`, but tests can also pass a clock."""
-    from queue_runtime.telemetry import prometheus
+    from queue_runtime.telemetry import multiprocess, prometheus
 
+    multiprocess.start_if_configured()
     prometheus.register()
     connection = Connection(resolve(url, clock=clock, **options), crypto_config(crypto))
     await connection.provider()

@@ -9,7 +9,6 @@ import weakref
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueStats
 from queue_runtime._model.resilience import Circuit
@@ -74,13 +73,20 @@ class _ClientMetrics(ProviderMetrics):
         return super().__missing__(queue)
 
 
+class Recorder:
+    """Where the numbers are kept. This one has them only in memory."""
+
+    def new_queue(self, provider: str, queue: str) -> QueueMetrics:
+        return QueueMetrics()
+
+    def clients_changed(self, provider: str) -> None:
+        """A client was opened or closed."""
+
+
 class _ByProvider(dict[str, ProviderMetrics]):
     def __missing__(self, provider: str) -> ProviderMetrics:
-        if not in_multiprocess_mode():
-            return self.setdefault(provider, _ClientMetrics())
-        from queue_runtime.telemetry.multiprocess import SharedQueueMetrics
-
-        return self.setdefault(provider, _ClientMetrics(partial(SharedQueueMetrics, provider)))
+        made = _ClientMetrics(lambda queue: recorder.new_queue(provider, queue))
+        return self.setdefault(provider, made)
 
 
 def in_multiprocess_mode() -> bool:
@@ -89,21 +95,15 @@ def in_multiprocess_mode() -> bool:
 
 def client_opened(circuit: Circuit, provider: str) -> None:
     circuits[circuit] = provider
-    _clients_changed(provider)
+    recorder.clients_changed(provider)
 
 
 def client_closed(circuit: Circuit, provider: str) -> None:
     circuits.pop(circuit, None)
-    _clients_changed(provider)
+    recorder.clients_changed(provider)
 
 
-def _clients_changed(provider: str) -> None:
-    if in_multiprocess_mode():
-        from queue_runtime.telemetry.multiprocess import write_breakers
-
-        write_breakers(provider)
-
-
+recorder = Recorder()
 by_provider = _ByProvider()
 circuits: weakref.WeakKeyDictionary[Circuit, str] = weakref.WeakKeyDictionary()
 """The breaker of each open client → the name of its provider."""

@@ -155,5 +155,19 @@ class SharedQueueMetrics(QueueMetrics):
         super().__setattr__(field, value)
 
 
+class _FileRecorder(metrics.Recorder):
+    def new_queue(self, provider: str, queue: str) -> QueueMetrics:
+        return SharedQueueMetrics(provider, queue)
+
+    def clients_changed(self, provider: str) -> None:
+        write_breakers(provider)
+
+
+def start_if_configured() -> None:
+    """Call this before a client counts anything."""
+    if metrics.in_multiprocess_mode():
+        metrics.recorder = _FileRecorder()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_breakers_written.clear)
