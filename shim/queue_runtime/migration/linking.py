@@ -9,10 +9,10 @@ from queue_runtime._model.queue_details import NO_DETAILS
 from queue_runtime._providers.migration import MigrationTraits
 from queue_runtime.errors import InvalidArgument
 from queue_runtime.migration import adapt_details, placement
-from queue_runtime.migration.adapt_details import LINKS, same_queue
+from queue_runtime.migration.adapt_details import LINKS
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.items import Kind
-from queue_runtime.migration.planning import PlanDraft
+from queue_runtime.migration.planning import PlanDraft, draft_named
 from queue_runtime.migration.results import Finding, handle_name
 
 
@@ -57,9 +57,14 @@ async def _choose_details(
         way_out = f"the target {draft.kind} exists, and is used as it is: change it there"
     elif not target.keeps_details:
         way_out = "upgrade the target's server"
-    elif draft.kind == "queue":
+    else:
+        held = {
+            "queue": target.traits.held_details,
+            "topic": target.traits.held_topic_details,
+            "subscription": target.traits.held_subscription_details,
+        }[draft.kind]
         wanted = replace(draft.source_details, **dict.fromkeys(LINKS) | renamed)
-        draft.details = target.traits.held_details(draft.chosen, wanted)
+        draft.details = held(draft.chosen, wanted)
     draft.findings += adapt_details.changed_details(
         draft.source_details, draft.details, renamed, way_out
     )
@@ -70,7 +75,7 @@ async def _linked_name(
 ) -> str | None:
     """The target's name for the queue that a link leads to. None if it cannot lead there."""
     name, definition = getattr(draft.source_details, link), None
-    if (other := _draft_named(name, queues)) is None:
+    if (other := draft_named(name, queues)) is None:
         with contextlib.suppress(InvalidArgument):
             definition = await target.find(name)
     elif other.exists or not _leads_to(other, draft, queues):
@@ -81,17 +86,12 @@ async def _linked_name(
     return None if must_match and definition.sessions != draft.chosen.sessions else definition.name
 
 
-def _draft_named(name: str, queues: list[PlanDraft]) -> PlanDraft | None:
-    found = [each for each in queues if same_queue(each.source.name, name)]
-    return min(found, key=lambda each: each.source.name != name, default=None)
-
-
 def _leads_to(start: PlanDraft, end: PlanDraft, queues: list[PlanDraft]) -> bool:
     """A queue is created after those that it leads to, so links that form a ring are left out."""
     reached = [start]
     for draft in reached:
         for name in filter(None, (getattr(draft.source_details, link) for link in LINKS)):
-            if (other := _draft_named(name, queues)) and all(other is not r for r in reached):
+            if (other := draft_named(name, queues)) and all(other is not r for r in reached):
                 reached.append(other)
     return any(draft is end for draft in reached)
 

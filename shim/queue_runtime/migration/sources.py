@@ -20,7 +20,7 @@ async def open_source_queues(
     if names is None:
         listed = await source.client.list_queues()
         names = {each.name: None for each in listed if identity.PROBE not in each.name}
-    opened = [await _open(source, name) for name in names]
+    opened = [await open_source_queue(source, name) for name in names]
     # The list grows as it is read, since a dead-letter queue can have one of its own.
     for queue in opened:
         if (name := queue.details.dead_letter_queue) is None:
@@ -29,7 +29,7 @@ async def open_source_queues(
             if await _serves_others(queue, name, opened):
                 continue
             try:
-                opened.append(await _open(source, name))
+                opened.append(await open_source_queue(source, name))
             except (InvalidArgument, QueueNotFound):
                 continue  # It is gone, a topic, or outside the prefix. The plan says so.
         queue.moves_dead_letter_queue = True
@@ -43,7 +43,7 @@ def _is_named(queue: SourceQueue, name: str) -> bool:
     return same_queue(queue.name, name)
 
 
-async def _open(source: MigrationEndpoint, name: str) -> SourceQueue:
+async def open_source_queue(source: MigrationEndpoint, name: str) -> SourceQueue:
     full_name = source.connection.full_name(name)
     queue: SourceQueue
     if reader := await source.call_with_retries(lambda _: source.traits.open_reader(full_name)):

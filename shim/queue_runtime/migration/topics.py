@@ -34,7 +34,7 @@ from queue_runtime.migration.items import Kind
 from queue_runtime.migration.planning import PlanDraft
 from queue_runtime.migration.results import Finding, QueuePlan, QueueReport, total
 from queue_runtime.migration.source_queue import HeldLocks, ProviderQueue, SourceQueue
-from queue_runtime.migration.sources import _open as open_source_queue
+from queue_runtime.migration.sources import open_source_queue
 
 Names = dict[str, str | None]
 

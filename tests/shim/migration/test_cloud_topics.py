@@ -1,9 +1,19 @@
 """Topics move between the broker, Azure and SNS, and the clouds' own SDKs go on using them."""
 
+import asyncio
+import io
+import json
+from datetime import timedelta
+
 import pytest
+from azure.servicebus import ServiceBusClient, ServiceBusMessage
+from azure.servicebus.management import SqlRuleAction, SqlRuleFilter
 
 import queue_runtime as qr
 from queue_runtime import migration
+from tests.support.moto import bare_client
+from tests.support.servicebus_frontend import admin_of, connection_string
+from tests.support.sqs_frontend import SqsQueue
 
 SQS_LACKS = ["retention", "session state"]
 PAID = '{"kind": ["paid"]}'
@@ -87,3 +97,97 @@ async def test_sessions_get_a_fifo_topic_under_the_same_name(connect):
             await session.complete(message)
             assert (message.text, message.session_id) == (text, "s")
     assert [topic.name for topic in await target.list_topics()] == ["events"]
+
+
+class Boto3Program:
+    """Declares a FIFO topic and two queues at every start, as such programs do."""
+
+    def __init__(self, endpoint, prefix, ordered="events.fifo"):
+        self.sns, sqs = bare_client(endpoint, "sns"), bare_client(endpoint)
+        by_content = {"ContentBasedDeduplication": "true"}
+        fifo = {"FifoTopic": "true"} | by_content
+        tags = [{"Key": "team", "Value": "shop"}]
+        self.arn = self.sns.create_topic(Name=f"{prefix}events.fifo", Attributes=fifo, Tags=tags)[
+            "TopicArn"
+        ]
+        self.raw, self.wrapped = (
+            SqsQueue(sqs, sqs.create_queue(QueueName=prefix + name, Attributes=given)["QueueUrl"])
+            for name, given in [("billing", {}), (ordered, {"FifoQueue": "true"} | by_content)]
+        )
+
+    def subscribe(self):
+        filtered = {"RawMessageDelivery": "true", "FilterPolicy": PAID}
+        for queue, given in [(self.raw, filtered), (self.wrapped, {})]:
+            arn = queue.attributes()["QueueArn"]
+            self.sns.subscribe(TopicArn=self.arn, Protocol="sqs", Endpoint=arn, Attributes=given)
+
+    def publish(self, text, kind):
+        attributes = {"kind": {"DataType": "String", "StringValue": kind}}
+        self.sns.publish(
+            TopicArn=self.arn, Message=text, MessageGroupId="g", MessageAttributes=attributes
+        )
+
+
+async def by_file(source, target, queues, **options):
+    await migration.export_queues(source, file := io.BytesIO(), queues)
+    return await migration.import_queues(target, io.BytesIO(file.getvalue()), **options)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "carry"),
+    [
+        ("moto", "broker", migration.migrate),
+        ("broker", "sqs", migration.migrate),
+        ("broker", "second broker", by_file),
+    ],
+)
+async def test_a_boto3_program_goes_on_after_its_topic_has_moved(connect, places, old, new, carry):
+    before = Boto3Program(places.endpoint(old), connect.prefix)
+    before.subscribe()
+    before.publish("old", "paid")
+    source, target = await connect(old), await connect(new)
+    for _ in range(2):
+        reports = await carry(source, target, ["events.fifo"], accept_losses=SQS_LACKS)
+        assert all(report.complete for report in reports)
+    after = Boto3Program(places.endpoint(new), connect.prefix)
+    after.publish("placed", "placed")
+    after.subscribe()
+    for _ in range(2):
+        after.publish("new", "paid")
+    assert sorted(after.raw.bodies()) == ["new", "old"]
+    notifications = map(json.loads, after.wrapped.bodies())
+    assert [each["Message"] for each in notifications] == ["old", "placed", "new"]
+
+
+async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, places):
+    topic, mail = f"{connect.prefix}events", f"{connect.prefix}mail"
+
+    def declare():
+        with admin_of(places.server("azure")) as admin:
+            admin.create_queue(mail)
+            admin.create_topic(topic, user_metadata="shop")
+            admin.create_subscription(
+                topic, "notify", forward_to=mail, auto_delete_on_idle=timedelta(days=1)
+            )
+            admin.delete_rule(topic, "notify", "$Default")
+            rule = {
+                "filter": SqlRuleFilter("sys.Label = 'a'"),
+                "action": SqlRuleAction("SET n = 1"),
+            }
+            admin.create_rule(topic, "notify", "labelled", **rule)
+
+    def use():
+        server = places.server("broker")
+        with admin_of(server) as admin:
+            assert admin.get_topic(topic).user_metadata == "shop"
+            assert admin.get_subscription(topic, "notify").auto_delete_on_idle == timedelta(days=1)
+        with ServiceBusClient.from_connection_string(connection_string(server)) as client:
+            with client.get_topic_sender(topic) as sender:
+                sender.send_messages([ServiceBusMessage(each, subject=each) for each in "ba"])
+            with client.get_queue_receiver(mail) as receiver:
+                (message,) = receiver.receive_messages(max_wait_time=5)
+                assert (str(message), message.application_properties[b"n"]) == ("a", 1)
+
+    await asyncio.to_thread(declare)
+    await migration.migrate(await connect("azure"), await connect("broker"), ["events", "mail"])
+    await asyncio.to_thread(use)

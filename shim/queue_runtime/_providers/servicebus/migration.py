@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from msgspec import structs
-
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.filters import translation
@@ -52,18 +50,12 @@ class ServiceBusTraits(CloudTraits):
     def held_topic_details(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> QueueDetails:
-        return queue_details.held(details)
+        return QueueDetails()
 
     def held_subscription_details(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> QueueDetails:
-        held = queue_details.held(details)
-        unset = {
-            "enable_partitioning": False,
-            "enable_express": False,
-            "max_size_in_megabytes": None,
-        }
-        return structs.replace(held, servicebus=structs.replace(held.servicebus, **unset))
+        return QueueDetails()
 
     def held_rules(self, rules: Sequence[Rule]) -> Sequence[Rule]:
         held = [translation.as_sql(rule) for rule in rules]
