@@ -13,6 +13,8 @@ class Fault:
         self.deliver = asyncio.Event()
         """The request goes on to the server once this is set."""
         self.answered = asyncio.Event()
+        self.starts_outage = False
+        """The other connections end too, and new ones are refused."""
         if delivered:
             self.deliver.set()
 
@@ -111,6 +113,10 @@ class Proxy:
 
     async def _strike(self, fault, request, to_client, from_server, to_server):
         fault.struck.set()
+        if fault.starts_outage:
+            self.refusing = True
+            for link in self._links - {asyncio.current_task()}:
+                link.cancel()
         if not fault.deliver.is_set():
             to_client.transport.abort()
         await asyncio.sleep(0)  # Lets the cancelled reader of replies go.

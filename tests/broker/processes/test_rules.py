@@ -213,10 +213,7 @@ class TestRule3DoubtfulCommit:
 
     async def test_the_caller_is_told_when_the_database_stays_away(self, proxy, postgres_url, node):
         (cut_off,) = await join(await node(proxy.route(postgres_url), doubt_seconds=0.2))
-        await cut_off.store._wakeups.close()  # Leaves the open connections to the send.
-        await cut_off.store.ping()
-        proxy.drop_reply(b"the body")
-        proxy.refusing = True
+        proxy.drop_reply(b"the body").starts_outage = True
         with pytest.raises(OutcomeUnknown, match="may or may not"):
             await send(cut_off, "the body")
         proxy.refusing = False

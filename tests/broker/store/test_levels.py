@@ -137,12 +137,12 @@ async def test_roles_keep_their_rights_through_an_upgrade(load_level_1, opened):
     url = load_level_1("postgres")
     for statement in (
         'CREATE ROLE "the broker" LOGIN',
-        "CREATE ROLE auditor LOGIN",
+        "CREATE ROLE inspector LOGIN",
         'GRANT SELECT, INSERT, DELETE ON ALL TABLES IN SCHEMA public TO "the broker"',
-        "GRANT SELECT ON ALL TABLES IN SCHEMA public TO auditor",
+        "GRANT SELECT ON ALL TABLES IN SCHEMA public TO inspector",
     ):
         await sql(url, statement)
-    broker, auditor = (url.replace("postgres@", f"{role}@") for role in ("the%20broker", "auditor"))
+    broker, reader = (url.replace("postgres@", f"{r}@") for r in ("the%20broker", "inspector"))
     stream = Stream(await opened(broker))
     await upgrade_database(url)
 
@@ -152,9 +152,9 @@ async def test_roles_keep_their_rights_through_an_upgrade(load_level_1, opened):
     assert await stream.store.retry_refused([row.id]) == 1
     append = replace(stream.next(), outbox_ids=[row.id])
     assert await stream.store.append([append]) == [Verdict.ACCEPTED]
-    assert await sql(auditor, "SELECT * FROM qrt_outbox, qrt_outbox_id_seq") == []
+    assert await sql(reader, "SELECT * FROM qrt_outbox, qrt_outbox_id_seq") == []
     with pytest.raises(asyncpg.InsufficientPrivilegeError):
-        await qrt_send(auditor, "jobs")
+        await qrt_send(reader, "jobs")
 
 
 async def test_an_administrators_upgrade_leaves_everything_with_its_owner(load_level_1):
