@@ -6,6 +6,7 @@ from typing import Any
 
 from queue_runtime._model import validation
 from queue_runtime._model.definitions import (
+    TOPIC_PREFIX,
     QueueDefinition,
     QueueStats,
     checked_queue_name,
@@ -168,6 +169,7 @@ def require_distinct_targets(drafts: Iterable[PlanDraft], target: MigrationEndpo
         if each.stays_behind:
             continue
         name = target.traits.canonical_name(each.chosen.name, each.chosen.sessions, each.exists)
+        name = TOPIC_PREFIX + name if each.kind == "topic" else name
         if (other := taken.setdefault(name, each.source.name)) != each.source.name:
             raise InvalidArgument(
                 f"{other!r} and {each.source.name!r} would both become {each.chosen.name!r}: "

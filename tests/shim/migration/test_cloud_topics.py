@@ -128,6 +128,10 @@ class Boto3Program:
         )
 
 
+async def everything(source, target, queues, **options):
+    return await migration.migrate(source, target, **options)
+
+
 async def by_file(source, target, queues, **options):
     await migration.export_queues(source, file := io.BytesIO(), queues)
     return await migration.import_queues(target, io.BytesIO(file.getvalue()), **options)
@@ -138,6 +142,7 @@ async def by_file(source, target, queues, **options):
     [
         ("moto", "broker", migration.migrate),
         ("broker", "sqs", migration.migrate),
+        ("sqs", "broker", everything),
         ("broker", "second broker", by_file),
     ],
 )
