@@ -21,6 +21,7 @@ from queue_runtime._model.topics import (
     topic_settings,
 )
 from queue_runtime.errors import (
+    ConnectionFailed,
     InvalidArgument,
     QueueExists,
     QueueNotFound,
@@ -142,9 +143,14 @@ def is_chosen(topic: str, names: Names | None) -> bool:
 async def _list_topics(source: MigrationEndpoint, names: Names | None) -> list[TopicDefinition]:
     try:
         return await source.client.list_topics()
-    except (Unauthorized, Unsupported) as error:
+    except (Unauthorized, Unsupported, InvalidArgument) as error:
         if names is None:
             log.warning("any topics stay behind, since they cannot be listed: %s", error)
+        return []
+    except ConnectionFailed:
+        # A network may reach SQS and not SNS, which a move of queues alone does not need.
+        if names is None or not all([await source.find(name) for name in names]):
+            raise
         return []
 
 

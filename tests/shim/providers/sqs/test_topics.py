@@ -7,6 +7,7 @@ from uuid import UUID
 import pytest
 
 import queue_runtime as qr
+from queue_runtime import migration
 from tests.support import sqs_proxy as faults
 from tests.support.moto import bare_client
 from tests.support.sqs_frontend import SqsQueue
@@ -179,3 +180,12 @@ async def test_publishing_needs_no_right_to_describe_the_topic(strict):
     strict.proxy.choose = lambda call: refused if call.action in describing else faults.passing
     await (await strict.connect()).topic(topic.name).send("x")
     assert await texts(topic) == ["x"]
+
+
+@pytest.mark.parametrize("fault", [faults.reset, faults.refusal("MissingAction")])
+async def test_a_queue_moves_from_an_endpoint_without_sns(strict, fault):
+    queue = await strict.queue()
+    strict.proxy.choose = lambda call: fault if call.is_form else faults.passing
+    async with qr.connect("memory://") as target:
+        (plan,) = await migration.plan(strict.client, target, [queue.name])
+    assert plan.source.name == queue.name
