@@ -52,12 +52,17 @@ def test_the_bytes_of_a_call_are_pinned():
     receive = OPERATIONS[Provider.receive.__name__]
     call = receive.pack_arguments((Source("q"), 2, 0, Request("s", 3)))
     assert records.encode(1, receive.code, call).hex(" ") == (
-        "00 00 00 0c 00 00 00 01 00 19 94 93 a1 71 c2 c0 02 00 92 a1 73 03"
+        "00 00 00 0d 00 00 00 01 00 19 94 94 a1 71 c2 c0 c2 02 00 92 a1 73 03"
     )
 
 
+def test_a_call_of_the_first_release_lacks_a_field_and_still_decodes():
+    released = bytes.fromhex("94 93 a1 71 c2 c0 02 00 92 a1 73 03")
+    assert OPERATIONS["receive"].decode_arguments(released) == [Source("q"), 2, 0, Request("s", 3)]
+
+
 def test_fields_from_a_later_release_are_ignored():
-    later = msgpack.encode([["q", False, None, "new"], 1, 0, "new"])
+    later = msgpack.encode([["q", False, None, False, "new"], 1, 0, "new"])
     assert OPERATIONS["peek"].decode_arguments(later) == [Source("q"), 1, 0]
 
 
