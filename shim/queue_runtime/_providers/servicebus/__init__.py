@@ -2,7 +2,8 @@
 
 Start at `provider`. It administers queues through `queue_admin`, sends through `sending`, and
 receives through `receiving` and `sessions`. `delays`, `purge`, `redrive` and `relaying` emulate
-what Service Bus lacks. `links` holds the AMQP connections. `envelope` and `codec` convert messages.
+what Service Bus lacks. `links` pools the SDK's senders and receivers, and `sdk_internals` holds
+every use of the SDK's private API. `envelope`, `codec` and `sdk_message` convert messages.
 """
 
 from queue_runtime._providers.protocol import Provider, ProviderOptions

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from azure.core.credentials import AccessToken
+from azure.core.credentials import AccessToken, AzureNamedKeyCredential
 from azure.core.exceptions import ServiceRequestError, ServiceResponseError
 from azure.servicebus import TransportType
 from azure.servicebus.aio import ServiceBusClient
-from azure.servicebus.aio._base_handler_async import ServiceBusSharedKeyCredential
+from azure.servicebus.aio.management import ServiceBusAdministrationClient
 
 from queue_runtime._providers.protocol import ProviderOptions
+from queue_runtime._providers.servicebus.sdk_internals import plain_tcp
 from queue_runtime._support.sdks import install_command
 from queue_runtime.errors import (
     ConnectionFailed,
@@ -30,11 +31,10 @@ _TOKEN_CACHE_SECONDS = 60
 """A token is cached only this long, because it can expire earlier than its credential says."""
 
 
-class _SignatureCredential(ServiceBusSharedKeyCredential):
-    """A given shared access signature. The administration client accepts only this base class."""
+class _SignatureCredential:
+    """A given shared access signature, which both of the SDK's clients take as a token."""
 
     def __init__(self, signature: str) -> None:
-        super().__init__("", "")
         expiry = dict(parse_qsl(signature.rpartition(" ")[2])).get("se", "")
         if not (expiry.isascii() and expiry.isdigit() and len(expiry) < 12):
             raise InvalidArgument("the connection string's SharedAccessSignature has no valid 'se'")
@@ -123,18 +123,27 @@ class Account:
             context.load_verify_locations(certifi.where())
         return context
 
-    def client(self) -> ServiceBusClient:
+    def client(self, **options: Any) -> ServiceBusClient:
         # With TLS, the SDK takes a port only as a custom endpoint.
         custom = None if self.is_emulator or self.port is None else f"sb://{self.authority}"
         return ServiceBusClient(
             self.authority,
             self.credential,
             retry_total=0,
-            use_tls=not self.is_emulator,
             ssl_context=self.tls,
             transport_type=TransportType.Amqp,
             custom_endpoint_address=custom,
+            **plain_tcp(self.is_emulator),
+            **options,
         )
+
+    def admin_client(self, transport: Any) -> ServiceBusAdministrationClient:
+        options: dict[str, Any] = {"transport": transport, "retry_total": 0}
+        if not isinstance(self.credential, AzureNamedKeyCredential):
+            return ServiceBusAdministrationClient(self.authority, self.credential, **options)
+        name, key = self.credential.named_key  # This client takes a key only in such a string.
+        text = f"Endpoint=sb://{self.authority}/;SharedAccessKeyName={name};SharedAccessKey={key}"
+        return ServiceBusAdministrationClient.from_connection_string(text, **options)
 
     async def close(self) -> None:
         if self._own_credential is not None:
@@ -152,7 +161,7 @@ class Account:
                 "give only one of SharedAccessKey, SharedAccessSignature and credential="
             )
         if name and key:
-            return ServiceBusSharedKeyCredential(name, key)
+            return AzureNamedKeyCredential(name, key)
         if signature:
             return _SignatureCredential(signature)
         if self.options.credential is not None:

@@ -12,7 +12,6 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
-from azure.servicebus._pyamqp.message import Properties as Fields
 
 from queue_runtime._model import properties as typed
 from queue_runtime._model.arguments import Relay
@@ -22,7 +21,9 @@ from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._protocols.amqp import protocol_data as amqp_data
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
 from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.message import Properties as Fields
 from queue_runtime._protocols.amqp.message import decode_message
+from queue_runtime._protocols.amqp.types import Symbol, Timestamp
 from queue_runtime._providers.servicebus import codec, protocol_data
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime.errors import InvalidArgument
@@ -30,7 +31,7 @@ from queue_runtime.errors import InvalidArgument
 PROPERTY = "queue-runtime"
 VERSION = 1
 OUT_OF_DELIVERIES = "MaxDeliveryCountExceeded"
-SCHEDULED_FOR = b"x-opt-scheduled-enqueue-time"
+SCHEDULED_FOR = Symbol("x-opt-scheduled-enqueue-time")
 
 _EXPIRED = "TTLExpiredException"
 _RESERVED = (PROPERTY, codec.REASON, codec.DESCRIPTION)
@@ -96,11 +97,11 @@ def pack_relayed(
     for name in (codec.REASON, codec.DESCRIPTION):
         # A dead letter that waits in another queue has these, and Azure's SDKs read them.
         if isinstance(text := message.properties.get(name), str):
-            sections.properties[name] = codec.encoded_value(text)
+            sections.properties[name] = text
     if relay.protocol_data and amqp_data.PROTOCOL in relay.protocol_data:
         sections.restored = amqp_data.unpacked(relay.protocol_data)
         if key := (sections.restored.annotations or {}).get(PARTITION_KEY):
-            sections.annotations[PARTITION_KEY.encode()] = str(key)
+            sections.annotations[Symbol(PARTITION_KEY)] = str(key)
     if fresh_id:
         _replace_id(sections, envelope, wire_id("relay", relay.key))
     envelope.deliveries, envelope.deferred = relay.deliveries_used, relay.deferred
@@ -125,22 +126,22 @@ def _packed(message: Message, now_ms: int) -> tuple[Sections, Envelope]:
             # A content type is a symbol, which is ASCII, and the service may drop empty labels.
             fits = name != "content_type" or text.isascii()
             if fits:
-                fields[field] = text
+                fields[field] = Symbol(text) if name == "content_type" else text
             if not (fits and text):
                 envelope.labels[name] = text
-    sections = Sections(Fields(message.message_id, **fields), body=codec.data_section(message.body))
+    sections = Sections(Fields(message.message_id, **fields), body=[message.body])
     for name, value in message.properties.items():
         # AMQP has binary values, but Azure refuses a message with one among its properties.
         fits = name not in _RESERVED and not isinstance(value, bytes)
         if fits:
-            sections.properties[name] = codec.encoded_value(value)
+            sections.properties[name] = codec.amqp_value(value)
         if not fits or (isinstance(value, datetime) and value.microsecond % 1000):
             envelope.properties |= typed.to_json({name: value})
     due_ms = now_ms + round((message.delay or 0) * 1000)
     if message.scheduled_for is not None:
         due_ms = codec.milliseconds_of(message.scheduled_for)
     if due_ms > now_ms:
-        sections.annotations[SCHEDULED_FOR] = codec.timestamp(due_ms)
+        sections.annotations[SCHEDULED_FOR] = Timestamp(due_ms)
     if message.ttl is not None:
         _set_ttl(sections, round(message.ttl * 1000), now_ms)
     return sections, envelope
@@ -150,22 +151,21 @@ def _set_ttl(sections: Sections, ttl_ms: int | None, now_ms: int) -> None:
     """The header holds at most 49.7 days, so the creation and expiry times carry the full TTL."""
     sections.ttl_ms = ttl_ms and min(ttl_ms, _LONGEST_HEADER_TTL_MS)
     start, end = (now_ms, now_ms + ttl_ms) if ttl_ms else (None, None)
-    sections.fields = sections.fields._replace(creation_time=start, absolute_expiry_time=end)
+    sections.fields = replace(sections.fields, creation_time=start, absolute_expiry_time=end)
 
 
 def _replace_id(sections: Sections, envelope: Envelope, fresh_id: str) -> None:
-    envelope.id = envelope.id or sections.fields.message_id  # type: ignore[assignment]
-    sections.fields = sections.fields._replace(message_id=fresh_id)
+    envelope.id = envelope.id or sections.fields.message_id
+    sections.fields = replace(sections.fields, message_id=fresh_id)
 
 
 def _with_envelope(sections: Sections, envelope: Envelope) -> Sections:
     if envelope != _EMPTY_ENVELOPE:
-        sections.properties[PROPERTY] = codec.encoded_value(msgspec.json.encode(envelope).decode())
+        sections.properties[PROPERTY] = msgspec.json.encode(envelope).decode()
     return sections
 
 
-def _parse_envelope(encoded: bytes) -> Envelope:
-    text = codec.decoded_value(encoded)
+def _parse_envelope(text: object) -> Envelope:
     if not isinstance(text, str):
         raise InvalidArgument("it is not text")
     if (version := msgspec.json.decode(text, type=_Versioned).v) != VERSION:
@@ -186,19 +186,18 @@ class StoredMessage:
         self.decode_error: str | None = None
         try:
             self.sections = codec.decoded(payload)
-        except codec.DECODE_ERRORS as error:
-            self.sections = Sections(body=codec.data_section(payload))
+        except AmqpError as error:
+            self.sections = Sections(body=[payload])
             self.decode_error = f"the AMQP message cannot be read: {error!r}"
-        if (encoded := self.sections.properties.get(PROPERTY)) is not None:
+        if PROPERTY in self.sections.properties:
             try:
-                self.envelope = _parse_envelope(encoded)
+                self.envelope = _parse_envelope(self.sections.properties[PROPERTY])
             except (InvalidArgument, msgspec.DecodeError, RecursionError) as error:
                 self.decode_error = f"the {PROPERTY} property cannot be read: {error}"
 
     @property
     def sequence_number(self) -> int:
-        number: int = self.sections.annotations.get(b"x-opt-sequence-number", 0)
-        return number
+        return int(self.sections.annotations.get("x-opt-sequence-number", 0))
 
     @property
     def message_id(self) -> str:
@@ -210,16 +209,16 @@ class StoredMessage:
 
     @property
     def state(self) -> str:
-        return _STATES.get(self.sections.annotations.get(b"x-opt-message-state"), "active")
+        return _STATES.get(self.sections.annotations.get("x-opt-message-state"), "active")
 
     @property
     def accepted_at(self) -> datetime:
         """When the service took this copy, or when it became due."""
-        return self._time(b"x-opt-enqueued-time") or codec.time_of(0)
+        return self._time("x-opt-enqueued-time") or codec.time_of(0)
 
     @property
     def locked_until(self) -> datetime | None:
-        return self._time(b"x-opt-locked-until")
+        return self._time("x-opt-locked-until")
 
     @property
     def _scheduled_for(self) -> datetime | None:
@@ -228,7 +227,7 @@ class StoredMessage:
             return self._time(SCHEDULED_FOR)
         return None if first is None else codec.time_of(first)
 
-    def _time(self, annotation: bytes) -> datetime | None:
+    def _time(self, annotation: str) -> datetime | None:
         value = self.sections.annotations.get(annotation)
         value = codec.time_of(value) if isinstance(value, int) else value
         return value if isinstance(value, datetime) else None
@@ -258,12 +257,13 @@ class StoredMessage:
     ) -> ReceivedMessage:
         sections, envelope = self.sections, self.envelope
         properties = {
-            name: codec.decoded_value(value)
+            name: codec.property_value(value)
             for name, value in sections.properties.items()
             if name != PROPERTY or self.decode_error
         }
         reason = codec.label(properties.pop(codec.REASON, None)) if dead else None
         description = codec.label(properties.pop(codec.DESCRIPTION, None)) if dead else None
+        description = description or None  # The SDK may send a missing one as empty text.
         if envelope.properties:
             properties |= typed.from_json(envelope.properties)
         # The service counts only failed deliveries. Our count includes the current one.
@@ -278,7 +278,7 @@ class StoredMessage:
             for name, field in _LABELS.items()
         }
         return ReceivedMessage(
-            body=codec.body_of(sections.body),
+            body=codec.body_of(sections),
             message_id=self.message_id,
             **labels,
             properties=properties,
@@ -333,7 +333,7 @@ class StoredMessage:
             envelope.ttl_ms = self._whole_ttl_ms or 0
             due_ms = min(due_ms, accepted_ms + ttl_ms)
             _set_ttl(sections, max(1, accepted_ms + ttl_ms - due_ms), due_ms)
-        sections.annotations[SCHEDULED_FOR] = codec.timestamp(due_ms)
+        sections.annotations[SCHEDULED_FOR] = Timestamp(due_ms)
         return _with_envelope(sections, envelope)
 
     def _copy(self, fresh_id: str | None) -> tuple[Sections, Envelope]:

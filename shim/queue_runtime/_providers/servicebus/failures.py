@@ -1,14 +1,11 @@
 """Translates the Azure SDK's errors and the service's error conditions to this library's."""
 
+import re
 from collections.abc import Mapping
 
 from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 from azure.core.exceptions import ResourceNotFoundError as NotFound
-from azure.servicebus._pyamqp.error import (
-    AMQPConnectionError,
-    AMQPException,
-    AuthenticationException,
-)
+from azure.servicebus import exceptions as sdk
 
 from queue_runtime import errors
 from queue_runtime.errors import QueueError
@@ -36,6 +33,15 @@ _CONDITIONS: Mapping[type[QueueError], str] = {
     TimedOut: "timeout",
 }
 _KIND_OF_CONDITION = {name: kind for kind, names in _CONDITIONS.items() for name in names.split()}
+_CONDITION = re.compile(r"Error condition: (\S+?)\.?(?: |$)")
+"""The SDK has no class for some conditions, and shows them only in the error's text."""
+_KIND_OF_CLASS: Mapping[type[Exception], type[QueueError]] = {
+    sdk.MessageAlreadySettled: errors.LockLost,
+    sdk.MessageLockLostError: errors.LockLost,
+    sdk.SessionLockLostError: errors.SessionLockLost,
+    sdk.MessageSizeExceededError: errors.MessageTooLarge,
+}
+"""The errors that the SDK also raises of its own accord, with no condition."""
 _KIND_OF_STATUS: Mapping[object, type[QueueError]] = {
     400: errors.InvalidArgument,
     401: errors.Unauthorized,
@@ -55,14 +61,11 @@ def text_of(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value or "")
 
 
-def refusal(path: str, condition: object, description: object, status: object = None) -> QueueError:
-    """Return the error for a condition or status that the service replied with."""
-    cause = AMQPException(text_of(condition).encode(), description=text_of(description))
-    return _caused(_kind_of(condition, status), path, text_of(description or condition), cause)
-
-
 def translated(error: BaseException, path: str) -> QueueError:
     """Return a new error on every call, so that several callers can each raise their own."""
+    # The SDK wraps an error of our credential.
+    if isinstance(inner := getattr(error, "inner_exception", None), QueueError):
+        error = inner
     if isinstance(error, QueueError):
         again = type(error)(*error.args)
         again.__cause__ = error.__cause__
@@ -73,31 +76,20 @@ def translated(error: BaseException, path: str) -> QueueError:
 
 def in_doubt(error: QueueError) -> QueueError:
     """If the connection failed after a request was sent, the request's outcome is unknown."""
-    return _unknown(error) if type(error) is errors.ConnectionFailed else error
+    return unanswered(error) if type(error) is errors.ConnectionFailed else error
 
 
-def unanswered(failure: BaseException, path: str) -> QueueError:
-    """Translate a link's end during a request. Even if throttled, the request may have worked."""
-    error = translated(failure, path)
-    return _unknown(error) if isinstance(error, errors.Throttled) else in_doubt(error)
-
-
-def _unknown(error: QueueError) -> QueueError:
+def unanswered(error: QueueError) -> QueueError:
     unknown = errors.OutcomeUnknown(*error.args)
     unknown.__cause__ = error.__cause__
     return unknown
 
 
 def _classified(error: BaseException) -> tuple[type[QueueError], str]:
-    if isinstance(error, AuthenticationException):
-        status = getattr(error, "status_code", None)
-        detail = text_of(getattr(error, "status_description", None) or error.description)
-        return _KIND_OF_STATUS.get(status, errors.ConnectionFailed), detail
-    if isinstance(error, AMQPException):
-        kind = _kind_of(error.condition, None)
-        if isinstance(error, AMQPConnectionError) and kind is not errors.Unauthorized:
-            kind = errors.ConnectionFailed
-        return kind, text_of(error.description or error.condition)
+    if kind := _KIND_OF_CLASS.get(type(error)):  # type: ignore[arg-type]
+        return kind, str(error)
+    if isinstance(error, sdk.ServiceBusError):
+        return _kind_of_sdk_error(error)
     if isinstance(error, ClientAuthenticationError):
         return errors.Unauthorized, error.message
     if isinstance(error, NotFound):
@@ -109,9 +101,21 @@ def _classified(error: BaseException) -> tuple[type[QueueError], str]:
     return errors.ConnectionFailed, str(error)
 
 
-def _kind_of(condition: object, status: object) -> type[QueueError]:
-    name = text_of(condition).rpartition(":")[2]
-    return _KIND_OF_CONDITION.get(name) or _KIND_OF_STATUS.get(status, errors.ConnectionFailed)
+def _kind_of_sdk_error(error: sdk.ServiceBusError) -> tuple[type[QueueError], str]:
+    inner, detail = error.inner_exception, str(error.message)
+    # With a custom port, the SDK reports a refused token as a failed connection.
+    if isinstance(error, sdk.ServiceBusAuthenticationError) or hasattr(inner, "status_description"):
+        status = getattr(inner, "status_code", None) or 401
+        detail = text_of(getattr(inner, "status_description", None)) or detail
+        return _KIND_OF_STATUS.get(status, errors.ConnectionFailed), detail
+    conditions = _CONDITION.findall(detail)
+    kind = _KIND_OF_CONDITION.get(conditions[-1].rpartition(":")[2]) if conditions else None
+    is_of_connection = isinstance(
+        error, sdk.ServiceBusConnectionError | sdk.ServiceBusCommunicationError
+    )
+    if kind is None or (is_of_connection and kind is not errors.Unauthorized):
+        return errors.ConnectionFailed, detail
+    return kind, detail
 
 
 def _kind_of_response(error: HttpResponseError) -> type[QueueError]:

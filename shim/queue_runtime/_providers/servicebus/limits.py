@@ -20,7 +20,13 @@ ENVELOPE_BYTES = 512
 """Kept free in each message, so that a later copy of it still fits."""
 
 FORGET_SECONDS = LONGEST_LOCK_SECONDS + 60
-"""A lock unused for this long has expired. A connection unused for this long is closed."""
+"""A lock unused for this long has expired. A receiver unused for this long is closed."""
+
+IDLE_SECONDS = 100
+"""Other connections send no heartbeats, so they are closed before the service would end them."""
+
+POOLED_LINKS = 32
+"""The most senders that a client has for one entity, and the most receivers of each kind."""
 
 CACHED_LINKS = 200
 MAX_DELAY_LOCKS = 1_000

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import aiohttp
 from azure.core.pipeline.transport import AioHttpTransport
-from azure.servicebus.aio.management import ServiceBusAdministrationClient
 
 from queue_runtime._model.definitions import QueueDefinition, QueueStats
 from queue_runtime._model.queue_details import QueueDetails
@@ -52,6 +51,10 @@ class _Transport(AioHttpTransport):
     async def send(self, request: Any, **options: Any) -> Any:
         if name := options.pop("false_rule", None):
             request.set_bytes_body(_with_false_rule(request.body, name))
+        for header, value in list(request.headers.items()):
+            # The SDK takes a given signature for a bearer token.
+            if isinstance(value, str) and value.startswith("Bearer SharedAccessSignature "):
+                request.headers[header] = value.removeprefix("Bearer ")
         if self._use_http:
             request.url = request.url.replace("https://", "http://", 1)
         asked_at = self._clock.uptime()
@@ -88,10 +91,7 @@ class QueueAdmin:
         self._options = account.options
         self._cache: dict[str, _CachedDefinition] = {}
         self._reading: dict[str, asyncio.Task[None]] = {}
-        transport = _Transport(account, clock)
-        self.sdk: Any = ServiceBusAdministrationClient(
-            account.authority, account.credential, transport=transport, retry_total=0
-        )
+        self.sdk: Any = account.admin_client(_Transport(account, clock))
 
     @contextlib.asynccontextmanager
     async def calling(

@@ -1,23 +1,21 @@
 """Receives, peeks and settles the messages of a queue, its dead letters or one session."""
 
+import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
-from uuid import UUID
 
 from queue_runtime._model.arguments import Action, Request, Settlement
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.outcomes import raise_failures
-from queue_runtime._providers.servicebus import codec, limits
-from queue_runtime._providers.servicebus.entity_connection import EntityConnection
+from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.envelope import OUT_OF_DELIVERIES, StoredMessage
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
-from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
+from queue_runtime._providers.servicebus.receiver_link import ReceiverLink, RequestLink
+from queue_runtime._providers.servicebus.sdk_internals import Received
 from queue_runtime.errors import (
-    ConnectionFailed,
     LockLost,
     MessageNotFound,
     OutcomeUnknown,
@@ -28,24 +26,16 @@ COMPLETE = Settlement(Action.COMPLETE)
 ABANDON = Settlement(Action.ABANDON)
 RELEASE = Settlement(Action.RELEASE)
 
-_STATUSES = {
-    Action.COMPLETE: "completed",
-    Action.ABANDON: "abandoned",
-    Action.DEFER: "defered",  # The service spells it this way.
-    Action.DEAD_LETTER: "suspended",
-}
-
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    stored: StoredMessage
-    token: UUID
-    locked_until: datetime | None
-    link: ReceiverLink | None = None
-    """None once the link cannot settle it, or if it was received by sequence number."""
-    delivery_id: int = 0
+    received: Received
+    link: ReceiverLink | None
+    """None if it was received by sequence number."""
+    stored: StoredMessage = field(init=False)
+    receipt: str = field(init=False)
+    locked_until: datetime | None = field(init=False)
     used_at: float = field(default_factory=time.monotonic)
-    is_deferred: bool = False
     in_doubt: Action | None = None
     """A settlement that was sent and never answered."""
     settled_by: Request | None = None
@@ -57,9 +47,14 @@ class Delivery:
     max_deliveries: int | None = None
     """Set for a copy, whose earlier deliveries the service does not count."""
 
+    def __post_init__(self) -> None:
+        self.stored = StoredMessage(self.received.payload)
+        self.receipt = str(self.received.handle.lock_token).replace("-", "")
+        self.locked_until = self.stored.locked_until
+
     @property
-    def receipt(self) -> str:
-        return self.token.hex
+    def is_deferred(self) -> bool:
+        return self.link is None
 
     @property
     def forced_settlement(self) -> Settlement | None:
@@ -84,19 +79,15 @@ class EntityReceiver:
         self.deliveries: dict[str, Delivery] = {}
         """The locked messages by receipt, least recently used first."""
         self._links = links
-        self._scope: dict[str, Any] = {}
 
-    async def _link(self) -> ReceiverLink:
-        return await self._links.receiver(self.path)
+    async def _link(self, wait: float) -> ReceiverLink | None:
+        return await self._links.receiver(self.path, wait)
 
-    async def _management(self, delivery: Delivery | None = None) -> EntityConnection:
+    async def _requests(self, delivery: Delivery | None = None) -> RequestLink:
         # A call on the receiving connection also keeps the service from closing its link as idle.
-        if delivery and delivery.link and delivery.link.failure is None:
+        if delivery and delivery.link and delivery.link.is_usable:
             return delivery.link
-        return await self._links.management(self.path)
-
-    async def _request(self, operation: str, arguments: Mapping[str, Any]) -> Mapping[bytes, Any]:
-        return await (await self._management()).request(operation, {**arguments, **self._scope})
+        return await self._links.requests(self.path)
 
     def message(self, delivery: Delivery) -> ReceivedMessage:
         return delivery.stored.message(
@@ -127,12 +118,13 @@ class EntityReceiver:
 
     async def take(self, count: int, wait: float) -> list[Delivery]:
         """Lock the next messages, including those that have a `forced_settlement`."""
-        link = await self._link()
-        deliveries = []
-        for delivery_id, token, payload in await link.take(count, wait):
-            stored = StoredMessage(payload)
-            deliveries.append(Delivery(stored, token, stored.locked_until, link, delivery_id))
-        return self._track(deliveries)
+        deadline, least = time.monotonic() + wait, self._links.min_wait
+        while link := await self._link(deadline - time.monotonic()):
+            deadline, least = max(deadline, time.monotonic() + least), 0
+            taken = await link.take(count, max(0, deadline - time.monotonic()))
+            if taken or time.monotonic() >= deadline:
+                return self._track([Delivery(received, link) for received in taken])
+        return []
 
     async def receive(self, count: int, wait: float, admin: QueueAdmin) -> list[Delivery]:
         deadline = time.monotonic() + wait
@@ -143,7 +135,7 @@ class EntityReceiver:
                 await self._limit_copies(taken, admin)
                 wanted = await self.apply_forced_settlements(taken)
             except BaseException:
-                self.release(taken)
+                await self.release(taken)
                 raise
             if wanted:
                 return wanted
@@ -174,25 +166,15 @@ class EntityReceiver:
         return others
 
     async def take_deferred(self, numbers: Sequence[int]) -> list[Delivery]:
-        arguments = {
-            "sequence-numbers": codec.array(map(codec.long, numbers)),
-            "receiver-settle-mode": codec.uint(1),
-        }
-        reply = await self._request("receive-by-sequence-number", arguments)
-        if not (entries := reply.get(b"messages")):
+        if not (taken := await (await self._requests()).take_deferred(numbers)):
             raise MessageNotFound(f"no deferred message of {self.path!r} has such a number")
-        deliveries = []
-        for entry in entries:
-            stored = StoredMessage(entry[b"message"])
-            token = entry[b"lock-token"]
-            deliveries.append(Delivery(stored, token, stored.locked_until, is_deferred=True))
-        return self._track(deliveries)
+        return self._track([Delivery(received, None) for received in taken])
 
     async def peek(self, start: int, count: int) -> list[StoredMessage]:
         """Peek from an explicit number, because the SDK's own cursor also moves with receives."""
         found: list[StoredMessage] = []
         while (left := count - len(found)) > 0:
-            if not (page := await _peek(await self._management(), start, left, self._scope)):
+            if not (page := await _peek(await self._requests(), start, left)):
                 break
             found += page
             start = max(start, page[-1].sequence_number) + 1
@@ -200,24 +182,26 @@ class EntityReceiver:
 
     async def state_of(self, number: int) -> str | None:
         """None if the message is gone. This works even once a session is lost."""
-        found = await _peek(await self._links.management(self.path), number, 1, self._scope)
+        found = await _peek(await self._links.requests(self.path), number, 1)
         return found[0].state if found and found[0].sequence_number == number else None
 
     async def renew(self, deliveries: Sequence[Delivery]) -> datetime:
-        management = await self._management(deliveries[0])
-        tokens = codec.array(delivery.token for delivery in deliveries)
-        until = codec.time_of(
-            min((await management.request("renew-lock", {"lock-tokens": tokens}))[b"expirations"])
-        )
-        for delivery in self._track([d for d in deliveries if d.receipt in self.deliveries]):
-            delivery.locked_until = until
-        return until
+        ends = []
+        for delivery in deliveries:
+            link = await self._requests(delivery)
+            delivery.locked_until = await link.renew(delivery.received.handle)
+            ends.append(delivery.locked_until)
+            self._track([delivery] if delivery.receipt in self.deliveries else [])
+        return min(ends)
 
-    def release(self, deliveries: Sequence[Delivery]) -> None:
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
         """Release the deliveries that still have a link. The locks of the others will expire."""
+        by_link: dict[ReceiverLink, list[Received]] = {}
         for delivery in deliveries:
             if self.deliveries.pop(delivery.receipt, None) and delivery.link:
-                delivery.link.release([delivery.delivery_id])
+                by_link.setdefault(delivery.link, []).append(delivery.received)
+        if tasks := [task for link, each in by_link.items() if (task := link.release(each))]:
+            await asyncio.wait(tasks)
 
     async def settle(
         self, deliveries: Sequence[Delivery], settlement: Settlement, request: Request | None = None
@@ -242,49 +226,25 @@ class EntityReceiver:
         self, deliveries: Sequence[Delivery], settlement: Settlement
     ) -> list[QueueError | None]:
         if settlement.action is Action.RELEASE:
-            self.release([delivery for delivery in deliveries if not delivery.is_deferred])
+            await self.release([delivery for delivery in deliveries if not delivery.is_deferred])
             deferred = [delivery for delivery in deliveries if delivery.is_deferred]
             await self.settle(deferred, Settlement(Action.DEFER))
             return [None] * len(deliveries)
-        problems: dict[Delivery, QueueError | None] = {}
-        link = next((d.link for d in deliveries if d.link and d.link.failure is None), None)
-        if link is not None:
-            on_link = [delivery for delivery in deliveries if delivery.link is link]
-            for delivery in on_link:
-                delivery.link = None  # A link takes one outcome for a delivery.
-            answers = await link.settle([d.delivery_id for d in on_link], settlement)
-            problems.update(zip(on_link, answers, strict=True))
-        unreachable: QueueError | None = None
-        for delivery in deliveries:
-            if delivery not in problems:
-                problems[delivery] = unreachable or await self._settle_by_token(
-                    delivery, settlement
-                )
-                if isinstance(problems[delivery], ConnectionFailed):
-                    unreachable = problems[delivery]
-            if isinstance(problems[delivery], OutcomeUnknown):
-                delivery.in_doubt = settlement.action
-        return [problems[delivery] for delivery in deliveries]
+        if len(deliveries) == 1:
+            return [await self._outcome(deliveries[0], settlement)]
+        return await asyncio.gather(*(self._outcome(each, settlement) for each in deliveries))
 
-    async def _settle_by_token(
-        self, delivery: Delivery, settlement: Settlement
-    ) -> QueueError | None:
-        arguments = {
-            "disposition-status": _STATUSES[settlement.action],
-            "lock-tokens": codec.array([delivery.token]),
-            "deadletter-reason": settlement.reason,
-            "deadletter-description": settlement.description,
-        }
+    async def _outcome(self, delivery: Delivery, settlement: Settlement) -> QueueError | None:
+        was_in_doubt = delivery.in_doubt is settlement.action
         try:
             try:
-                given = {name: value for name, value in arguments.items() if value is not None}
-                await self._request("update-disposition", given)
+                await (await self._requests(delivery)).settle(delivery.received.handle, settlement)
             except LockLost:
-                if delivery.in_doubt is not settlement.action or not await self._took_effect(
-                    delivery
-                ):
+                if not was_in_doubt or not await self._took_effect(delivery):
                     raise
         except QueueError as problem:
+            if isinstance(problem, OutcomeUnknown):
+                delivery.in_doubt = settlement.action
             return problem
         return None
 
@@ -296,13 +256,7 @@ class EntityReceiver:
         return state == ("deferred" if delivery.in_doubt is Action.DEFER else None)
 
 
-async def _peek(
-    management: EntityConnection, start: int, count: int, scope: Mapping[str, Any]
-) -> list[StoredMessage]:
-    arguments = {
-        "from-sequence-number": codec.long(start),
-        "message-count": min(count, limits.PEEK_MESSAGES),
-        **scope,
-    }
-    reply = await management.request("peek-message", arguments)
-    return [StoredMessage(entry[b"message"]) for entry in reply.get(b"messages", ())]
+async def _peek(link: RequestLink, start: int, count: int) -> list[StoredMessage]:
+    page = await link.peek(start, min(count, limits.PEEK_MESSAGES))
+    found = [StoredMessage(received.payload) for received in page]
+    return sorted(found, key=lambda stored: stored.sequence_number)

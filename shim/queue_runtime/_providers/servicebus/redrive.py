@@ -48,7 +48,7 @@ class ServiceBusRedrive:
                 f"the redrive stopped after {self._moved:,} messages; run it again: {error}"
             ) from error
         finally:
-            self._dead.release(list(self._held.values()))
+            await self._dead.release(list(self._held.values()))
         return self._moved
 
     async def _plan(self, message_ids: set[str] | None) -> None:

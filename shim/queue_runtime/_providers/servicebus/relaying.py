@@ -129,4 +129,4 @@ async def _settle_marked(receiver: EntityReceiver, marked: Sequence[_Marked]) ->
                     results.pop(0).sequence_number = stored.sequence_number
                     left -= 1
     finally:
-        receiver.release(skipped)
+        await receiver.release(skipped)

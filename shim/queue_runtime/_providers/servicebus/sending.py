@@ -1,20 +1,24 @@
 """Checking, batching and sending."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from queue_runtime._model import properties as typed
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.messages import Message
-from queue_runtime._providers.servicebus import codec, limits
+from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
+from queue_runtime._protocols.amqp.codec import encode
+from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, encode_message
+from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime._providers.servicebus.envelope import PROPERTY, SCHEDULED_FOR, pack
 from queue_runtime._providers.servicebus.links import LinkPool
+from queue_runtime._providers.servicebus.sdk_message import SdkMessage
 from queue_runtime._providers.servicebus.sender_link import SenderLink
 from queue_runtime.errors import InvalidArgument, MessageNotFound, MessageTooLarge
 
-_SECTION_BYTES = len(codec.data_section(b""))
-_SCHEDULE_ENTRY_BYTES = 64
+_ENTRY_BYTES = 64
+"""At least what the SDK's encoding and a batch add to a message, apart from its ids."""
 _SMALL_PROPERTIES_BYTES, _FEW_PROPERTIES = 2048, 64
 
 
@@ -30,11 +34,11 @@ def check(messages: Sequence[Message], definition: QueueDefinition | None) -> No
             _check_properties(pack(message, 0).properties)
 
 
-def _check_properties(encoded: Mapping[str, bytes]) -> None:
+def _check_properties(properties: Mapping[str, Any]) -> None:
     """Check the encoded sizes, leaving room for the envelope of a later copy."""
     total = limits.ENVELOPE_BYTES
-    for name, value in encoded.items():
-        total += (size := len(name.encode()) + len(value))
+    for name, value in properties.items():
+        total += (size := len(name.encode()) + len(encode(value)))
         if name == PROPERTY:
             what = f"property {name!r}, which holds all bytes values in Base64,"
             _check_size(what, size + limits.ENVELOPE_BYTES, limits.PROPERTY_BYTES)
@@ -48,101 +52,83 @@ def _check_size(what: str, size: int, limit: int, advice: str = "") -> None:
         raise MessageTooLarge(f"{what} has {size:,} bytes; the limit is {limit:,}{advice}")
 
 
+class _Outgoing(NamedTuple):
+    message: AmqpMessage
+    size: int
+
+    @property
+    def is_scheduled(self) -> bool:
+        return SCHEDULED_FOR in (self.message.annotations or ())
+
+    @property
+    def ids(self) -> tuple[Any, Any, Any]:
+        """Its session id, partition key and id. The first that is set chooses its partition."""
+        fields = self.message.properties or Properties()
+        key = (self.message.annotations or {}).get(PARTITION_KEY)
+        return fields.group_id, key, fields.message_id
+
+
 class MessageBatch:
     """Messages that go in one request, and so are accepted or refused together."""
 
-    def __init__(self, first: Sections, payload: bytes) -> None:
-        self.messages = [first]
-        self.payloads = [payload]
-        self._size = 0
-
-    def add(self, message: Sections, payload: bytes, limit: float) -> bool:
-        first = self.messages[0]
-        if not self._size:
-            self._size = len(codec.batch_head(first)) + _size_in_batch(first, self.payloads[0])
-        if self._size + _size_in_batch(message, payload) > limit:
-            return False
-        self._size += _size_in_batch(message, payload)
-        self.messages.append(message)
-        self.payloads.append(payload)
-        return True
-
-    @property
-    def size(self) -> int:
-        return self._size
+    def __init__(self, messages: list[_Outgoing]) -> None:
+        self.messages = messages
 
     async def send(self, links: LinkPool, path: str) -> Sequence[int | None]:
         """The service returns sequence numbers only when every message is scheduled."""
-        if all(SCHEDULED_FOR in message.annotations for message in self.messages):
-            entries = list(map(_schedule_entry, self.messages, self.payloads))
-            reply = await (await links.management(path)).request(
-                "schedule-message", {"messages": entries}
-            )
-            return list(reply[b"sequence-numbers"])
+        messages = [SdkMessage(each.message) for each in self.messages]
         link = await links.sender(path)
-        if len(self.payloads) == 1:
-            await link.transfer(self.payloads[0], is_batch=False)
-        else:
-            await link.transfer(codec.batch(self.messages[0], self.payloads), is_batch=True)
-        return [None] * len(self.payloads)
+        if all(each.is_scheduled for each in self.messages):
+            return await link.schedule(messages)
+        await link.send(messages)
+        return [None] * len(messages)
 
 
-def _size_in_batch(message: Sections, payload: bytes) -> int:
-    if SCHEDULED_FOR not in message.annotations:
-        return len(payload) + _SECTION_BYTES
-    ids = f"{message.fields.message_id!s}{message.fields.group_id!s}"
-    return len(payload) + _SCHEDULE_ENTRY_BYTES + len(ids.encode())
-
-
-def _schedule_entry(message: Sections, payload: bytes) -> dict[str, Any]:
-    entry = {
-        "message": bytearray(payload),
-        "message-id": message.fields.message_id,
-        "session-id": message.fields.group_id,
-        "partition-key": next(iter(codec.partition_key(message.annotations).values()), None),
-    }
-    return {name: value for name, value in entry.items() if value is not None}
-
-
-def _encoded(messages: Sequence[Sections], limit: int) -> Iterator[tuple[Sections, bytes]]:
-    for message in messages:
-        payload = message.encoded()
-        _check_size("a message, with its headers,", len(payload), limit)
-        yield message, payload
+def _outgoing(messages: Sequence[Sections], limit: int) -> Iterator[_Outgoing]:
+    for sections in messages:
+        size = len(encode_message(message := sections.whole()))
+        _check_size("a message, with its headers,", size, limit)
+        yield _Outgoing(message, size)
 
 
 def single_batch(messages: Sequence[Sections], link: SenderLink) -> MessageBatch:
     """Fit all in one batch or raise. The SDK has no transactions to make several atomic."""
-    first, *others = _encoded(messages, link.max_message_bytes - limits.ENVELOPE_BYTES)
-    batch = MessageBatch(*first)
-    for message, payload in others:
-        batch.add(message, payload, float("inf"))
-    _check_size("the batch", batch.size, link.max_batch_bytes, ": send it as smaller batches")
-    return batch
+    batch = list(_outgoing(messages, link.max_message_bytes - limits.ENVELOPE_BYTES))
+    if len(batch) > 1:
+        size = sum(each.size for each in batch)
+        _check_size("the batch", size, link.max_batch_bytes, ": send it as smaller batches")
+    return MessageBatch(batch)
 
 
-def split_into_batches(messages: Sequence[Sections], link: SenderLink) -> list[MessageBatch]:
-    """Split copies into batches, in order. A partitioned queue takes one session per batch."""
+def split_into_batches(
+    messages: Sequence[Sections], link: SenderLink, *, by_id: bool = False
+) -> list[MessageBatch]:
+    """Split copies into batches, in order. A partitioned queue takes one key per batch.
+
+    With `by_id`, a message's id is its key if it has no other.
+    """
     batches: list[MessageBatch] = []
-    for message, payload in _encoded(messages, link.max_message_bytes):
-        has_same_key = bool(batches) and _batch_key(batches[-1].messages[0]) == _batch_key(message)
-        if not (has_same_key and batches[-1].add(message, payload, link.max_batch_bytes)):
-            batches.append(MessageBatch(message, payload))
+    last_key, room = None, 0
+    for each in _outgoing(messages, link.max_message_bytes):
+        session_id, partition_key, message_id = each.ids
+        own_id = message_id if by_id and session_id is None and partition_key is None else None
+        key = session_id, partition_key, own_id, each.is_scheduled
+        size = each.size + _ENTRY_BYTES + len(repr(each.ids).encode())
+        if key != last_key or size > room:
+            batches.append(MessageBatch([]))
+            # A batch repeats the ids of its first message.
+            last_key, room = key, link.max_batch_bytes - (size - each.size)
+        batches[-1].messages.append(each)
+        room -= size
     return batches
-
-
-def _batch_key(message: Sections) -> object:
-    annotations = message.annotations
-    return message.fields.group_id, codec.partition_key(annotations), SCHEDULED_FOR in annotations
 
 
 async def cancel(
     links: LinkPool, path: str, numbers: Sequence[int], *, again: bool = False
 ) -> None:
     """With `again`, an earlier try may have worked, so finding nothing is no error."""
-    arguments = {"sequence-numbers": codec.array(map(codec.long, numbers))}
     try:
-        await (await links.management(path)).request("cancel-scheduled-message", arguments)
+        await (await links.sender(path)).cancel(numbers)
     except MessageNotFound:
         if not again:
             raise

@@ -4,48 +4,47 @@ import asyncio
 import bisect
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from typing import TypeVar
 
 from queue_runtime._model import clock as clocks
 from queue_runtime._model.arguments import Request, SessionLock, Settlement
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import ReceivedMessage
 from queue_runtime._providers.servicebus import codec, limits
-from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime._providers.servicebus.failures import TimedOut
 from queue_runtime._providers.servicebus.links import LinkPool
-from queue_runtime._providers.servicebus.receiver_link import ReceiverLink
+from queue_runtime._providers.servicebus.receiver_link import SessionLink
 from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.renewal import keep_locked
 from queue_runtime.errors import (
     ConnectionFailed,
-    MessageNotFound,
     QueueError,
     SessionLocked,
     SessionLockLost,
 )
 
+T = TypeVar("T")
+
 _LONGEST_ACCEPT_SECONDS = 55
 _POLL_SECONDS = 0.5
-_LIST_PAGE = 100
-_WITH_MESSAGES = 253_402_300_800_000
-_WITH_STATE = 1
+_EVER = codec.time_of(1)
 
 
 class LockedSession(EntityReceiver):
     """A session that this client has locked. The lock ends when its link does."""
 
-    def __init__(self, links: LinkPool, queue: str, link: ReceiverLink, clock: Clock) -> None:
+    def __init__(self, links: LinkPool, queue: str, link: SessionLink, clock: Clock) -> None:
         super().__init__(links, queue)
         self.link = link
-        self.session_id, self.locked_until = link.session
+        self.session_id, self.locked_until = link.session_id, link.first_locked_until
         self.token = secrets.token_urlsafe(16)
         self.paused_until = 0.0
         """After `abandon(delay=)`, the session delivers nothing until this time."""
         self._clock = clock
-        self._scope = {"session-id": self.session_id}
 
     def _check(self) -> None:
         if (failure := self.link.failure) is not None:
@@ -53,12 +52,21 @@ class LockedSession(EntityReceiver):
         if self.link.is_closing:
             raise SessionLockLost(f"session {self.session_id!r} is closed")
 
-    async def _link(self) -> ReceiverLink:
+    async def _link(self, wait: float) -> SessionLink:
+        return await self._requests()
+
+    async def _requests(self, delivery: Delivery | None = None) -> SessionLink:
         self._check()
         return self.link
 
-    async def _management(self, delivery: Delivery | None = None) -> EntityConnection:
-        return await self._link()
+    async def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        """The SDK finds that a connection has ended only when it next uses it."""
+        self._check()
+        try:
+            return await call()
+        except ConnectionFailed:
+            self._check()
+            raise
 
     def message(self, delivery: Delivery) -> ReceivedMessage:
         delivery.locked_until = self.locked_until
@@ -75,15 +83,12 @@ class LockedSession(EntityReceiver):
     async def take(self, count: int, wait: float) -> list[Delivery]:
         deadline = time.monotonic() + wait
         while await self._wait_for_pause_end(deadline):
-            try:
-                taken = await super().take(count, max(0, deadline - time.monotonic()))
-            except ConnectionFailed:
-                self._check()
-                raise
+            left = max(0, deadline - time.monotonic())
+            taken = await self._call(partial(super().take, count, left))
             self._check()
             if self.paused_until <= self._clock.now():
                 return taken
-            self.release(taken)  # Another task abandoned a message while this one waited.
+            await self.release(taken)  # Another task abandoned a message while this one waited.
         return []
 
     async def _wait_for_pause_end(self, deadline: float) -> bool:
@@ -108,16 +113,15 @@ class LockedSession(EntityReceiver):
             ) from self.link.failure
 
     async def renew(self, deliveries: Sequence[Delivery] = ()) -> datetime:
-        reply = await self._request("renew-session-lock", {})
-        self.locked_until = codec.time_of(reply[b"expiration"])
+        self.locked_until = await self._call(self.link.renew_session)
         return self.locked_until
 
     async def get_state(self) -> bytes | None:
-        return (await self._request("get-session-state", {})).get(b"session-state")
+        return await self._call(self.link.get_state)
 
     async def set_state(self, state: bytes | None) -> None:
-        encoded = None if state is None else bytearray(state)
-        await self._request("set-session-state", {"session-state": encoded})
+        self._check()
+        await self.link.set_state(state)
 
     async def close(self) -> None:
         """The service unlocks the session and its unsettled messages, and counts no delivery."""
@@ -190,7 +194,7 @@ class LockedSessions:
                     await session.settle(unsettled, ABANDON)
         finally:
             if session.link.failure is None and session.paused_until > self._clock.now():
-                session.release(unsettled)
+                await session.release(unsettled)
                 self._paused[session] = asyncio.create_task(self._hold_until_due(session))
             else:
                 await session.close()
@@ -220,23 +224,11 @@ class LockedSessions:
     async def ids(self, queue: str, after: str | None, limit: int) -> list[str]:
         """The service pages by offset, which shifts as sessions end, so all are read at once."""
         if after is None or self._listed[0] != queue:
-            found = await self._ids(queue, _WITH_MESSAGES) | await self._ids(queue, _WITH_STATE)
-            self._listed = queue, sorted(found)
+            ids_of = partial(self._links.session_ids, self._links.path(queue))
+            with_messages, with_state = await ids_of(None), await ids_of(_EVER)
+            self._listed = queue, sorted(with_messages | with_state)
         ids = self._listed[1]
         start = 0 if after is None else bisect.bisect_right(ids, after)
         if start == len(ids):
             self._listed = "", []
         return ids[start : start + limit]
-
-    async def _ids(self, queue: str, updated_since: int) -> set[str]:
-        management = await self._links.management(self._links.path(queue))
-        found: list[bytes] = []
-        with suppress(MessageNotFound):  # The service may end the list with this error.
-            while True:
-                since = codec.timestamp(updated_since)
-                arguments = {"last-updated-time": since, "skip": len(found), "top": _LIST_PAGE}
-                reply = await management.request("get-message-sessions", arguments)
-                if not (page := reply.get(b"sessions-ids")):
-                    break
-                found += page
-        return {session_id.decode(errors="replace") for session_id in found}

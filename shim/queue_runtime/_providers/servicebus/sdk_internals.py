@@ -1,0 +1,236 @@
+"""Every use of the SDK's private API, each with the rule of the contract that needs it.
+
+1. A property keeps its type, and a copy or a migration keeps the whole message. The SDK reads text
+   as bytes and times as numbers, cannot send a 64-bit integer, and cuts a long time to live short.
+2. No message is locked to a receiver that has stopped waiting, and a receive returns as soon as it
+   has a message. The SDK leaves unused credit on its link, and lingers for more.
+3. `release` uses up no delivery. The SDK has no call for it.
+4. Only the service's clock judges a lock. The SDK also refuses by the local one.
+5. A queue with sessions can be peeked at, and a lock outlives its link. The SDK makes these
+   requests only through a receiver's link, which such a queue refuses.
+6. An error says whether the call may have taken effect, and a session is free once it is closed.
+   The SDK does not say when a link has ended.
+7. A message leaves room for the envelope of a later copy. The SDK hides the link's size limit.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+from azure.servicebus import ServiceBusReceivedMessage
+from azure.servicebus.aio._transport._pyamqp_transport_async import PyamqpTransportAsync
+
+from queue_runtime._protocols.amqp import types as t
+
+NO_KEEP_ALIVE: dict[str, Any] = {"keep_alive": 0}
+"""An undocumented keyword. The SDK's keep-alive task holds the socket while sends wait for it."""
+
+_NO_CONTENT = b"\x00\x53\x77\x40"
+"""The SDK decodes this in place of each message, so one that it cannot read ends no link."""
+
+_COUNT_MODULUS = 2**32
+_TYPE_NAMES: dict[type, str] = {
+    int: "LONG",
+    bytes: "BINARY",
+    t.Symbol: "SYMBOL",
+    t.Timestamp: "TIMESTAMP",
+    t.Float: "FLOAT",
+    t.Byte: "BYTE",
+    t.Short: "SHORT",
+    t.UByte: "UBYTE",
+    t.UShort: "USHORT",
+    t.UInt: "UINT",
+    t.ULong: "ULONG",
+    list: "LIST",
+    dict: "MAP",
+    t.Array: "ARRAY",
+    t.Described: "DESCRIBED",
+    str: "STRING",
+}
+
+
+def plain_tcp(is_emulator: bool) -> dict[str, Any]:
+    """The undocumented keyword that the SDK derives from `UseDevelopmentEmulator`."""
+    return {"use_tls": not is_emulator}
+
+
+def typed(kind: type, value: Any) -> dict[str, Any]:
+    """Rule 1: the form in which the SDK takes a value that is to be encoded as that type."""
+    return {"TYPE": _TYPE_NAMES.get(kind), "VALUE": value}
+
+
+class Received(NamedTuple):
+    handle: ServiceBusReceivedMessage
+    """The SDK settles and renews by this. It has none of the content."""
+    payload: bytes
+    delivery: tuple[int, bytes] | None = None
+    """Its id and tag, if it came on a link."""
+
+
+class _Transport(PyamqpTransportAsync):
+    """The SDK's own transport. It is used as a class, so each connection has a subclass."""
+
+    has_link: ClassVar[bool]
+    client: ClassVar[Any] = None
+    payloads: ClassVar[list[bytes]]
+
+    @classmethod
+    def create_send_client_async(cls, config: Any, **options: Any) -> Any:
+        cls.client = super().create_send_client_async(config, **options)
+        return cls.client
+
+    @classmethod
+    def create_receive_client_async(cls, receiver: Any, **options: Any) -> Any:
+        if cls.has_link:
+            cls.client = super().create_receive_client_async(receiver, **options)
+        else:  # Rule 5. The SDK lists sessions through a client of this kind.
+            shared = {k: options[k] for k in ("auth", "properties", "retry_policy", "client_name")}
+            cls.client = cls.create_mgmt_client_async(receiver._config, **shared)
+        return cls.client
+
+    @classmethod
+    async def mgmt_client_request_async(
+        cls, *arguments: Any, callback: Callable[..., Any], **options: Any
+    ) -> Any:
+        def keep_payloads(status: int, reply: Any, *rest: Any, **others: Any) -> Any:  # Rule 1.
+            cls.payloads = []
+            for entry in reply.value.get(b"messages", ()) if isinstance(reply.value, dict) else ():
+                cls.payloads.append(entry[b"message"])
+                entry[b"message"] = _NO_CONTENT
+            return callback(status, reply, *rest, **others)
+
+        return await super().mgmt_client_request_async(
+            *arguments, callback=keep_payloads, **options
+        )
+
+    @staticmethod
+    def to_outgoing_amqp_message(annotated_message: Any) -> Any:
+        """Rule 1: keep the two times that carry a time to live, which the SDK would replace."""
+        message = PyamqpTransportAsync.to_outgoing_amqp_message(annotated_message)
+        given = annotated_message.properties
+        if given is None or message.properties is None or not given.absolute_expiry_time:
+            return message
+        times = {name: given[name] for name in ("creation_time", "absolute_expiry_time")}
+        return message._replace(properties=message.properties._replace(**times))
+
+
+class _AlwaysReceiving(asyncio.Event):
+    """Rule 2: the SDK would release what arrives during a drain, which could reorder a session."""
+
+    def is_set(self) -> bool:
+        return True
+
+
+class Internals:
+    """The private side of one of the SDK's senders or receivers. Make it before opening that."""
+
+    def __init__(self, sdk: Any, *, has_link: bool) -> None:
+        self._sdk = sdk
+        self._transport: type[_Transport] = type("Transport", (_Transport,), {"has_link": has_link})
+        sdk._amqp_transport = self._transport
+        self._arrived: dict[bytes, tuple[int, bytes]] = {}
+
+    @property
+    def _link(self) -> Any:
+        return self._transport.client._link
+
+    @property
+    def is_attached(self) -> bool:
+        """Rule 6."""
+        link = self._link
+        return not self._transport.has_link or (link is not None and link.state.name == "ATTACHED")
+
+    @property
+    def max_message_bytes(self) -> int | None:
+        """Rule 7."""
+        size: int | None = self._link.remote_max_message_size
+        return size
+
+    def with_payloads(self, handles: list[ServiceBusReceivedMessage]) -> list[Received]:
+        """Rule 1, for the messages of the last peek or receive by sequence number."""
+        payloads, self._transport.payloads = self._transport.payloads, []
+        return list(map(Received, handles, payloads))
+
+    def watch_link(self) -> None:
+        """Rules 1 and 2: note each message's bytes, and the credit that a drain uses up."""
+        link, parts = self._link, list[Any]()
+        pass_on = link._incoming_transfer
+
+        async def on_transfer(frame: Any) -> None:
+            parts.append(frame)
+            more, aborted = frame[5], frame[9]
+            if more and not aborted:
+                return
+            first, payload = parts[0], b"".join(part[11] or b"" for part in parts)
+            parts.clear()
+            if aborted:
+                return use_credit(1)
+            self._arrived[bytes(first[2])] = first[1], payload
+            await pass_on([*first[:5], False, *first[6:11], memoryview(_NO_CONTENT)])
+
+        async def on_flow(frame: Any) -> None:
+            handle, count = frame[4:6]
+            if handle is not None and count is not None:
+                advance = (count - link.delivery_count) % _COUNT_MODULUS
+                if advance <= link.current_link_credit:
+                    use_credit(advance)
+
+        def use_credit(used: int) -> None:
+            link.delivery_count = (link.delivery_count + used) % _COUNT_MODULUS
+            link.current_link_credit -= used
+
+        link._incoming_transfer, link._incoming_flow = on_transfer, on_flow
+        self._sdk._receive_context = _AlwaysReceiving()
+        self._sdk._further_pull_receive_timeout = 0
+
+    @property
+    def arrived(self) -> int:
+        """How many messages have arrived on the link and have not been through `from_link`."""
+        return len(self._arrived)
+
+    def from_link(self, handle: ServiceBusReceivedMessage) -> Received:
+        tag = handle.lock_token.bytes_le  # type: ignore[union-attr]
+        delivery_id, payload = self._arrived.pop(tag)
+        return Received(handle, payload, (delivery_id, tag))
+
+    @property
+    def has_credit(self) -> bool:
+        return bool(self._link.current_link_credit > 0)
+
+    async def start_drain(self, credit: int) -> None:
+        """Rule 2: ask for what is ready, up to `credit`, and for the rest to be withdrawn."""
+        await self._link.flow(link_credit=credit, drain=True)
+
+    async def read(self) -> None:
+        """Handle one frame, or return after the socket's timeout."""
+        await self._transport.client._connection.listen()
+        self._link.get_state()  # This raises the error with which the service ended the link.
+
+    async def release(self, message: Received, confirm_within: float | None) -> None:
+        """Rule 3."""
+        await self._transport.client.settle_messages_async(
+            *message.delivery or (),
+            "released",
+            await_outcome=confirm_within is not None,
+            outcome_timeout=confirm_within,
+        )
+
+    def ignore_local_clock(self, handle: ServiceBusReceivedMessage | None = None) -> None:
+        """Rule 4: forget when the lock on that message, or on the session, ends."""
+        if handle is None:
+            self._sdk.session._locked_until_utc = None
+        else:
+            handle._expiry = None
+
+    async def detach(self) -> None:
+        """Rule 6: end the link, and wait until the service has."""
+        await self._link.detach(close=True)
+        while self._link.state.name == "DETACH_SENT":
+            await self.read()
+
+    async def close_socket(self) -> None:
+        """The SDK's `close` misses a connection whose opening was cut off."""
+        if (client := self._transport.client) and client._connection:
+            with suppress(Exception):
+                await client._connection.close()

@@ -1,0 +1,98 @@
+"""Gives an AMQP message to the SDK, which encodes it."""
+
+from typing import Any
+
+from azure.servicebus import ServiceBusMessage
+from azure.servicebus.amqp import AmqpAnnotatedMessage
+
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp import values
+from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
+from queue_runtime._protocols.amqp.codec import decode
+from queue_runtime._protocols.amqp.errors import AmqpError
+from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, Section
+from queue_runtime._providers.servicebus import codec
+from queue_runtime._providers.servicebus.sdk_internals import typed
+from queue_runtime.errors import InvalidArgument
+
+_SHORT_STRING, _LONG_STRING = 0xA1, 0xB1
+
+
+class SdkMessage(ServiceBusMessage):
+    """The SDK sends `raw_amqp_message`, and routes a request by the ids of the base class.
+
+    Its `schedule_messages` gives all messages one time. That changes only the base class, so each
+    message keeps its own.
+    """
+
+    def __init__(self, message: AmqpMessage) -> None:
+        fields = message.properties or Properties()
+        key = None if fields.group_id else (message.annotations or {}).get(PARTITION_KEY)
+        ids = {"message_id": fields.message_id, "session_id": fields.group_id, "partition_key": key}
+        routing: dict[str, Any] = {name: codec.label(value) for name, value in ids.items()}
+        try:
+            super().__init__(None, **routing)
+        except ValueError as error:
+            raise InvalidArgument(str(error)) from error
+        header = message.header
+        self._annotated = AmqpAnnotatedMessage(
+            **_body(message),
+            header=header
+            and {
+                "time_to_live": header.ttl,
+                "durable": header.durable,
+                "priority": header.priority,
+            },
+            properties={name: getattr(fields, name) for name in codec.FIELD_NAMES},
+            application_properties=_map(message.application_properties),
+            annotations=_map(message.annotations),
+            delivery_annotations=_map(message.delivery_annotations),
+            footer=_map(message.footer),
+        )
+
+    @property
+    def raw_amqp_message(self) -> AmqpAnnotatedMessage:
+        return self._annotated
+
+
+def _body(message: AmqpMessage) -> dict[str, Any]:
+    body = message.body
+    try:
+        if message.body_kind is Section.SEQUENCE:
+            return {"sequence_body": [list(map(_value, decode(each)[0])) for each in body]}
+        if message.body_kind is Section.VALUE:
+            if body[0][0] in (_SHORT_STRING, _LONG_STRING):  # Its bytes need not be UTF-8.
+                return {"value_body": typed(str, codec.content_of(body[0]))}
+            return {"value_body": _value(decode(body[0])[0], as_section=True)}
+    except (AmqpError, TypeError):
+        pass  # What cannot be decoded goes as data, which is how this library's receivers read it.
+    return {"data_body": body}
+
+
+def _map(given: dict[Any, Any] | None) -> dict[Any, Any] | None:
+    return given and {key: _value(value) for key, value in given.items()}
+
+
+def _value(value: Any, *, as_section: bool = False) -> Any:
+    """The SDK leaves out a section whose value is false, unless the value has a stated type."""
+    kind = type(value)
+    if kind is t.Decimal128:
+        number = codec.decimal_of(value)
+        value, kind = (number, kind) if number.is_finite() else (str(number), str)
+    elif kind in codec.UNSENDABLE:
+        return _value(values.neutral(value), as_section=as_section)
+    elif kind is list:
+        value = list(map(_value, value))
+    elif kind is dict:
+        value = [(_value(key), _value(each)) for key, each in value.items()]
+    elif kind is t.Described:
+        value = _value(value.descriptor), _value(value.value)
+    elif kind is t.Array:
+        is_plain = value.items and value.descriptor is None and value.kind in _ARRAY_ITEMS
+        kind, value = t.Array if is_plain else list, list(map(_value, value.items))
+    is_usual = kind in (str, bool, float, t.Int, type(None))
+    return value if is_usual and not as_section else typed(kind, value)
+
+
+_ARRAY_ITEMS = (str, bool, float, int, bytes, t.Int, t.Short, t.Byte, t.Symbol, t.Timestamp)
+"""The SDK encodes other arrays wrongly, so they go as lists."""
