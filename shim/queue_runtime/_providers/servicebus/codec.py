@@ -1,15 +1,19 @@
 """AMQP messages, section by section. Values keep their AMQP types, so a copy has the same."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from queue_runtime._model.properties import PropertyValue
 from queue_runtime._protocols.amqp import types as t
 from queue_runtime._protocols.amqp import values
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
+from queue_runtime._protocols.amqp.codec import decode, encode
+from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._protocols.amqp.message import (
     AmqpMessage,
     Header,
@@ -58,6 +62,7 @@ class Sections:
     """What else the first sender of a migrated message had set."""
 
     def whole(self) -> AmqpMessage:
+        """The message as the SDK will send it."""
         message = AmqpMessage(
             header=Header(ttl=self.ttl_ms) if self.ttl_ms else None,
             annotations=self.annotations or None,
@@ -72,10 +77,31 @@ class Sections:
             for name, value in (properties := message.application_properties or {}).items():
                 if type(value) in UNSENDABLE:
                     properties[name] = values.neutral(value)
+        if message.body_kind is not Section.DATA:
+            _fit_body(message)
         return message
 
     def encoded(self) -> bytes:
         return encode_message(self.whole())
+
+
+def _fit_body(message: AmqpMessage) -> None:
+    """A body that the SDK cannot send becomes data, which this library reads the same.
+
+    The SDK leaves out an empty or false value, and encodes a lone integer in 32 bits.
+    """
+    with suppress(AmqpError):
+        contents = [decode(section)[0] for section in message.body]
+        if message.body_kind is Section.SEQUENCE:
+            if all(type(each) is list for each in contents):
+                return
+        elif value := contents[0]:
+            if type(value) in (str, bytes, bool, float, UUID, list, dict, t.Described):
+                return
+            if isinstance(value, int) and -(2**31) <= value < 2**31:
+                message.body = [encode(t.Int(value))]
+                return
+    message.body_kind, message.body = Section.DATA, list(map(content_of, message.body))
 
 
 def decoded(payload: bytes) -> Sections:
@@ -87,7 +113,7 @@ def decoded(payload: bytes) -> Sections:
         message.body,
         message.body_kind,
         message.annotations or {},
-        header.ttl,
+        header.ttl and int(header.ttl),
         int(header.delivery_count or 0),
     )
 

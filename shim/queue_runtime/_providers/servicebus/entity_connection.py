@@ -115,6 +115,8 @@ class EntityConnection:
         ours = translated(error, self.path)
         if type(ours) in _HARMLESS and self._internals.is_attached:
             return ours
+        if (reason := self._internals.link_error) not in str(ours):
+            ours.args = (f"{ours} The service ended the link: {reason}",)
         self.failure = ConnectionFailed(*ours.args)
         self.failure.__cause__ = ours.__cause__
         self.is_unreachable = isinstance(ours, ConnectionFailed)

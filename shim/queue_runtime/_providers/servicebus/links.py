@@ -146,7 +146,7 @@ class LinkPool:
             self.discard(min(idle, key=lambda connection: connection.used_at))
 
     def _sweep_later(self) -> None:
-        if self._sweeper is None and self._open:
+        if self._sweeper is None and (self._open or self._pools) and not self._closed:
             self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:

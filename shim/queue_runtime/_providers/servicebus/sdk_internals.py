@@ -11,6 +11,8 @@
 6. An error says whether the call may have taken effect, and a session is free once it is closed.
    The SDK does not say when a link has ended.
 7. A message leaves room for the envelope of a later copy. The SDK hides the link's size limit.
+8. An expired token and throttling are retried, and a wrong key is not. The SDK drops the status
+   with which the service refuses a token.
 """
 
 import asyncio
@@ -46,7 +48,6 @@ _TYPE_NAMES: dict[type, str] = {
     dict: "MAP",
     t.Array: "ARRAY",
     t.Described: "DESCRIBED",
-    str: "STRING",
 }
 
 
@@ -55,9 +56,16 @@ def plain_tcp(is_emulator: bool) -> dict[str, Any]:
     return {"use_tls": not is_emulator}
 
 
+class _Typed(dict[str, Any]):
+    """It can be a key of a map."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
 def typed(kind: type, value: Any) -> dict[str, Any]:
     """Rule 1: the form in which the SDK takes a value that is to be encoded as that type."""
-    return {"TYPE": _TYPE_NAMES.get(kind), "VALUE": value}
+    return _Typed(TYPE=_TYPE_NAMES.get(kind), VALUE=value)
 
 
 class Received(NamedTuple):
@@ -77,17 +85,29 @@ class _Transport(PyamqpTransportAsync):
 
     @classmethod
     def create_send_client_async(cls, config: Any, **options: Any) -> Any:
-        cls.client = super().create_send_client_async(config, **options)
-        return cls.client
+        return cls._adopt(super().create_send_client_async(config, **options))
 
     @classmethod
     def create_receive_client_async(cls, receiver: Any, **options: Any) -> Any:
         if cls.has_link:
-            cls.client = super().create_receive_client_async(receiver, **options)
-        else:  # Rule 5. The SDK lists sessions through a client of this kind.
-            shared = {k: options[k] for k in ("auth", "properties", "retry_policy", "client_name")}
-            cls.client = cls.create_mgmt_client_async(receiver._config, **shared)
-        return cls.client
+            return cls._adopt(super().create_receive_client_async(receiver, **options))
+        # Rule 5. The SDK lists sessions through a client of this kind.
+        shared = {k: options[k] for k in ("auth", "properties", "retry_policy", "client_name")}
+        return cls._adopt(cls.create_mgmt_client_async(receiver._config, **shared))
+
+    @classmethod
+    def _adopt(cls, client: Any) -> Any:
+        open_client = client.open_async
+
+        async def open_and_keep_status(*arguments: Any, **options: Any) -> None:  # Rule 8.
+            client.open_async = open_client
+            await open_client(*arguments, **options)
+            tokens = client._cbs_authenticator
+            on_reply = tokens._on_execute_operation_complete
+            tokens._on_execute_operation_complete = lambda *reply, **_: on_reply(*reply[:4])
+
+        cls.client, client.open_async = client, open_and_keep_status
+        return client
 
     @classmethod
     async def mgmt_client_request_async(
@@ -140,6 +160,12 @@ class Internals:
         """Rule 6."""
         link = self._link
         return not self._transport.has_link or (link is not None and link.state.name == "ATTACHED")
+
+    @property
+    def link_error(self) -> str:
+        """Rule 6: why the service ended the link, if it said."""
+        description = getattr(getattr(self._link, "_error", None), "description", None)
+        return description.decode(errors="replace") if isinstance(description, bytes) else ""
 
     @property
     def max_message_bytes(self) -> int | None:

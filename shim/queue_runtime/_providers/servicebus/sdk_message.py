@@ -1,6 +1,7 @@
 """Gives an AMQP message to the SDK, which encodes it."""
 
 from typing import Any
+from uuid import UUID
 
 from azure.servicebus import ServiceBusMessage
 from azure.servicebus.amqp import AmqpAnnotatedMessage
@@ -9,13 +10,13 @@ from queue_runtime._protocols.amqp import types as t
 from queue_runtime._protocols.amqp import values
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import decode
-from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, Section
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.sdk_internals import typed
 from queue_runtime.errors import InvalidArgument
 
-_SHORT_STRING, _LONG_STRING = 0xA1, 0xB1
+_ARRAY_ITEMS = (str, bool, float, int, bytes, t.Int, t.Short, t.Byte, t.Symbol, t.Timestamp)
+"""The SDK encodes other arrays wrongly, so they go as lists."""
 
 
 class SdkMessage(ServiceBusMessage):
@@ -56,43 +57,39 @@ class SdkMessage(ServiceBusMessage):
 
 
 def _body(message: AmqpMessage) -> dict[str, Any]:
-    body = message.body
-    try:
-        if message.body_kind is Section.SEQUENCE:
-            return {"sequence_body": [list(map(_value, decode(each)[0])) for each in body]}
-        if message.body_kind is Section.VALUE:
-            if body[0][0] in (_SHORT_STRING, _LONG_STRING):  # Its bytes need not be UTF-8.
-                return {"value_body": typed(str, codec.content_of(body[0]))}
-            return {"value_body": _value(decode(body[0])[0], as_section=True)}
-    except (AmqpError, TypeError):
-        pass  # What cannot be decoded goes as data, which is how this library's receivers read it.
-    return {"data_body": body}
+    if message.body_kind is Section.DATA:
+        return {"data_body": message.body}
+    contents = [_content(decode(section)[0]) for section in message.body]
+    if message.body_kind is Section.SEQUENCE:
+        return {"sequence_body": contents}
+    return {"value_body": contents[0]}
 
 
 def _map(given: dict[Any, Any] | None) -> dict[Any, Any] | None:
     return given and {key: _value(value) for key, value in given.items()}
 
 
-def _value(value: Any, *, as_section: bool = False) -> Any:
-    """The SDK leaves out a section whose value is false, unless the value has a stated type."""
+def _content(value: Any) -> Any:
+    """The value, with a stated type for each value inside it."""
+    if type(value) is list:
+        return list(map(_value, value))
+    if type(value) is dict:
+        return {_value(key): _value(each) for key, each in value.items()}
+    if type(value) is t.Described:
+        return _value(value.descriptor), _value(value.value)
+    return value
+
+
+def _value(value: Any) -> Any:
     kind = type(value)
+    if kind in (str, bool, float, t.Int, UUID, type(None)):
+        return value
     if kind is t.Decimal128:
         number = codec.decimal_of(value)
-        value, kind = (number, kind) if number.is_finite() else (str(number), str)
-    elif kind in codec.UNSENDABLE:
-        return _value(values.neutral(value), as_section=as_section)
-    elif kind is list:
-        value = list(map(_value, value))
-    elif kind is dict:
-        value = [(_value(key), _value(each)) for key, each in value.items()]
-    elif kind is t.Described:
-        value = _value(value.descriptor), _value(value.value)
-    elif kind is t.Array:
+        return number if number.is_finite() else str(number)
+    if kind in codec.UNSENDABLE:
+        return _value(values.neutral(value))
+    if kind is t.Array:
         is_plain = value.items and value.descriptor is None and value.kind in _ARRAY_ITEMS
-        kind, value = t.Array if is_plain else list, list(map(_value, value.items))
-    is_usual = kind in (str, bool, float, t.Int, type(None))
-    return value if is_usual and not as_section else typed(kind, value)
-
-
-_ARRAY_ITEMS = (str, bool, float, int, bytes, t.Int, t.Short, t.Byte, t.Symbol, t.Timestamp)
-"""The SDK encodes other arrays wrongly, so they go as lists."""
+        return typed(t.Array if is_plain else list, _content(value.items))
+    return typed(kind, _content(value))

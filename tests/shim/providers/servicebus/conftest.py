@@ -10,6 +10,7 @@ from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
 from queue_runtime._model.clock import ManualClock
 from tests.support.proxy import Proxy
+from tests.support.sdk_pauses import short_sdk_pauses
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import ADMIN, KEYS, connection_string, summary, unique
 
@@ -18,7 +19,7 @@ QUICK_RETRIES = qr.RetryPolicy(max_attempts=50, initial_delay=0.001, max_delay=0
 
 @pytest.fixture(scope="package")
 def server():
-    with ServerThread(clock=ManualClock(), keys=KEYS) as server:
+    with ServerThread(clock=ManualClock(), keys=KEYS) as server, short_sdk_pauses():
         yield server
 
 

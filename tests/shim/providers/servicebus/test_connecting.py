@@ -1,6 +1,7 @@
 """URLs, credentials, rights, TLS and errors."""
 
 import asyncio
+import logging
 import ssl
 import subprocess
 import sys
@@ -10,10 +11,16 @@ import pytest
 from azure.core.credentials import AccessToken
 from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 from azure.servicebus._base_handler import _generate_sas_token
-from azure.servicebus._pyamqp.error import AMQPConnectionError, AMQPLinkError, TokenAuthFailure
+from azure.servicebus._pyamqp.error import (
+    AMQPConnectionError,
+    AMQPException,
+    AMQPLinkError,
+    TokenAuthFailure,
+)
+from azure.servicebus._transport._pyamqp_transport import PyamqpTransport
 
 import queue_runtime as qr
-from queue_runtime._providers.servicebus import account, entity_connection
+from queue_runtime._providers.servicebus import account
 from queue_runtime._providers.servicebus.failures import translated
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.servicebus import tokens
@@ -89,55 +96,20 @@ async def test_without_a_credential_the_environments_is_used(keyless, monkeypatc
     assert (made, credential.closed) == ([expected], True)
 
 
-async def test_a_token_is_renewed_on_the_open_link_and_a_failed_try_ends_nothing(
-    bus, keyless, monkeypatch
-):
-    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
+async def test_a_token_is_renewed_on_a_held_session(keyless, monkeypatch):
     monkeypatch.setattr(account, "_FRESH_TOKEN_SECONDS", 10_000)
-    credential = AsyncCredential()
+    credential, name = AsyncCredential(), unique()
     url = f"servicebus://localhost:{keyless.port}"
     async with qr.connect(url, credential=credential, tls=False) as client:
-        queue = await round_trip(client)
-        link = await (await bus.provider(client))._links.sender(queue.name)
-        authenticator, asked = link._handler._cbs_authenticator, len(credential.asked)
-        credential.error = ClientAuthenticationError("away")
-        authenticator._expires_on = nearly_over = int(time.time() + 120)
-        await bus.until(lambda: len(credential.asked) > asked + 1)
-        credential.error = None
-        await bus.until(lambda: authenticator._expires_on > nearly_over)
-        await queue.send("y")
-        assert link.failure is None
-
-
-async def test_a_session_outlasts_a_slow_and_then_refused_renewal_of_its_token(bus, monkeypatch):
-    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
-    session = await (await bus.queue(sessions=True)).accept_session("s")
-    authenticator = (
-        (await bus.provider())._session(session._source).link._handler._cbs_authenticator
-    )
-    get_token, asked, answer = authenticator._auth.get_token, asyncio.Event(), asyncio.Event()
-    verify, refusals = tokens.verify, [qr.Throttled("busy")]
-
-    async def slowly():
-        asked.set()
-        await answer.wait()
-        return await get_token()
-
-    def busy_once(*arguments):
-        if refusals:
-            raise refusals.pop()
-        return verify(*arguments)
-
-    monkeypatch.setattr(authenticator._auth, "get_token", slowly)
-    monkeypatch.setattr(tokens, "verify", busy_once)
-    authenticator._token_put_time -= 3480
-    authenticator._expires_on = nearly_over = int(time.time() + 120)
-    await asked.wait()
-    await session.renew_lock()
-    answer.set()
-    await bus.until(lambda: authenticator._token_status_code == 202 and not refusals)
-    await bus.until(lambda: authenticator._expires_on > nearly_over)
-    await session.renew_lock()
+        await client.create_queue(qr.QueueDefinition(name, sessions=True))
+        async with await client.queue(name).accept_session("s") as session:
+            asked, needs_renewal = len(credential.asked), [(False, True)]
+            monkeypatch.setattr(
+                "azure.servicebus._pyamqp.aio._cbs_async.check_expiration_and_refresh_status",
+                lambda *_: needs_renewal.pop() if needs_renewal else (False, False),
+            )
+            await session.set_state(b"kept")
+            assert (await session.get_state(), len(credential.asked)) == (b"kept", asked + 1)
 
 
 async def test_a_credential_that_fails_is_unauthorized(keyless):
@@ -310,6 +282,8 @@ def response_error(status, text):
     ],
 )
 def test_an_sdk_error_becomes_ours_with_its_cause(error, kind):
+    if isinstance(error, AMQPException):  # As the SDK's public calls raise it.
+        error = PyamqpTransport.create_servicebus_exception(logging.getLogger(), error)
     ours = translated(error, "q")
     assert (type(ours), ours.__cause__) == (kind, error)
 

@@ -136,7 +136,7 @@ async def test_a_send_whose_link_ends_as_busy_is_not_reported_as_undone(bus, mon
     assert bus.counts(queue).active == 2
 
 
-async def test_a_link_whose_amqp_session_is_ended_is_replaced_at_once(bus, monkeypatch):
+async def test_a_link_whose_amqp_session_is_ended_is_replaced_after_the_timeout(bus, monkeypatch):
     queue = await bus.seen_by(await bus.queue(), retry=False)
     await queue.send("warm")
 
@@ -146,7 +146,9 @@ async def test_a_link_whose_amqp_session_is_ended_is_replaced_at_once(bus, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(IncomingLink, "settle", end_and_say_no_more)
-        with pytest.raises(qr.OutcomeUnknown, match="closed"):
+        settings = (await bus.provider(qr.Client(queue._connection)))._account.options
+        patch.setattr(type(settings), "operation_timeout", 0.5)
+        with pytest.raises(qr.OutcomeUnknown, match="in time"):
             await asyncio.wait_for(queue.send("a"), 10)
     await queue.send("b")
     assert texts(await queue.peek(9)) == ["warm", "a", "b"]

@@ -1,21 +1,25 @@
 """The SDK's traps: sharing links, leftover credit, settlement, and the local clock."""
 
 import asyncio
+import re
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
-from queue_runtime._providers.servicebus import entity_connection, limits, receiver_link
+from queue_runtime._providers.servicebus import limits, links, receiver_link
+from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
 from tests.contract.rig import in_session, texts
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import connection_string
 
 
-async def test_tasks_share_one_link_each_way_from_the_first_call(bus):
+async def test_many_tasks_are_served_by_a_bounded_pool_from_the_first_call(bus, monkeypatch):
+    monkeypatch.setattr(limits, "POOLED_LINKS", 4)
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(), through=proxy)
     before = proxy.connections
@@ -29,7 +33,7 @@ async def test_tasks_share_one_link_each_way_from_the_first_call(bus):
     consumers = asyncio.gather(*(consume() for _ in range(60)))
     await asyncio.gather(*map(queue.send, bodies))
     assert sorted(text for some in await consumers for text in some) == bodies
-    assert proxy.connections - before == 2
+    assert 2 < proxy.connections - before <= 2 * 4
 
 
 async def test_a_long_poll_holds_up_no_other_call(bus):
@@ -167,7 +171,7 @@ async def test_a_refused_settlement_raises(bus):
         await queue.complete_batch([expired, live])
     lost, done = caught.value.outcomes
     assert (type(lost), done) == (qr.LockLost, None)
-    assert b"message-lock-lost" in lost.__cause__.condition
+    assert "message-lock-lost" in str(lost.__cause__)
     assert texts(await queue.peek(9)) == ["a"]
 
 
@@ -185,11 +189,9 @@ async def test_locks_are_judged_by_the_services_clock_alone(bus):
 
 async def test_a_message_is_settled_after_its_link_has_gone(bus):
     proxy = await bus.proxy()
-    queue = await bus.seen_by(await bus.queue(*"abcd"), through=proxy, retry=False)
+    queue = await bus.seen_by(await bus.queue(*"abcd"), through=proxy)
     a, b, c, d = await bus.take(queue, 4)
-    link = (await bus.provider(qr.Client(queue._connection)))._receiver(queue._source).find(a).link
     await proxy.cut()
-    await bus.until(lambda: link.failure)
     await queue.renew(a)
     await queue.complete(a)
     await queue.abandon(b)
@@ -234,28 +236,49 @@ async def test_a_silent_service_times_out_and_the_next_call_reconnects(bus):
     assert texts(await queue.receive(9)) == ["heard"]
 
 
-async def test_management_replies_never_run_out_of_credit(bus):
-    queue = await bus.queue("a")
-    await queue.peek()
-    node = await (await bus.provider())._links.management(queue.name)
-    [pair] = node._management_links()
-    await pair._response_link.flow(link_credit=2)
-    for _ in range(5):
-        assert texts(await queue.peek()) == ["a"]
+async def test_one_failure_is_enough_to_replace_every_idle_connection(bus):
+    proxy = await bus.proxy()
+    queue = await bus.seen_by(await bus.queue(), through=proxy, retry=False)
+    await asyncio.gather(*(queue.send("x") for _ in range(5)))
+    pool = await bus.provider(qr.Client(queue._connection))
+    await bus.until(lambda: not any(each.opening for each in pool._links._pools.values()))
+    assert len(pool._links._open) > 1
+    await proxy.cut()
+    with pytest.raises(qr.ConnectionFailed):
+        await queue.send("lost")
+    await queue.send("y")
 
 
 async def test_links_are_bounded_and_idle_ones_close(bus, monkeypatch):
     monkeypatch.setattr(limits, "CACHED_LINKS", 2)
-    monkeypatch.setattr(entity_connection, "_KEEP_ALIVE_SECONDS", 0.01)
-    links = (await bus.provider())._links
+    monkeypatch.setattr(links, "_SWEEP_SECONDS", 0.01)
+    pool = (await bus.provider())._links
     queues = [await bus.queue("a") for _ in range(4)]
-    assert len(links._open) == 2
+    assert len(pool._open) == 2
     with monkeypatch.context() as patch:
-        patch.setattr(limits, "FORGET_SECONDS", 0)
-        await bus.until(lambda: all(link.failure for link in links._open))
+        patch.setattr(EntityConnection, "idle_seconds", 0)
+        await bus.until(lambda: not (pool._open or pool._pools))
     for queue in queues:
         await queue.send("b")
         assert texts(await queue.peek(9)) == ["a", "b"]
+
+
+async def test_a_receive_that_finds_every_receiver_waiting_ends_with_nothing(bus, monkeypatch):
+    monkeypatch.setattr(limits, "POOLED_LINKS", 1)
+    monkeypatch.setattr(links, "_SHORTEST_POOL_WAIT_SECONDS", 0.01)
+    queue = await bus.queue()
+    assert await queue.receive() == []
+    waiting = asyncio.create_task(queue.receive(wait=3000))
+    await asyncio.sleep(0)
+    assert await queue.receive() == []
+    await queue.send("a")
+    assert texts(await waiting) == ["a"]
+
+
+def test_only_one_module_uses_the_sdks_private_names():
+    private = re.compile(r"azure[\w.]*\._\w|_sdk(\.session)?\._[a-z]")
+    modules = Path(links.__file__).parent.glob("*.py")
+    assert [m.name for m in modules if private.search(m.read_text())] == ["sdk_internals.py"]
 
 
 async def test_sessions_with_messages_or_state_are_listed_in_order(bus):

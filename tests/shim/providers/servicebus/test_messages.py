@@ -10,7 +10,18 @@ from azure.servicebus import ServiceBusMessage
 from azure.servicebus.amqp import AmqpAnnotatedMessage
 
 import queue_runtime as qr
+from queue_runtime._protocols.amqp import types as t
+from queue_runtime._protocols.amqp.codec import encode
+from queue_runtime._protocols.amqp.message import (
+    AmqpMessage,
+    Properties,
+    Section,
+    decode_message,
+    encode_message,
+)
+from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.envelope import StoredMessage
+from queue_runtime._providers.servicebus.sdk_message import SdkMessage
 
 FIXTURE = Path(__file__).parents[3] / "fixtures" / "v1" / "servicebus_message.json"
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
@@ -75,6 +86,32 @@ async def test_a_plain_producers_messages_keep_their_types_also_in_a_copy(bus):
     assert (data.to, value.body, list(parts.body)) == ("there", b"value", [b"two ", b"parts"])
     assert mapping.body == {b"a": [1]}
     assert b"DeadLetterReason" not in data.application_properties
+
+
+async def test_every_amqp_type_that_the_sdk_can_encode_survives_it(bus):
+    price = t.Decimal128(((6176 - 2) << 113 | 1990).to_bytes(16))
+    numbers = [t.Byte(-1), t.Short(2), t.Int(3), 4, t.UByte(5), t.UShort(6), t.UInt(7), t.ULong(8)]
+    others = [t.Float(0.5), t.Symbol("s"), b"\xff", t.Timestamp(9), price, t.Array(int, [1, 2])]
+    described = t.Described(t.Symbol("com.microsoft:uri"), "https://example.test")
+    properties = {f"p{n}": value for n, value in enumerate([*numbers, *others, described])}
+    body = [encode({t.Symbol("TYPE"): [4, b"\xff", {"a": None}]})]
+    sent = AmqpMessage(None, None, None, Properties(t.ULong(7)), properties, Section.VALUE, body)
+    queue = await bus.queue()
+    links = (await bus.provider())._links
+    await (await links.sender(queue.name)).send([SdkMessage(sent)])
+    [received] = await (await links.requests(queue.name)).peek(0, 1)
+    found = decode_message(received.payload)
+    assert (encode(found.application_properties), found.body) == (encode(properties), body)
+    assert "19.90" in (await bus.one(queue)).properties.values()
+
+
+@pytest.mark.parametrize("value", ["", False, 2**40, t.Symbol("s"), t.Array(int, [1])])
+def test_a_value_that_the_sdk_cannot_send_is_copied_as_data_that_reads_the_same(value):
+    sections = codec.decoded(
+        encode_message(AmqpMessage(body_kind=Section.VALUE, body=[encode(value)]))
+    )
+    copy = sections.whole()
+    assert (copy.body_kind, copy.body) == (Section.DATA, [codec.body_of(sections)])
 
 
 async def test_what_amqp_cannot_hold_goes_in_the_envelope(bus):
