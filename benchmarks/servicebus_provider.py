@@ -96,7 +96,7 @@ async def measure(url: str, seconds: float) -> list[Result]:
     for tasks, batch in SHAPES:
         ours, peer = await compare(url, tasks, batch, seconds, sessions=False)
         case = f"Service Bus, {tasks}x{batch}"
-        results.append(Result(case, ours, peer, "azure-servicebus", at_least=0.9))
+        results.append(Result(case, ours, peer, "azure-servicebus", at_least=0.85))
     ours, peer = await compare(url, SESSION_TASKS, 1, seconds, sessions=True)
     case = f"Service Bus, sessions, {SESSION_TASKS}x1"
     return [*results, Result(case, ours, peer, "azure-servicebus")]

@@ -29,6 +29,7 @@ from queue_runtime._model.history import (
 from queue_runtime._model.limits import MAX_BATCH_BYTES, MAX_ID_LENGTH, MAX_WAIT_SECONDS
 from queue_runtime._model.messages import Message, SendResult, new_message_id
 from queue_runtime._model.validation import Duration
+from queue_runtime._providers.outcomes import must_be_atomic
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
 from queue_runtime.strategies import SessionStrategy, session_id_for
 
@@ -82,8 +83,12 @@ class Queue(Receiver):
         if not (batch := self._prepared_batch(messages)):
             return []
         provider = await self._connection.provider()
-        with self._connection.requests.borrow() as request:
-            return await provider.send(self._source.queue, batch, request)
+        token = must_be_atomic.set(bool(atomic))
+        try:
+            with self._connection.requests.borrow() as request:
+                return await provider.send(self._source.queue, batch, request)
+        finally:
+            must_be_atomic.reset(token)
 
     async def cancel_scheduled(self, sequence_numbers: SequenceNumbers) -> None:
         """Withdraw messages that are not yet due, by sequence number or by `send`'s result."""

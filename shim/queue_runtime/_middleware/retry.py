@@ -17,6 +17,7 @@ from queue_runtime._model.steps import SendStep, SettleStep, Step
 from queue_runtime._protocols.native.operation import OPERATIONS, Arguments, Operation
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import (
+    BatchFailed,
     ConnectionFailed,
     CredentialsExpired,
     OutcomeUnknown,
@@ -37,6 +38,11 @@ UNAVAILABLE = (ConnectionFailed, Throttled, CredentialsExpired)
 """Only these are retried. Other transient errors are answers from a healthy provider."""
 
 _NOT_REPEATABLE = {each.label for each in OPERATIONS.values() if not each.repeatable}
+
+
+def _is_throttling(error: QueueError) -> bool:
+    """A batch that partly failed has its first failure as its cause."""
+    return isinstance(error.__cause__ if isinstance(error, BatchFailed) else error, Throttled)
 
 
 def _uncertainty(error: QueueError) -> int:
@@ -93,7 +99,7 @@ class RetryingProvider(ProviderWrapper):
             return result
         except QueueError as error:
             queue_metrics.errors[operation, type(error).__name__] += 1
-            if circuit.closed and not isinstance(error, UNAVAILABLE):
+            if circuit.closed and (not isinstance(error, UNAVAILABLE) or _is_throttling(error)):
                 circuit.failures = 0
             raise
         finally:
@@ -105,7 +111,10 @@ class RetryingProvider(ProviderWrapper):
         try:
             result = await method(*arguments)
         except UNAVAILABLE as error:
-            self.circuit.trial_failed(error)
+            if _is_throttling(error):
+                self.circuit.trial_succeeded()
+            else:
+                self.circuit.trial_failed(error)
             raise
         except QueueError:
             self.circuit.trial_succeeded()
@@ -126,8 +135,12 @@ class RetryingProvider(ProviderWrapper):
         started: float,
         wait: float,
     ) -> T:
+        is_throttled = _is_throttling(error)
         for failures in range(1, self._retry.max_attempts):
             delay = self._retry.delay(failures)
+            if is_throttled:
+                asked = self.capabilities.limits.get("throttle_seconds", 0)
+                delay = min(asked + delay, self._retry.max_delay)
             too_late = monotonic() + delay > started + wait + RETRY_WINDOW_SECONDS
             unsafe = operation in _NOT_REPEATABLE and isinstance(error, OutcomeUnknown)
             if too_late or unsafe or self.closing:
@@ -141,9 +154,11 @@ class RetryingProvider(ProviderWrapper):
             try:
                 return await method(*arguments)
             except UNAVAILABLE as later:
+                is_throttled = _is_throttling(later)
                 # A later refusal must not hide that an earlier attempt may have taken effect.
                 error = later if _uncertainty(later) >= _uncertainty(error) else error
-        self.circuit.record_failure(error)
+        if not is_throttled:  # A provider that throttles is answering.
+            self.circuit.record_failure(error)
         raise error
 
     def _note_retry(self, operation: str, queue: str, error: QueueError, delay: float) -> None:

@@ -1,11 +1,15 @@
 """Reporting a batch that partly failed."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 from queue_runtime._model.messages import SendResult
 from queue_runtime.errors import BatchFailed, ConnectionFailed, QueueError, Throttled
 
 Outcome = SendResult | QueueError | None
+
+must_be_atomic = ContextVar("must_be_atomic", default=False)
+"""True during `send_batch(atomic=True)`, for a provider on which that depends on the queue."""
 
 
 class BatchInterrupted(BatchFailed, ConnectionFailed):

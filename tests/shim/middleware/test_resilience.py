@@ -219,3 +219,12 @@ async def test_the_breaker_and_a_worker_outlive_a_real_server_restart(tmp_path):
             worker.stop()
             await running
     assert seen == ["before", "after"]
+
+
+async def test_throttling_never_opens_the_breaker(queue, faults, circuit):
+    faults.fail("send", *[qr.Throttled("busy")] * 9)
+    for _ in range(3):
+        with pytest.raises(qr.Throttled):
+            await queue.send("x")
+    assert (circuit.state, circuit.failures) == ("closed", 0)
+    await queue.send("x")

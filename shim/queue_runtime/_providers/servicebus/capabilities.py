@@ -25,6 +25,7 @@ def _tier(message_bytes: int, batch_bytes: int, *, is_basic: bool = False) -> Ca
             "max_lock_seconds": limits.LONGEST_LOCK_SECONDS,
             "min_duplicate_window_seconds": limits.SHORTEST_DUPLICATE_WINDOW_SECONDS,
             "max_duplicate_window_seconds": limits.LONGEST_DUPLICATE_WINDOW_SECONDS,
+            "throttle_seconds": limits.THROTTLE_SECONDS,
             **({"max_ttl_seconds": limits.BASIC_TTL_SECONDS} if is_basic else {}),
         },
         emulated={

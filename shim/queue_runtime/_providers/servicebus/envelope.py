@@ -120,7 +120,7 @@ def pack_relayed(
 
 
 def _packed(message: Message, now_ms: int) -> tuple[Sections, Envelope]:
-    envelope, fields = Envelope(VERSION), {}
+    envelope, fields = Envelope(VERSION), dict[str, Any]()
     for name, field in _LABELS.items():
         if (text := getattr(message, name)) is not None:
             # A content type is a symbol, which is ASCII, and the service may drop empty labels.

@@ -39,6 +39,8 @@ class LinkPool:
             _SHORTEST_EMULATOR_WAIT_SECONDS if account.is_emulator else _SHORTEST_WAIT_SECONDS
         )
         """How long the service may need to deliver a message that is ready."""
+        self.partitioned: set[str] = set()
+        """The paths that have refused a batch because it spanned partitions."""
         self._account = account
         self._client = account.client()
         self._pools: dict[tuple[type[EntityConnection], str], Pool[Any]] = {}
@@ -159,6 +161,7 @@ class LinkPool:
 
     def forget(self, queue: str, *, senders_only: bool = False) -> None:
         """Close the links to a queue that is gone, or whose size limit may have changed."""
+        self.partitioned.discard(queue)
         paths = queue.lower(), (queue + DEAD_LETTERS).lower()
         for (kind, path), pool in self._pools.items():
             if path in paths and (kind is SenderLink or not senders_only):

@@ -85,5 +85,5 @@ class Pool(Generic[C]):
         except QueueError as error:
             self._wake(1 if self.members else len(self._waiters), error)
         finally:
-            self.opening.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self.opening.discard(asyncio.current_task())
         self.update()

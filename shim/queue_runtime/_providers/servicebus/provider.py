@@ -57,6 +57,7 @@ class ServiceBusProvider(Provider):
         self._sessions = LockedSessions(self._links, self._clock)
         parts = self._links, self._admin, self._sessions, self._clock
         self._delays = DelayedAbandons(*parts)
+        self._sender = sending.Sender(self._links)
         self._relay_sender = RelaySender(*parts)
         self._receivers: dict[tuple[str, bool], EntityReceiver] = {}
         self._unanswered_cancel: dict[str, int] = {}
@@ -176,18 +177,17 @@ class ServiceBusProvider(Provider):
         try:
             if relays is not None:
                 return await self._relay_sender.send(queue, messages, relays, request)
-            return await self._send(queue, messages)
+            return await self._send(queue, messages, request)
         except QueueNotFound as error:
             raise QueueNotFound(entity_of(queue).missing) from error.__cause__
 
-    async def _send(self, queue: str, messages: Sequence[Message]) -> list[SendResult]:
+    async def _send(
+        self, queue: str, messages: Sequence[Message], request: Request
+    ) -> list[SendResult]:
         path = self._links.path(queue)
-        link = await self._links.sender(path)
+        await self._links.sender(path)  # If the service is away, this fails before the next line.
         sending.check(messages, await self._admin.cached(queue))
-        now_ms = round(self._clock.now() * 1000)
-        batch = sending.single_batch([envelope.pack(message, now_ms) for message in messages], link)
-        numbers = await batch.send(self._links, path)
-        return [SendResult(m.message_id or "", n) for m, n in zip(messages, numbers, strict=True)]
+        return await self._sender.send(path, messages, round(self._clock.now() * 1000), request)
 
     async def cancel_scheduled(
         self, queue: str, sequence_numbers: Sequence[int], request: Request

@@ -55,7 +55,7 @@ class ServiceBusPurge:
         except InvalidArgument:
             has_sessions = True
         may_receive = True
-        async for page in retries.pages(self._receiver):
+        async for page in retries.pages(self._receiver, self._arrived_after_start):
             if scheduled := [s.sequence_number for s in page if s.state == "scheduled"]:
                 await self._cancel(scheduled)
             waiting = [
@@ -68,8 +68,6 @@ class ServiceBusPurge:
                     )
             else:
                 may_receive = await self._remove(self._receiver, waiting, may_receive)
-            if self._arrived_after_start(page[-1]):
-                break
 
     async def _cancel(self, numbers: Sequence[int]) -> None:
         try:

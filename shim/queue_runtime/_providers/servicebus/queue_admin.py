@@ -32,7 +32,7 @@ _CURRENT_SECONDS = 1
 _MAX_CACHED = 10_000
 
 
-class _Transport(AioHttpTransport):
+class _Transport(AioHttpTransport):  # type: ignore[misc]
     def __init__(self, account: Account, clock: ServiceClock) -> None:
         self._clock = clock
         options = account.options

@@ -18,7 +18,6 @@ from queue_runtime._providers.servicebus.entities import Kind
 from queue_runtime.errors import Unsupported
 
 _GIB = 2**30
-_PARTITIONS = 16
 _NEVER = "P10675199DT2H48M5.4775807S"
 
 _NOT_HELD: dict[Kind, tuple[str, ...]] = {
@@ -83,9 +82,9 @@ def definition_of(description: Any, name: str | None = None) -> QueueDefinition:
 def _megabytes(description: Any) -> int:
     """On Standard, a partitioned entity reports the sum of its partitions' sizes."""
     size: int = description.max_size_in_megabytes
-    is_sum = description.enable_partitioning and size % (_PARTITIONS * 1024) == 0
+    is_sum = description.enable_partitioning and size % (limits.PARTITIONS * 1024) == 0
     is_standard = service_message_bytes(description) == limits.STANDARD_MESSAGE_BYTES
-    return size // _PARTITIONS if is_sum and is_standard else size
+    return size // limits.PARTITIONS if is_sum and is_standard else size
 
 
 def service_message_bytes(description: Any) -> int:

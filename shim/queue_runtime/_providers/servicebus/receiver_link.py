@@ -194,7 +194,8 @@ class SessionLink(ReceiverLink):
         return await self.call(renew, changes=False)
 
     async def get_state(self) -> bytes | None:
-        return await self.call(self._sdk.session.get_state, changes=False)
+        state: bytes | None = await self.call(self._sdk.session.get_state, changes=False)
+        return state
 
     async def set_state(self, state: bytes | None) -> None:
         await self.call(partial(self._sdk.session.set_state, state))

@@ -26,6 +26,8 @@ COMPLETE = Settlement(Action.COMPLETE)
 ABANDON = Settlement(Action.ABANDON)
 RELEASE = Settlement(Action.RELEASE)
 
+_PARTITION_NUMBERS = 2**15
+
 
 @dataclass(slots=True, eq=False)
 class Delivery:
@@ -174,11 +176,31 @@ class EntityReceiver:
         """Peek from an explicit number, because the SDK's own cursor also moves with receives."""
         found: list[StoredMessage] = []
         while (left := count - len(found)) > 0:
-            if not (page := await _peek(await self._requests(), start, left)):
+            if not (page := await self._next_page(start, left)):
                 break
             found += page
             start = max(start, page[-1].sequence_number) + 1
         return found
+
+    async def _next_page(self, start: int, count: int) -> list[StoredMessage]:
+        """Return the lowest numbers from `start` on, all of one partition.
+
+        A partitioned queue answers from any one partition, unless the number names one that has
+        messages. So each partition that may come next is asked in turn.
+        """
+        page, own = await _peek(await self._requests(), start, count), partition_of(start)
+        if found := _in_partition(page, own):
+            return found
+        later = [each for s in page if (each := partition_of(s.sequence_number)) > own]
+        if not (later or own):
+            return []
+        known = min(later, default=own)
+        last = min(known + limits.PARTITIONS, _PARTITION_NUMBERS)
+        for partition in range(max(own, known - limits.PARTITIONS) + 1, last):
+            page = await _peek(await self._requests(), partition << limits.PARTITION_SHIFT, count)
+            if found := _in_partition(page, partition):
+                return found
+        return []
 
     async def state_of(self, number: int) -> str | None:
         """None if the message is gone. This works even once a session is lost."""
@@ -254,6 +276,15 @@ class EntityReceiver:
             return True  # A lost lock has the same effect as an abandon.
         state = await self.state_of(delivery.stored.sequence_number)
         return state == ("deferred" if delivery.in_doubt is Action.DEFER else None)
+
+
+def partition_of(sequence_number: int) -> int:
+    """Zero, unless the queue is partitioned."""
+    return sequence_number >> limits.PARTITION_SHIFT
+
+
+def _in_partition(page: Sequence[StoredMessage], partition: int) -> list[StoredMessage]:
+    return [stored for stored in page if partition_of(stored.sequence_number) == partition]
 
 
 async def _peek(link: RequestLink, start: int, count: int) -> list[StoredMessage]:

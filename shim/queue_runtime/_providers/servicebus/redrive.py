@@ -6,7 +6,7 @@ of its session have been moved.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -101,17 +101,19 @@ class ServiceBusRedrive:
             return
         queue, now_ms = self._dead.queue, round(self._clock.now() * 1000)
         copies = [d.stored.redriven(self._fresh_id(d), now_ms) for d in deliveries]
-        for batch in sending.split_into_batches(copies, await self._links.sender(queue)):
-            count = len(batch.messages)
+        async for numbers in sending.send_in_batches(self._links, queue, copies, self._attempt):
+            count = len(numbers)
             originals, deliveries = deliveries[:count], deliveries[count:]
-            self._has_sent = True
-            await retries.with_retries(partial(batch.send, self._links, queue))
             await retries.complete(self._dead, originals)
             for original in originals:
                 self._wanted.discard(original.stored.sequence_number)
                 self._held.pop(original.stored.sequence_number, None)
             self._moved += count
             await self._renew_locks_if_due()
+
+    async def _attempt(self, send: Callable[[], Awaitable[sending.Numbers]]) -> sending.Numbers:
+        self._has_sent = True
+        return await retries.with_retries(send)
 
     def _fresh_id(self, delivery: Delivery) -> str | None:
         """Each attempt at a dead letter gets the same id, so a repeated run adds no second copy."""

@@ -13,14 +13,13 @@ from typing import NamedTuple
 from queue_runtime._model.arguments import Relay, Request
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.messages import Message, SendResult
-from queue_runtime._providers.outcomes import raise_failures
 from queue_runtime._providers.servicebus import codec, envelope, limits, sending
 from queue_runtime._providers.servicebus.entities import entity_of
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiving import Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.sessions import LockedSessions
-from queue_runtime.errors import InvalidArgument, QueueError, SessionLocked, Unauthorized
+from queue_runtime.errors import InvalidArgument, SessionLocked, Unauthorized
 
 _RECEIVE_MESSAGES = 100
 _WAIT_SECONDS = 1
@@ -40,22 +39,14 @@ class RelaySender:
         self._admin = admin
         self._sessions = sessions
         self._clock = clock
-        self._interrupted: dict[str, tuple[int, list[SendResult]]] = {}
-        """For each request slot, the number of its last failed call and the results so far."""
+        self._resumable = sending.ResumableSends()
 
     async def send(
         self, queue: str, messages: Sequence[Message], relays: Sequence[Relay], request: Request
     ) -> list[SendResult]:
         """Send in order, in as many requests as needed. Nothing is sent after a failure."""
-        number, results = self._interrupted.pop(request.slot, (0, []))
-        results = results if number == request.number else []
-        try:
-            await self._send_remaining(queue, messages, relays, results)
-        except QueueError as error:
-            self._interrupted[request.slot] = request.number, results
-            raise_failures([*results, *[error] * (len(messages) - len(results))], "sent")
-            raise
-        return results
+        send = partial(self._send_remaining, queue, messages, relays)
+        return await self._resumable.run(request, len(messages), send)
 
     async def _send_remaining(
         self,
@@ -65,7 +56,7 @@ class RelaySender:
         results: list[SendResult],
     ) -> None:
         path = self._links.path(queue)
-        link = await self._links.sender(path)
+        await self._links.sender(path)  # If the service is away, this fails first.
         detects = await self._admin.may_detect_duplicates(queue)
         definition = await self._admin.cached(queue)
         sending.check(messages, definition)
@@ -78,8 +69,8 @@ class RelaySender:
             pack(message, relay, fresh_id=detects and not relay.detect_duplicates)
             for message, relay in zip(messages, relays, strict=True)
         ]
-        for batch in sending.split_into_batches(packed[len(results) :], link):
-            for number in await batch.send(self._links, path):
+        async for numbers in sending.send_in_batches(self._links, path, packed[len(results) :]):
+            for number in numbers:
                 results.append(SendResult(messages[len(results)].message_id or "", number))
         marked = [
             _Marked(codec.label(sections.fields.message_id), message.session_id, result)

@@ -12,7 +12,12 @@ from typing import TypeVar
 from queue_runtime._model.arguments import Request
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.envelope import StoredMessage
-from queue_runtime._providers.servicebus.receiving import COMPLETE, Delivery, EntityReceiver
+from queue_runtime._providers.servicebus.receiving import (
+    COMPLETE,
+    Delivery,
+    EntityReceiver,
+    partition_of,
+)
 from queue_runtime.errors import (
     BatchFailed,
     ConnectionFailed,
@@ -47,8 +52,15 @@ async def complete(receiver: EntityReceiver, deliveries: Sequence[Delivery]) -> 
     await with_retries(partial(receiver.settle, deliveries, COMPLETE, _STEP), _UNAVAILABLE)
 
 
-async def pages(receiver: EntityReceiver) -> AsyncIterator[list[StoredMessage]]:
+async def pages(
+    receiver: EntityReceiver, is_last: Callable[[StoredMessage], bool] = lambda _: False
+) -> AsyncIterator[list[StoredMessage]]:
+    """Peek at everything. A page whose last message `is_last` ends the walk of its partition."""
     start = 0
     while page := await with_retries(partial(receiver.peek, start, limits.PEEK_MESSAGES)):
         yield page
         start = max(start, page[-1].sequence_number) + 1
+        if is_last(page[-1]):
+            if not partition_of(start):
+                return
+            start = (partition_of(start) + 1) << limits.PARTITION_SHIFT

@@ -13,6 +13,8 @@
 7. A message leaves room for the envelope of a later copy. The SDK hides the link's size limit.
 8. An expired token and throttling are retried, and a wrong key is not. The SDK drops the status
    with which the service refuses a token.
+9. `accept_session` ends when its wait does. The SDK sleeps after each frame of a handshake, and for
+   up to a second as it closes, which together add more than a second to every session.
 """
 
 import asyncio
@@ -81,6 +83,7 @@ class _Transport(PyamqpTransportAsync):
 
     has_link: ClassVar[bool]
     client: ClassVar[Any] = None
+    keep_alive: ClassVar[asyncio.Task[None] | None] = None
     payloads: ClassVar[list[bytes]]
 
     @classmethod
@@ -99,14 +102,18 @@ class _Transport(PyamqpTransportAsync):
     def _adopt(cls, client: Any) -> Any:
         open_client = client.open_async
 
-        async def open_and_keep_status(*arguments: Any, **options: Any) -> None:  # Rule 8.
+        async def open_until_ready(*arguments: Any, **options: Any) -> None:
             client.open_async = open_client
             await open_client(*arguments, **options)
-            tokens = client._cbs_authenticator
+            tokens = client._cbs_authenticator  # Rule 8.
             on_reply = tokens._on_execute_operation_complete
             tokens._on_execute_operation_complete = lambda *reply, **_: on_reply(*reply[:4])
+            # Rule 9. The SDK's `close` would wait for its keep-alive task to wake.
+            cls.keep_alive, client._keep_alive_thread = client._keep_alive_thread, None
+            while not await client.client_ready_async():
+                await asyncio.sleep(0)
 
-        cls.client, client.open_async = client, open_and_keep_status
+        cls.client, client.open_async = client, open_until_ready
         return client
 
     @classmethod
@@ -257,6 +264,8 @@ class Internals:
 
     async def close_socket(self) -> None:
         """The SDK's `close` misses a connection whose opening was cut off."""
+        if keep_alive := self._transport.keep_alive:
+            keep_alive.cancel()
         if (client := self._transport.client) and client._connection:
             with suppress(Exception):
                 await client._connection.close()

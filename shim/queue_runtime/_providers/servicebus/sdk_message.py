@@ -10,7 +10,7 @@ from queue_runtime._protocols.amqp import types as t
 from queue_runtime._protocols.amqp import values
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import decode
-from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, Section
+from queue_runtime._protocols.amqp.message import AmqpMessage, Header, Properties, Section
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.sdk_internals import typed
 from queue_runtime.errors import InvalidArgument
@@ -35,11 +35,10 @@ class SdkMessage(ServiceBusMessage):
             super().__init__(None, **routing)
         except ValueError as error:
             raise InvalidArgument(str(error)) from error
-        header = message.header
+        header = message.header or Header()
         self._annotated = AmqpAnnotatedMessage(
             **_body(message),
-            header=header
-            and {
+            header={
                 "time_to_live": header.ttl,
                 "durable": header.durable,
                 "priority": header.priority,

@@ -1,21 +1,32 @@
 """Checking, batching and sending."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from queue_runtime._model import properties as typed
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime._model.messages import Message
+from queue_runtime._model.messages import Message, SendResult
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import encode
 from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, encode_message
+from queue_runtime._providers.outcomes import must_be_atomic, raise_failures
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime._providers.servicebus.envelope import PROPERTY, SCHEDULED_FOR, pack
 from queue_runtime._providers.servicebus.links import LinkPool
 from queue_runtime._providers.servicebus.sdk_message import SdkMessage
 from queue_runtime._providers.servicebus.sender_link import SenderLink
-from queue_runtime.errors import InvalidArgument, MessageNotFound, MessageTooLarge
+from queue_runtime.errors import (
+    InvalidArgument,
+    MessageNotFound,
+    MessageTooLarge,
+    QueueError,
+    Unsupported,
+)
+
+Numbers = Sequence[int | None]
 
 _ENTRY_BYTES = 64
 """At least what the SDK's encoding and a batch add to a message, apart from its ids."""
@@ -74,7 +85,7 @@ class MessageBatch:
     def __init__(self, messages: list[_Outgoing]) -> None:
         self.messages = messages
 
-    async def send(self, links: LinkPool, path: str) -> Sequence[int | None]:
+    async def send(self, links: LinkPool, path: str) -> Numbers:
         """The service returns sequence numbers only when every message is scheduled."""
         messages = [SdkMessage(each.message) for each in self.messages]
         link = await links.sender(path)
@@ -121,6 +132,88 @@ def split_into_batches(
         batches[-1].messages.append(each)
         room -= size
     return batches
+
+
+def spans_partitions(error: InvalidArgument) -> bool:
+    """Only its text says that a batch was refused for that."""
+    return "partition" in str(error).rpartition("': ")[2].lower()
+
+
+async def send_in_batches(
+    links: LinkPool,
+    path: str,
+    messages: Sequence[Sections],
+    attempt: Callable[[Callable[[], Awaitable[Numbers]]], Awaitable[Numbers]] = lambda f: f(),
+) -> AsyncIterator[Numbers]:
+    """Send in order, in as many requests as needed, and yield the result of each."""
+    while messages:
+        by_id = path in links.partitioned
+        for batch in split_into_batches(messages, await links.sender(path), by_id=by_id):
+            try:
+                numbers = await attempt(partial(batch.send, links, path))
+            except InvalidArgument as error:
+                if by_id or not spans_partitions(error):
+                    raise
+                links.partitioned.add(path)
+                break
+            messages = messages[len(numbers) :]
+            yield numbers
+
+
+class ResumableSends:
+    """Sends that take several requests. The retry of one sends only what is left."""
+
+    def __init__(self) -> None:
+        self._interrupted: dict[str, tuple[int, list[SendResult]]] = {}
+        """For each request slot, the number of its last failed call and the results so far."""
+
+    async def run(
+        self, request: Request, count: int, send: Callable[[list[SendResult]], Awaitable[None]]
+    ) -> list[SendResult]:
+        """`send` gets the results so far, and adds one for each further message that it sends."""
+        number, results = self._interrupted.pop(request.slot, (0, []))
+        results = results if number == request.number else []
+        try:
+            await send(results)
+        except QueueError as error:
+            self._interrupted[request.slot] = request.number, results
+            raise_failures([*results, *[error] * (count - len(results))], "sent")
+            raise
+        return results
+
+
+class Sender:
+    """Sends a caller's messages in one request, unless a partitioned queue refuses that."""
+
+    def __init__(self, links: LinkPool) -> None:
+        self._links = links
+        self._resumable = ResumableSends()
+
+    async def send(
+        self, path: str, messages: Sequence[Message], now_ms: int, request: Request
+    ) -> list[SendResult]:
+        links, packed = self._links, [pack(message, now_ms) for message in messages]
+        batch = single_batch(packed, await links.sender(path))
+        if path not in links.partitioned or len(packed) == 1 or must_be_atomic.get():
+            try:
+                sent = zip(messages, await batch.send(links, path), strict=True)
+                return [SendResult(message.message_id or "", number) for message, number in sent]
+            except InvalidArgument as error:
+                if len(packed) == 1 or not spans_partitions(error):
+                    raise
+                links.partitioned.add(path)
+                if must_be_atomic.get():
+                    raise Unsupported(
+                        f"{path!r} is partitioned, and a batch is atomic only within a partition: "
+                        "give its messages one session_id, or leave out atomic=True"
+                    ) from error
+
+        async def send_remaining(results: list[SendResult]) -> None:
+            async for numbers in send_in_batches(links, path, packed[len(results) :]):
+                for number in numbers:
+                    results.append(SendResult(messages[len(results)].message_id or "", number))
+
+        return await self._resumable.run(request, len(messages), send_remaining)
 
 
 async def cancel(

@@ -10,7 +10,6 @@ from queue_runtime._client.client import connection_of
 from queue_runtime._client.connect import open_client
 from queue_runtime._model.clock import ManualClock
 from tests.support.proxy import Proxy
-from tests.support.sdk_pauses import short_sdk_pauses
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import ADMIN, KEYS, connection_string, summary, unique
 
@@ -19,7 +18,7 @@ QUICK_RETRIES = qr.RetryPolicy(max_attempts=50, initial_delay=0.001, max_delay=0
 
 @pytest.fixture(scope="package")
 def server():
-    with ServerThread(clock=ManualClock(), keys=KEYS) as server, short_sdk_pauses():
+    with ServerThread(clock=ManualClock(), keys=KEYS) as server:
         yield server
 
 
