@@ -5,7 +5,7 @@
 _REQUIREMENTS = {
     "aws": ["boto3>=1.35"],
     "azure": [
-        "azure-servicebus>=7.15,<7.16",
+        "azure-servicebus>=7.15",
         "azure-identity>=1.17",
         "azure-keyvault-secrets>=4.8",
     ],

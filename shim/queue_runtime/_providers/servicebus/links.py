@@ -94,6 +94,7 @@ class LinkPool:
                 found = ids(*entity.names, state_updated_after=state_updated_after)
                 return {session_id async for session_id in found}
         except Exception as error:
+            await (await self.requests(path)).peek(0, 1)  # This says why, if the queue is missing.
             failure = translated(error, path)
             raise failure from failure.__cause__
 

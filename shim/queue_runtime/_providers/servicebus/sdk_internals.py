@@ -15,6 +15,8 @@
    with which the service refuses a token.
 9. `accept_session` ends when its wait does. The SDK sleeps after each frame of a handshake, and for
    up to a second as it closes, which together add more than a second to every session.
+10. A request for a missing queue raises `QueueNotFound`, and a session can be held for any number
+    of requests. The SDK drops the reason why its request links failed, and gives them credit once.
 """
 
 import asyncio
@@ -34,6 +36,7 @@ _NO_CONTENT = b"\x00\x53\x77\x40"
 """The SDK decodes this in place of each message, so one that it cannot read ends no link."""
 
 _COUNT_MODULUS = 2**32
+_REPLY_CREDIT = 1_000
 _TYPE_NAMES: dict[type, str] = {
     int: "LONG",
     bytes: "BINARY",
@@ -127,9 +130,24 @@ class _Transport(PyamqpTransportAsync):
                 entry[b"message"] = _NO_CONTENT
             return callback(status, reply, *rest, **others)
 
-        return await super().mgmt_client_request_async(
-            *arguments, callback=keep_payloads, **options
-        )
+        try:
+            result = await super().mgmt_client_request_async(
+                *arguments, callback=keep_payloads, **options
+            )
+        except Exception as error:  # Rule 10.
+            for pair in cls._request_links():
+                if reason := pair._response_link._error or pair._request_link._error:
+                    raise reason from error
+            raise
+        for pair in cls._request_links():  # Rule 10.
+            if pair._response_link.current_link_credit < _REPLY_CREDIT:
+                pair._response_link._received_delivery_tags.clear()
+                await pair._response_link.flow()
+        return result
+
+    @classmethod
+    def _request_links(cls) -> list[Any]:
+        return [operation._mgmt_link for operation in cls.client._mgmt_links.values()]
 
     @staticmethod
     def to_outgoing_amqp_message(annotated_message: Any) -> Any:

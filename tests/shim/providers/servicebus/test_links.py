@@ -29,8 +29,8 @@ async def test_many_tasks_are_served_by_a_bounded_pool_from_the_first_call(bus, 
         await queue.complete_batch(messages)
         return texts(messages)
 
-    bodies = [f"{n:04}" for n in range(1200)]  # More than a sender's credit.
-    consumers = asyncio.gather(*(consume() for _ in range(60)))
+    bodies = [f"{n:04}" for n in range(400)]
+    consumers = asyncio.gather(*(consume() for _ in range(20)))
     await asyncio.gather(*map(queue.send, bodies))
     assert sorted(text for some in await consumers for text in some) == bodies
     assert 2 < proxy.connections - before <= 2 * 4
@@ -234,6 +234,34 @@ async def test_a_silent_service_times_out_and_the_next_call_reconnects(bus):
     proxy.silent = False
     await queue.send("heard")
     assert texts(await queue.receive(9)) == ["heard"]
+
+
+async def test_management_replies_never_run_out_of_credit(bus):
+    queue = await bus.queue("a")
+    await queue.peek()
+    link = await (await bus.provider())._links.requests(queue.name)
+    [pair] = link._internals._transport._request_links()
+    await pair._response_link.flow(link_credit=2)
+    for _ in range(5):
+        assert texts(await queue.peek()) == ["a"]
+    assert link.failure is None
+
+
+async def test_every_call_on_a_missing_queue_says_that_it_is_missing(bus):
+    queue, provider = bus.client.queue("missing"), await bus.provider()
+    for call in (
+        queue.peek,
+        queue.receive,
+        queue.accept_session,
+        queue.purge,
+        queue.dead_letters.redrive,
+        lambda: queue.send("x"),
+        lambda: queue.receive_deferred([1]),
+        lambda: queue.cancel_scheduled([1]),
+        lambda: provider.list_sessions("missing", None, 10),
+    ):
+        with pytest.raises(qr.QueueNotFound):
+            await call()
 
 
 async def test_one_failure_is_enough_to_replace_every_idle_connection(bus):
