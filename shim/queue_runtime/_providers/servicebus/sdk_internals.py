@@ -26,6 +26,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from azure.servicebus import ServiceBusReceivedMessage
 from azure.servicebus.aio._transport._pyamqp_transport_async import PyamqpTransportAsync
+from azure.servicebus.exceptions import ServiceBusError
 
 from queue_runtime._protocols.amqp import types as t
 
@@ -37,6 +38,7 @@ _NO_CONTENT = b"\x00\x53\x77\x40"
 
 _COUNT_MODULUS = 2**32
 _REPLY_CREDIT = 1_000
+_REFUSAL_READS = 20
 _TYPE_NAMES: dict[type, str] = {
     int: "LONG",
     bytes: "BINARY",
@@ -135,15 +137,25 @@ class _Transport(PyamqpTransportAsync):
                 *arguments, callback=keep_payloads, **options
             )
         except Exception as error:  # Rule 10.
-            for pair in cls._request_links():
-                if reason := pair._response_link._error or pair._request_link._error:
-                    raise reason from error
+            if not isinstance(error, ServiceBusError) and (reason := await cls._refusal()):
+                raise reason from error
             raise
         for pair in cls._request_links():  # Rule 10.
             if pair._response_link.current_link_credit < _REPLY_CREDIT:
                 pair._response_link._received_delivery_tags.clear()
                 await pair._response_link.flow()
         return result
+
+    @classmethod
+    async def _refusal(cls) -> Exception | None:
+        """The SDK gives up at a refused link's attach, and the reason is in a later frame."""
+        links = [k for p in cls._request_links() for k in (p._response_link, p._request_link)]
+        for _ in range(_REFUSAL_READS):
+            reason: Exception | None = next((k._error for k in links if k._error), None)
+            if reason or all(link.state.name == "ATTACHED" for link in links):
+                return reason
+            await cls.client._connection.listen()
+        return None
 
     @classmethod
     def _request_links(cls) -> list[Any]:
