@@ -1,6 +1,8 @@
 """No refusal names a queue that the caller's key does not cover."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from azure.core.exceptions import AzureError
@@ -11,8 +13,9 @@ from botocore.exceptions import ClientError
 import queue_runtime as qr
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.frontends.common.access import Key
+from tests.broker.frontends.console.test_pages import Visitor
 from tests.support.server import ServerThread
-from tests.support.servicebus_frontend import admin_of, connection_string
+from tests.support.servicebus_frontend import admin_of, connection_string, eventually
 from tests.support.sqs_frontend import sqs_client
 
 ADMIN = Key("admin", "admin-secret")
@@ -22,8 +25,13 @@ REFUSALS = (qr.QueueError, ClientError, AzureError, ServiceBusError)
 
 
 @pytest.fixture(scope="module")
-def server():
-    with ServerThread(keys=[ADMIN, TEAM]) as server:
+def database(tmp_path_factory):
+    return tmp_path_factory.mktemp("names") / "queues.db"
+
+
+@pytest.fixture(scope="module")
+def server(database):
+    with ServerThread(database=f"sqlite:///{database}", keys=[ADMIN, TEAM]) as server:
         engine = server.context.engine
         for name, settings in {
             "team-dead": Settings(),
@@ -133,3 +141,36 @@ def test_a_refusal_does_not_name_the_queue_that_the_call_led_to(server, case):
     text = refusal(server, TEAM, TOLD_TO_NOBODY[case])
     assert "HIDDEN" not in text
     assert "leads to" in text or "forwards to" in text
+
+
+@pytest.mark.parametrize(
+    ("path", "form"),
+    [
+        ("/console/new", {"name": "team-hidden"}),
+        ("/console/topics", {"name": "team-hidden"}),
+        ("/console/topics/team-events/send", {"body": "x"}),
+    ],
+)
+def test_the_console_withholds_the_name_too(server, path, form):
+    admin = Visitor(server, ADMIN)
+    form = admin.get(path).fields() | form
+    assert "HIDDEN" in admin.post(path, form).text
+    text = Visitor(server, TEAM).post(path, form).text
+    assert "name withheld" in text
+    assert "HIDDEN" not in text
+
+
+def test_the_reason_of_a_refused_outbox_row_is_shown_without_the_name(server, database):
+    admin, page = Visitor(server, ADMIN), "/console/outbox?queue=team-gone"
+    with closing(sqlite3.connect(database)) as connection:
+        with connection:
+            qr.outbox.send(connection, "team-work", qr.Message("x", message_id="refused-one"))
+            connection.execute("UPDATE qrt_outbox SET queue = 'team-gone'")
+        eventually(lambda: "refused-one" in admin.get(page).text)
+        with connection:
+            reason = refusal(server, ADMIN, TOLD_TO_ADMINS["publish"])
+            connection.execute("UPDATE qrt_outbox_refused SET reason = ?", [reason])
+    assert "HIDDEN" in admin.get(page).text
+    text = Visitor(server, TEAM).get(page).text
+    assert "name withheld" in text
+    assert "HIDDEN" not in text

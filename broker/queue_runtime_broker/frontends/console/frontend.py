@@ -90,7 +90,7 @@ class ConsoleFrontend(Frontend):
         except ConnectionError:
             raise
         except QueueError as error:
-            return _error_page(page, status_of(error), str(error))
+            return _error_page(page, status_of(error), page.text_of(error))
         except Exception:
             _log.exception("A console page failed unexpectedly")
             return _error_page(page, 500, "the broker failed unexpectedly; its log has more")

@@ -17,7 +17,7 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.stored_messages import StoredMessages
-from queue_runtime_broker.frontends.common.access import Key, Right
+from queue_runtime_broker.frontends.common.access import Key, Right, redacted
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.declarations import Declaration, declarations_of
 from queue_runtime_broker.frontends.common.statuses import status_of
@@ -133,6 +133,14 @@ class PageRequest:
     def covers(self, queue: str) -> bool:
         return self.signed_in_key.covers(queue)
 
+    def text_of(self, error: Exception) -> str:
+        """Without the names of queues that the key does not cover."""
+        return str(error if self.key is None else redacted(error, self.key.covers))
+
+    def redacted(self, reason: str) -> str:
+        """The same for an error that was kept as text."""
+        return names.hiding(reason, self.covers)
+
     async def declarations(self) -> list[Declaration]:
         """Where the configuration declares this page's queue, topic or subscription."""
         name, topic = self.queue.name, self.queue.settings.topic
@@ -174,7 +182,7 @@ class PageRequest:
         """A page with a form, and the reason if what was submitted has been refused."""
         if refusal is None:
             return self.render(template, **values)
-        named, error = field_labels.reworded(str(refusal))
+        named, error = field_labels.reworded(self.text_of(refusal))
         bad_field = self.checked_field or named
         return self.render(template, status_of(refusal), error=error, bad_field=bad_field, **values)
 
