@@ -25,7 +25,6 @@ from queue_runtime_broker.frontends.servicebus import (
     atom,
     authorization_rules,
     entities,
-    entity_keys,
     rule_xml,
     tokens,
 )
@@ -39,6 +38,7 @@ from queue_runtime_broker.frontends.servicebus.description import (
     describe,
     with_exact_durations,
 )
+from queue_runtime_broker.frontends.servicebus.entity_keys import EntityKeys
 from queue_runtime_broker.frontends.servicebus.errors import refusal_of
 from queue_runtime_broker.frontends.servicebus.rules import Rules
 
@@ -59,9 +59,10 @@ _Reply = tuple[int, Element | None]
 
 
 class Administration:
-    def __init__(self, context: Context, section: ServiceBusSection) -> None:
+    def __init__(self, context: Context, section: ServiceBusSection, keys: EntityKeys) -> None:
         self._context = context
         self._section = section
+        self._keys = keys
         self._started_at = context.engine.now()
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
@@ -75,9 +76,9 @@ class Administration:
         try:
             path = path_of("/" + request.rel_url.raw_path.lstrip("/"))
             token = request.headers.get("Authorization", "")
-            claim = await entity_keys.verify(self._context, token, path)
+            claim = await self._keys.verify(token, path)
             key = claim.key
-            call = _Call(self._context, self._section, request, path, claim)
+            call = _Call(self._context, self._section, self._keys, request, path, claim)
             status, root = await call.run(self._started_at)
         except Exception as error:
             status, reason = refusal_of(redacted(error, key.covers))
@@ -98,12 +99,14 @@ class _Call:
         self,
         context: Context,
         section: ServiceBusSection,
+        keys: EntityKeys,
         request: web.BaseRequest,
         path: str,
         claim: tokens.Claim,
     ) -> None:
         self._context = context
         self._section = section
+        self._keys = keys
         self._engine = context.engine
         self._request = request
         self._method = request.method
@@ -267,7 +270,7 @@ class _Call:
             if not proof.covers(path):
                 if not (token := self._request.headers.get(_TARGET_TOKENS[field])):
                     raise Unauthorized(f"forwarding to {path[:300]!r} needs a token for it")
-                proof = await entity_keys.verify(self._context, token, path)
+                proof = await self._keys.verify(token, path)
             for target in await self._entities.forwarding_targets(path) or [path]:
                 proof.key.require(Right.MANAGE, target, path)
 

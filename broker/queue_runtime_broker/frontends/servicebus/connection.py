@@ -24,6 +24,7 @@ from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.coordinator import CoordinatorLink
+from queue_runtime_broker.frontends.servicebus.entity_keys import EntityKeys
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler
 from queue_runtime_broker.frontends.servicebus.peer import Peer
@@ -46,7 +47,11 @@ _NO_ADDRESS = Address("", "", dead=False, transfer=False, management=False)
 
 class ServiceBusConnection(AmqpTransport):
     def __init__(
-        self, context: Context, limits: Limits, finished: Callable[["ServiceBusConnection"], None]
+        self,
+        context: Context,
+        keys: EntityKeys,
+        limits: Limits,
+        finished: Callable[["ServiceBusConnection"], None],
     ) -> None:
         mechanisms = {
             "MSSBCBS": _accept_anyone,
@@ -54,7 +59,7 @@ class ServiceBusConnection(AmqpTransport):
             "PLAIN": self._check_plain,
         }
         super().__init__(mechanisms, limits)
-        self.peer = Peer(context, self)
+        self.peer = Peer(context, keys, self)
         self._requests = PendingRequests()
         self._finished = finished
         self._handlers: dict[Link, LinkHandler[Any]] = {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from queue_runtime._protocols.amqp.errors import CONNECTION_FORCED, AmqpError
+from queue_runtime_broker.engine.background.attempts import every
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.common.access import WITHDRAWN
 from queue_runtime_broker.frontends.common.context import Context, Frontend
@@ -15,12 +16,14 @@ from queue_runtime_broker.frontends.servicebus import websocket
 from queue_runtime_broker.frontends.servicebus.administration import Administration
 from queue_runtime_broker.frontends.servicebus.config import ServiceBusSection
 from queue_runtime_broker.frontends.servicebus.declared import declare
+from queue_runtime_broker.frontends.servicebus.entity_keys import EntityKeys
 from queue_runtime_broker.frontends.servicebus.rest import RestApi, Route
 
 if TYPE_CHECKING:
     from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 
 _CLOSE_SECONDS = 5
+_KEY_CHECK_SECONDS = 1
 _WEBSOCKET_PATHS = ("/$servicebus/websocket", "/$servicebus/websocket/")
 
 
@@ -30,11 +33,14 @@ class ServiceBusFrontend(Frontend):
         self.connections: set[ServiceBusConnection] = set()
         self._context = context
         self._section = section
-        self._administration = Administration(context, section)
-        self._rest = RestApi(context)
+        self._keys = EntityKeys(context)
+        self._checking_keys: asyncio.Task[None] | None = None
+        self._administration = Administration(context, section, self._keys)
+        self._rest = RestApi(context, self._keys)
 
     async def start(self) -> None:
         await declare(self._context.engine, self._section)
+        self._checking_keys = asyncio.create_task(every(_KEY_CHECK_SECONDS, self._check_keys))
 
     def claims(self, request: web.BaseRequest) -> bool:
         token = request.headers.get("Authorization", "")
@@ -56,7 +62,9 @@ class ServiceBusFrontend(Frontend):
         # A server with no AMQP clients starts sooner without these modules.
         from queue_runtime_broker.frontends.servicebus.connection import ServiceBusConnection
 
-        connection = ServiceBusConnection(self._context, self.limits, self.connections.discard)
+        connection = ServiceBusConnection(
+            self._context, self._keys, self.limits, self.connections.discard
+        )
         self.connections.add(connection)
         return connection
 
@@ -65,6 +73,10 @@ class ServiceBusFrontend(Frontend):
             if connection.peer.claims.any_withdrawn():
                 # After this condition an SDK connects again, and gets what the key now allows.
                 connection.amqp.close(AmqpError(CONNECTION_FORCED, WITHDRAWN))
+
+    async def _check_keys(self) -> None:
+        if await self._keys.withdraw_removed():
+            self.end_withdrawn()
 
     async def drain(self) -> None:
         """Answer the calls under way, then close every connection, which frees its sessions."""
@@ -77,9 +89,10 @@ class ServiceBusFrontend(Frontend):
         await _wait_for(self._tasks())
 
     async def close(self) -> None:
-        for task in self._tasks():
+        tasks = self._tasks() | ({self._checking_keys} if self._checking_keys else set())
+        for task in tasks:
             task.cancel()
-        await _wait_for(self._tasks())
+        await _wait_for(tasks)
 
     def _tasks(self) -> set[asyncio.Task[None]]:
         return {task for connection in self.connections for task in connection.tasks}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from queue_runtime_broker.core.commands import SessionLock
 from queue_runtime_broker.frontends.common.context import Context
+from queue_runtime_broker.frontends.servicebus.entity_keys import EntityKeys
 from queue_runtime_broker.frontends.servicebus.sdks import Sdk, sdk_of
 from queue_runtime_broker.frontends.servicebus.tokens import Claims
 from queue_runtime_broker.frontends.servicebus.transactions import Transactions
@@ -12,8 +13,9 @@ from queue_runtime_broker.frontends.servicebus.transport import AmqpTransport
 
 
 class Peer:
-    def __init__(self, context: Context, transport: AmqpTransport) -> None:
+    def __init__(self, context: Context, keys: EntityKeys, transport: AmqpTransport) -> None:
         self.context = context
+        self.keys = keys
         self.transport = transport
         self.claims = Claims(context.access)
         self.claims_due_at = math.inf

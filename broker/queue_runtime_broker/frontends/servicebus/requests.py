@@ -18,7 +18,6 @@ from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.frames import HEARTBEAT
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink, OutgoingLink
-from queue_runtime_broker.frontends.servicebus import entity_keys
 from queue_runtime_broker.frontends.servicebus.addresses import CBS, Address, path_of
 from queue_runtime_broker.frontends.servicebus.errors import Refusal, amqp_error, refusal_of
 from queue_runtime_broker.frontends.servicebus.link_handler import LinkHandler, find_entity
@@ -214,7 +213,7 @@ class TokenLink(RequestLink):
         operation, audience = properties.get("operation"), properties.get("name")
         if operation != "put-token" or not isinstance(audience, str) or not isinstance(body, str):
             raise InvalidArgument(f"{CBS} takes put-token, with a name and a token")
-        self.peer.claims.add(await entity_keys.verify(self.peer.context, body, path_of(audience)))
+        self.peer.claims.add(await self.peer.keys.verify(body, path_of(audience)))
         if self.peer.sdk.learns_not_found_from_token:
             await find_entity(self.peer, Address.parse(audience), None)
         return {"status-code": Int(202), "status-description": "Accepted"}, None

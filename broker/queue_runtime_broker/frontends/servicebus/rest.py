@@ -20,8 +20,9 @@ from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.access import ANYONE, Key, Right, redacted
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.http import has_more_values, read_body
-from queue_runtime_broker.frontends.servicebus import atom, entities, entity_keys, rest_messages
+from queue_runtime_broker.frontends.servicebus import atom, entities, rest_messages
 from queue_runtime_broker.frontends.servicebus.addresses import Address, path_of
+from queue_runtime_broker.frontends.servicebus.entity_keys import EntityKeys
 from queue_runtime_broker.frontends.servicebus.errors import refusal_of
 
 MAX_UPLOAD_BYTES = 256 * limits.MIB
@@ -63,8 +64,9 @@ class Route:
 
 
 class RestApi:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, keys: EntityKeys) -> None:
         self._context = context
+        self._keys = keys
         self._uploads = Quota(MAX_UPLOAD_BYTES)
 
     async def handle(self, request: web.BaseRequest, route: Route) -> web.Response | None:
@@ -75,7 +77,7 @@ class RestApi:
             if request.method != "POST" and await entities.find(self._context.engine, route.path):
                 return None
             token = request.headers.get("Authorization", "")
-            key = (await entity_keys.verify(self._context, token, route.path)).key
+            key = (await self._keys.verify(token, route.path)).key
             return await self._respond(request, route, key)
         except Exception as error:
             status, reason = refusal_of(redacted(error, key.covers))

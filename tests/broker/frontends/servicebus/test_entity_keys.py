@@ -1,11 +1,13 @@
 """Authorization rules: keys that belong to one queue or topic."""
 
+from contextlib import ExitStack
+
 import pytest
 from azure.core.exceptions import HttpResponseError
 from azure.servicebus import ServiceBusClient, ServiceBusMessage
 from azure.servicebus.management import AuthorizationRule
 
-from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.common.access import WITHDRAWN, Key
 from tests.support.amqp import RawClient, Refused, sas
 from tests.support.servicebus_frontend import admin_of, connection_string, new_queue, unique
 
@@ -78,6 +80,35 @@ def test_rules_are_read_back_and_kept_until_they_are_removed(keyed, admin):
         queue.authorization_rules = []
         admin.update_queue(queue)
         assert raw.put_token(generated, f"sb://host/{name}") == 401
+
+
+def test_a_connection_ends_when_its_rule_no_longer_grants_what_it_did(keyed, admin):
+    def change(name, *rules):
+        admin.update_queue(admin.get_queue(name), authorization_rules=list(rules))
+
+    changes = [
+        lambda name: change(name, rule("Send", name="other")),
+        lambda name: change(name, rule("Listen")),
+        lambda name: change(name, rule("Send", primary="rotated")),
+        admin.delete_queue,
+    ]
+    queues = [unique() for _ in changes]
+    with ExitStack() as stack:
+
+        def connect(key, name):
+            raw = stack.enter_context(RawClient(keyed.port))
+            assert raw.put_token(sas(key), f"sb://host/{name}") == 202
+            return raw
+
+        for name in queues:
+            admin.create_queue(name, authorization_rules=[rule("Send")])
+        ended = [connect(OWN, name) for name in queues]
+        with_the_other_secret = connect(SPARE, queues[2])
+        for make_change, name in zip(changes, queues, strict=True):
+            make_change(name)
+        for raw in ended:
+            assert raw.closing_error().description == WITHDRAWN
+        with_the_other_secret.sender(queues[2])
 
 
 @pytest.mark.parametrize(
