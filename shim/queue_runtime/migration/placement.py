@@ -48,7 +48,8 @@ class Placement:
         self._side_queues = {kind: self._side_queue(name) for kind, name in names.items() if name}
         if (name := plan._backlog_goes_to) is not None:
             # Consumers will work through this one, so it keeps the subscription's settings.
-            backlog = replace(plan.target, name=name)
+            backlog = adapt_definition.nearest_definition(plan.source, name, target)
+            backlog = replace(backlog, duplicate_window=None)
             self._side_queues |= dict.fromkeys((Kind.WAITING, Kind.SCHEDULED), backlog)
 
     def _side_queue(self, name: str) -> QueueDefinition:

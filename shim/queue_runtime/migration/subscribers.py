@@ -28,9 +28,7 @@ async def plan(topic: PlanDraft, queues: list[PlanDraft], target: MigrationEndpo
     for each in topic.source_subscribers:
         given = details.pop(each.name, Subscriber(each.name))
         about = f"its subscription that delivers to queue {each.queue!r}"
-        if (
-            queue := await _at_target(each.queue, queues, target)
-        ) is None or not target.traits.has_sns:
+        if (queue := await _at_target(each.queue, queues, target)) is None:
             _lose(topic, f"{about} is not carried over", "move that queue too, or create it first")
             continue
         rules, found = adapt_rules.nearest_rules(each.rules, target)

@@ -164,7 +164,25 @@ async def test_a_boto3_program_goes_on_after_its_topic_has_moved(connect, places
     assert [each["Message"] for each in notifications] == ["old", "placed", "new"]
 
 
-async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, places):
+async def test_sns_subscriptions_become_forwarding_ones_on_azure(connect, places):
+    program = Boto3Program(places.endpoint("moto"), connect.prefix, "audit.fifo")
+    program.subscribe()
+    program.sns.subscribe(TopicArn=program.arn, Protocol="email", Endpoint="ann@example.test")
+    source, target = await connect("moto"), await connect("azure")
+    names = {"events.fifo": "events"}
+    plans = await migration.plan(source, target, names)
+    assert "notification" in losses(plans, "body")[0]
+    (email,) = losses(plans, "subscriptions")
+    assert "email" in email
+    assert "ann@" not in email
+    for _ in range(2):
+        await migration.migrate(source, target, names, accept_losses=True)
+    await publish(target, "placed", "paid")
+    assert await drained(target.queue("billing"), 1) == ["paid"]
+
+
+@pytest.mark.parametrize("kind", ["broker", "second azure"])
+async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, places, kind):
     topic, mail = f"{connect.prefix}events", f"{connect.prefix}mail"
 
     def declare():
@@ -182,7 +200,7 @@ async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, place
             admin.create_rule(topic, "notify", "labelled", **rule)
 
     def use():
-        server = places.server("broker")
+        server = places.server(kind)
         with admin_of(server) as admin:
             assert admin.get_topic(topic).user_metadata == "shop"
             assert admin.get_subscription(topic, "notify").auto_delete_on_idle == timedelta(days=1)
@@ -194,5 +212,7 @@ async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, place
                 assert (str(message), message.application_properties[b"n"]) == ("a", 1)
 
     await asyncio.to_thread(declare)
-    await migration.migrate(await connect("azure"), await connect("broker"), ["events", "mail"])
+    url = places.url(kind) if kind == "broker" else connection_string(places.server(kind))
+    async with qr.connect(url, prefix=connect.prefix) as target:
+        await migration.migrate(await connect("azure"), target, ["events", "mail"])
     await asyncio.to_thread(use)

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from msgspec import structs
+
 from queue_runtime._model.arguments import Relay
 from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._model.filters import translation
+from queue_runtime._model.limits import DEFAULT_MESSAGE_BYTES
 from queue_runtime._model.messages import Message
 from queue_runtime._model.queue_details import QueueDetails
 from queue_runtime._model.topics import DEFAULT_RULE_NAME, PolicyFilter, Rule
@@ -15,7 +18,6 @@ from queue_runtime._protocols.sqs.names import fifo_name
 from queue_runtime._providers.migration import IGNORE_REPEATS, Caveat, CloudTraits, PlainMessage
 from queue_runtime._providers.servicebus import (
     envelope,
-    limits,
     protocol_data,
     queue_details,
     sending,
@@ -44,18 +46,25 @@ class ServiceBusTraits(CloudTraits):
     ) -> QueueDefinition:
         if kind == "topic":
             return queue
-        size = max(queue.max_message_bytes, limits.STANDARD_MESSAGE_BYTES)
+        # A subscription has no limit of its own, and reads back with the default.
+        size = DEFAULT_MESSAGE_BYTES
         return replace(queue, duplicate_window=None, max_bytes=None, max_message_bytes=size)
 
     def held_topic_details(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> QueueDetails:
-        return QueueDetails()
+        return queue_details.held(details)
 
     def held_subscription_details(
         self, definition: QueueDefinition, details: QueueDetails
     ) -> QueueDetails:
-        return QueueDetails()
+        held = queue_details.held(details)
+        unset = {
+            "enable_partitioning": False,
+            "enable_express": False,
+            "max_size_in_megabytes": None,
+        }
+        return structs.replace(held, servicebus=structs.replace(held.servicebus, **unset))
 
     def held_rules(self, rules: Sequence[Rule]) -> Sequence[Rule]:
         held = [translation.as_sql(rule) for rule in rules]

@@ -11,7 +11,7 @@ from queue_runtime._model.capabilities import Capabilities
 from queue_runtime._model.definitions import TOPIC_PREFIX, QueueDefinition, QueueStats
 from queue_runtime._model.failures import failure_of, out_of_deliveries
 from queue_runtime._model.messages import Message, ReceivedMessage, SendResult
-from queue_runtime._model.queue_details import QueueDetails
+from queue_runtime._model.queue_details import NO_DETAILS, QueueDetails, Subscriber
 from queue_runtime._model.topics import (
     Rule,
     RuleChange,
@@ -32,6 +32,7 @@ from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, EntityReceiver
 from queue_runtime._providers.servicebus.redrive import ServiceBusRedrive
 from queue_runtime._providers.servicebus.relaying import RelaySender
+from queue_runtime._providers.servicebus.rules import nearest_name
 from queue_runtime._providers.servicebus.sessions import LockedSession, LockedSessions
 from queue_runtime._providers.servicebus.topic_admin import TopicAdmin, as_queue, as_topic
 from queue_runtime.errors import (
@@ -130,8 +131,13 @@ class ServiceBusProvider(Provider):
         return await self._admin.stats(self._checked(queue))
 
     async def create_topic(self, definition: TopicDefinition) -> None:
+        await self.create_topic_with_details(definition, NO_DETAILS)
+
+    async def create_topic_with_details(
+        self, definition: TopicDefinition, details: QueueDetails
+    ) -> None:
         topic = self._checked(TOPIC_PREFIX + definition.name)
-        await self._admin.create(topic, as_queue(definition))
+        await self._admin.create(topic, as_queue(definition), queue_details.settings_for(details))
 
     async def change_topic(self, topic: str, settings: dict[str, Any]) -> TopicDefinition:
         wanted = replace(await self.get_topic(topic), **settings)
@@ -149,6 +155,19 @@ class ServiceBusProvider(Provider):
         self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
     ) -> None:
         await self._topics.create_subscription(self._checked(topic), definition, rules)
+
+    async def create_subscription_with_details(
+        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule], details: QueueDetails
+    ) -> None:
+        settings = queue_details.settings_for(details)
+        await self._topics.create_subscription(self._checked(topic), definition, rules, settings)
+
+    async def subscribe_queue(
+        self, topic: str, queue: str, rules: Sequence[Rule], details: Subscriber, server_url: str
+    ) -> None:
+        definition = QueueDefinition(nearest_name(f"to-{queue}"))
+        forwarding = QueueDetails(forward_to=queue)
+        await self.create_subscription_with_details(topic, definition, rules, forwarding)
 
     async def list_subscriptions(self, topic: str, name: str | None) -> list[Subscription]:
         return await self._topics.subscriptions(self._checked(topic), name)

@@ -1,6 +1,6 @@
 """Administers subscriptions and their rules. `queue_admin` keeps each entity's own settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,14 +41,19 @@ class TopicAdmin:
         self._sdk = admin.sdk
 
     async def create_subscription(
-        self, topic: str, definition: QueueDefinition, rules: Sequence[Rule]
+        self,
+        topic: str,
+        definition: QueueDefinition,
+        rules: Sequence[Rule],
+        settings: Mapping[str, Any] = {},
     ) -> None:
+        """`settings` are further arguments of the SDK."""
         name, path = definition.name, subscription_path(topic, definition.name)
         conversion.check_name("subscription", name)
         _check(rules)
         await self._admin.get(TOPIC_PREFIX + topic)
         is_plain = list(rules) == _EVERYTHING
-        extras = {} if is_plain else {"false_rule": _UNFINISHED.name}
+        extras = {**settings} if is_plain else {**settings, "false_rule": _UNFINISHED.name}
         is_new = await self._admin.create(path, replace(definition, name=path), extras)
         if is_new and is_plain:
             return
