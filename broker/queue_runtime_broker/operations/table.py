@@ -136,6 +136,8 @@ class BrokerOperations(TopicOperations):
         if info := await self.engine.directory.find(queue, Dialect.NATIVE):
             if info.settings.is_topic:
                 return await self._topic_details(info)
+            if info.settings.topic:
+                return await self._subscription_details(info.settings.topic, info)
             return queue_details.details_of(info.settings)
         raise no_such_queue(queue)
 

@@ -86,6 +86,13 @@ class TopicOperations(Provider):
         covered = [each for each in listed if self.covers(each.queue)]
         return topic_details.topic_details_of(info.name, info.settings, covered)
 
+    async def _subscription_details(self, stream: str, info: QueueInfo) -> QueueDetails:
+        (view,) = await self._views(stream, names.subscription_name(info.name))
+        return structs.replace(
+            queue_details.details_of(info.settings),
+            dead_letter_on_rule_error=view.subscription.dead_letter_on_rule_error,
+        )
+
     @entry("manage")
     async def create_topic(self, definition: TopicDefinition) -> None:
         await self.create_topic_with_details(definition, NO_DETAILS)
@@ -145,7 +152,14 @@ class TopicOperations(Provider):
         settings = queue_details.settings_with(definition, details, *targets)
         wanted = list(map(stored_rule, rules))
         try:
-            await self.engine.topics.subscribe(stream, name, settings, wanted, self._actor)
+            await self.engine.topics.subscribe(
+                stream,
+                name,
+                settings,
+                wanted,
+                self._actor,
+                dead_letter_on_rule_error=details.dead_letter_on_rule_error,
+            )
         except QueueExists as refusal:
             try:
                 (view,) = await self._views(stream, name)

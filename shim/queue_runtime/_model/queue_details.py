@@ -108,6 +108,8 @@ class QueueDetails(_Settings, frozen=True):
     sqs: SqsAttributes = SqsAttributes()
     servicebus: ServiceBusSettings = ServiceBusSettings()
     sns: SnsTopic = SnsTopic()
+    dead_letter_on_rule_error: bool = True
+    """A subscription's. Otherwise a copy whose filter or action failed is dropped."""
 
 
 NO_DETAILS = QueueDetails()

@@ -45,6 +45,9 @@ async def finish(
 async def _choose_details(
     draft: PlanDraft, queues: list[PlanDraft], target: MigrationEndpoint
 ) -> None:
+    if draft.kind == "queue":
+        # Its source may be a subscription, but a queue has no rules that could fail.
+        draft.source_details = replace(draft.source_details, dead_letter_on_rule_error=True)
     renamed = {
         link: name
         for link in LINKS

@@ -216,3 +216,28 @@ async def test_an_azure_program_goes_on_after_its_topic_has_moved(connect, place
     async with qr.connect(url, prefix=connect.prefix) as target:
         await migration.migrate(await connect("azure"), target, ["events", "mail"])
     await asyncio.to_thread(use)
+
+
+async def test_an_export_keeps_further_settings_or_the_import_reports_them(connect, places):
+    topic, mail = f"{connect.prefix}events", f"{connect.prefix}mail"
+    given = {"user_metadata": "x", "dead_lettering_on_filter_evaluation_exceptions": False}
+    with admin_of(places.server("broker")) as admin:
+        admin.create_queue(mail)
+        admin.create_topic(topic, user_metadata="shop")
+        admin.create_subscription(topic, "notify", forward_to=mail, **given)
+    source, target = await connect("broker"), await connect("second broker")
+
+    with pytest.raises(migration.LossesNotAccepted, match="forwarding"):
+        await by_file(source, target, ["events"])
+    with pytest.raises(migration.LossesNotAccepted) as caught:
+        await by_file(source, await connect("azure"), ["events", "mail"])
+    losses = [loss.text for plan in caught.value.plans for loss in plan.losses]
+    assert any("dead_letter_on_rule_error is false" in text for text in losses)
+
+    for _ in range(2):
+        await by_file(source, target, ["events", "mail"])
+    with admin_of(places.server("second broker")) as admin:
+        moved = admin.get_subscription(topic, "notify")
+        assert admin.get_topic(topic).user_metadata == "shop"
+    assert {name: getattr(moved, name) for name in given} == given
+    assert moved.forward_to.endswith(mail)
