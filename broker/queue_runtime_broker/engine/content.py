@@ -35,6 +35,10 @@ class Origin(Struct, array_like=True):
     reason: str | None = None
     description: str | None = None
 
+    @property
+    def was_dead(self) -> bool:
+        return self.reason is not None or self.description is not None
+
 
 class Content(Struct, array_like=True, omit_defaults=True):
     """Stored by position: add fields at the end, with defaults."""

@@ -14,9 +14,9 @@ from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.publishes import copies_by_sequence, describe_publishes
 from queue_runtime_broker.history.rule_text import action_text, filter_text
-from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.transactions import describe_transactions
 from queue_runtime_broker.store.protocol import LogRow
+from queue_runtime_broker.times import time_of
 
 _TYPES: dict[type[ev.Event], str] = {
     ev.Configured: "configured",

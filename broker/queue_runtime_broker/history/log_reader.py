@@ -12,8 +12,8 @@ from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.names import Dialect
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.persistence.snapshots import read_snapshot
-from queue_runtime_broker.history.times import ms_of, precise, time_of
 from queue_runtime_broker.store.protocol import LogRow, SnapshotInfo, Store
+from queue_runtime_broker.times import ms_of, precise, time_of
 
 _READ_BYTES = 256 * 1024
 _SLICE_SECONDS = 0.001

@@ -15,8 +15,8 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.persistence.log import SUBSCRIPTIONS_MARK, events_of, mark_of
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.routes import Copies, route_of, routes_of
-from queue_runtime_broker.history.times import ms_of
 from queue_runtime_broker.store.protocol import LogRow
+from queue_runtime_broker.times import ms_of
 
 MAX_EXPLAINED = 3
 """How many of the latest publishes in a page of a message's history list every subscription."""

@@ -26,7 +26,7 @@ from queue_runtime_broker.engine.persistence.bodies import read_payloads
 from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.history.log_reader import Pacer, QueueLog
 from queue_runtime_broker.history.long_reads import long_reads_of
-from queue_runtime_broker.history.times import time_of
+from queue_runtime_broker.times import time_of
 
 STEP_MESSAGES = 250
 STEP_BYTES = 8 * MIB

@@ -7,7 +7,7 @@ from typing import Any
 from queue_runtime._model.history import HistoryEvent
 from queue_runtime_broker.core.events import TransactionPart
 from queue_runtime_broker.history.log_reader import QueueLog
-from queue_runtime_broker.history.times import ms_of
+from queue_runtime_broker.times import ms_of
 
 MAX_PARTS = 100
 MAX_MESSAGES = 20

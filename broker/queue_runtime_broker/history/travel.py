@@ -12,7 +12,7 @@ from queue_runtime_broker.engine.commit.wall_time import summary_in_wall_time
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.history.log_reader import QueueLog
 from queue_runtime_broker.history.long_reads import long_reads_of
-from queue_runtime_broker.history.times import precise
+from queue_runtime_broker.times import precise
 
 _CLOCK_SLACK_MS = 5_000
 """A caller's "now" may be a little ahead of the broker's."""

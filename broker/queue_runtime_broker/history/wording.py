@@ -6,8 +6,8 @@ from typing import Any
 from queue_runtime._model.history import HistoryEvent
 from queue_runtime._model.routes import Route
 from queue_runtime_broker.engine import names
-from queue_runtime_broker.history.times import precise
 from queue_runtime_broker.quantities import format_duration
+from queue_runtime_broker.times import precise
 
 
 def actor(event: HistoryEvent) -> str:

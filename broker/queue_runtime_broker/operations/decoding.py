@@ -22,7 +22,7 @@ from queue_runtime_broker.engine.content import (
     encode_checked_content,
     encode_failure,
 )
-from queue_runtime_broker.history.times import ms_of
+from queue_runtime_broker.times import ms_of
 
 MAX_SEQUENCE_NUMBER = 2**63 - 1
 _MAX_TOKEN_LENGTH = 1_024

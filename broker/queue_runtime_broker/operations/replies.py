@@ -10,7 +10,7 @@ from queue_runtime._protocols.sqs.protocol_data import PROTOCOL as SQS
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
 from queue_runtime_broker.engine.content import Content, Delivery
-from queue_runtime_broker.history.times import time_of
+from queue_runtime_broker.times import time_of
 
 
 def received_of(delivery: Delivery) -> ReceivedMessage:

@@ -52,12 +52,12 @@ from queue_runtime_broker.history.erasure import Erasure
 from queue_runtime_broker.history.erasure_search import Selection
 from queue_runtime_broker.history.reading import read_history
 from queue_runtime_broker.history.replay import read_sent, replay_step
-from queue_runtime_broker.history.times import time_of
 from queue_runtime_broker.history.travel import summary_at
 from queue_runtime_broker.operations import decoding, queue_details
 from queue_runtime_broker.operations.entries import entry
 from queue_runtime_broker.operations.replies import messages_of, send_results, stats_of
 from queue_runtime_broker.operations.topics import TopicOperations
+from queue_runtime_broker.times import time_of
 
 R = TypeVar("R")
 

@@ -18,6 +18,7 @@ from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.frontends.aws_plugin import declare_sns_topics
 from queue_runtime_broker.frontends.common.context import Context, Frontend
+from queue_runtime_broker.frontends.common.declarations import CONFIG_ACTOR
 from queue_runtime_broker.server.addresses import local_endpoint
 from queue_runtime_broker.server.binding import bind
 from queue_runtime_broker.server.credentials import Credentials
@@ -65,7 +66,7 @@ async def serving(
         ]
         engine = await _start_engine(stack, settings, clock, extension)
         credentials.start_tls()
-        provider = EmbeddedProvider(engine, actor="config")
+        provider = EmbeddedProvider(engine, actor=CONFIG_ACTOR)
         await _apply_declared_queues(provider, settings.definitions())
         await declare_topics(provider, settings.topics)
 

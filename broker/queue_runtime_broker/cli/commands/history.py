@@ -23,7 +23,7 @@ from queue_runtime_broker.cli.support.connection import controls_at, with_client
 from queue_runtime_broker.cli.support.destinations import queue_or_topic
 from queue_runtime_broker.cli.support.options import Json, QueueName, Url, moment, text
 from queue_runtime_broker.history import wording
-from queue_runtime_broker.history.times import precise
+from queue_runtime_broker.times import precise
 
 _FOLLOW_SECONDS = 0.25
 _MOST_COPIES = 20

@@ -101,7 +101,7 @@ def refused(
     as_json: Json = False,
 ) -> None:
     """List the messages that their queue would not take, and why."""
-    from queue_runtime_broker.history.times import time_of
+    from queue_runtime_broker.times import time_of
 
     async def print_all(store: Store) -> None:
         table = output.Table(["id", "queue", "message id", "session", "bytes", "sent", "reason"])

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from queue_runtime._model.topics import TOPIC_SETTINGS
 from queue_runtime_broker.cli.support import output
 from queue_runtime_broker.cli.support.progress import SECONDS_BETWEEN_LINES, new_bars
-from queue_runtime_broker.history.times import precise
+from queue_runtime_broker.times import precise
 
 if TYPE_CHECKING:
     from rich.progress import TaskID

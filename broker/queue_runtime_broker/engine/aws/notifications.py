@@ -1,7 +1,6 @@
 """The copy that an SNS subscription puts in its queue: wrapped in a notification, or raw."""
 
 import base64
-from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,9 +23,9 @@ from queue_runtime_broker.engine.aws.sqs_messages import (
     sequence_number,
 )
 from queue_runtime_broker.engine.content import Content, encode_content
+from queue_runtime_broker.times import precise, time_of
 
 _SIGNED_FIELDS = ("Message", "MessageId", "Subject", "Timestamp", "TopicArn", "Type")
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class FormatInput(NamedTuple):
@@ -109,7 +108,6 @@ def _as_published(content: Content) -> PublishData:
 
 async def _notification(given: FormatInput, published: PublishData) -> dict[str, Any]:
     content, subscriber = given.content, sns_data.subscription_data(given.subscription)
-    sent_at = _EPOCH + timedelta(milliseconds=content.sent_at or given.now)
     fields: dict[str, Any] = {
         "Type": "Notification",
         "MessageId": sqs_messages.message_id_of(content),
@@ -117,7 +115,7 @@ async def _notification(given: FormatInput, published: PublishData) -> dict[str,
         "TopicArn": subscriber.topic_arn,
         "Subject": content.subject or None,
         "Message": published.body_for_sqs(content).decode(),
-        "Timestamp": sent_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "Timestamp": precise(time_of(content.sent_at or given.now)),
     }
     fields = {name: value for name, value in fields.items() if value is not None}
     if not given.fifo:

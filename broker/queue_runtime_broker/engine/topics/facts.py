@@ -9,6 +9,7 @@ from queue_runtime._crypto.envelope import BoundIds, is_encrypted
 from queue_runtime_broker.core.filters.router import Copy, Facts
 from queue_runtime_broker.engine.aws.sns_data import as_filtered
 from queue_runtime_broker.engine.content import Content
+from queue_runtime_broker.times import ms_of, time_of
 
 _FIELDS = {
     "MessageId": "message_id",
@@ -18,9 +19,8 @@ _FIELDS = {
     "SessionId": "session_id",
     "ContentType": "content_type",
 }
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)
-_LATEST_MS = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MILLISECOND
+_LATEST_MS = ms_of(datetime.max.replace(tzinfo=UTC))
 
 
 def facts_of(content: Content, size: int, sequence: int, now: int) -> Facts:
@@ -53,11 +53,11 @@ def changed_by(copy: Copy, content: Content) -> Content:
         elif isinstance(value, timedelta):
             changes["ttl_ms"] = max(1, value // _MILLISECOND)
         elif isinstance(value, datetime):
-            changes["scheduled_for"] = max(0, (value - _EPOCH) // _MILLISECOND)
+            changes["scheduled_for"] = max(0, ms_of(value))
         else:
             others[name] = str(value)
     return replace(content, system_properties=others, rule=copy.rules[0], **changes)
 
 
 def _time(ms: int) -> datetime:
-    return _EPOCH + min(ms, _LATEST_MS) * _MILLISECOND
+    return time_of(min(ms, _LATEST_MS))

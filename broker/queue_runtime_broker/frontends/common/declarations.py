@@ -1,10 +1,14 @@
 """Which queues, topics and subscriptions the configuration sets again at every start."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from queue_runtime.errors import PermanentError
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import Engine
+
+CONFIG_ACTOR = "config"
 
 
 class Declaration(NamedTuple):
@@ -30,3 +34,12 @@ async def declarations_of(
         and (found := await engine.directory.find(each.name, each.dialect))
         and found.name == name
     ]
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Start a refusal with the place in the configuration that it is about."""
+    try:
+        yield
+    except PermanentError as error:
+        raise type(error)(f"{place}: {error}") from None

@@ -10,7 +10,7 @@ import msgspec
 from queue_runtime._crypto.envelope import is_encrypted
 from queue_runtime._model import properties
 from queue_runtime._model.properties import PropertyValue
-from queue_runtime_broker.history.times import time_of
+from queue_runtime_broker.times import time_of
 
 SHOWN_BYTES = 64 * 1024
 

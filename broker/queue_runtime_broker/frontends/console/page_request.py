@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from multidict import MultiDict
 
-from queue_runtime.errors import InvalidArgument, QueueNotFound
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unsupported
 from queue_runtime_broker.core.commands import Summary
 from queue_runtime_broker.core.subscriptions import subscription_id
 from queue_runtime_broker.embedded import EmbeddedProvider
@@ -17,7 +17,7 @@ from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.engine import Engine, QueueInfo
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.stored_messages import StoredMessages
-from queue_runtime_broker.frontends.common.access import Key, Right, redacted
+from queue_runtime_broker.frontends.common.access import Forbidden, Key, Right, redacted
 from queue_runtime_broker.frontends.common.context import Context
 from queue_runtime_broker.frontends.common.declarations import Declaration, declarations_of
 from queue_runtime_broker.frontends.common.statuses import status_of
@@ -27,6 +27,8 @@ from queue_runtime_broker.frontends.console.monitor import Monitor, TrackedQueue
 QUEUE = "/console/queues/{queue}"
 TOPIC = "/console/topics/{queue}"
 PAGE_ROWS = 25
+FORM_REFUSALS = (InvalidArgument, QueueExists, Forbidden, Unsupported)
+"""These show a form of settings again. Other errors get a page of their own."""
 
 # A URL can only choose among these, so a crafted link cannot show text of its own.
 _NOTICES = {

@@ -1,12 +1,11 @@
 """Creates the queues, topics and subscriptions that the configuration declares, or updates them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unsupported
+from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
 from queue_runtime_broker.core.filters.rules import (
     CorrelationFilter,
     Filter,
@@ -20,6 +19,7 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
+from queue_runtime_broker.frontends.common.declarations import CONFIG_ACTOR, naming
 from queue_runtime_broker.frontends.common.declared_rules import declare_rules
 from queue_runtime_broker.frontends.servicebus import description
 from queue_runtime_broker.frontends.servicebus.config import (
@@ -38,35 +38,25 @@ from queue_runtime_broker.frontends.servicebus.rules import checked_rule_name
 
 D = TypeVar("D", bound=DeclaredQueue | DeclaredTopic | DeclaredSubscription)
 
-_ACTOR = "config"
-
 
 async def declare(engine: Engine, section: ServiceBusSection) -> None:
     """Forwarding is set once all the queues and topics exist."""
-    entities = Entities(engine, section.max_message_size_in_kilobytes, _ACTOR)
+    entities = Entities(engine, section.max_message_size_in_kilobytes, CONFIG_ACTOR)
     declared: list[tuple[str, DeclaredQueue | DeclaredTopic]]
     declared = [*section.queues.items(), *section.topics.items()]
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for path, wanted in sorted(declared, key=lambda pair: folded(pair[0])):
-        with _naming(f"Service Bus {wanted.kind} {path!r}"):
+        with naming(f"Service Bus {wanted.kind} {path!r}"):
             await _create_if_missing(entities, path, wanted)
     for path, wanted in declared:
-        with _naming(f"Service Bus {wanted.kind} {path!r}"):
+        with naming(f"Service Bus {wanted.kind} {path!r}"):
             if (existing := await entities.named(engine_name(path, wanted))) is None:
                 raise QueueNotFound("it was deleted while the server started")
             await entities.update(existing.name, _for_existing(wanted, existing.settings))
             if isinstance(wanted, DeclaredTopic):
                 for name, subscription in wanted.subscriptions.items():
-                    with _naming(f"subscription {name!r}"):
+                    with naming(f"subscription {name!r}"):
                         await _subscribe(engine, entities, existing.name, name, subscription)
-
-
-@contextmanager
-def _naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (InvalidArgument, QueueExists, QueueNotFound, Unsupported) as error:
-        raise InvalidArgument(f"{what}: {error}") from None
 
 
 async def _create_if_missing(
@@ -98,11 +88,11 @@ async def _subscribe(
     subscription = await entities.subscription(topic, name)
     settings = await engine.queue(subscription.queue).settings()
     await entities.update_subscription(topic, subscription, _for_existing(wanted, settings))
-    await engine.queue(topic, _ACTOR).run(declare_rules(name, rules))
+    await engine.queue(topic, CONFIG_ACTOR).run(declare_rules(name, rules))
 
 
 def _rule(name: str, given: DeclaredRule) -> Rule:
-    with _naming(f"rule {name!r}"):
+    with naming(f"rule {name!r}"):
         action = None if given.action is None else SqlAction(given.action)
         rule = Rule(checked_rule_name(name), filter=_filter(given), action=action)
         check_rule(rule)

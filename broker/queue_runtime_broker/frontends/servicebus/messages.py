@@ -150,7 +150,7 @@ def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> d
         annotations[keys.SCHEDULED_FOR] = Timestamp(content.scheduled_for or entry.due)
     if origin := content.origin:
         annotations[keys.FIRST_SEQUENCE] = origin.sequence
-        if origin.reason is not None or origin.description is not None:
+        if origin.was_dead:
             annotations[keys.DEAD_LETTER_SOURCE] = azure_path(origin.queue)
     return annotations
 

@@ -184,7 +184,6 @@ def _property_text(value: PropertyValue) -> str:
 
 def _broker_properties(delivery: Delivery) -> dict[str, Any]:
     content, entry, origin = delivery.content, delivery.entry, delivery.content.origin
-    was_dead = origin and (origin.reason is not None or origin.description is not None)
     shown = {
         **content.system_properties,
         "MessageId": content.message_id,
@@ -198,7 +197,7 @@ def _broker_properties(delivery: Delivery) -> dict[str, Any]:
         "CorrelationId": content.correlation_id,
         "Label": content.subject,
         "ReplyTo": content.reply_to,
-        "DeadLetterSource": azure_path(origin.queue) if origin and was_dead else None,
+        "DeadLetterSource": azure_path(origin.queue) if origin and origin.was_dead else None,
         "LockToken": str(messages.lock_token(delivery.token)) if delivery.token else None,
         "LockedUntilUtc": http_date(delivery.locked_until),
     }

@@ -18,7 +18,7 @@ from queue_runtime_broker.core.filters.rules import (
 )
 from queue_runtime_broker.frontends.servicebus.arguments import Arguments
 from queue_runtime_broker.frontends.servicebus.rules import COMPATIBILITY_LEVEL, CORRELATION_FIELDS
-from queue_runtime_broker.history.times import ms_of
+from queue_runtime_broker.times import ms_of
 
 _RULE = ULong(0x137_0000_0004)
 _EMPTY_ACTION = ULong(0x137_0000_0005)

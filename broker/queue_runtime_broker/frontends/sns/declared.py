@@ -1,30 +1,30 @@
 """Creates the topics and subscriptions in `[sns.topics]`, or updates them to match it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import msgspec
 
-from queue_runtime.errors import InvalidArgument, PermanentError, QueueNotFound
+from queue_runtime.errors import InvalidArgument, QueueNotFound
 from queue_runtime_broker.engine.names import has_suffix
-from queue_runtime_broker.frontends.aws.errors import AwsError
-from queue_runtime_broker.frontends.common.access import Key
+from queue_runtime_broker.frontends.aws.declarations import (
+    CONFIG_KEY,
+    attribute_name,
+    errors_naming,
+)
 from queue_runtime_broker.frontends.sns import shapes, subscriptions, tags, topic_attributes, topics
 from queue_runtime_broker.frontends.sns.config import DeclaredSubscription, DeclaredTopic
 from queue_runtime_broker.frontends.sns.request import SnsRequest
 from queue_runtime_broker.frontends.sqs.service import Service, SqsRequest
 
-_KEY = Key("config", "unused")
-
 
 async def declare_topics(service: Service, declared: Mapping[str, DeclaredTopic]) -> None:
-    request = SnsRequest(service, _KEY, None)
+    request = SnsRequest(service, CONFIG_KEY, None)
     # In name order, since `orders` can be created before `orders.fifo` but not after it.
     for name, topic in sorted(declared.items()):
-        with _errors_naming(f"topic {name!r}"):
+        with errors_naming(f"topic {name!r} in [sns.topics]"):
             await _declare_topic(request, name, topic)
         for queue, subscription in topic.subscriptions.items():
-            with _errors_naming(f"subscription {queue!r} of topic {name!r}"):
+            with errors_naming(f"subscription {queue!r} of topic {name!r} in [sns.topics]"):
                 await _subscribe(request, name, queue, subscription)
 
 
@@ -64,7 +64,7 @@ async def _subscribe(
 
 async def _queue_arn(service: Service, name: str) -> str:
     """SNS would accept a mistyped name, and then drop every message for it."""
-    request = SqsRequest(service, _KEY, None)
+    request = SqsRequest(service, CONFIG_KEY, None)
     try:
         return request.arn_prefix + (await request.queue_named(name, None)).sqs_name
     except QueueNotFound:
@@ -73,7 +73,7 @@ async def _queue_arn(service: Service, name: str) -> str:
 
 def _attributes(table: msgspec.Struct, *other_fields: str) -> dict[str, str]:
     return {
-        field.title().replace("_", ""): _text(value)
+        attribute_name(field): _text(value)
         for field, value in msgspec.structs.asdict(table).items()
         if value is not None and field not in other_fields
     }
@@ -81,13 +81,3 @@ def _attributes(table: msgspec.Struct, *other_fields: str) -> dict[str, str]:
 
 def _text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-@contextmanager
-def _errors_naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except AwsError as error:
-        raise InvalidArgument(f"{what} in [sns.topics]: {error.message}") from None
-    except PermanentError as error:
-        raise type(error)(f"{what} in [sns.topics]: {error}") from None

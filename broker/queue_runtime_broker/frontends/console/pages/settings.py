@@ -7,13 +7,14 @@ from typing import Any
 from aiohttp import web
 
 from queue_runtime._model.definitions import QueueDefinition
-from queue_runtime.errors import InvalidArgument, QueueExists, Unsupported
+from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.azure_settings import rule_names
 from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
 from queue_runtime_broker.frontends.common import documents
 from queue_runtime_broker.frontends.common.access import Forbidden, Right
 from queue_runtime_broker.frontends.console.page_request import (
+    FORM_REFUSALS,
     QUEUE,
     TOPIC,
     PageRequest,
@@ -34,7 +35,6 @@ _TYPED: dict[str, Callable[[Any], str]] = {
 _CAN_BE_OFF = ("max_delivery_count", "ttl", "duplicate_window", "max_bytes")
 _SWITCHES = ("sessions", "halt_sessions", "dead_letter_on_expiry")
 _NOT_OF_TOPICS = (*_SWITCHES, "lock_duration", "max_delivery_count")
-_REFUSALS = (InvalidArgument, QueueExists, Forbidden, Unsupported)
 
 
 def _as_typed(definition: QueueDefinition) -> dict[str, str]:
@@ -83,7 +83,7 @@ async def create_queue(request: PageRequest) -> web.Response:
         await request.engine.create_queue(
             name, Settings().with_definition(definition), request.actor
         )
-    except _REFUSALS as error:
+    except FORM_REFUSALS as error:
         if isinstance(error, QueueExists):
             request.checked_field = "name"
         return await new_queue(request, error)
@@ -146,6 +146,6 @@ async def update_queue(request: PageRequest) -> web.Response:
             ),
             request.actor,
         )
-    except _REFUSALS as error:
+    except FORM_REFUSALS as error:
         return await settings(request, error)
     return request.redirect_to("settings", done="saved")

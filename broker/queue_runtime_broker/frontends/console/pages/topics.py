@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from queue_runtime._model.definitions import checked_queue_name
-from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound, Unsupported
+from queue_runtime.errors import InvalidArgument, QueueNotFound
 from queue_runtime_broker.core.decisions.topics import (
     ChangeSubscription,
     ListSubscriptions,
@@ -17,9 +17,14 @@ from queue_runtime_broker.core.subscriptions import Subscription, subscription_i
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.aws.sns_data import is_from_sns
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
-from queue_runtime_broker.frontends.common.access import Forbidden, Right
+from queue_runtime_broker.frontends.common.access import Right
 from queue_runtime_broker.frontends.common.declared_rules import declared_rule_names
-from queue_runtime_broker.frontends.console.page_request import TOPIC, PageRequest, page
+from queue_runtime_broker.frontends.console.page_request import (
+    FORM_REFUSALS,
+    TOPIC,
+    PageRequest,
+    page,
+)
 from queue_runtime_broker.frontends.console.pages.queues import (
     COUNTS_TIMEOUT_SECONDS,
     QUEUES_PER_PAGE,
@@ -28,8 +33,6 @@ from queue_runtime_broker.frontends.console.pages.queues import (
 from queue_runtime_broker.frontends.console.rendering import PREFIX, queue_url, redirect
 
 RULES_PER_PAGE = 100
-
-_REFUSALS = (InvalidArgument, QueueExists, Forbidden, Unsupported)
 
 
 @page("GET", f"{PREFIX}/topics")
@@ -61,7 +64,7 @@ async def create_topic(request: PageRequest) -> web.Response:
             name = names.with_topic_prefix(checked_queue_name(name))
             request.signed_in_key.require(Right.MANAGE, name)
             await request.engine.topics.create(name, Settings(), request.actor)
-    except _REFUSALS as error:
+    except FORM_REFUSALS as error:
         return await topics(request, error)
     return redirect(queue_url(name, done="topic_created"))
 
@@ -96,7 +99,7 @@ async def subscribe(request: PageRequest) -> web.Response:
             request.signed_in_key.require(Right.MANAGE, names.subscription_queue(topic_name, name))
             settings = Settings(sessions="sessions" in request.form)
             await request.engine.topics.subscribe(topic_name, name, settings, [rule], request.actor)
-    except _REFUSALS as error:
+    except FORM_REFUSALS as error:
         return await topic(request, error)
     return request.redirect_to(done="subscribed")
 
@@ -174,6 +177,6 @@ async def _change_rules(
                 subscription.name, lambda old: SubscriptionView(old.subscription, change(old.rules))
             )
         )
-    except _REFUSALS as error:
+    except FORM_REFUSALS as error:
         return await rules(request, error)
     return request.redirect_to("rules", subscription=subscription.name, done=done)
