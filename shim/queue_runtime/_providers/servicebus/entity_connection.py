@@ -1,7 +1,7 @@
 """One of the SDK's senders or receivers. Each has its own connection, and takes one call at a time.
 
 The SDK is not safe to share between tasks, nor to cancel in the middle of a request. So calls take
-turns, and each runs in a task that its caller's cancellation does not reach.
+turns, and a cancelled one ends the connection. A call that must not do that runs in its own task.
 """
 
 import asyncio
@@ -78,7 +78,9 @@ class EntityConnection:
     async def call(self, action: Callable[[], Awaitable[T]], *, changes: bool = True) -> T:
         """With `changes`, a lost connection leaves the outcome unknown."""
         self._interrupt()
-        return await result_of(self._start(action, changes=changes), self.path)
+        self.check()
+        self.users += 1
+        return await self._in_turn(action, changes, 0)
 
     def _interrupt(self) -> None:
         """Make a call that is only waiting for messages give up its turn."""
@@ -98,9 +100,18 @@ class EntityConnection:
             async with self._turn:
                 if self.failure is not None:
                     self.check()
+                task: Any = asyncio.current_task()
+                cancellations = task.cancelling()
                 try:
                     async with asyncio.timeout(wait + self._options.operation_timeout):
-                        return await action()
+                        result = await action()
+                    if task.cancelling() > cancellations:  # The SDK has swallowed it; see `stop`.
+                        raise asyncio.CancelledError
+                    return result
+                except asyncio.CancelledError:
+                    self._note(ConnectionError("a call was cancelled"), changes=False)
+                    self.is_unreachable = False
+                    raise
                 except Exception as error:
                     failure = self._note(error, changes=changes)
                     raise failure from failure.__cause__
@@ -128,8 +139,12 @@ class EntityConnection:
     async def close(self) -> None:
         self.is_closing = True
         self._interrupt()
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=_CLOSE_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                if self._calls:
+                    await asyncio.wait(self._calls)
+                async with self._turn:
+                    pass
         self.failure = self.failure or translated(ConnectionError("the link was closed"), self.path)
         for task in filter(None, [self._opening, *self._calls]):
             await stop(task)

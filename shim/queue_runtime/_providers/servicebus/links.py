@@ -27,7 +27,7 @@ _NAME = re.compile(r"[A-Za-z0-9](.*[A-Za-z0-9])?")
 _SWEEP_SECONDS = 10
 _SOCKET_SECONDS = 0.05
 """The SDK holds its socket for this long while it waits to read."""
-_SHORTEST_WAIT_SECONDS, _SHORTEST_EMULATOR_WAIT_SECONDS = 0.5, 0.005
+_SHORTEST_WAIT_SECONDS, _SHORTEST_EMULATOR_WAIT_SECONDS = 0.5, 0.04
 _SHORTEST_POOL_WAIT_SECONDS = 1
 
 C = TypeVar("C", bound=EntityConnection)
@@ -72,6 +72,8 @@ class LinkPool:
         """None if every receiver that the pool may have was busy for all of `wait`."""
         while True:
             pool = self._pool(ReceiverLink, path, self._sdk_receiver)
+            if link := pool.free_now():
+                return link
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(wait, _SHORTEST_POOL_WAIT_SECONDS)):
                     return await pool.free()

@@ -33,14 +33,14 @@ class Pool(Generic[C]):
     def is_full(self) -> bool:
         return len(self.members) >= limits.POOLED_LINKS
 
-    def _free(self) -> C | None:
+    def free_now(self) -> C | None:
         return next((each for each in self.members if each.is_usable and not each.users), None)
 
     async def free(self) -> C:
         """It stays free only until the caller next yields to the event loop."""
         loop = asyncio.get_running_loop()
         try:
-            while (connection := self._free()) is None:
+            while (connection := self.free_now()) is None:
                 self._waiters.append(waiter := loop.create_future())
                 self.update()
                 try:
@@ -62,7 +62,7 @@ class Pool(Generic[C]):
         for connection in ended:
             self.members.remove(connection)
             self._discard(connection)
-        if self._waiters and self._free():
+        if self._waiters and self.free_now():
             self._wake(1, None)
         room = limits.POOLED_LINKS - len(self.members)
         if len(self.opening) < min(len(self._waiters), room):

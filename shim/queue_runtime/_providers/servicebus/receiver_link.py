@@ -6,11 +6,12 @@ be slow to answer a drain, so a caller that already has messages waits only brie
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from typing import TypeVar
 
 from azure.servicebus import ServiceBusReceivedMessage
 
@@ -24,6 +25,8 @@ from queue_runtime._providers.servicebus.entity_connection import (
 )
 from queue_runtime._providers.servicebus.sdk_internals import Received
 from queue_runtime.errors import QueueError
+
+T = TypeVar("T")
 
 _GRACE_SECONDS = 2
 _SHARED_WAIT_SECONDS = 0.05
@@ -103,8 +106,9 @@ class ReceiverLink(RequestLink):
 
     async def _take(self, receive: _Receive) -> list[Received]:
         # What arrives after a receive has returned may have overtaken an abandoned message.
-        await self._finish_drain(patiently=True)
-        await self._release(await self._buffered())
+        if self._internals.has_credit or self._internals.arrived:
+            await self._finish_drain(patiently=True)
+            await self._release(await self._buffered())
         if receive.is_cancelled or self.is_closing:
             return []
         taken = await self._poll(receive)
@@ -181,6 +185,11 @@ class SessionLink(ReceiverLink):
         session = self._sdk.session
         self.session_id, self.first_locked_until = session.session_id, session.locked_until_utc
         self._internals.ignore_local_clock()
+
+    async def call(self, action: Callable[[], Awaitable[T]], *, changes: bool = True) -> T:
+        """A cancelled call must not end the session."""
+        self._interrupt()
+        return await result_of(self._start(action, changes=changes), self.path)
 
     def _after_slow_drain(self) -> None:
         """The session must stay open, so the next receive releases what arrives late."""

@@ -16,6 +16,7 @@ from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.receiver_link import ReceiverLink, RequestLink
 from queue_runtime._providers.servicebus.sdk_internals import Received
 from queue_runtime.errors import (
+    ConnectionFailed,
     LockLost,
     MessageNotFound,
     OutcomeUnknown,
@@ -252,9 +253,13 @@ class EntityReceiver:
             deferred = [delivery for delivery in deliveries if delivery.is_deferred]
             await self.settle(deferred, Settlement(Action.DEFER))
             return [None] * len(deliveries)
-        if len(deliveries) == 1:
-            return [await self._outcome(deliveries[0], settlement)]
-        return await asyncio.gather(*(self._outcome(each, settlement) for each in deliveries))
+        problems: list[QueueError | None] = []
+        unreachable = None
+        for delivery in deliveries:
+            problems.append(problem := unreachable or await self._outcome(delivery, settlement))
+            if type(problem) is ConnectionFailed:
+                unreachable = problem
+        return problems
 
     async def _outcome(self, delivery: Delivery, settlement: Settlement) -> QueueError | None:
         was_in_doubt = delivery.in_doubt is settlement.action

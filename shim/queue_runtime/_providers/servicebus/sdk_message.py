@@ -10,7 +10,7 @@ from queue_runtime._protocols.amqp import types as t
 from queue_runtime._protocols.amqp import values
 from queue_runtime._protocols.amqp.annotations import PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import decode
-from queue_runtime._protocols.amqp.message import AmqpMessage, Header, Properties, Section
+from queue_runtime._protocols.amqp.message import AmqpMessage, Properties, Section
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.sdk_internals import typed
 from queue_runtime.errors import InvalidArgument
@@ -19,7 +19,26 @@ _ARRAY_ITEMS = (str, bool, float, int, bytes, t.Int, t.Short, t.Byte, t.Symbol, 
 """The SDK encodes other arrays wrongly, so they go as lists."""
 
 
-class SdkMessage(ServiceBusMessage):
+def annotated(message: AmqpMessage) -> AmqpAnnotatedMessage:
+    fields, header = message.properties or Properties(), message.header
+    given = {name: v for name in codec.FIELD_NAMES if (v := getattr(fields, name)) is not None}
+    annotations = _map(message.annotations)
+    if annotations and PARTITION_KEY in annotations:  # The SDK routes a batch by this spelling.
+        annotations[PARTITION_KEY.encode()] = annotations.pop(PARTITION_KEY)
+    return AmqpAnnotatedMessage(
+        **_body(message),
+        header=None
+        if header is None
+        else {"time_to_live": header.ttl, "durable": header.durable, "priority": header.priority},
+        properties=given,
+        application_properties=_map(message.application_properties),
+        annotations=annotations,
+        delivery_annotations=_map(message.delivery_annotations),
+        footer=_map(message.footer),
+    )
+
+
+class ScheduledMessage(ServiceBusMessage):
     """The SDK sends `raw_amqp_message`, and routes a request by the ids of the base class.
 
     Its `schedule_messages` gives all messages one time. That changes only the base class, so each
@@ -35,20 +54,7 @@ class SdkMessage(ServiceBusMessage):
             super().__init__(None, **routing)
         except ValueError as error:
             raise InvalidArgument(str(error)) from error
-        header = message.header or Header()
-        self._annotated = AmqpAnnotatedMessage(
-            **_body(message),
-            header={
-                "time_to_live": header.ttl,
-                "durable": header.durable,
-                "priority": header.priority,
-            },
-            properties={name: getattr(fields, name) for name in codec.FIELD_NAMES},
-            application_properties=_map(message.application_properties),
-            annotations=_map(message.annotations),
-            delivery_annotations=_map(message.delivery_annotations),
-            footer=_map(message.footer),
-        )
+        self._annotated = annotated(message)
 
     @property
     def raw_amqp_message(self) -> AmqpAnnotatedMessage:

@@ -16,7 +16,6 @@ from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.codec import Sections
 from queue_runtime._providers.servicebus.envelope import PROPERTY, SCHEDULED_FOR, pack
 from queue_runtime._providers.servicebus.links import LinkPool
-from queue_runtime._providers.servicebus.sdk_message import SdkMessage
 from queue_runtime._providers.servicebus.sender_link import SenderLink
 from queue_runtime.errors import (
     InvalidArgument,
@@ -87,7 +86,7 @@ class MessageBatch:
 
     async def send(self, links: LinkPool, path: str) -> Numbers:
         """The service returns sequence numbers only when every message is scheduled."""
-        messages = [SdkMessage(each.message) for each in self.messages]
+        messages = [each.message for each in self.messages]
         link = await links.sender(path)
         if all(each.is_scheduled for each in self.messages):
             return await link.schedule(messages)

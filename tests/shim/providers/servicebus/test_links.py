@@ -264,6 +264,24 @@ async def test_every_call_on_a_missing_queue_says_that_it_is_missing(bus):
             await call()
 
 
+@pytest.mark.parametrize("sessions", [False, True])
+async def test_a_cancelled_settlement_leaves_the_other_locks_usable(bus, sessions):
+    proxy = await bus.proxy()
+    queue = await bus.seen_by(
+        await bus.queue(*in_session("s", *"ab"), sessions=sessions), through=proxy
+    )
+    receiver = await queue.accept_session() if sessions else queue
+    first, second = await bus.take(receiver, 2)
+    proxy.hold_replies()
+    settling = asyncio.create_task(receiver.complete(first))
+    await proxy.reply_held.wait()
+    settling.cancel()
+    await asyncio.wait([settling])
+    proxy.pass_replies()
+    await receiver.complete(second)
+    assert (settling.cancelled(), await queue.peek()) == (True, [])
+
+
 async def test_one_failure_is_enough_to_replace_every_idle_connection(bus):
     proxy = await bus.proxy()
     queue = await bus.seen_by(await bus.queue(), through=proxy, retry=False)

@@ -21,7 +21,6 @@ from queue_runtime._protocols.amqp.message import (
 )
 from queue_runtime._providers.servicebus import codec
 from queue_runtime._providers.servicebus.envelope import StoredMessage
-from queue_runtime._providers.servicebus.sdk_message import SdkMessage
 
 FIXTURE = Path(__file__).parents[3] / "fixtures" / "v1" / "servicebus_message.json"
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
@@ -98,7 +97,7 @@ async def test_every_amqp_type_that_the_sdk_can_encode_survives_it(bus):
     sent = AmqpMessage(None, None, None, Properties(t.ULong(7)), properties, Section.VALUE, body)
     queue = await bus.queue()
     links = (await bus.provider())._links
-    await (await links.sender(queue.name)).send([SdkMessage(sent)])
+    await (await links.sender(queue.name)).send([sent])
     [received] = await (await links.requests(queue.name)).peek(0, 1)
     found = decode_message(received.payload)
     assert (encode(found.application_properties), found.body) == (encode(properties), body)
