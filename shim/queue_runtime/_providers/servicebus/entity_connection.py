@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.servicebus import limits
@@ -58,6 +58,14 @@ class EntityConnection:
     def is_usable(self) -> bool:
         return self.failure is None and not self.is_closing
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether closing it would cost nobody anything."""
+        return not self.users
+
+    def keep_alive(self) -> None:
+        """Called every few seconds. Only a receiver stays open for long enough to need it."""
+
     async def open(self, wait: float = 0) -> None:
         """The caller must call `close` afterwards, even if this fails."""
         opening = self._opening = start(self._open())
@@ -86,28 +94,34 @@ class EntityConnection:
         """Make a call that is only waiting for messages give up its turn."""
 
     def _start(
-        self, action: Callable[[], Awaitable[T]], *, changes: bool, wait: float = 0
+        self,
+        action: Callable[[], Awaitable[T]],
+        *,
+        changes: bool,
+        wait: float = 0,
+        is_use: bool = True,
     ) -> asyncio.Task[T]:
         self.check()
         self.users += 1
-        task = start(self._in_turn(action, changes, wait))
+        task = start(self._in_turn(action, changes, wait, is_use))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         return task
 
-    async def _in_turn(self, action: Callable[[], Awaitable[T]], changes: bool, wait: float) -> T:
+    async def _in_turn(
+        self, action: Callable[[], Awaitable[T]], changes: bool, wait: float, is_use: bool = True
+    ) -> T:
         try:
             async with self._turn:
                 if self.failure is not None:
                     self.check()
-                task: Any = asyncio.current_task()
-                cancellations = task.cancelling()
                 try:
-                    async with asyncio.timeout(wait + self._options.operation_timeout):
+                    with Interruptible(wait + self._options.operation_timeout) as limit:
                         result = await action()
-                    if task.cancelling() > cancellations:  # The SDK has swallowed it; see `stop`.
-                        raise asyncio.CancelledError
-                    return result
+                        if limit.is_cancelled:  # The SDK has swallowed it; see `stop`.
+                            raise asyncio.CancelledError
+                        return result
+                    raise TimeoutError
                 except asyncio.CancelledError:
                     self._note(ConnectionError("a call was cancelled"), changes=False)
                     self.is_unreachable = False
@@ -117,7 +131,8 @@ class EntityConnection:
                     raise failure from failure.__cause__
         finally:
             self.users -= 1
-            self.used_at = time.monotonic()
+            if is_use:
+                self.used_at = time.monotonic()
             if not self.users or self.failure is not None:
                 self.on_change()
 
@@ -148,11 +163,47 @@ class EntityConnection:
         self.failure = self.failure or translated(ConnectionError("the link was closed"), self.path)
         for task in filter(None, [self._opening, *self._calls]):
             await stop(task)
-        closing = start(self._sdk.close())
-        with suppress(Exception):
-            await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
+        # Each of these writes, and so would wait for ever on a service that has stopped reading.
+        for close in (self._sdk.close, self._internals.close_socket):
+            await asyncio.wait([closing := start(close())], timeout=_CLOSE_SECONDS)
             await stop(closing)
-        await self._internals.close_socket()
+
+
+class Interruptible:
+    """A block that ends quietly after some seconds. Like `stop`, it cancels until that works."""
+
+    def __init__(self, seconds: float) -> None:
+        self._task: Any = asyncio.current_task()
+        self._loop = self._task.get_loop()
+        self._earlier, self._cancellations = self._task.cancelling(), 0
+        self._ends_at = time.monotonic() + seconds
+        self._timer = self._loop.call_later(seconds, self._cancel)
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether something else has cancelled the task since the block began."""
+        return bool(self._task.cancelling() > self._earlier + self._cancellations)
+
+    def end_within(self, seconds: float) -> None:
+        if (ends_at := time.monotonic() + seconds) < self._ends_at:
+            self._timer.cancel()
+            self._ends_at, self._timer = ends_at, self._loop.call_later(seconds, self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancellations += self._task.cancel()
+        self._timer = self._loop.call_later(_CANCEL_AGAIN_SECONDS, self._cancel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        self._timer.cancel()
+        if not self._cancellations:
+            return False
+        is_ours = not self.is_cancelled
+        for _each in range(self._cancellations):
+            self._task.uncancel()
+        return kind is asyncio.CancelledError and is_ours
 
 
 def start(work: Any) -> asyncio.Task[Any]:

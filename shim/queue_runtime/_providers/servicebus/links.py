@@ -146,7 +146,7 @@ class LinkPool:
         return connection
 
     def _make_room(self) -> None:
-        idle = [each for pool in self._pools.values() for each in pool.members if not each.users]
+        idle = [each for pool in self._pools.values() for each in pool.members if each.is_idle]
         if len(idle) >= limits.CACHED_LINKS:
             self.discard(min(idle, key=lambda connection: connection.used_at))
 
@@ -159,6 +159,8 @@ class LinkPool:
         for each in self._open.copy():
             if not each.users and (each.failure or now - each.used_at > each.idle_seconds):
                 self.discard(each)
+            else:
+                each.keep_alive()
         self._pools = {key: pool for key, pool in self._pools.items() if not pool.is_empty}
         self._sweep_later()
 
@@ -188,5 +190,6 @@ class LinkPool:
         for connection in self._open.copy():
             self.discard(connection)
         opening = [task for pool in self._pools.values() for task in pool.opening]
-        await asyncio.gather(*self._closing, *opening, return_exceptions=True)
+        if tasks := [*self._closing, *opening]:
+            await asyncio.wait(tasks)  # If the caller is cancelled, these still close the sockets.
         self._pools.clear()

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection, start
 from queue_runtime._providers.servicebus.failures import translated
-from queue_runtime.errors import QueueError
 
 C = TypeVar("C", bound=EntityConnection)
 
@@ -68,7 +67,7 @@ class Pool(Generic[C]):
         if len(self.opening) < min(len(self._waiters), room):
             self.opening.add(start(self._grow()))
 
-    def _wake(self, count: int, error: QueueError | None) -> None:
+    def _wake(self, count: int, error: Exception | None) -> None:
         while count and self._waiters:
             if not (waiter := self._waiters.popleft()).done():
                 count -= 1
@@ -82,7 +81,7 @@ class Pool(Generic[C]):
             connection = await self._connect()
             connection.on_change = self.update
             self.members.append(connection)
-        except QueueError as error:
+        except Exception as error:
             self._wake(1 if self.members else len(self._waiters), error)
         finally:
             self.opening.discard(asyncio.current_task())

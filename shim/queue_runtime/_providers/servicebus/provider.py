@@ -33,6 +33,7 @@ from queue_runtime._providers.servicebus.receiving import ABANDON, Delivery, Ent
 from queue_runtime._providers.servicebus.redrive import ServiceBusRedrive
 from queue_runtime._providers.servicebus.relaying import RelaySender
 from queue_runtime._providers.servicebus.rules import nearest_name
+from queue_runtime._providers.servicebus.sdk_internals import check_sdk
 from queue_runtime._providers.servicebus.sessions import LockedSession, LockedSessions
 from queue_runtime._providers.servicebus.topic_admin import TopicAdmin, as_queue, as_topic
 from queue_runtime.errors import (
@@ -65,6 +66,7 @@ class ServiceBusProvider(Provider):
 
     @classmethod
     async def open(cls, url: str, options: ProviderOptions) -> Self:
+        check_sdk()
         provider = cls(Account(url, options))
         try:
             # A client that cannot reach or use the administration API can still send and receive.
@@ -159,7 +161,7 @@ class ServiceBusProvider(Provider):
     async def create_subscription_with_details(
         self, topic: str, definition: QueueDefinition, rules: Sequence[Rule], details: QueueDetails
     ) -> None:
-        settings = queue_details.settings_for(details)
+        settings = queue_details.subscription_settings_for(details)
         await self._topics.create_subscription(self._checked(topic), definition, rules, settings)
 
     async def subscribe_queue(
@@ -344,8 +346,9 @@ class ServiceBusProvider(Provider):
     async def redrive(self, queue: str, message_ids: Sequence[str] | None) -> int:
         if is_subscription(queue):
             raise Unsupported(
-                "Service Bus cannot send to one subscription, so it cannot redrive one: receive "
-                "its dead letters, or publish them again to every subscription"
+                "Service Bus cannot send to one subscription, so it cannot redrive one. Receive "
+                "from its dead_letters instead, and complete each message once you have handled "
+                "it or sent it to the topic again, where every matching subscription gets a copy"
             )
         fresh_ids = await self._admin.may_detect_duplicates(self._links.path(queue))
         return await ServiceBusRedrive(self._links, queue, self._clock, fresh_ids=fresh_ids).run(

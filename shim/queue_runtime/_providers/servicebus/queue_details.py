@@ -11,6 +11,7 @@ from queue_runtime._model.queue_details import OWN_METADATA_PREFIX, QueueDetails
 from queue_runtime._providers.servicebus import limits
 
 _SHORTEST_IDLE_SECONDS = 300
+_ON_RULE_ERROR = "dead_lettering_on_filter_evaluation_exceptions"
 
 
 def details_of(description: Any) -> QueueDetails:
@@ -33,6 +34,7 @@ def details_of(description: Any) -> QueueDetails:
         _path(description.get("forward_to")),
         idle if idle and idle <= MAX_DURATION_SECONDS else None,
         servicebus=settings,
+        dead_letter_on_rule_error=description.get(_ON_RULE_ERROR) is not False,
     )
 
 
@@ -66,3 +68,7 @@ def settings_for(details: QueueDetails) -> dict[str, Any]:
         **details.servicebus.given(),
     }
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def subscription_settings_for(details: QueueDetails) -> dict[str, Any]:
+    return settings_for(details) | {_ON_RULE_ERROR: details.dead_letter_on_rule_error}

@@ -19,9 +19,8 @@ from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._providers.servicebus import limits
 from queue_runtime._providers.servicebus.entity_connection import (
     EntityConnection,
+    Interruptible,
     result_of,
-    start,
-    stop,
 )
 from queue_runtime._providers.servicebus.sdk_internals import Received
 from queue_runtime.errors import QueueError
@@ -79,20 +78,30 @@ class _Receive:
 class ReceiverLink(RequestLink):
     has_link = True
     idle_seconds = limits.FORGET_SECONDS
-    _give_way: asyncio.Future[None] | None = None
+    locks = 0
+    """How many messages that came on this link are unsettled. Only this link can release them."""
+    _polling: Interruptible | None = None
 
     async def _open(self) -> None:
         await super()._open()
         self._internals.watch_link()
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.users or self.locks)
+
+    def keep_alive(self) -> None:
+        if self.is_usable and not self.users:
+            self._start(self._internals.send_heartbeat, changes=False, is_use=False)
+
     def _interrupt(self) -> None:
-        if self._give_way is not None:
-            self._give_way.cancel()
+        if self._polling is not None:
+            self._polling.end_within(0)
 
     async def take(self, count: int, wait: float) -> list[Received]:
         """This returns before `wait` is over if another call needs the link."""
-        if self._give_way is not None:
-            asyncio.get_running_loop().call_later(_SHARED_WAIT_SECONDS, self._give_way.cancel)
+        if self._polling is not None:
+            self._polling.end_within(_SHARED_WAIT_SECONDS)
         receive = _Receive(count, wait)
         task = self._start(partial(self._take, receive), changes=False, wait=wait)
         try:
@@ -136,15 +145,13 @@ class ReceiverLink(RequestLink):
 
     async def _poll(self, receive: _Receive) -> list[Received]:
         wait = min(receive.wait, _SHARED_WAIT_SECONDS) if self.users > 1 else receive.wait
-        polling = start(self._sdk.receive_messages(receive.count, max_wait_time=wait + 1))
-        self._give_way = asyncio.get_running_loop().create_future()
+        handles = []
         try:
-            waits = polling, self._give_way
-            await asyncio.wait(waits, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+            with Interruptible(wait) as self._polling:
+                handles = await self._sdk.receive_messages(receive.count, max_wait_time=wait + 1)
         finally:
-            self._give_way = None
-            await stop(polling)
-        return [] if polling.cancelled() else list(map(self._internals.from_link, polling.result()))
+            self._polling = None
+        return list(map(self._internals.from_link, handles))
 
     async def _finish_drain(self, *, patiently: bool) -> None:
         internals = self._internals

@@ -110,14 +110,23 @@ class EntityReceiver:
         self.forget_expired()
         for delivery in deliveries:
             delivery.used_at = time.monotonic()
-            self.deliveries.pop(delivery.receipt, None)
+            self._forget(delivery)
             self.deliveries[delivery.receipt] = delivery
+            if delivery.link:
+                delivery.link.locks += 1
         return deliveries
+
+    def _forget(self, delivery: Delivery) -> bool:
+        """Return whether it was still held."""
+        held = self.deliveries.pop(delivery.receipt, None)
+        if held and held.link:
+            held.link.locks -= 1
+        return held is not None
 
     def forget_expired(self) -> None:
         horizon = time.monotonic() - limits.FORGET_SECONDS
         while self.deliveries and (old := next(iter(self.deliveries.values()))).used_at < horizon:
-            del self.deliveries[old.receipt]
+            self._forget(old)
 
     async def take(self, count: int, wait: float) -> list[Delivery]:
         """Lock the next messages, including those that have a `forced_settlement`."""
@@ -221,7 +230,7 @@ class EntityReceiver:
         """Release the deliveries that still have a link. The locks of the others will expire."""
         by_link: dict[ReceiverLink, list[Received]] = {}
         for delivery in deliveries:
-            if self.deliveries.pop(delivery.receipt, None) and delivery.link:
+            if self._forget(delivery) and delivery.link:
                 by_link.setdefault(delivery.link, []).append(delivery.received)
         if tasks := [task for link, each in by_link.items() if (task := link.release(each))]:
             await asyncio.wait(tasks)
@@ -243,7 +252,7 @@ class EntityReceiver:
 
     def _drop(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:
-            self.deliveries.pop(delivery.receipt, None)
+            self._forget(delivery)
 
     async def _outcomes(
         self, deliveries: Sequence[Delivery], settlement: Settlement

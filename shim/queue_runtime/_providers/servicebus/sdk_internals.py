@@ -13,32 +13,27 @@
 7. A message leaves room for the envelope of a later copy. The SDK hides the link's size limit.
 8. An expired token and throttling are retried, and a wrong key is not. The SDK drops the status
    with which the service refuses a token.
-9. `accept_session` ends when its wait does. The SDK sleeps after each frame of a handshake, and for
-   up to a second as it closes, which together add more than a second to every session.
+9. `accept_session` ends when its wait does. The SDK's keep-alive task delays each refusal by up to
+   a second, and reads the socket behind a call's back, so we send the heartbeats instead.
 10. A request for a missing queue raises `QueueNotFound`, and a session can be held for any number
     of requests. The SDK drops the reason why its request links failed, and gives them credit once.
 """
 
 import asyncio
+import inspect
+import pkgutil
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
+import azure.servicebus
 from azure.servicebus import ServiceBusReceivedMessage
-from azure.servicebus.aio._transport._pyamqp_transport_async import PyamqpTransportAsync
 from azure.servicebus.exceptions import ServiceBusError
 
 from queue_runtime._protocols.amqp import types as t
+from queue_runtime.errors import Unsupported
 
-NO_KEEP_ALIVE: dict[str, Any] = {"keep_alive": 0}
-"""An undocumented keyword. The SDK's keep-alive task holds the socket while sends wait for it."""
+TESTED_VERSION = "7.15.0"
 
-_NO_CONTENT = b"\x00\x53\x77\x40"
-"""The SDK decodes this in place of each message, so one that it cannot read ends no link."""
-
-_COUNT_MODULUS = 2**32
-_REPLY_CREDIT = 1_000
-_REFUSAL_READS = 20
 _TYPE_NAMES: dict[type, str] = {
     int: "LONG",
     bytes: "BINARY",
@@ -56,6 +51,80 @@ _TYPE_NAMES: dict[type, str] = {
     t.Array: "ARRAY",
     t.Described: "DESCRIBED",
 }
+_PRIVATE_NAMES = {
+    "aio._transport._pyamqp_transport_async:PyamqpTransportAsync": "create_send_client_async "
+    "create_receive_client_async create_mgmt_client_async mgmt_client_request_async "
+    "to_outgoing_amqp_message",
+    "aio:ServiceBusSender": "_amqp_transport",
+    "aio:ServiceBusReceiver": "_amqp_transport _config _receive_context "
+    "_further_pull_receive_timeout keep_alive_interval",
+    "aio:ServiceBusSession": "_locked_until_utc",
+    "_common.message:ServiceBusReceivedMessage": "_expiry",
+    "_common._configuration:Configuration": "keep_alive use_tls",
+    "_pyamqp.aio._client_async:ReceiveClientAsync": "open_async client_ready_async "
+    "settle_messages_async await_outcome outcome_timeout _cbs_authenticator _connection _link "
+    "_mgmt_links",
+    "_pyamqp.aio._cbs_async:CBSAuthenticator": "_on_execute_operation_complete",
+    "_pyamqp.aio._connection_async:Connection": "listen batch close",
+    "_pyamqp.aio._receiver_async:ReceiverLink": "_incoming_transfer _incoming_flow _error "
+    "_received_delivery_tags current_link_credit delivery_count detach flow get_state state "
+    "remote_max_message_size drain",
+    "_pyamqp.aio._management_operation_async:ManagementOperation": "_mgmt_link",
+    "_pyamqp.aio._management_link_async:ManagementLink": "_request_link _response_link",
+    "_pyamqp.constants:LinkState": "ATTACHED DETACH_SENT",
+    "_pyamqp.types": "TYPE VALUE",
+    "_pyamqp.types:AMQPTypes": " ".join(_TYPE_NAMES.values()),
+}
+"""The methods, attributes and keywords that this module uses, by the SDK's class that has them."""
+
+
+def check_sdk() -> None:
+    """Setting a name that the SDK has dropped would raise nothing, and break a rule later."""
+    for place, names in _PRIVATE_NAMES.items():
+        try:
+            known = _names_in(pkgutil.resolve_name(f"azure.servicebus.{place}"))
+        except (ImportError, AttributeError) as error:
+            raise _unsuitable_sdk(place) from error
+        if missing := [name for name in names.split() if name not in known]:
+            raise _unsuitable_sdk(f"{', '.join(missing)} in {place}")
+
+
+def _names_in(owner: object) -> set[object]:
+    """An instance's attributes and a call's keywords show only in the code of the methods."""
+    names: set[object] = set()
+    for base in getattr(owner, "__mro__", [owner]):
+        names.update(vars(base))
+        for member in vars(base).values():
+            if isinstance(member, str):
+                names.add(member)
+            elif inspect.isfunction(member):
+                code = member.__code__
+                names.update(code.co_names, code.co_varnames, code.co_consts)
+                names.update(*(each for each in code.co_consts if type(each) is tuple))
+    return names
+
+
+def _unsuitable_sdk(missing: str) -> Unsupported:
+    return Unsupported(
+        f"azure-servicebus {azure.servicebus.__version__} lacks {missing}, which queue-runtime "
+        f"needs. Install the version it was tested with: azure-servicebus=={TESTED_VERSION}"
+    )
+
+
+try:
+    from azure.servicebus.aio._transport._pyamqp_transport_async import PyamqpTransportAsync
+except ImportError as _error:
+    raise _unsuitable_sdk("PyamqpTransportAsync") from _error
+
+NO_KEEP_ALIVE: dict[str, Any] = {"keep_alive": 0}
+"""Rule 9. It is an undocumented keyword, which a receiver with a link ignores."""
+
+_NO_CONTENT = b"\x00\x53\x77\x40"
+"""The SDK decodes this in place of each message, so one that it cannot read ends no link."""
+
+_COUNT_MODULUS = 2**32
+_REPLY_CREDIT = 1_000
+_REFUSAL_READS = 20
 
 
 def plain_tcp(is_emulator: bool) -> dict[str, Any]:
@@ -88,7 +157,6 @@ class _Transport(PyamqpTransportAsync):
 
     has_link: ClassVar[bool]
     client: ClassVar[Any] = None
-    keep_alive: ClassVar[asyncio.Task[None] | None] = None
     payloads: ClassVar[list[bytes]]
 
     @classmethod
@@ -98,6 +166,7 @@ class _Transport(PyamqpTransportAsync):
     @classmethod
     def create_receive_client_async(cls, receiver: Any, **options: Any) -> Any:
         if cls.has_link:
+            options["keep_alive_interval"] = 0  # Rule 9.
             return cls._adopt(super().create_receive_client_async(receiver, **options))
         # Rule 5. The SDK lists sessions through a client of this kind.
         shared = {k: options[k] for k in ("auth", "properties", "retry_policy", "client_name")}
@@ -113,8 +182,6 @@ class _Transport(PyamqpTransportAsync):
             tokens = client._cbs_authenticator  # Rule 8.
             on_reply = tokens._on_execute_operation_complete
             tokens._on_execute_operation_complete = lambda *reply, **_: on_reply(*reply[:4])
-            # Rule 9. The SDK's `close` would wait for its keep-alive task to wake.
-            cls.keep_alive, client._keep_alive_thread = client._keep_alive_thread, None
             while not await client.client_ready_async():
                 await asyncio.sleep(0)
 
@@ -269,6 +336,11 @@ class Internals:
         """Handle one frame, or return after the socket's timeout."""
         await self._transport.client._connection.listen()
         self._link.get_state()  # This raises the error with which the service ended the link.
+        await asyncio.sleep(0)  # On a half-closed connection the SDK returns without yielding.
+
+    async def send_heartbeat(self) -> None:
+        """Rule 9. The SDK sends one only if it is due, and reads nothing."""
+        await self._transport.client._connection.listen(batch=0)
 
     async def release(self, message: Received, confirm_within: float | None) -> None:
         """Rule 3."""
@@ -294,8 +366,5 @@ class Internals:
 
     async def close_socket(self) -> None:
         """The SDK's `close` misses a connection whose opening was cut off."""
-        if keep_alive := self._transport.keep_alive:
-            keep_alive.cancel()
         if (client := self._transport.client) and client._connection:
-            with suppress(Exception):
-                await client._connection.close()
+            await client._connection.close()

@@ -194,8 +194,8 @@ class LockedSessions:
                     await session.settle(unsettled, ABANDON)
         finally:
             if session.link.failure is None and session.paused_until > self._clock.now():
-                await session.release(unsettled)
                 self._paused[session] = asyncio.create_task(self._hold_until_due(session))
+                await session.release(unsettled)
             else:
                 await session.close()
 

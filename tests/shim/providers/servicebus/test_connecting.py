@@ -1,7 +1,11 @@
 """URLs, credentials, rights, TLS and errors."""
 
+import ast
 import asyncio
+import inspect
 import logging
+import pkgutil
+import re
 import ssl
 import subprocess
 import sys
@@ -20,7 +24,7 @@ from azure.servicebus._pyamqp.error import (
 from azure.servicebus._transport._pyamqp_transport import PyamqpTransport
 
 import queue_runtime as qr
-from queue_runtime._providers.servicebus import account
+from queue_runtime._providers.servicebus import account, sdk_internals
 from queue_runtime._providers.servicebus.failures import translated
 from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.servicebus import tokens
@@ -311,3 +315,29 @@ def test_the_command_line_loads_more_than_a_batch_holds(server, tmp_path):
     with qr.sync.connect(url[1]) as client:
         assert client.queue(name).stats().active == 600
     assert "emulated" in qrt("capabilities", *url).text
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        ("_pyamqp.aio._receiver_async", "ReceiverLink"),
+        ("aio.ServiceBusReceiver", "_receive_context"),
+        ("_pyamqp.aio._cbs_async.CBSAuthenticator", "_on_execute_operation_complete"),
+    ],
+)
+async def test_an_sdk_that_lacks_a_private_name_is_refused_at_once(bus, monkeypatch, place, name):
+    owner = pkgutil.resolve_name(f"azure.servicebus.{place}")
+    for user, member in list(vars(owner).items()):
+        if inspect.isfunction(member) and name in member.__code__.co_names:
+            monkeypatch.delattr(owner, user)
+    monkeypatch.delattr(owner, name, raising=False)
+    with pytest.raises(qr.Unsupported, match=rf"lacks .*{name}.*azure-servicebus==7\.15\.0"):
+        await bus.connect()
+
+
+def test_every_private_name_in_use_is_checked_when_connecting():
+    tree = ast.parse(inspect.getsource(sdk_internals))
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    ours = {"_adopt", "_arrived", "_refusal", "_replace", "_request_links", "_sdk", "_transport"}
+    checked = " ".join(sdk_internals._PRIVATE_NAMES.values()).split()
+    assert {name for name in used if re.match("_[a-z]", name)} - ours <= set(checked)

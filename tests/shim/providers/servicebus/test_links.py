@@ -1,6 +1,7 @@
 """The SDK's traps: sharing links, leftover credit, settlement, and the local clock."""
 
 import asyncio
+import contextlib
 import re
 import threading
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 
 import queue_runtime as qr
 from queue_runtime._model.clock import ManualClock
-from queue_runtime._providers.servicebus import limits, links, receiver_link
+from queue_runtime._providers.servicebus import entity_connection, limits, links, receiver_link
 from queue_runtime._providers.servicebus.entity_connection import EntityConnection
 from queue_runtime_broker.frontends.servicebus.receiving import ConsumerLink
 from tests.contract.rig import in_session, texts
@@ -336,3 +337,76 @@ async def test_sessions_with_messages_or_state_are_listed_in_order(bus):
     while page := await provider.list_sessions(queue.name, listed[-1] if listed else None, 50):
         listed += page
     assert listed == [*names, "state alone"]
+
+
+async def test_a_receiver_that_holds_a_lock_is_not_closed_to_make_room(bus, monkeypatch):
+    monkeypatch.setattr(limits, "CACHED_LINKS", 2)
+    pool, queue = (await bus.provider())._links, await bus.queue("a")
+    message = await bus.one(queue)
+    [receiver] = [each for each in pool._open if isinstance(each, receiver_link.ReceiverLink)]
+    for _ in range(3):
+        await bus.queue("x")
+    await queue.release(message)
+    assert bus.counts(queue).locked == 0
+    await queue.complete(await bus.one(queue))
+    for _ in range(3):
+        await bus.queue("x")
+    assert receiver not in pool._open
+
+
+async def test_an_error_in_making_a_connection_reaches_the_caller(bus, monkeypatch):
+    def refuse(*_):
+        raise ValueError("no such option")
+
+    queue = await bus.seen_by(await bus.queue(), retry=False)
+    monkeypatch.setattr(links.LinkPool, "_sdk_sender", refuse)
+    with pytest.raises(qr.ConnectionFailed, match="no such option"):
+        await asyncio.wait_for(queue.send("a"), 10)
+
+
+async def stalled_sender(bus):
+    """A client, and the socket of its sender, on which no write ever finishes."""
+    client = await bus.connect()
+    await client.queue((await bus.queue()).name).send("a")
+    [sender] = (await bus.provider(client))._links._open
+    writer = sender._internals._transport.client._connection._transport.writer
+    writer.drain = asyncio.Event().wait
+    return client, writer
+
+
+async def test_closing_ends_when_the_service_has_stopped_reading(bus, monkeypatch):
+    monkeypatch.setattr(entity_connection, "_CLOSE_SECONDS", 0.05)
+    client, writer = await stalled_sender(bus)
+    assert (await asyncio.wait([asyncio.create_task(client.close())], timeout=10))[0]
+    assert writer.is_closing()
+
+
+async def test_a_cancelled_close_still_closes_the_sockets(bus, monkeypatch):
+    monkeypatch.setattr(entity_connection, "_CLOSE_SECONDS", 0.05)
+    client, writer = await stalled_sender(bus)
+    pool = (await bus.provider(client))._links
+    closing = asyncio.create_task(pool.close())
+    await asyncio.sleep(0)
+    closing.cancel()
+    await bus.until(writer.is_closing)
+
+
+async def test_an_idle_session_sends_heartbeats_that_do_not_count_as_use(bus, monkeypatch):
+    monkeypatch.setattr(links, "_SWEEP_SECONDS", 0.01)
+    proxy = await bus.proxy()
+    queue = await bus.seen_by(await bus.queue(sessions=True), through=proxy)
+    async with await queue.accept_session("s") as session:
+        [link] = (await bus.provider(qr.Client(queue._connection)))._links._open
+        used_at, empty_frame = link.used_at, bytes((0, 0, 0, 8, 2, 0, 0, 0))
+        link._internals._transport.client._connection._remote_idle_timeout_send_frame = 0
+        await bus.until(lambda: sum(empty_frame in sent for sent in proxy.requests) > 1)
+        assert link.used_at == used_at
+        await session.renew_lock()
+
+
+async def test_a_block_that_swallows_its_interruption_is_interrupted_again():
+    with entity_connection.Interruptible(0):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+    assert asyncio.current_task().cancelling() == 0

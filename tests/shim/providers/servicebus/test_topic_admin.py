@@ -46,3 +46,9 @@ async def test_a_refused_set_of_rules_leaves_the_old_ones(bus, topic):
 async def test_a_setting_that_belongs_to_the_topic_is_refused(bus, topic, settings):
     with pytest.raises(qr.Unsupported, match="on its topic"):
         await bus.client.create_subscription(topic.name, qr.QueueDefinition("s", **settings))
+
+
+async def test_a_refused_redrive_says_what_to_do_instead(bus, topic):
+    await bus.client.create_subscription(topic.name, qr.QueueDefinition("s"))
+    with pytest.raises(qr.Unsupported, match="Receive from its dead_letters instead"):
+        await topic.subscription("s").dead_letters.redrive()
