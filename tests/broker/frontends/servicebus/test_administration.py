@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from azure.core.exceptions import HttpResponseError, ResourceExistsError, ResourceNotFoundError
 
-from queue_runtime.errors import InvalidArgument
+from queue_runtime.errors import InvalidArgument, QueueExists
 from queue_runtime_broker.frontends.servicebus import atom, durations
 from queue_runtime_broker.server.config import load_config
 from tests.support.amqp import Refused, message, sas
@@ -269,7 +269,7 @@ def test_the_emulators_config_declares_queues(tmp_path):
 def test_a_declared_session_queue_may_not_hide_its_fifo_namesake():
     declared = {name: {"requires_session": True} for name in ("orders.fifo", "orders")}
     with (
-        pytest.raises(InvalidArgument, match=r"'orders\.fifo'.*exists, as 'orders'"),
+        pytest.raises(QueueExists, match=r"'orders\.fifo'.*exists, as queue 'orders'"),
         ServerThread(config={"servicebus": {"queues": declared}}),
     ):
         pass

@@ -79,7 +79,8 @@ def test_feeding_a_queue_needs_a_right_on_that_queue(clients, sqs):
     with refused("AuthorizationError", lacking):
         topic.feed(own.arn).set("RedrivePolicy", redrive_policy(foreign))
     granted = SnsTopic(clients["admin"], sqs, topic.arn).feed(foreign.arn, FilterPolicy='{"a":[1]}')
-    with refused("AuthorizationError", lacking):
+    # This caller did not name the queue, so the refusal does not name it either.
+    with refused("AuthorizationError", "lacks the send right on the queue or topic that"):
         SnsSubscription(clients["team"], granted.arn).set("FilterPolicy", "")
     topic.send()
     assert (len(own.bodies()), foreign.bodies()) == (1, [])
