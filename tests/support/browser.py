@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from tests.support.services import missing
 
+# The shell is the same browser without its user interface, and opens a page much sooner.
+_PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
 _QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -21,7 +23,7 @@ def chromium():
     """Playwright's blocking API occupies the thread's event loop until the block is left."""
     from playwright.sync_api import sync_playwright
 
-    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+    if (program := next(filter(None, map(shutil.which, _PROGRAMS)), None)) is None:
         missing("Chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
