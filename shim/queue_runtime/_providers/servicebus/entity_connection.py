@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from queue_runtime._providers.protocol import ProviderOptions
 from queue_runtime._providers.servicebus import limits
@@ -173,8 +173,8 @@ class Interruptible:
     """A block that ends quietly after some seconds. Like `stop`, it cancels until that works."""
 
     def __init__(self, seconds: float) -> None:
-        self._task: Any = asyncio.current_task()
-        self._loop = self._task.get_loop()
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._loop = asyncio.get_running_loop()
         self._earlier, self._cancellations = self._task.cancelling(), 0
         self._ends_at = time.monotonic() + seconds
         self._timer = self._loop.call_later(seconds, self._cancel)
@@ -182,7 +182,7 @@ class Interruptible:
     @property
     def is_cancelled(self) -> bool:
         """Whether something else has cancelled the task since the block began."""
-        return bool(self._task.cancelling() > self._earlier + self._cancellations)
+        return self._task.cancelling() > self._earlier + self._cancellations
 
     def end_within(self, seconds: float) -> None:
         if (ends_at := time.monotonic() + seconds) < self._ends_at:
