@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -46,3 +47,29 @@ def postgres_url(postgres_server):
 def outside_environment():
     """The variables as they were before the above, for a suite aimed at a real account."""
     return _OUTSIDE_ENVIRONMENT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_service_bus_handshakes():
+    """Azure's SDK sleeps after each frame of a handshake, which would add minutes to the suite.
+
+    The provider's connections skip those sleeps here. In a child process they do not.
+    """
+    from queue_runtime._providers.servicebus.sdk_internals import _Transport
+
+    adopt = _Transport._adopt.__func__
+
+    def adopt_without_sleeps(cls, client):
+        open_client = adopt(cls, client).open_async
+
+        async def open_until_ready(*arguments, **options):
+            await open_client(*arguments, **options)
+            while not await client.client_ready_async():
+                await asyncio.sleep(0)
+
+        client.open_async = open_until_ready
+        return client
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_Transport, "_adopt", classmethod(adopt_without_sleeps))
+        yield

@@ -61,7 +61,7 @@ _PRIVATE_NAMES = {
     "aio:ServiceBusSession": "_locked_until_utc",
     "_common.message:ServiceBusReceivedMessage": "_expiry",
     "_common._configuration:Configuration": "keep_alive use_tls",
-    "_pyamqp.aio._client_async:ReceiveClientAsync": "open_async client_ready_async "
+    "_pyamqp.aio._client_async:ReceiveClientAsync": "open_async "
     "settle_messages_async await_outcome outcome_timeout _cbs_authenticator _connection _link "
     "_mgmt_links",
     "_pyamqp.aio._cbs_async:CBSAuthenticator": "_on_execute_operation_complete",
@@ -176,16 +176,14 @@ class _Transport(PyamqpTransportAsync):
     def _adopt(cls, client: Any) -> Any:
         open_client = client.open_async
 
-        async def open_until_ready(*arguments: Any, **options: Any) -> None:
+        async def open_and_keep_status(*arguments: Any, **options: Any) -> None:
             client.open_async = open_client
             await open_client(*arguments, **options)
             tokens = client._cbs_authenticator  # Rule 8.
             on_reply = tokens._on_execute_operation_complete
             tokens._on_execute_operation_complete = lambda *reply, **_: on_reply(*reply[:4])
-            while not await client.client_ready_async():
-                await asyncio.sleep(0)
 
-        cls.client, client.open_async = client, open_until_ready
+        cls.client, client.open_async = client, open_and_keep_status
         return client
 
     @classmethod
