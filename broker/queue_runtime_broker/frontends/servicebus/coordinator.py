@@ -4,6 +4,7 @@ from typing import Any
 
 from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime.errors import InvalidArgument, Unsupported
+from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.link import Arrived, IncomingLink
 from queue_runtime_broker.frontends.servicebus.errors import amqp_error
@@ -36,8 +37,7 @@ class CoordinatorLink(LinkHandler[IncomingLink]):
         if isinstance(command, p.Declare):
             if command.global_id is not None:
                 raise Unsupported("distributed transactions are not implemented")
-            self.link.settle(arrived, p.Declared(transactions.declare(self.link)))
-            self.log("declare")
+            self.transport.spawn_request(self._declare(arrived))
         elif not isinstance(command, p.Discharge):
             raise InvalidArgument("a coordinator takes declare and discharge")
         elif transaction := transactions.discharge(command):
@@ -45,6 +45,18 @@ class CoordinatorLink(LinkHandler[IncomingLink]):
         else:
             self.link.settle(arrived, p.Accepted())
             self.log("rollback")
+
+    async def _declare(self, arrived: Arrived) -> None:
+        """The level is checked here and not on attaching, since some clients attach a control link
+        before they receive, whether or not they will use it."""
+        try:
+            store = self.peer.context.engine.store
+            await store.require_level(cmd.Transaction.format_level, "transactions")
+            if not self.link.ended:
+                self.link.settle(arrived, p.Declared(self.peer.transactions.declare(self.link)))
+                self.log("declare")
+        except Exception as error:
+            self._refuse(arrived, "control", error)
 
     async def _commit(self, arrived: Arrived, transaction: Transaction) -> None:
         try:

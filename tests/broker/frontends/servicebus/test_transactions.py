@@ -1,5 +1,6 @@
 """AMQP transactions, frame by frame. The Java SDK's cases are in tests/sdks."""
 
+import gzip
 from dataclasses import replace
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from queue_runtime_broker.frontends.amqp import performatives as p
 from queue_runtime_broker.frontends.amqp.link import OutgoingLink
 from queue_runtime_broker.frontends.servicebus import transport
 from tests.support.amqp import RawClient, Refused, command, message, sas
+from tests.support.documents import ROOT
 from tests.support.server import ServerThread
 from tests.support.servicebus_frontend import (
     TEAM,
@@ -290,8 +292,50 @@ def test_a_send_via_one_queue_reaches_the_other_and_needs_rights_on_both(keyed):
         assert (bodies(raw, via), bodies(raw, target)) == ([], [b"inside", b"outside"])
 
 
-def test_a_commit_and_its_scheduled_number_outlive_the_server(tmp_path):
-    database = f"sqlite:///{tmp_path}/broker.db"
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path}/broker.db"
+
+
+def test_a_commit_on_several_queues_is_stored_whole_or_not_at_all(database):
+    with ServerThread(database=database) as server, RawClient(server.port) as raw:
+        source, target, full = (new_queue(server, max_messages=1) for _ in range(3))
+        control = raw.sender(p.Coordinator())
+        for queue in (source, full):
+            raw.send(raw.sender(queue), message(b"before"))
+        [(transfer, _)] = raw.drain(raw.receiver(source))
+
+        def forward(*queues):
+            state = raw.declare(control)
+            raw.settle(transfer, replace(state, outcome=p.Accepted()))
+            for queue in queues:
+                send_in(raw, state, raw.sender(queue), message(b"forwarded"))
+            raw.discharge(control, state)
+
+        with pytest.raises(Refused, match="rolled back"):
+            forward(target, full)
+        forward(target)
+    with ServerThread(database=database) as server, RawClient(server.port) as raw:
+        assert summary(server, source).total_completed == 1
+        assert (bodies(raw, target), bodies(raw, full)) == ([b"forwarded"], [b"before"])
+
+
+def test_a_level_1_database_refuses_to_declare_and_still_delivers(tmp_path):
+    released = ROOT / "tests/fixtures/v1/broker.sqlite.gz"
+    (tmp_path / "old.db").write_bytes(gzip.decompress(released.read_bytes()))
+    database = f"sqlite:///{tmp_path}/old.db"
+    with ServerThread(database=database) as server, RawClient(server.port) as raw:
+        queue, control = new_queue(server), raw.sender(p.Coordinator())
+        with pytest.raises(Refused, match="qrt db upgrade"):
+            raw.declare(control)
+        raw.send(raw.sender(queue), message())
+        [(transfer, _)] = raw.drain(raw.receiver(queue))
+        assert raw.settle(transfer, p.Accepted()) == p.Accepted()
+
+
+def test_a_commit_and_its_scheduled_number_outlive_the_server(database):
     with ServerThread(database=database) as server, RawClient(server.port) as raw:
         queue, control = new_queue(server), raw.sender(p.Coordinator())
         committed, left_open = raw.declare(control), raw.declare(control)
