@@ -12,6 +12,7 @@ from queue_runtime._model.failures import failure_of
 from queue_runtime._model.messages import Message, new_message_id, relayed_size
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, Step
 from queue_runtime._protocols import protocol_data
+from queue_runtime._protocols.amqp import protocol_data as amqp
 from queue_runtime.errors import InvalidArgument, LockLost
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.settings import milliseconds
@@ -159,6 +160,7 @@ def _new_message(message: Message, now: int, relay: Relay | None = None) -> cmd.
     )
     if relay is not None and relay.protocol_data:
         content.protocol_data = dict(relay.protocol_data)
+        content.system_properties = amqp.system_properties(amqp.unpacked(relay.protocol_data))
         content.sent_at = now if relay.enqueued_at is None else ms_of(relay.enqueued_at)
     delay_ms = milliseconds(message.delay) if message.delay else 0
     if delay_ms:

@@ -6,6 +6,7 @@ from queue_runtime._model.arguments import Source
 from queue_runtime._model.definitions import QueueStats
 from queue_runtime._model.messages import ReceivedMessage, SendResult
 from queue_runtime._model.topics import split_subscription_path
+from queue_runtime._protocols.amqp import protocol_data as amqp
 from queue_runtime._protocols.sqs.protocol_data import PROTOCOL as SQS
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.state.records import DELAYED, SCHEDULED
@@ -50,6 +51,10 @@ def messages_of(deliveries: Sequence[Delivery], source: Source) -> list[Received
             message._protocol_data = data = dict(delivery.content.protocol_data)
             if delivery.changed_properties:
                 data.pop(SQS, None)  # Its attributes are out of date.
+            if current := delivery.content.system_properties:
+                data[amqp.PROTOCOL] = amqp.packed(
+                    amqp.with_system_properties(amqp.unpacked(data), current)
+                )
     return messages
 
 

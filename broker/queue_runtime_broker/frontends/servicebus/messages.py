@@ -34,12 +34,6 @@ _ACTIVE_STATE, _DEFERRED_STATE, _SCHEDULED_STATE = Int(0), Int(1), Int(2)
 _LONGEST_HEADER_TTL = 2**32 - 1
 _END_OF_YEAR_9999 = Timestamp(253_402_300_799_999)
 _NO_HEADER = Header()
-# What rules read beyond the content's own fields, by the names that rules use.
-_RULE_FIELDS = {"To": "to", "ReplyToSessionId": "reply_to_group_id"}
-_RULE_ANNOTATIONS = {
-    "PartitionKey": keys.PARTITION_KEY,
-    "ViaPartitionKey": Symbol("x-opt-via-partition-key"),
-}
 
 
 def lock_token(token: bytes) -> UUID:
@@ -65,18 +59,11 @@ def new_message_from(encoded: bytes, now: int) -> NewMessage:
         reply_to=values.id_text(fields.reply_to),
         ttl_ms=_ttl_ms(header, fields),
         scheduled_for=_scheduled_for(message),
-        system_properties=_system_properties(fields, message.annotations or {}),
+        system_properties=protocol_data.system_properties(amqp_data),
     )
     if amqp_data != protocol_data.NOTHING:
         content.protocol_data = {protocol_data.PROTOCOL: protocol_data.packed(amqp_data)}
     return encode_content(content, size=len(encoded))
-
-
-def _system_properties(fields: Properties, annotations: dict[Any, Any]) -> dict[str, str]:
-    """The AMQP data keeps these as well, since that is where an older release reads them."""
-    given = {name: getattr(fields, field) for name, field in _RULE_FIELDS.items()}
-    given |= {name: annotations.get(key) for name, key in _RULE_ANNOTATIONS.items()}
-    return {name: text for name, value in given.items() if (text := values.id_text(value))}
 
 
 def _ttl_ms(header: Header, fields: Properties) -> int | None:
@@ -100,6 +87,7 @@ def encode_delivery(
 ) -> bytes:
     content, entry = delivery.content, delivery.entry
     amqp_data = protocol_data.unpacked(content.protocol_data)
+    amqp_data = protocol_data.with_system_properties(amqp_data, content.system_properties)
     ttl = min(entry.ttl, _LONGEST_HEADER_TTL) or None
     if ttl is None and sdk.reads_no_ttl_as_zero:
         ttl = _LONGEST_HEADER_TTL
@@ -133,9 +121,6 @@ def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
 def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> dict[Any, Any]:
     content, entry = delivery.content, delivery.entry
     annotations = amqp_data.annotations or {}
-    for name, text in content.system_properties.items():
-        if (key := _RULE_ANNOTATIONS.get(name)) and values.id_text(annotations.get(key)) != text:
-            annotations[key] = text
     annotations[keys.SEQUENCE] = entry.sequence
     annotations[keys.ENQUEUED_AT] = Timestamp(entry.enqueued_at)
     if entry.status in (SCHEDULED, DELAYED):
@@ -164,9 +149,6 @@ def _fields(delivery: Delivery, amqp_data: AmqpData) -> Properties:
         SHARED_FIELDS, (*shared, content.session_id, content_type), strict=True
     ):
         _restore_field(fields, name, value)
-    for name, text in content.system_properties.items():
-        if name in _RULE_FIELDS:
-            _restore_field(fields, _RULE_FIELDS[name], text)
     if entry.ttl:
         # SDKs take the TTL from these two when both are present.
         fields.creation_time = entry.enqueued_at

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from queue_runtime._model import properties as typed
 from queue_runtime._protocols.amqp import composite, values
-from queue_runtime._protocols.amqp.annotations import BROKERS_OWN
+from queue_runtime._protocols.amqp.annotations import BROKERS_OWN, PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import decode, encode
 from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._protocols.amqp.message import (
@@ -34,6 +34,12 @@ SHARED_FIELDS = (
     ("group_id", str),
     ("content_type", Symbol),
 )
+# What rules read beyond a message's own fields, by the names that rules use.
+RULE_FIELDS = {"To": "to", "ReplyToSessionId": "reply_to_group_id"}
+RULE_ANNOTATIONS = {
+    "PartitionKey": PARTITION_KEY,
+    "ViaPartitionKey": Symbol("x-opt-via-partition-key"),
+}
 
 _STRING_CODES, _BINARY_CODES = b"\xa1\xb1", b"\xa0\xb0"
 _REMAINDER_VERSION = b"\x01"
@@ -143,6 +149,34 @@ def _set_by_sender(annotations: dict[Any, Any] | None) -> dict[Any, Any] | None:
 
 def fields_of(amqp_data: AmqpData) -> Properties:
     return composite.typed(amqp_data.properties) or Properties()
+
+
+def system_properties(amqp_data: AmqpData) -> dict[str, str]:
+    """The broker stores these for rules. The data keeps them too, for an older release to read."""
+    if amqp_data.properties is None and not amqp_data.annotations:
+        return {}
+    fields, annotations = fields_of(amqp_data), amqp_data.annotations or {}
+    given = {name: getattr(fields, field) for name, field in RULE_FIELDS.items()}
+    given |= {name: annotations.get(key) for name, key in RULE_ANNOTATIONS.items()}
+    return {name: text for name, value in given.items() if (text := values.id_text(value))}
+
+
+def with_system_properties(amqp_data: AmqpData, current: Mapping[str, str]) -> AmqpData:
+    """The sender's value keeps its AMQP type, unless a rule's action has replaced it."""
+    if not current:
+        return amqp_data
+    sent = system_properties(amqp_data)
+    for name, text in current.items():
+        if sent.get(name) == text:
+            continue
+        if name in RULE_FIELDS:
+            fields = copy.copy(fields_of(amqp_data))
+            setattr(fields, RULE_FIELDS[name], text)
+            amqp_data = amqp_data._replace(properties=fields)
+        elif name in RULE_ANNOTATIONS:
+            annotations = (amqp_data.annotations or {}) | {RULE_ANNOTATIONS[name]: text}
+            amqp_data = amqp_data._replace(annotations=annotations)
+    return amqp_data
 
 
 def check(stored: bytes, body: bytes) -> None:
