@@ -17,6 +17,9 @@ from queue_runtime._protocols.sqs.names import fifo_name
 USE_STATE = "give the target a state broker (--to-state)"
 IGNORE_REPEATS = "let consumers ignore a message_id that they have handled"
 
+UNFINISHED_RULE_NAME = "queue-runtime-unfinished"
+"""A subscription has this rule if its creation was cut off. Creating it again finishes the work."""
+
 
 class Caveat(NamedTuple):
     """A note for the plan, in the provider's own words."""
@@ -67,9 +70,11 @@ class QueueReader(Protocol):
     definition: QueueDefinition
     """With the delivery limit that the queue's owner set."""
     limit_was_lifted: bool
-    """Whether an earlier migration left the delivery limit lifted."""
+    """Whether an earlier migration left the delivery limit lifted, or left its mark."""
     lock_seconds: float
     shares_dead_letters_with: Sequence[str]
+    dead_letter_queue: str | None
+    """The name by which the provider's own SDK reads the dead letters."""
     lacks_its_state: bool
     """Whether the queue was made with a state broker that this connection does not have."""
 
@@ -82,9 +87,13 @@ class QueueReader(Protocol):
 
     async def release(self, batch: Sequence[LockedMessage]) -> None: ...
 
+    async def mark(self) -> None:
+        """If this run is killed, make the next one lift the limit before it receives."""
+
     async def lift_limit(self) -> None: ...
 
-    async def restore_limit(self) -> None: ...
+    async def restore_limit(self) -> None:
+        """This also removes the mark."""
 
 
 class MigrationTraits:

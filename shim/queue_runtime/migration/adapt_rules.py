@@ -10,6 +10,7 @@ from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.results import Finding
 
 _WAY_OUT = "change the rule at the source first, or at the target afterwards"
+_UNFILTERED = "if this loss is accepted, the subscription gets every message, with no filter"
 
 
 def nearest_rules(
@@ -29,7 +30,7 @@ def nearest_rules(
             (held,) = traits.held_rules([rule])
         except Unsupported as error:
             named = "" if quoted(rule) in str(error) else f"the rule {quoted(rule)}: "
-            lose(f"{named}{error}; so the subscription gets every message")
+            lose(f"{named}{error}; {_UNFILTERED}")
             (held,) = traits.held_rules([Rule(rule.name)])
         if (held.name, held.filter) != (rule.name, rule.filter) and held.filter is not True:
             text = f"the rule {quoted(rule)} becomes {quoted(held)}"
@@ -40,8 +41,9 @@ def nearest_rules(
     try:
         traits.held_rules(chosen)
     except Unsupported as error:
-        lose(f"{error}; so the subscription gets every message")
+        lose(f"the rules {', '.join(map(quoted, rules))}: {error}; {_UNFILTERED}")
         chosen = [Rule(DEFAULT_RULE_NAME)]
-    if caveat := traits.rule_caveat(rules):
+    filters = all(rule.filter is not True for rule in chosen)
+    if filters and (caveat := traits.rule_caveat(rules)):
         found.append(Finding("note", *caveat))
     return tuple(chosen), found

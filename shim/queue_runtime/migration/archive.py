@@ -71,6 +71,7 @@ class MessageLine(_Line, tag="message"):
     body: str | None = None
     body_base64: str | None = None
     protocol_data: dict[str, bytes] = {}
+    route: str = ""
 
 
 class End(_Line, tag="end"):
@@ -122,6 +123,7 @@ def message_line(queue: str, item: Item) -> MessageLine:
         body=body,
         body_base64=body_base64,
         protocol_data=dict(message._protocol_data or {}),
+        route=message._route,
         **{name: getattr(message, name) for name in _LABELS},
     )
 
@@ -245,6 +247,7 @@ class Reader:
             enqueued_at=line.enqueued_at or self._now,
             dead_letter_reason=line.dead_letter_reason,
             dead_letter_description=line.dead_letter_description,
+            _route=line.route,
             _protocol_data=line.protocol_data or None,
             **{name: getattr(line, name) for name in _LABELS},
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.errors import VerificationFailed
 from queue_runtime._model.definitions import QueueStats
+from queue_runtime._model.topics import split_subscription_path
 from queue_runtime._providers.migration import USE_STATE, NoSurvey
 from queue_runtime.errors import InvalidArgument, MessageTooLarge, QueueError
 from queue_runtime.migration.differences import Tally, which_messages
@@ -21,6 +22,7 @@ _STALE = (
     'set the consumers\' freshness to "enqueue", or raise their max_message_age; '
     "then tell this command with --max-message-age"
 )
+_REPLAYS = "it matters only with track_nonces: let consumers empty the source first, or turn it off"
 
 
 class Survey:
@@ -66,6 +68,12 @@ class Survey:
         if which := self._which("stale"):
             text = f"encrypted over {self._max_age:g} seconds ago, and so stale on arrival: {which}"
             yield Finding("loss", "stale messages", text, _STALE)
+        if which := self._which("replay"):
+            text = (
+                "encrypted copies of a publish, which consumers that track nonces can no longer "
+                f"tell from its other copies, and so dead-letter as replays: {which}"
+            )
+            yield Finding("loss", "replays", text, _REPLAYS)
         if which := self._which("expired"):
             text = f"past their time to live, and so expired on arrival: {which}"
             yield Finding("note", "retention", text, "for a file, --fresh starts it again")
@@ -92,6 +100,16 @@ class Survey:
             yield "expired"
         if self._max_age is not None and _encrypted_age(item.message.body, now) > self._max_age:
             yield "stale"
+        # A route cannot be carried: any sender could then give a replay a route of its own.
+        loses_scope = item.message._route or self._leaves_subscription
+        if loses_scope and envelope.is_encrypted(item.message.body):
+            yield "replay"
+
+    @property
+    def _leaves_subscription(self) -> bool:
+        plan = self.placement.plan
+        to_queue = plan.kind == "queue" or plan._backlog_goes_to is not None
+        return to_queue and split_subscription_path(plan.source.name) is not None
 
     def _check(self, item: Item) -> None:
         outgoing = self.placement.outgoing(item)

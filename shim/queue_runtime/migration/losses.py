@@ -19,6 +19,7 @@ KINDS = (
     "name",
     "properties",
     "property types",
+    "replays",
     "retention",
     "rules",
     "session state",

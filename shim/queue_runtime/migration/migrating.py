@@ -157,6 +157,7 @@ async def _plan_queue(
             counts = replace(counts, active=max(0, counts.active - deferred), deferred=deferred)
     found += _out_of_reach(source_queue, counts)
     found += _about_the_source(source_queue)
+    found += _lost_dead_letter_queue(source_queue, seen.placement.plan, target)
     has_state = source.capabilities.supports("session_state")
     keeps_long = "retention_seconds" not in source.capabilities.limits
     found += compatibility.missing_features(seen.placement, counts, has_state, keeps_long)
@@ -181,10 +182,26 @@ def _out_of_reach(source_queue: SourceQueue, counts: QueueStats) -> Iterator[Fin
         )
 
 
+def _lost_dead_letter_queue(
+    source_queue: SourceQueue, plan: QueuePlan, target: MigrationEndpoint
+) -> Iterator[Finding]:
+    """The one that this library made on SQS is part of its queue, and does not move by its name."""
+    name, sdk = source_queue.sdk_dead_letter_queue, source_queue.endpoint.traits.sdk
+    if name and not source_queue.details.dead_letter_queue and target.traits.sdk != sdk:
+        text = f"the target gets no queue {name!r}, so {sdk} programs that read it by name fail"
+        way_out = f"let them read the dead letters of {plan.target.name!r}"
+        if plan.dead_letters_go_to:
+            way_out += f", and the moved ones from {plan.dead_letters_go_to!r}"
+        yield Finding("note", "dead-letter queue", text, way_out)
+
+
 def _about_the_source(source_queue: SourceQueue) -> Iterator[Finding]:
     limit = source_queue.definition.max_delivery_count
     if source_queue.was_left_lifted:
-        text = f"an earlier run left the source's max_delivery_count of {limit} lifted"
+        text = (
+            f"an earlier run did not finish, so the source's max_delivery_count of {limit} is "
+            "lifted while what it left moves"
+        )
         yield Finding("note", "delivery limit", text, "the run that empties the queue puts it back")
     elif limit == 1:
         text = (

@@ -41,6 +41,7 @@ class ReaderQueue(SourceQueue):
         super().__init__(endpoint, replace(reader.definition, name=name), reader.limit_was_lifted)
         self.lock_seconds = reader.lock_seconds
         self.shares_dead_letters_with = reader.shares_dead_letters_with
+        self.sdk_dead_letter_queue = reader.dead_letter_queue
         self.lacks_its_state = reader.lacks_its_state
         self._reader = reader
 
@@ -58,6 +59,10 @@ class ReaderQueue(SourceQueue):
         if not batch:
             return None
         return _ReaderLocks(self.endpoint, self._reader, {self._item(each): each for each in batch})
+
+    async def mark(self) -> bool:
+        await self._reader.mark()
+        return True
 
     async def lift_limit(self) -> None:
         await self._reader.lift_limit()

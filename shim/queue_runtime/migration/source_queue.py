@@ -149,6 +149,8 @@ class SourceQueue(ABC):
         self.queue = endpoint.full_name(self.name)
         self.lock_seconds = definition.lock_duration
         self.shares_dead_letters_with: Sequence[str] = ()
+        self.sdk_dead_letter_queue: str | None = None
+        """The queue from which the source's own SDK reads the dead letters, if it needs one."""
         self.lacks_its_state = False
         self.details = NO_DETAILS
         self.knows_details = True
@@ -165,6 +167,10 @@ class SourceQueue(ABC):
 
     @abstractmethod
     async def take(self, most: int, *, dead: bool) -> HeldLocks | None: ...
+
+    async def mark(self) -> bool:
+        """Where messages cannot be peeked, leave a mark that outlasts a kill. True if it did."""
+        return False
 
     @abstractmethod
     async def lift_limit(self) -> None: ...

@@ -20,6 +20,7 @@ from queue_runtime._model.topics import (
     subscription_path,
     topic_settings,
 )
+from queue_runtime._providers.migration import UNFINISHED_RULE_NAME
 from queue_runtime.errors import (
     ConnectionFailed,
     InvalidArgument,
@@ -192,7 +193,11 @@ async def drafts_for(
     topic.source_subscribers = [each for each in layout.subscriptions if each.definition is None]
     drafts = {TOPIC_PREFIX + layout.name: topic}
     listed = await target.client.list_subscriptions(name) if existing else []
-    present = {each.name.lower(): each for each in listed}
+    present = {
+        each.name.lower(): each
+        for each in listed
+        if all(rule.name != UNFINISHED_RULE_NAME for rule in each.rules)
+    }
     for each in layout.subscriptions:
         if each.definition is not None:
             there = present.get(target.traits.allowed_subscription_name(each.name).lower())

@@ -3,14 +3,17 @@
 import asyncio
 import io
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 from azure.servicebus import ServiceBusClient, ServiceBusMessage
+from azure.servicebus.aio.management import ServiceBusAdministrationClient
 from azure.servicebus.management import SqlRuleAction, SqlRuleFilter
 
 import queue_runtime as qr
 from queue_runtime import migration
+from queue_runtime_broker.core.commands import Peek
 from tests.support.moto import bare_client
 from tests.support.servicebus_frontend import admin_of, connection_string
 from tests.support.sqs_frontend import SqsQueue
@@ -76,6 +79,7 @@ async def test_what_sns_cannot_do_is_a_loss_that_quotes_the_rule(connect):
     action, filter = losses(refused.value.plans, "rules")
     assert "SET seen = 1" in action
     assert "net + tax > 100" in filter
+    assert "if this loss is accepted, the subscription gets every message" in filter
     reports = await migration.migrate(source, target, ["events"], accept_losses=True)
     assert [report.left for report in reports] == [1, 0, 0]
     await publish(target, "placed", "paid")
@@ -241,3 +245,47 @@ async def test_an_export_keeps_further_settings_or_the_import_reports_them(conne
         assert admin.get_topic(topic).user_metadata == "shop"
     assert {name: getattr(moved, name) for name in given} == given
     assert moved.forward_to.endswith(mail)
+
+
+async def test_a_subscription_that_a_kill_left_without_its_rules_gets_them(connect):
+    source, target = await connect("memory"), await connect("azure")
+    rules = [qr.Rule("paid", "kind = 'paid'")]
+    await source.create_topic(qr.TopicDefinition("events"))
+    await source.create_subscription("events", qr.QueueDefinition("billing"), rules=rules)
+    killed = patch.object(
+        ServiceBusAdministrationClient, "create_rule", side_effect=asyncio.CancelledError
+    )
+    with killed, pytest.raises(asyncio.CancelledError):
+        await migration.migrate(source, target, accept_losses=True)
+
+    await migration.migrate(source, target, accept_losses=True)
+
+    assert await target.list_rules("events", "billing") == rules
+
+
+@pytest.mark.parametrize("carry", [migration.migrate, by_file])
+async def test_what_rules_read_and_set_in_amqp_fields_moves(connect, places, carry):
+    source, target = await connect("broker"), await connect("second broker")
+    rules = [qr.Rule("addressed", "sys.To = 'shop'", action="SET sys.ReplyToSessionId = 'set'")]
+    await source.create_topic(qr.TopicDefinition("events"))
+    await source.create_subscription("events", qr.QueueDefinition("all"), rules=rules)
+    topic, due = f"{connect.prefix}events", datetime.now(UTC) + timedelta(hours=1)
+
+    def client_of(kind):
+        return ServiceBusClient.from_connection_string(connection_string(places.server(kind)))
+
+    with client_of("broker") as client, client.get_topic_sender(topic) as sender:
+        sender.send_messages(ServiceBusMessage("now", to="shop"))
+        sender.schedule_messages(ServiceBusMessage("later", to="shop"), due)
+
+    await carry(source, target, ["events"])
+
+    with (
+        client_of("second broker") as client,
+        client.get_subscription_receiver(topic, "all") as receiver,
+    ):
+        (copy,) = receiver.peek_messages(9)
+    assert (copy.to, copy.reply_to_session_id) == ("shop", "set")
+    engine = places.server("second broker").context.engine
+    (scheduled,) = places.server("second broker").run(engine.queue(f"topic:{topic}").peek(Peek(9)))
+    assert scheduled.content.system_properties == {"To": "shop"}

@@ -10,6 +10,7 @@ import queue_runtime as qr
 from queue_runtime import migration
 from queue_runtime._client.client import connection_of
 from queue_runtime._providers.sqs.queue_reader import SqsQueueReader
+from queue_runtime.migration.delivery_limit import DeliveryLimit
 from queue_runtime.migration.endpoint import MigrationEndpoint
 from queue_runtime.migration.sources import open_source_queues
 from tests.support import migration as m
@@ -96,3 +97,34 @@ async def test_a_limit_that_cannot_be_put_back_fails_the_run(connect):
         (report,) = await migration.migrate(source, target)
 
     assert (report.left, report.complete, "stays lifted" in report.error) == (0, False, True)
+
+
+@pytest.mark.parametrize("kind", ["memory", "azure", "moto"])
+async def test_a_kill_right_after_a_last_delivery_makes_no_dead_letter(connect, kind):
+    source, target = await connect(kind), await connect("memory")
+    await m.fill(source, "q", [qr.Message("tried")], max_delivery_count=2)
+    await source.queue("q").abandon((await source.queue("q").receive(wait=10))[0])
+    (plan,) = await migration.plan(source, target)
+    ((source_queue, _),) = await open_source_queues(await MigrationEndpoint.of(source), ["q"])
+
+    # A run gets this far, and its lock runs out.
+    await DeliveryLimit(source_queue, migration.QueueReport(plan)).start(())
+    locks = await source_queue.take(1, dead=False)
+    if kind != "moto":
+        await source.queue("q").abandon(locks.items.pop().message)
+    await locks.end()
+    (report,) = await migration.migrate(source, target)
+
+    assert (report.waiting, report.dead_letters, report.complete) == (1, 0, True)
+    assert "delivery limit" in m.topics(report.plan, "note")
+    (after,) = await migration.plan(source, target)
+    assert "delivery limit" not in m.topics(after, "note")
+    assert (await source.get_queue("q")).max_delivery_count == 2
+
+
+async def test_a_run_that_ends_leaves_no_mark_on_sqs(connect):
+    source, target = await connect("sqs"), await connect("memory")
+    await m.fill(source, "q", [qr.Message("x")])
+    await migration.migrate(source, target)
+    (plan,) = await migration.plan(source, target)
+    assert "delivery limit" not in m.topics(plan, "note")

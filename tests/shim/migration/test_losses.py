@@ -135,3 +135,11 @@ def test_the_manual_lists_every_kind_of_loss():
     )
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     assert sorted(re.findall(r"`(.*?)`", " ".join(cells))) == sorted(map(spelled, KINDS))
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("memory", True), ("azure", True), ("moto", False)])
+async def test_the_plan_warns_programs_that_read_our_dead_letter_queue(connect, kind, warns):
+    source = await connect("sqs")
+    await m.fill(source, "q", [])
+    (plan,) = await migration.plan(source, await connect(kind))
+    assert any(f"no queue '{connect.prefix}q-dlq'" in x.text for x in plan.findings) == warns

@@ -1,8 +1,11 @@
 """Topics move with their subscriptions, rules, backlogs and scheduled messages, or say why not."""
 
+import asyncio
+import contextlib
 import io
 import json
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 
@@ -13,6 +16,7 @@ from queue_runtime._client.connect import open_client
 from queue_runtime_broker.core.subscriptions import Subscription
 from queue_runtime_broker.engine.topics.administration import DEFAULT_RULE
 from tests.support.cli import qrt
+from tests.support.crypto import one_key
 
 RULES = [
     qr.Rule("paid", "kind = @k", action="SET seen = seen + 1", parameters={"@k": "paid"}),
@@ -74,6 +78,43 @@ async def test_a_topic_arrives_whole_and_a_second_run_adds_nothing(connect, sour
         assert (await session.get_state(), await texts(session)) == (b"half", ["paid"])
     left = (await source.topic("events").stats()).scheduled
     assert left == (carry is by_file)
+
+
+@pytest.mark.parametrize("step", ["create_subscription", "cancel_scheduled", "settle"])
+async def test_a_run_that_is_cut_off_half_way_loses_and_repeats_nothing(connect, source, step):
+    target = await connect("memory")
+    side = target if step == "create_subscription" else source
+    provider = (await connection_of(side).unencrypted()).inner
+    calls = [getattr(provider, step)] if side is target else []
+
+    async def cut_off(*arguments):
+        if not calls:
+            raise asyncio.CancelledError
+        await calls.pop()(*arguments)
+
+    with patch.object(provider, step, cut_off), contextlib.suppress(asyncio.CancelledError):
+        await migration.migrate(source, target, wait=0)
+    reports = await migration.migrate(source, target)
+
+    assert sum(report.moved + report.repeats for report in reports) > 0
+    assert [(r.complete, r.at_target) for r in reports] == [(True, n) for n in (0, 1, 1, 0, 2)]
+    assert await target.list_subscriptions("events") == await source.list_subscriptions("events")
+
+
+@both_ways
+async def test_encrypted_copies_that_would_count_as_replays_are_a_loss(connect, carry):
+    source = await connect("memory", crypto=qr.CryptoConfig(one_key()))
+    await source.create_topic(qr.TopicDefinition("events"))
+    twice = [qr.Rule("plain"), qr.Rule("marked", action="SET seen = 1")]
+    await source.create_subscription("events", qr.QueueDefinition("once"))
+    await source.create_subscription("events", qr.QueueDefinition("twice"), rules=twice)
+    await source.topic("events").send("pay")
+
+    for names, name in [(None, "twice"), ({"events/subscriptions/once": "queue"}, "once")]:
+        with pytest.raises(migration.LossesNotAccepted) as refused:
+            await carry(source, await connect("memory"), names)
+        losses = [(p.source.name, loss.topic) for p in refused.value.plans for loss in p.losses]
+        assert losses == [(f"events/subscriptions/{name}", "replays")]
 
 
 @both_ways

@@ -34,9 +34,11 @@ class SqsQueueReader:
         self.limit_was_lifted = queue.lifted_from is not None
         self.lock_seconds = transfer_lock_seconds(queue.definition.lock_duration)
         self.shares_dead_letters_with: Sequence[str] = ()
+        self.dead_letter_queue = queue.dead_letter_url and layout.name_in(queue.dead_letter_url)
         self.lacks_its_state = False
         self._holds_dead_letters = False
         self._lifted_from: int | None = queue.lifted_from
+        self._is_marked = False
 
     @classmethod
     async def open(cls, api: Api, catalog: Catalog, poller: Poller, name: str) -> Self:
@@ -54,23 +56,28 @@ class SqsQueueReader:
             reader.shares_dead_letters_with = await catalog.others_sharing_dead_letters(queue)
         return reader
 
+    async def mark(self) -> None:
+        """SQS redrives a message only when it is next received, so a later lift still saves it."""
+        if own := self._liftable_limit():
+            await self._call("tag_queue", Tags={LIMIT_TAG: str(own)})
+            self._is_marked = True
+
     async def lift_limit(self) -> None:
-        own = self.definition.max_delivery_count
-        if (policy := await self._policy()) and own and own < limits.MAX_RECEIVE_COUNT:
+        if (own := self._liftable_limit()) and (policy := await self._policy()):
             await self._call("tag_queue", Tags={LIMIT_TAG: str(own)})
             self._lifted_from = own
             await self._set_limit(policy, limits.MAX_RECEIVE_COUNT)
 
     async def restore_limit(self) -> None:
         """The attributes that are read can be a minute old, so the tag says whether to write."""
-        if (own := self._lifted_from) is None:
-            return
-        policy = await self._policy()
-        # Any other count is one that the queue's owner has set since.
-        if int(policy.get("maxReceiveCount", 0)) in (own, limits.MAX_RECEIVE_COUNT):
-            await self._set_limit(policy, own)
-        await self._call("untag_queue", TagKeys=[LIMIT_TAG])
-        self._lifted_from = None
+        if (own := self._lifted_from) is not None:
+            policy = await self._policy()
+            # Any other count is one that the queue's owner has set since.
+            if int(policy.get("maxReceiveCount", 0)) in (own, limits.MAX_RECEIVE_COUNT):
+                await self._set_limit(policy, own)
+        if own is not None or self._is_marked:
+            await self._call("untag_queue", TagKeys=[LIMIT_TAG])
+        self._lifted_from, self._is_marked = None, False
 
     async def receive(self, most: int, wait: float, dead_letters: bool) -> list[LockedMessage]:
         url = self._queue.dead_letter_url if dead_letters else self._queue.url
@@ -93,6 +100,11 @@ class SqsQueueReader:
 
     async def release(self, batch: Sequence[LockedMessage]) -> None:
         await self._poller.give_back(*_receipts(batch))
+
+    def _liftable_limit(self) -> int | None:
+        """A queue made with `state` has the highest count already, and must keep it."""
+        own = self.definition.max_delivery_count
+        return own if own and own < limits.MAX_RECEIVE_COUNT and not self.lacks_its_state else None
 
     def _locked(self, url: str, arrival: Arrival, dead: bool) -> LockedMessage:
         dead = dead or not arrival.readable
