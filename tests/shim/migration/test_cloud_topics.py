@@ -234,7 +234,7 @@ async def test_an_export_keeps_further_settings_or_the_import_reports_them(conne
     with pytest.raises(migration.LossesNotAccepted, match="forwarding"):
         await by_file(source, target, ["events"])
     with pytest.raises(migration.LossesNotAccepted) as caught:
-        await by_file(source, await connect("azure"), ["events", "mail"])
+        await by_file(source, await connect("sqs"), ["events", "mail"])
     losses = [loss.text for plan in caught.value.plans for loss in plan.losses]
     assert any("dead_letter_on_rule_error is false" in text for text in losses)
 

@@ -64,7 +64,11 @@ class ServiceBusTraits(CloudTraits):
             "enable_express": False,
             "max_size_in_megabytes": None,
         }
-        return structs.replace(held, servicebus=structs.replace(held.servicebus, **unset))
+        return structs.replace(
+            held,
+            servicebus=structs.replace(held.servicebus, **unset),
+            dead_letter_on_rule_error=details.dead_letter_on_rule_error,
+        )
 
     def held_rules(self, rules: Sequence[Rule]) -> Sequence[Rule]:
         held = [translation.as_sql(rule) for rule in rules]
