@@ -15,12 +15,13 @@ from queue_runtime._model.topics import (
     subscription_path,
     topic_settings,
 )
+from queue_runtime._providers.migration import UNFINISHED_RULE_NAME
 from queue_runtime._providers.servicebus import rules as conversion
 from queue_runtime._providers.servicebus.queue_admin import QueueAdmin
 from queue_runtime._providers.servicebus.queue_description import definition_of
 from queue_runtime.errors import InvalidArgument, QueueExists, QueueNotFound
 
-_UNFINISHED = Rule("queue-runtime-unfinished", False)
+_UNFINISHED = Rule(UNFINISHED_RULE_NAME, False)
 """A new subscription starts with this rule, so that it gets no message that its rules would not
 select. If its creation is cut off, the next one finds the rule and finishes the work."""
 
