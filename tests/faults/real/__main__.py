@@ -5,6 +5,7 @@ import asyncio
 import logging
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from itertools import groupby
 
 import tests.conftest  # noqa: F401  It keeps the SDKs away from real accounts.
 from tests.faults.real.rig import DATABASES
@@ -18,8 +19,9 @@ def _run(database, faults, seed):
     print(f"\n{database}: {len(violations)} violations in {time.monotonic() - start:.0f} s")
     for name, count in sorted(tally.items()):
         print(f"{count:>10,}  {name}", flush=True)
-    for rule, detail in violations[:20]:
-        print(f"{database}: {rule}: {detail}", flush=True)
+    for rule, found in groupby(violations, lambda violation: violation.rule):
+        details = [violation.detail for violation in found]
+        print(f"{database}: {rule}, {len(details):,} times:", *details[:10], sep="\n  ", flush=True)
     return bool(violations)
 
 

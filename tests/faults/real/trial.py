@@ -41,7 +41,7 @@ async def trial(database, faults=None, seed=0, *, mount=True):
                     break
             await _progress(traffic.clients, history, "the last fault")
             await asyncio.to_thread(traffic.stop_sending)
-            await _drain(rig, history)
+            tally["waiting after the last fault"] = await _drain(rig, history)
         finally:
             await asyncio.to_thread(traffic.stop)
         await _inspect(rig, history)
@@ -120,7 +120,11 @@ async def _progress(clients, history, since):
 
 
 async def _drain(rig, history):
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Wait for as long as the backlog shrinks, and return how large it was.
+
+    The outbox's senders go on while nodes are down, so a longer run leaves a larger backlog.
+    """
+    sizes = []
     async with qr.connect(rig.nodes[0].url) as client, _opened(rig.url) as store:
         while True:
             unsent = await store.count_outbox()
@@ -128,8 +132,13 @@ async def _drain(rig, history):
             history.leftovers = {name: c for name, c in counts.items() if any(astuple(c)[:5])}
             if unsent:
                 history.leftovers["the outbox"] = unsent
+            size = sum(sum(astuple(c)[:5]) for c in counts.values())
+            size += sum(each.waiting for each in unsent.values())
+            if not sizes or size < sizes[-1]:
+                sizes.append(size)
+                deadline = time.monotonic() + _PATIENCE_SECONDS
             if not history.leftovers or time.monotonic() > deadline:
-                return
+                return sizes[0]
             await asyncio.sleep(0.2)
 
 
