@@ -64,6 +64,8 @@ class PostgresApplication(_Application):
             error,
             OSError
             | asyncpg.InterfaceError
+            # asyncpg raises this if the server ends a connection between two statements.
+            | asyncpg.InternalClientError
             | asyncpg.PostgresConnectionError
             | asyncpg.OperatorInterventionError
             | asyncpg.InsufficientResourcesError
