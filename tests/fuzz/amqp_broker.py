@@ -52,6 +52,10 @@ def _attach(handle, role, address, **source):
     return (p.Attach(str(handle), handle, role, target=p.Target(address)),)
 
 
+def _valued(value, **sections):
+    return AmqpMessage(body_kind=Section.VALUE, body=[codec.encode(value)], **sections)
+
+
 # After this, deliveries 0 and 1 are locked on RECEIVER and SESSION.
 OPENING = frames.AMQP_HEADER + _frames(
     (p.Open("peer"),),
@@ -69,6 +73,9 @@ OPENING = frames.AMQP_HEADER + _frames(
         for handle, credit in {RECEIVER: 1, SESSION: 1, REPLIES: 50, 7: 50}.items()
     ),
 )
+# After this, transaction "0" is open. A client learns the id from the answer, so an input that
+# declared its own transaction would use it too early.
+DECLARING = _frames((p.Transfer(CONTROL, 0, b"t", 0), encode_message(_valued(p.Declare()))))
 
 
 class Socket(asyncio.Transport):
@@ -107,19 +114,22 @@ def in_message(data, opcode=0x82):
     return struct.pack(">BBHI", opcode, 0xFE, len(data), 0) + data
 
 
+_WEBSOCKET_OPENING = [UPGRADE, in_message(OPENING), in_message(DECLARING)]
+
+
 def over_tcp(data):
-    return _run([OPENING], data, upgrade=False)
+    return _run([OPENING, DECLARING], data, upgrade=False)
 
 
 def over_websocket(data):
     """The input is AMQP, cut into valid WebSocket messages."""
     pieces = (in_message(data[start : start + 100]) for start in range(0, len(data), 100))
-    return _run([UPGRADE, in_message(OPENING)], b"".join(pieces), upgrade=True)
+    return _run(_WEBSOCKET_OPENING, b"".join(pieces), upgrade=True)
 
 
 def websocket_frames(data):
     """The input is what follows the upgrade, with WebSocket's own framing."""
-    return _run([UPGRADE, in_message(OPENING)], data, upgrade=True)
+    return _run(_WEBSOCKET_OPENING, data, upgrade=True)
 
 
 TARGETS = [over_tcp, over_websocket, websocket_frames]
@@ -213,20 +223,17 @@ def _watch_plain_sends(served):
 
 
 def seeds():
-    numbers, within = itertools.count(), p.TransactionalState(b"0")
+    numbers, within = itertools.count(1), p.TransactionalState(b"0")
 
     def transfer(handle, message, state=within):
         return p.Transfer(handle, next(numbers), b"t", 0, state=state), encode_message(message)
 
-    def valued(value, **sections):
-        return AmqpMessage(body_kind=Section.VALUE, body=[codec.encode(value)], **sections)
-
     def control(command):
-        return transfer(CONTROL, valued(command), None)
+        return transfer(CONTROL, _valued(command), None)
 
     def request(handle, operation, body):
         named = {"operation": operation}
-        return transfer(handle, valued(body, application_properties=named))
+        return transfer(handle, _valued(body, application_properties=named))
 
     def settle(delivery, outcome):
         return (p.Disposition(p.RECEIVER, delivery, state=p.TransactionalState(b"0", outcome)),)
@@ -236,14 +243,13 @@ def seeds():
     later = AmqpMessage(annotations={annotations.SCHEDULED_FOR: Timestamp(2**41)}, body=[b"x"])
     via = {Symbol("com.microsoft:transfer-destination-address"): "out"}
     conversations = [
-        _frames(declare, send, settle(0, p.Accepted()), settle(1, p.Modified(True)), commit),
+        _frames(send, settle(0, p.Accepted()), settle(1, p.Modified(True)), commit),
         _frames(
-            *(declare, send, settle(0, p.Rejected(p.Error("c"))), control(p.Discharge(b"0", True))),
+            *(send, settle(0, p.Rejected(p.Error("c"))), control(p.Discharge(b"0", True))),
             (p.Disposition(p.RECEIVER, 0, 1, state=p.Accepted()),),
             commit,
         ),
         _frames(
-            declare,
             request(
                 REQUESTS, "schedule-message", {"messages": [{"message": encode_message(later)}]}
             ),
@@ -255,7 +261,7 @@ def seeds():
         ),
         _frames(
             (p.Attach("via", 8, p.SENDER, target=p.Target("q"), properties=via),),
-            *(declare, send, declare, (p.Detach(CONTROL, True),), send, (p.Close(),)),
+            *(send, declare, (p.Detach(CONTROL, True),), send, (p.Close(),)),
         ),
     ]
     first = conversations[0]

@@ -10,6 +10,10 @@ def test_the_seeds_reach_a_commit_on_each_path():
     assert set(committing) == set(amqp_broker.TARGETS)
 
 
+def test_only_the_seeds_that_roll_back_commit_nothing():
+    assert [target(data) for target, data in amqp_broker.seeds()] == [1, 0, 1, 0, 1, 1]
+
+
 def test_mutated_inputs_break_no_invariant():
     chance = random.Random(4)
     for seed in amqp.seeds():
