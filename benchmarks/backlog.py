@@ -10,7 +10,6 @@ import queue_runtime as qr
 from benchmarks.harness import (
     BODY,
     Result,
-    Step,
     in_own_process,
     main,
     rates,
@@ -18,29 +17,12 @@ from benchmarks.harness import (
     round_trip,
     run_async,
 )
+from benchmarks.workloads import SESSION_LENGTH, session_round_trip
 from queue_runtime_broker.engine.options import EngineOptions
 from queue_runtime_broker.store.opening import upgrade_database
 from tests.support.postgres import PostgresServer
 
-SESSION_LENGTH = 10
 FILL_BATCH = 250
-
-
-def session_round_trip(queue: qr.Queue, session_ids: Iterator[str]) -> Step:
-    """Send ten messages to one session; accept the next available and complete ten of its."""
-
-    async def step() -> int:
-        session_id = next(session_ids)
-        batch = [qr.Message(BODY, session_id=session_id) for _ in range(SESSION_LENGTH)]
-        await queue.send_batch(batch)
-        if not (session := await queue.accept_session()):
-            return 0
-        async with session:
-            received = await session.receive(SESSION_LENGTH)
-            await session.complete_batch(received)
-        return len(received)
-
-    return step
 
 
 async def fill(queue: qr.Queue, session_ids: Iterator[str | None], count: int) -> None:

@@ -9,8 +9,9 @@ from urllib.request import Request, urlopen
 import asyncpg
 
 import queue_runtime as qr
-from benchmarks.backlog import SESSION_LENGTH, fill, session_round_trip
+from benchmarks.backlog import fill
 from benchmarks.harness import Result, in_own_process, main, rates, round_trip, run_async
+from benchmarks.workloads import SESSION_LENGTH, session_round_trip
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.engine import Engine
 from tests.support.postgres import PostgresServer

@@ -26,7 +26,7 @@ async def _compare(url: str) -> list[Result]:
         _, pgmq = await _first_and_last(url, await pgmq_round_trip(pool, "q", 10))
     return [
         Result("snapshot held 60 s: last 10 s", last, first, "in the first", at_least=0.8),
-        Result("snapshot held 60 s: last 10 s", last, pgmq, "pgmq", at_least=10),
+        Result("snapshot held 60 s: last 10 s", last, pgmq, "pgmq", at_least=25),
     ]
 
 

@@ -7,7 +7,8 @@ from benchmarks.harness import Result, main, rates, round_trip, run_async
 from benchmarks.peers import pgmq_pool, pgmq_round_trip
 from tests.support.postgres import PostgresServer
 
-CASES = ((1, 1, 0.8), (32, 1, 5), (8, 10, 2), (4, 100, 1))
+# Tasks, batch size, and the ratio to reach.
+CASES = ((1, 1, 0.9), (32, 1, 7.5), (8, 10, 3), (4, 100, 1.8))
 
 
 async def _compare(url: str, folder: str, seconds: float) -> list[Result]:

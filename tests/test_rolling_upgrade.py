@@ -1,44 +1,27 @@
 """This release beside a running server of the first one, and then the upgrade to level 2."""
 
 import gzip
-import io
 import os
 import subprocess
 import sys
-import tarfile
-import tomllib
 
 import pytest
 import sqlalchemy
 
 import queue_runtime as qr
 from tests.support.cli import qrt
+from tests.support.commits import RELEASE, NoSuchCommit, extract
 from tests.support.documents import ROOT
 from tests.support.server import ServerProcess, ServerThread
 from tests.support.services import missing
 
-RELEASE = "32732ef"
-PACKAGES = ("shim", "broker", "migrations")
-
 
 @pytest.fixture(scope="module")
-def released_path(tmp_path_factory):
-    """A PYTHONPATH on which the release's packages come before this checkout's."""
-    command = ["git", "archive", RELEASE, "pyproject.toml", *PACKAGES]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        missing(f"the commit {RELEASE} in git's history (`git fetch --unshallow` gets it)")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    # Its client finds providers by entry points, which have moved since.
-    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-    providers = project["entry-points"]["queue_runtime.providers"]
-    (metadata := folder / "shim" / "queue_runtime-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: queue-runtime\nVersion: 0\n")
-    lines = [f"{scheme} = {target}\n" for scheme, target in providers.items()]
-    (metadata / "entry_points.txt").write_text("[queue_runtime.providers]\n" + "".join(lines))
-    return os.pathsep.join(str(folder / package) for package in PACKAGES)
+def released_environment(tmp_path_factory):
+    try:
+        return extract(RELEASE, tmp_path_factory.mktemp("released"))
+    except NoSuchCommit as error:
+        missing(str(error))
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -65,12 +48,14 @@ def fill(client):
         session.set_state(b"old state")
 
 
-def test_a_released_database_is_shared_and_then_upgraded(url, released_path, tmp_path, caplog):
+def test_a_released_database_is_shared_and_then_upgraded(
+    url, released_environment, tmp_path, caplog
+):
     application = sqlalchemy.create_engine(
         url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sqlalchemy.NullPool
     )
     with (
-        ServerProcess(tmp_path, database=url, env={"PYTHONPATH": released_path}) as server,
+        ServerProcess(tmp_path, database=url, env=released_environment) as server,
         qr.sync.connect(server.url, retry=False) as old,
         qr.sync.connect(url) as new,
     ):
@@ -152,7 +137,7 @@ def test_a_server_says_what_needs_the_upgrade_and_its_clients_need_no_restart(tm
             assert later.capabilities.notes == {}
 
 
-def test_a_released_client_leaves_halt_sessions_as_it_is(released_path):
+def test_a_released_client_leaves_halt_sessions_as_it_is(released_environment):
     program = """if True:
         import sys, queue_runtime as qr
         with qr.sync.connect(sys.argv[1]) as client:
@@ -160,7 +145,7 @@ def test_a_released_client_leaves_halt_sessions_as_it_is(released_path):
     """
     with ServerThread() as server, qr.sync.connect(server.url) as client:
         client.create_queue(qr.QueueDefinition("orders", sessions=True, halt_sessions=True))
-        environment = os.environ | {"PYTHONPATH": released_path}
+        environment = os.environ | released_environment
         subprocess.run([sys.executable, "-c", program, server.url], env=environment, check=True)
         wanted = qr.QueueDefinition("orders", sessions=True, ttl=60, halt_sessions=True)
         assert client.get_queue("orders") == wanted
