@@ -20,3 +20,11 @@ async def in_turns(items: Sequence[T]) -> AsyncIterator[T]:
         if len(items) > _SHORT and time.monotonic() - started > _TURN_SECONDS:
             await asyncio.sleep(0)
             started = time.monotonic()
+
+
+async def slices_in_turns(items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:
+    """For work that is too light to pause after each item. It pauses between the slices."""
+    for start in range(0, len(items), size):
+        if start:
+            await asyncio.sleep(0)
+        yield items[start : start + size]

@@ -1,6 +1,5 @@
 """Hands each HTTP request to the front end that claims it."""
 
-import asyncio
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from queue_runtime._protocols.native.records import ERROR_HEADER
-from queue_runtime.errors import QueueError, Unsupported
+from queue_runtime.errors import Unsupported
 from queue_runtime_broker.frontends.aws.frontend import AwsFrontend
 from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.access import Forbidden
@@ -19,10 +18,7 @@ from queue_runtime_broker.frontends.native.responses import error_response, json
 from queue_runtime_broker.server.emulator_probes import healthy_bodies
 from queue_runtime_broker.server.origins import OriginGuard
 from queue_runtime_broker.server.settings import ServerSettings
-
-_READY_SECONDS = 3
-
-_log = logging.getLogger("queue_runtime.server")
+from queue_runtime_broker.server.status import Status
 
 
 class Dispatcher:
@@ -31,12 +27,11 @@ class Dispatcher:
         context: Context,
         settings: ServerSettings,
         frontends: Sequence[Frontend],
-        ping: Callable[[], Awaitable[None]],
+        status: Status,
     ) -> None:
         self._context = context
         self._frontends = frontends
-        self._ping = ping
-        self._pinging: asyncio.Task[bool] | None = None
+        self._status = status
         self._require_tls = settings.tls.require
         self._guard = OriginGuard(settings, open_access=context.access.open)
         self._probes: dict[str, Callable[[], Awaitable[web.Response]]] = {
@@ -79,29 +74,16 @@ class Dispatcher:
     async def _readiness(self) -> web.Response:
         if self._context.stopping.is_set():
             return json_response({"status": "stopping"}, 503)
-        # Anyone may send a probe, so concurrent probes share one database query.
-        if self._pinging is None or self._pinging.done():
-            self._pinging = asyncio.create_task(self._database_answers())
-        if await asyncio.shield(self._pinging):
-            # A node with a full disk stays ready, since consumers must reach it to drain it.
-            full = self._context.engine.disk.full
-            return json_response({"status": "the disk is full" if full else "ok"})
-        return json_response({"status": "the database does not answer"}, 503)
+        readiness = await self._status.readiness()
+        workers = {} if readiness.workers is None else {"workers": readiness.workers}
+        body = {"status": readiness.status, **workers}
+        return json_response(body, 200 if readiness.ready else 503)
 
     async def _readiness_as(self, body: bytes) -> web.Response:
         readiness = await self._readiness()
         if readiness.status != 200:
             return readiness
         return web.Response(body=body, content_type="application/json")
-
-    async def _database_answers(self) -> bool:
-        try:
-            async with asyncio.timeout(_READY_SECONDS):
-                await self._ping()
-        except (QueueError, TimeoutError) as error:
-            _log.warning("Not ready: %s", str(error) or "the database did not answer in time")
-            return False
-        return True
 
 
 def _is_for_queue(request: web.BaseRequest) -> bool:

@@ -30,6 +30,7 @@ from queue_runtime_broker.server.listener import Listener
 from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import ServerSettings
+from queue_runtime_broker.server.status import ProcessStatus
 from queue_runtime_broker.store.opening import open_store_when_ready
 
 _log = logging.getLogger("queue_runtime.server")
@@ -76,14 +77,15 @@ async def serving(
         context.declarations = list(declarations_in(settings))
         context.console_prefix = settings.console.path_prefix.rstrip("/")
         listener: Listener
-        metrics = MetricsFrontend(context, credentials, lambda: len(listener.connections))
+        status = ProcessStatus(engine, credentials, lambda: len(listener.connections))
+        metrics = MetricsFrontend(context, status)
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
         await declare_sns_topics(context, settings.sqs, settings.sns)
         await subscribe_queues(provider, settings.topics)
         frontends = [*await extension.frontends(context, settings), metrics, *named.values()]
         http = web.Server(
-            Dispatcher(context, settings, frontends, provider.ping),
+            Dispatcher(context, settings, frontends, status),
             handler_cancellation=True,
             keepalive_timeout=settings.connections.idle_timeout,
             access_log=None,

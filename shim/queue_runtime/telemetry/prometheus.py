@@ -86,25 +86,24 @@ class ClientCollector(Collector):
             for queue, numbers in by_queue.copy().items()
         ]
         named = [(labels, numbers) for labels, numbers in queues if labels[1]]
-        yield from calls(queues, PREFIX, "provider")
+        yield from _calls(queues)
         yield from _queue_gauges(named)
         yield from _histograms(named)
         yield from _failure_counters(queues)
         yield from _connections()
 
 
-def _family(kind: type[F], name: str, prefix: str = PREFIX, first_label: str = "provider") -> F:
-    _, text, (_, *labels) = CLIENT_FAMILIES[name]
-    return kind(prefix + name, text, labels=[first_label, *labels])
+def _family(kind: type[F], name: str) -> F:
+    _, text, labels = CLIENT_FAMILIES[name]
+    return kind(PREFIX + name, text, labels=labels)
 
 
-def calls(queues: _Queues, prefix: str, first_label: str) -> Iterator[Metric]:
-    """The families that clients and servers have in common."""
+def _calls(queues: _Queues) -> Iterator[Metric]:
     sent, received, settled, errors = (
-        _family(CounterMetricFamily, name, prefix, first_label)
+        _family(CounterMetricFamily, name)
         for name in ("messages_sent", "messages_received", "messages_settled", "errors")
     )
-    durations = _family(HistogramMetricFamily, "operation_duration_seconds", prefix, first_label)
+    durations = _family(HistogramMetricFamily, "operation_duration_seconds")
     for labels, numbers in queues:
         if labels[1]:
             sent.add_metric(labels, numbers.sent)

@@ -1,190 +1,165 @@
-"""The server's metrics in Prometheus's text format."""
+"""The server's metrics: their names, their help texts and where their values come from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-
-from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 from queue_runtime._model.outbox_health import OutboxHealth
-from queue_runtime.telemetry import prometheus
-from queue_runtime.telemetry.metrics import QueueMetrics
-from queue_runtime_broker.core.commands import Summary
-from queue_runtime_broker.engine.names import is_topic, without_topic_prefix
+from queue_runtime.telemetry import metrics
 from queue_runtime_broker.engine.persistence.disk import Disk
-from queue_runtime_broker.server.credentials import Credentials
-
-_QUEUE = "queue_runtime_queue_"
-_TOPIC = "queue_runtime_topic_"
-_SERVER = "queue_runtime_server_"
+from queue_runtime_broker.server.metrics.page import Family, Page, entity_label, label
+from queue_runtime_broker.server.metrics.queue_counts import Counts
+from queue_runtime_broker.server.metrics.report import CPU_SECONDS, START_TIME, QueueTraffic, Report
 
 _STATES = ("active", "locked", "scheduled", "deferred", "dead_lettered")
 
-_Kind = type[GaugeMetricFamily | CounterMetricFamily]
-_Figure = tuple[_Kind, str, str, Callable[[Summary], float | None]]
-"""A metric's type, the end of its name, its help text, and how to read it."""
+Entities = Sequence[tuple[str, Counts | None]]
+"""Each one's label, and its counts if it can be read."""
 
 
-class _Fixed(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
+def _named(group: str) -> Callable[[str, str], Family]:
+    def family(name: str, help: str) -> Family:
+        full_name = f"queue_runtime_{group}_{name}"
+        return Family(full_name, "counter" if name.endswith("_total") else "gauge", help)
 
-    def collect(self) -> Iterable[Metric]:
-        return self._families
-
-
-class Page:
-    """A scrape's text. Families may come in parts, and each one's lines end up together."""
-
-    def __init__(self) -> None:
-        self._texts: dict[str, bytearray] = {}
-
-    def add(self, families: Iterable[Metric]) -> None:
-        for family in families:
-            if family.samples:
-                text = generate_latest(_Fixed([_with_topic_labels(family)]))
-                if family.name in self._texts:
-                    _help, _type, samples = text.split(b"\n", 2)
-                    self._texts[family.name] += samples
-                else:
-                    self._texts[family.name] = bytearray(text)
-
-    def pieces(self) -> list[bytes]:
-        return list(map(bytes, self._texts.values()))
-
-
-def of_process() -> Iterable[Metric]:
-    return ProcessCollector(registry=None).collect()
-
-
-def _with_topic_labels(family: Metric) -> Metric:
-    """A topic is counted as a queue is, and is shown with the label `topic` in place of `queue`."""
-    for index, sample in enumerate(family.samples):
-        if is_topic(sample.labels.get("queue", "")):
-            labels = dict(sample.labels)
-            labels["topic"] = without_topic_prefix(labels.pop("queue"))
-            family.samples[index] = sample._replace(labels=labels)
     return family
 
 
-def of_queues(queues: Mapping[str, Summary | None], now_ms: int) -> Iterator[Metric]:
+_queue, _topic, _server = _named("queue"), _named("topic"), _named("server")
+
+# These two tables give the field of `Counts` that each metric shows.
+_OF_QUEUE = {
+    _queue("sessions", "Sessions that exist."): "sessions",
+    _queue("halted_sessions", "Sessions that a dead letter stops."): "halted_sessions",
+    _queue("bytes", "The size of the messages held."): "size",
+    _queue("max_messages", "The limit on messages."): "max_messages",
+    _queue("max_bytes", "The limit on bytes."): "max_bytes",
+    _queue("sent_total", "Messages ever accepted."): "total_sent",
+    _queue("completed_total", "Messages ever completed."): "total_completed",
+    _queue("dead_lettered_total", "Messages ever dead-lettered."): "total_dead_lettered",
+}
+_OF_TOPIC = {
+    _topic("subscriptions", "Subscriptions that exist."): "subscriptions",
+    _topic("scheduled_messages", "Messages that are not due yet."): "scheduled",
+    _topic("overdue_messages", "Due, but not yet published."): "active",
+    _topic("bytes", "The size of the messages held."): "size",
+    _topic("sent_total", "Messages ever accepted."): "total_sent",
+}
+_OF_PROCESS = [
+    Family("process_virtual_memory_bytes", "gauge", "Virtual memory."),
+    Family("process_resident_memory_bytes", "gauge", "Resident memory."),
+    Family(START_TIME, "gauge", "When the server started, in Unix time."),
+    Family(CPU_SECONDS, "counter", "User and system CPU time."),
+    Family("process_open_fds", "gauge", "Open file descriptors."),
+    Family("process_max_fds", "gauge", "The limit on file descriptors."),
+]
+_SIZES = Family("queue_runtime_server_message_size_bytes", "histogram", "Sizes sent.")
+_DURATIONS = Family(
+    "queue_runtime_server_operation_duration_seconds", "histogram", "Calls, waiting included."
+)
+
+
+def add_queues(page: Page, queues: Entities, now_ms: int) -> None:
     """These come from the database, so all servers that share it report the same values."""
-    up = GaugeMetricFamily(f"{_QUEUE}up", "1 if the queue can be read.", labels=["queue"])
-    messages = GaugeMetricFamily(f"{_QUEUE}messages", "Messages held.", labels=["queue", "state"])
-    known = {name: summary for name, summary in queues.items() if summary is not None}
-    for name in queues:
-        up.add_metric([name], name in known)
-    for name, summary in known.items():
-        for state in _STATES:
-            messages.add_metric([name, state], getattr(summary, state))
-    yield from (up, messages)
-
-    def oldest_age(summary: Summary) -> float:
-        oldest = summary.oldest_enqueued_at
-        return 0 if oldest is None else max(0, now_ms - oldest) / 1000
-
-    gauge, counter = GaugeMetricFamily, CounterMetricFamily
-    figures: list[_Figure] = [
-        (gauge, "oldest_message_age_seconds", "Of the oldest that waits.", oldest_age),
-        (gauge, "sessions", "Sessions that exist.", lambda s: s.sessions),
-        (
-            gauge,
-            "halted_sessions",
-            "Sessions that a dead letter stops.",
-            lambda s: s.halted_sessions,
-        ),
-        (gauge, "bytes", "The size of the messages held.", lambda s: s.size),
-        (gauge, "max_messages", "The limit on messages.", lambda s: s.settings.max_messages),
-        (gauge, "max_bytes", "The limit on bytes.", lambda s: s.settings.max_bytes),
-        (counter, "sent", "Messages ever accepted.", lambda s: s.total_sent),
-        (counter, "completed", "Messages ever completed.", lambda s: s.total_completed),
-        (counter, "dead_lettered", "Messages ever dead-lettered.", lambda s: s.total_dead_lettered),
-    ]
-    yield from _families(_QUEUE, figures, known)
-
-
-def of_topics(
-    topics: Mapping[str, Summary | None], subscriptions: Mapping[str, int]
-) -> Iterator[Metric]:
-    """A subscription's messages are reported by `of_queues`, under its queue's name."""
-    gauge, counter = GaugeMetricFamily, CounterMetricFamily
-    up = gauge(f"{_TOPIC}up", "1 if the topic can be read.", labels=["queue"])
-    subscribed = gauge(f"{_TOPIC}subscriptions", "Subscriptions that exist.", labels=["queue"])
-    for name, summary in topics.items():
-        up.add_metric([name], summary is not None)
-        if name in subscriptions:
-            subscribed.add_metric([name], subscriptions[name])
-    yield from (up, subscribed)
-    figures: list[_Figure] = [
-        (gauge, "scheduled_messages", "Messages that are not due yet.", lambda s: s.scheduled),
-        (gauge, "overdue_messages", "Due, but not yet published.", lambda s: s.active),
-        (gauge, "bytes", "The size of the messages held.", lambda s: s.size),
-        (counter, "sent", "Messages ever accepted.", lambda s: s.total_sent),
-    ]
-    yield from _families(_TOPIC, figures, topics)
-
-
-def _families(
-    stem: str, figures: Iterable[_Figure], summaries: Mapping[str, Summary | None]
-) -> Iterator[Metric]:
-    for kind, suffix, text, read in figures:
-        family = kind(stem + suffix, text, labels=["queue"])
-        for name, summary in summaries.items():
-            if summary is not None and (value := read(summary)) is not None:
-                family.add_metric([name], value)
-        yield family
-
-
-def of_outbox(queues: Iterable[str], outbox: Iterable[OutboxHealth]) -> Iterator[Metric]:
-    """A queue with no rows reports zeros. A deleted queue is reported while it has rows."""
-    stem, labels = f"{_QUEUE}outbox_", ["queue", "state"]
-    messages = GaugeMetricFamily(f"{stem}messages", "Messages in the outbox.", labels=labels)
-    ages = GaugeMetricFamily(f"{stem}oldest_age_seconds", "Of the oldest one.", labels=labels)
-    empty = {name: OutboxHealth(name, 0, None, 0, None) for name in queues}
-    for name, each in (empty | {each.queue: each for each in outbox}).items():
-        messages.add_metric([name, "waiting"], each.waiting)
-        messages.add_metric([name, "refused"], each.refused)
-        ages.add_metric([name, "waiting"], each.oldest_waiting_age or 0)
-        ages.add_metric([name, "refused"], each.oldest_refused_age or 0)
-    yield from (messages, ages)
-
-
-def of_traffic(queues: list[tuple[list[str], QueueMetrics]]) -> Iterator[Metric]:
-    """`queues` has the protocol and the name of each, and its numbers."""
-    labels = ["protocol", "queue"]
-    sizes = HistogramMetricFamily(f"{_SERVER}message_size_bytes", "Sizes sent.", labels=labels)
-    for values, numbers in queues:
-        prometheus.add_histogram(sizes, values, numbers.message_bytes)
-    yield sizes
-    yield from prometheus.calls(queues, _SERVER, "protocol")
-
-
-def of_disk(disk: Disk) -> Iterator[Metric]:
-    """Yields nothing if the broker cannot measure the database's disk."""
-    if (space := disk.space) is not None:
-        gauge, name = GaugeMetricFamily, f"{_SERVER}disk_"
-        yield gauge(f"{name}free_bytes", "Room left for the database.", space.free)
-        yield gauge(f"{name}reserve_bytes", "Room kept for draining.", space.reserve)
-        yield gauge(f"{name}full", "1 if sends are refused for lack of room.", int(disk.full))
-
-
-def of_credentials(credentials: Credentials) -> Iterator[Metric]:
-    if (expiry := credentials.certificate_expiry) is not None:
-        name = f"{_SERVER}certificate_expiry_timestamp_seconds"
-        yield GaugeMetricFamily(name, "When the TLS certificate in use expires.", expiry)
-    failed = GaugeMetricFamily(
-        f"{_SERVER}reload_failed", "1 if new files were refused.", labels=["what"]
+    known = _add_up(page, _queue("up", "1 if the queue can be read."), queues)
+    states = [(label("state", state), attrgetter(state)) for state in _STATES]
+    page.add(
+        _queue("messages", "Messages held."),
+        [(f"{name},{state}", read(counts)) for name, counts in known for state, read in states],
     )
-    for what, has_failed in credentials.failed.items():
-        failed.add_metric([what], has_failed)
-    yield failed
+    page.add(
+        _queue("oldest_message_age_seconds", "Of the oldest that waits."),
+        [(name, max(0, now_ms - (c.oldest_enqueued_at or now_ms)) / 1000) for name, c in known],
+    )
+    _add_fields(page, _OF_QUEUE, known)
 
 
-def of_server(connections: int, database_is_up: bool) -> Iterator[Metric]:
-    yield GaugeMetricFamily(f"{_SERVER}connections", "Open connections.", connections)
-    yield GaugeMetricFamily(f"{_SERVER}database_up", "1 if it answers.", int(database_is_up))
+def add_topics(page: Page, topics: Entities) -> None:
+    """A subscription's messages are reported by `add_queues`, under its queue's name."""
+    _add_fields(page, _OF_TOPIC, _add_up(page, _topic("up", "1 if the topic can be read."), topics))
+
+
+def _add_up(page: Page, family: Family, entities: Entities) -> list[tuple[str, Counts]]:
+    page.add(family, [(name, counts is not None) for name, counts in entities])
+    return [(name, counts) for name, counts in entities if counts is not None]
+
+
+def _add_fields(page: Page, fields: dict[Family, str], known: list[tuple[str, Counts]]) -> None:
+    for family, field in fields.items():
+        page.add(family, [(name, getattr(counts, field)) for name, counts in known])
+
+
+def add_outbox(page: Page, outbox: Iterable[tuple[str, OutboxHealth | None]]) -> None:
+    """A queue with no rows reports zeros."""
+    messages: list[tuple[str, float]] = []
+    ages: list[tuple[str, float]] = []
+    for name, rows in outbox:
+        entity = entity_label(name)
+        waiting, refused = f'{entity},state="waiting"', f'{entity},state="refused"'
+        messages += (waiting, rows.waiting if rows else 0), (refused, rows.refused if rows else 0)
+        ages.append((waiting, (rows and rows.oldest_waiting_age) or 0))
+        ages.append((refused, (rows and rows.oldest_refused_age) or 0))
+    page.add(_queue("outbox_messages", "Messages in the outbox."), messages)
+    page.add(_queue("outbox_oldest_age_seconds", "Of the oldest one."), ages)
+
+
+def add_traffic(page: Page, traffic: Iterable[tuple[tuple[str, str], QueueTraffic]]) -> None:
+    rows = [(f"{label('protocol', p)},{entity_label(queue)}", t) for (p, queue), t in traffic]
+    page.add_histograms(_SIZES, metrics.BYTES, [(labels, t.sizes) for labels, t in rows])
+    page.add(_server("messages_sent_total", "Messages sent."), [(at, t.sent) for at, t in rows])
+    page.add(
+        _server("messages_received_total", "Messages received."),
+        [(labels, t.received) for labels, t in rows],
+    )
+    page.add(
+        _server("messages_settled_total", "Messages settled."),
+        [
+            (f'operation="{action}",{labels}', count)
+            for labels, t in rows
+            for action, count in ({"complete": 0} | t.settled).items()
+        ],
+    )
+    page.add(
+        _server("errors_total", "Failed calls."),
+        [
+            (f'error="{error}",operation="{operation}",{labels}', count)
+            for labels, t in rows
+            for (operation, error), count in t.errors.items()
+        ],
+    )
+    durations = [
+        (f'operation="{operation}",{labels}', histogram)
+        for labels, t in rows
+        for operation, histogram in t.seconds.items()
+    ]
+    page.add_histograms(_DURATIONS, metrics.SECONDS, durations)
+
+
+def add_disk(page: Page, disk: Disk) -> None:
+    """Adds nothing if the broker cannot measure the database's disk."""
+    if (space := disk.space) is not None:
+        page.add_one(_server("disk_free_bytes", "Room left for the database."), space.free)
+        page.add_one(_server("disk_reserve_bytes", "Room kept for draining."), space.reserve)
+        page.add_one(_server("disk_full", "1 if sends are refused for lack of room."), disk.full)
+
+
+def add_server(page: Page, report: Report, database_is_up: bool) -> None:
+    page.add_one(_server("connections", "Open connections."), report.connections)
+    page.add_one(_server("database_up", "1 if it answers."), database_is_up)
+    if (expiry := report.certificate_expiry) is not None:
+        name = "certificate_expiry_timestamp_seconds"
+        page.add_one(_server(name, "When the TLS certificate in use expires."), expiry)
+    page.add(
+        _server("reload_failed", "1 if new files were refused."),
+        [(label("what", what), failed) for what, failed in report.reload_failed.items()],
+    )
+    for family in _OF_PROCESS:
+        if family.name in report.process:
+            page.add_one(family, report.process[family.name])
+    workers = [(label("worker", name), figures) for name, figures in report.workers.items()]
+    for family, field in {
+        _server("worker_up", "1 if the worker is serving."): "up",
+        _server("worker_restarts_total", "Times that it was replaced."): "restarts",
+        _server("worker_connections", "Its open connections."): "connections",
+        _server("worker_cpu_seconds_total", "Its CPU time."): "cpu_seconds",
+    }.items():
+        page.add(family, [(name, getattr(figures, field)) for name, figures in workers])

@@ -1,47 +1,36 @@
 """Answers scrapes. An access key sees the queues that it has any right on."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+import re
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from queue_runtime.errors import Unauthorized
+from queue_runtime.errors import QueueError
+from queue_runtime.telemetry.metrics import OTHER_QUEUES
 from queue_runtime_broker.engine.names import is_topic
+from queue_runtime_broker.engine.turns import slices_in_turns
+from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.long_text import write_reply
 from queue_runtime_broker.frontends.native.responses import error_response
-from queue_runtime_broker.server.credentials import Credentials
 from queue_runtime_broker.server.metrics.queue_counts import QueueCounts
-from queue_runtime_broker.server.metrics.traffic import Traffic
+from queue_runtime_broker.server.status import Status
+
+if TYPE_CHECKING:
+    from queue_runtime_broker.server.metrics.page import Page
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# Each of these takes a few milliseconds to write. Traffic has histograms, and so more lines.
-_QUEUES_AT_ONCE = 20
-_BUSY_QUEUES_AT_ONCE = 4
-
-T = TypeVar("T")
-
-
-async def _in_parts(items: list[T], size: int) -> AsyncIterator[list[T]]:
-    """Requests are served between the parts. A thread would compete with them for the GIL."""
-    for start in range(0, len(items), size):
-        yield items[start : start + size]
-        await asyncio.sleep(0)
+_TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
+# Each of these takes about two milliseconds to write. Traffic has histograms, and so more lines.
+_QUEUES_AT_ONCE = 200
+_BUSY_QUEUES_AT_ONCE = 40
 
 
 class MetricsFrontend(Frontend):
-    """Make it before the other front ends, so that it sees all that they do."""
-
-    def __init__(
-        self, context: Context, credentials: Credentials, connections: Callable[[], int]
-    ) -> None:
+    def __init__(self, context: Context, status: Status) -> None:
         self._context = context
-        self._credentials = credentials
-        self._connections = connections
+        self._status = status
         self._counts = QueueCounts(context.engine)
-        self._traffic = Traffic()
-        context.engine.observe(self._traffic)
 
     def claims(self, request: web.BaseRequest) -> bool:
         # A Service Bus queue may be called metrics.
@@ -52,43 +41,53 @@ class MetricsFrontend(Frontend):
         )
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        from queue_runtime_broker.server.metrics import families
-
+        headers = {
+            "Content-Type": _CONTENT_TYPE,
+            "Cache-Control": "no-store",
+            "Vary": "Accept-Encoding",
+        }
         try:
             authorization = request.headers.get("Authorization")
             key = self._context.access.authenticate_basic(authorization, for_metrics=True)
-        except Unauthorized as error:
+            if request.method == "HEAD":
+                return web.Response(headers=headers)
+            page = await self._page(key)
+        except QueueError as error:
             return error_response(error)
-        counts = self._counts
+        if not _TAKES_GZIP.search(request.headers.get("Accept-Encoding", "")):
+            return await write_reply(request, page.plain(), headers)
+        headers["Content-Encoding"] = "gzip"
+        return await write_reply(request, await page.gzipped(), headers)
+
+    async def _page(self, key: Key) -> "Page":
+        from queue_runtime_broker.server.metrics import families
+        from queue_runtime_broker.server.metrics.page import Page, entity_label
+
+        # The report comes first, so that a queue which only it has must have been deleted.
+        report, counts = await self._status.report(), self._counts
         await counts.refresh()
-        if counts.database_is_up:
-            self._traffic.keep_only(counts.queues)
-        page = families.Page()
-        page.add(families.of_server(self._connections(), counts.database_is_up))
-        page.add(families.of_credentials(self._credentials))
-        page.add(families.of_disk(self._context.engine.disk))
-        page.add(families.of_process())
+        deleted = {queue for _, queue in report.traffic if queue not in counts.queues}
+        if counts.is_current and (deleted := deleted - {OTHER_QUEUES}):
+            report = report.without(deleted)
+            await self._status.forget(deleted)
+
+        page, engine = Page(), self._context.engine
+        families.add_server(page, report, counts.database_is_up)
+        families.add_disk(page, engine.disk)
+        found = counts.queues
         outbox = {each.queue: each for each in counts.outbox if key.covers(each.queue)}
-        async for part in _in_parts(list(counts.queues.items()), _QUEUES_AT_ONCE):
-            visible = {name: summary for name, summary in part if key.covers(name)}
-            topics = {name: summary for name, summary in visible.items() if is_topic(name)}
-            queues = {name: summary for name, summary in visible.items() if name not in topics}
-            page.add(families.of_queues(queues, self._context.engine.now()))
-            page.add(families.of_topics(topics, counts.subscriptions))
-            page.add(families.of_outbox(visible, [outbox.pop(n) for n in visible if n in outbox]))
-        page.add(families.of_outbox((), outbox.values()))
-        traffic = [
-            ([protocol, queue], numbers)
-            for protocol, by_queue in self._traffic.items()
-            for queue, numbers in by_queue.items()
-            if key.covers(queue)
-        ]
-        async for busy in _in_parts(traffic, _BUSY_QUEUES_AT_ONCE):
-            page.add(families.of_traffic(busy))
-        headers = {"Content-Type": _CONTENT_TYPE, "Cache-Control": "no-store"}
-        if request.method == "HEAD":
-            return web.Response(headers=headers)
-        return await write_reply(request, page.pieces(), headers)
+        async for names in slices_in_turns(list(found), _QUEUES_AT_ONCE):
+            visible = [name for name in names if key.covers(name)]
+            queues = [(entity_label(name), found[name]) for name in visible if not is_topic(name)]
+            topics = [(entity_label(name), found[name]) for name in visible if is_topic(name)]
+            families.add_queues(page, queues, engine.now())
+            families.add_topics(page, topics)
+            families.add_outbox(page, [(name, outbox.pop(name, None)) for name in visible])
+        # A deleted queue is reported while it has rows in the outbox.
+        families.add_outbox(page, outbox.items())
+        async for busy in slices_in_turns(list(report.traffic.items()), _BUSY_QUEUES_AT_ONCE):
+            families.add_traffic(page, [row for row in busy if key.covers(row[0][1])])
+        return page
 
     async def close(self) -> None:
         await self._counts.close()

@@ -4,76 +4,172 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from msgspec import Struct
+
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.errors import QueueError, QueueNotFound
 from queue_runtime_broker.core.commands import Describe, Summary
 from queue_runtime_broker.core.decisions.topics import ListSubscriptions
-from queue_runtime_broker.engine.engine import Engine, QueueInfo
+from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.names import is_topic
 from queue_runtime_broker.engine.outbox_health import outbox_health
+from queue_runtime_broker.engine.summaries import stored_summary
+from queue_runtime_broker.engine.turns import slices_in_turns
 from queue_runtime_broker.store.protocol import Head
 
 _WAIT_SECONDS = 5
-_QUEUES_AT_ONCE = 8
+_READS_AT_ONCE = 4
+_HEADS_AT_ONCE = 2_000
+_REMEMBERED_SECONDS = 3_600
 
 _log = logging.getLogger("queue_runtime.server")
 
 
+class Counts(Struct, array_like=True, gc=False):
+    """The part of a queue's or topic's summary that the metrics show."""
+
+    active: int
+    locked: int
+    scheduled: int
+    deferred: int
+    dead_lettered: int
+    sessions: int
+    halted_sessions: int
+    size: int
+    oldest_enqueued_at: int | None
+    total_sent: int
+    total_completed: int
+    total_dead_lettered: int
+    max_messages: int | None
+    max_bytes: int | None
+    subscriptions: int
+
+    @classmethod
+    def of(cls, summary: Summary, subscriptions: int) -> "Counts":
+        return cls(
+            summary.active,
+            summary.locked,
+            summary.scheduled,
+            summary.deferred,
+            summary.dead_lettered,
+            summary.sessions,
+            summary.halted_sessions,
+            summary.size,
+            summary.oldest_enqueued_at,
+            summary.total_sent,
+            summary.total_completed,
+            summary.total_dead_lettered,
+            summary.settings.max_messages,
+            summary.settings.max_bytes,
+            subscriptions,
+        )
+
+
+class _Known(Struct, gc=False):
+    counts: Counts | None = None
+    head: Head | None = None
+    """Where the log ended before `counts` was read."""
+    deadline: int | None = None
+    deleted: bool = False
+    asked_at: float = 0
+
+
+class CountsCache:
+    """Reads a queue again only when its log has grown, so that idle queues stay out of memory."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._known: dict[int, _Known] = {}
+        self._unread: dict[int, tuple[str, Head | None, _Known]] = {}
+        self._readers: set[asyncio.Task[None]] = set()
+
+    async def counts(self, streams: dict[str, int]) -> dict[str, Counts | None]:
+        """A queue that fails has None. So has a new one whose read goes on after this returns."""
+        now, log_time = asyncio.get_running_loop().time(), self._engine.log_clock.now()
+        entries: dict[str, _Known] = {}
+        async for names in slices_in_turns(list(streams), _HEADS_AT_ONCE):
+            heads = await self._engine.heads([streams[name] for name in names])
+            for name in names:
+                stream = streams[name]
+                known = entries[name] = self._known.setdefault(stream, _Known())
+                known.asked_at, head = now, heads.get(stream)
+                has_lapsed = known.deadline is not None and known.deadline <= log_time
+                if known.counts is None or known.head != head or has_lapsed:
+                    self._unread[stream] = name, head, known
+        for stream in [s for s, k in self._known.items() if now - k.asked_at > _REMEMBERED_SECONDS]:
+            del self._known[stream]
+        self._readers = {reader for reader in self._readers if not reader.done()}
+        while len(self._readers) < min(_READS_AT_ONCE, len(self._unread)):
+            self._readers.add(asyncio.create_task(self._read_unread()))
+        if self._readers:
+            await asyncio.wait(self._readers, timeout=_WAIT_SECONDS)
+        return {name: known.counts for name, known in entries.items() if not known.deleted}
+
+    async def close(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        await asyncio.gather(*self._readers, return_exceptions=True)
+
+    async def _read_unread(self) -> None:
+        while self._unread:
+            stream, (name, head, known) = self._unread.popitem()
+            try:
+                known.counts, known.deadline = await self._read(name, stream, known)
+                known.head = head
+            except QueueNotFound:
+                known.deleted = True
+            except QueueError:
+                known.counts = None
+            await asyncio.sleep(0)
+
+    async def _read(self, name: str, stream: int, known: _Known) -> tuple[Counts, int | None]:
+        engine = self._engine
+        # A queue that has changed since the last scrape is in use, so it is worth loading.
+        is_at_rest = known.head is None and not engine.is_loaded(name)
+        if is_at_rest and (stored := await stored_summary(engine.store, engine.log_clock, stream)):
+            return Counts.of(stored.summary, stored.subscriptions), stored.deadline
+        handle = engine.queue(name)
+        subscriptions = len(await handle.run(ListSubscriptions())) if is_topic(name) else 0
+        # The engine applies a loaded queue's deadlines on time, and that moves the log's head.
+        return Counts.of(await handle.run(Describe()), subscriptions), None
+
+
 class QueueCounts:
-    """Reads a queue again only when its log has grown, so that idle queues can leave memory."""
+    """What the last count of the whole database found."""
 
     def __init__(self, engine: Engine) -> None:
         self.database_is_up = False
-        self.queues: dict[str, Summary | None] = {}
-        """None for a queue that failed, or has yet to be read."""
-        self.subscriptions: dict[str, int] = {}
-        """How many each topic has."""
+        self.queues: dict[str, Counts | None] = {}
         self.outbox: list[OutboxHealth] = []
         self._engine = engine
-        self._heads: dict[int, Head | None] = {}
+        self._cache = CountsCache(engine)
         self._counting: asyncio.Task[None] | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the latest count has ended well, so that `queues` names all that exist."""
+        return self.database_is_up and self._counting is not None and self._counting.done()
 
     async def refresh(self) -> None:
         """Concurrent scrapes share one count. If it is slow, they return and it continues."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._count())
-        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS)
+        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS + 1)
 
     async def close(self) -> None:
         if self._counting is not None:
             self._counting.cancel()
             with suppress(asyncio.CancelledError):
                 await self._counting
+        await self._cache.close()
 
     async def _count(self) -> None:
         self.database_is_up = False
         try:
-            queues = await self._engine.list_entities()
-            heads = await self._engine.store.heads([queue.stream for queue in queues])
+            streams = await self._engine.stream_ids()
             self.outbox = await outbox_health(self._engine.store)
+            self.database_is_up = True
+            self.queues = await self._cache.counts(streams)
         except QueueError as error:
+            self.database_is_up = False
             _log.warning("Cannot count the queues for /metrics: %s", error)
-            return
-        self.database_is_up = True
-        self.queues = {queue.name: self.queues.get(queue.name) for queue in queues}
-        self.subscriptions = {t: n for t, n in self.subscriptions.items() if t in self.queues}
-        self._heads = {stream: head for stream, head in self._heads.items() if stream in heads}
-        changed = [q for q in queues if self._heads.get(q.stream, ()) != heads.get(q.stream)]
-        unread = iter(changed)
-
-        async def read_some() -> None:
-            for queue in unread:
-                await self._read(queue, heads.get(queue.stream))
-
-        await asyncio.gather(*(read_some() for _ in range(_QUEUES_AT_ONCE)))
-
-    async def _read(self, queue: QueueInfo, head: Head | None) -> None:
-        try:
-            handle = self._engine.queue(queue.name)
-            if queue.settings.is_topic:
-                self.subscriptions[queue.name] = len(await handle.run(ListSubscriptions()))
-            self.queues[queue.name] = await handle.run(Describe())
-            self._heads[queue.stream] = head
-        except QueueNotFound:
-            del self.queues[queue.name]
-        except QueueError:
-            self.queues[queue.name] = None

@@ -7,9 +7,11 @@ from time import monotonic
 from typing import Any
 
 from queue_runtime.errors import QueueError
-from queue_runtime.telemetry.metrics import OTHER_QUEUES, ProviderMetrics, QueueMetrics
+from queue_runtime.telemetry.metrics import ProviderMetrics, QueueMetrics
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.observer import Observer
+from queue_runtime_broker.engine.turns import in_turns
+from queue_runtime_broker.server.metrics.report import QueueTraffic
 
 _OPERATIONS: dict[type, str] = {
     cmd.Send: "send",
@@ -45,10 +47,14 @@ class Traffic(Observer, defaultdict[str, ProviderMetrics]):
     def _metrics(self, actor: str, queue: str) -> QueueMetrics:
         return self[cmd.Actor(actor).protocol or "broker"][queue]
 
-    def keep_only(self, queues: Collection[str]) -> None:
+    async def snapshot(self) -> dict[tuple[str, str], QueueTraffic]:
+        rows = [((p, queue), numbers) for p in self for queue, numbers in self[p].items()]
+        return {key: QueueTraffic.of(numbers) async for key, numbers in in_turns(rows)}
+
+    def forget(self, queues: Collection[str]) -> None:
         for by_queue in self.values():
-            for name in [name for name in by_queue if name not in queues and name != OTHER_QUEUES]:
-                del by_queue[name]
+            for name in queues:
+                by_queue.pop(name, None)
 
 
 class _CountedCall:
