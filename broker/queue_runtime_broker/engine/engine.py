@@ -27,7 +27,7 @@ from queue_runtime_broker.engine.background.outbox import OutboxDrainer
 from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
 from queue_runtime_broker.engine.commit.admission import Admission, closed
-from queue_runtime_broker.engine.commit.committer import Committer
+from queue_runtime_broker.engine.commit.committer import Committers
 from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
@@ -74,7 +74,7 @@ class Engine:
         self.signer = runtime.signer
         scheduler = Scheduler(runtime, self._on_committed)
         self._links = LinkScheduler(runtime, scheduler)
-        runtime.spawn(Committer(runtime, scheduler, self._links).run())
+        Committers(runtime, scheduler, self._links).start()
         self._admission = Admission(runtime, scheduler, self._links)
         self.buffered_bytes = self._admission.buffered_bytes
         """What front ends hold for open transactions. It counts against `max_pending_bytes`."""

@@ -86,6 +86,10 @@ class LogClock:
         self._wake = asyncio.Event()
 
     def now(self, stream: int = 0) -> int:
+        return self.wall_time() + self.skew(stream)
+
+    def wall_time(self) -> int:
+        """Read the wall clock, and bring `skew` up to date with any step that it has made."""
         wall = self._store.now()
         anchor = wall + self._skew - round(self._uptime() * 1000)
         if abs(anchor - self._anchor) > TOLERANCE_MS:
@@ -93,13 +97,13 @@ class LogClock:
             wall = self._store.now()
         else:
             self._anchor = anchor
-        return wall + self.skew(stream)
+        return wall
 
     def lead(self, stream: int) -> int:
         return self._leads.get(stream, 0)
 
     def skew(self, stream: int = 0) -> int:
-        """The stream's time minus the wall clock's, as of the last `now`."""
+        """The stream's time minus the wall clock's, as of the last reading."""
         return self._skew + self.advanced + self._leads.get(stream, 0)
 
     def warning(self) -> str | None:

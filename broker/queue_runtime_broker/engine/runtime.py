@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from io import BytesIO
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -29,7 +30,7 @@ class Runtime:
         self.options = options
         self.clock = clock
         self._draw = random
-        self._entropy = bytearray()
+        self._entropy = BytesIO()
         self.loop = asyncio.get_running_loop()
         # A body is copied several times on its way from the database to a socket.
         max_reading = options.max_pending_bytes // 4
@@ -52,10 +53,9 @@ class Runtime:
 
     def random(self, size: int) -> bytes:
         """Random bytes are drawn in bulk, because a system call for each receive is too slow."""
-        if len(self._entropy) < size:
-            self._entropy = bytearray(self._draw(_ENTROPY_BYTES))
-        drawn = bytes(self._entropy[:size])
-        del self._entropy[:size]
+        if len(drawn := self._entropy.read(size)) < size:
+            self._entropy = BytesIO(self._draw(_ENTROPY_BYTES))
+            drawn = self._entropy.read(size)
         return drawn
 
     def random_id(self) -> int:

@@ -195,6 +195,8 @@ class Transaction(LogReader, Protocol):
 class Store(LogReader, Outbox, Protocol):
     has_own_clock: bool
     """Whether the database's clock may be another machine's."""
+    concurrent_appends: int
+    """How many calls of `append`, on different streams, the database can work on at a time."""
     announces_outbox: bool
     """Whether an application's commit to the outbox calls the watchers."""
     format_level: int

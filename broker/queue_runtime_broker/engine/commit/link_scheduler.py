@@ -1,6 +1,6 @@
 """Decides how the linked calls on each set of streams get committed.
 
-They wait in the scheduler's ready queue, like a stream. When the committer comes to them, the first
+They wait in the scheduler's ready queue, like a stream. When a committer comes to them, the first
 row that applies decides:
 
     Condition                                   The calls are
@@ -22,7 +22,7 @@ from queue_runtime_broker.engine.commit.linked import LinkedCalls, LinkedRounds
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.recovery import not_attempted
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
-from queue_runtime_broker.engine.commit.stream import EXCLUSIVE, Stream
+from queue_runtime_broker.engine.commit.stream import COMMITTING, EXCLUSIVE, Stream
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange
 
@@ -49,6 +49,15 @@ class LinkScheduler:
         if calls not in self.scheduled:
             self.scheduled[calls] = None
             self._scheduler.add_ready(calls)
+
+    def wait_for_a_commit(self) -> bool:
+        """Whether some calls need a stream that is in a group commit now."""
+        streams = self._runtime.streams
+        return any(
+            name in streams and streams[name].phase is COMMITTING
+            for calls in self.scheduled
+            for name in calls.names
+        )
 
     def streams_to_commit(self, calls: LinkedCalls) -> list[Stream] | None:
         """The calls' streams, if they can all join the group commit. Then call `finish`."""

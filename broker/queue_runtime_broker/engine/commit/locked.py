@@ -34,8 +34,9 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
                 if replica.head.position and not await catch_up(runtime, stream, transaction):
                     return False
             clock, budget = runtime.log_clock, runtime.budget()
+            now = clock.wall_time()
             linked.rounds = [
-                Round(*pair, clock, budget) for pair in zip(streams, replicas, strict=True)
+                Round(*pair, clock, now, budget) for pair in zip(streams, replicas, strict=True)
             ]
             catalog = decide(linked)
             appends = linked.seal(runtime.random(16), runtime.store.format_level)

@@ -7,7 +7,7 @@ the callers, or `rollback` restores the state from its journal.
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple, TypeVar
 
@@ -90,26 +90,54 @@ class Savepoint(NamedTuple):
 
 
 class Round:
-    def __init__(self, stream: Stream, replica: Replica, clock: LogClock, budget: Budget) -> None:
+    __slots__ = (
+        "_bytes_stored",
+        "_calls",
+        "_check_deadlines",
+        "_events",
+        "_interleaving",
+        "_outbox_ids",
+        "_served_waiters",
+        "_settings",
+        "_skew",
+        "_start",
+        "_steps",
+        "append",
+        "budget",
+        "now",
+        "replica",
+        "state",
+        "stream",
+        "writes",
+    )
+
+    append: Append
+    """Set by `seal`."""
+
+    def __init__(
+        self, stream: Stream, replica: Replica, clock: LogClock, wall_time: int, budget: Budget
+    ) -> None:
         self.stream = stream
         self.replica = replica
-        self.state = replica.state
-        self.now = max(clock.now(replica.stream_id), replica.time)
+        self.state = state = replica.state
         self._skew = clock.skew(replica.stream_id)
         """Log time minus wall time. Commands and replies hold wall time, and the state log time."""
-        self.append = Append(replica.stream_id, replica.head)
+        now = wall_time + self._skew
+        self.now = now if now > replica.time else replica.time
         self.budget = budget
         self._events: list[Event] = []
         self.writes: list[BodyWrite] = []
         self._calls: list[Call] = []
         self._served_waiters: list[Call] = []
         self._steps = 0
+        self._check_deadlines = True
+        """Whether the state has changed since it was last found to have no lapsed deadline."""
         self._interleaving = False
         """Whether calls are being decided although some lapsed deadlines are not applied yet."""
-        self._bytes_stored = self.state.totals.bytes_stored
-        self._settings = self.state.settings
-        self._outbox_ids: list[int] = []
-        self._start = self.state.savepoint()
+        self._bytes_stored = state.totals.bytes_stored
+        self._settings = state.settings
+        self._outbox_ids: Sequence[int] = ()
+        self._start = state.savepoint()
 
     def expire(self) -> bool:
         """Apply lapsed deadlines, and say whether the round has room for another command.
@@ -117,17 +145,18 @@ class Round:
         Normally no command is decided until every lapsed deadline is applied. When very many lapse
         together, each round applies a full share of them and then gives calls half a share.
         """
-        while not self.budget.spent():
-            if self._interleaving:
+        budget = self.budget
+        while budget.steps > 0 and budget.size > 0:
+            if self._interleaving or not self._check_deadlines:
                 return True
-            if not (events := expire(self.state, self.now)):
-                self.replica.overdue_rounds = 0
+            if not (self.state.is_overdue(self.now) and (events := expire(self.state, self.now))):
+                self.replica.overdue_rounds, self._check_deadlines = 0, False
                 return True
             self.record(events)
-            if self.budget.spent():
+            if budget.spent():
                 self.replica.overdue_rounds += 1
                 if self.replica.overdue_rounds > ROUNDS_BEFORE_INTERLEAVING:
-                    self.budget.extend_by_half()
+                    budget.extend_by_half()
                     self._interleaving = self.state.is_overdue(self.now)
         return False
 
@@ -136,7 +165,7 @@ class Round:
         decision = decide(self.state, command_in_log_time(command, self._skew), self.now, actor)
         self._adopt(decision)
         if type(command) is SendFromOutbox:
-            self._outbox_ids += command.outbox_ids
+            self._outbox_ids = [*self._outbox_ids, *command.outbox_ids]
         return decision.reply
 
     def execute_all(self, commands: list[ActorCommand]) -> list[Any]:
@@ -163,8 +192,8 @@ class Round:
         """Undo what was executed since the savepoint. The budget that it used stays used."""
         self.state.rollback_to(savepoint.state)
         del self._events[savepoint.events :], self.writes[savepoint.writes :]
-        del self._outbox_ids[savepoint.outbox_ids :]
-        self._steps = savepoint.steps
+        self._outbox_ids = self._outbox_ids[: savepoint.outbox_ids]
+        self._steps, self._check_deadlines = savepoint.steps, True
 
     def changed_settings(self) -> bool:
         return self.state.settings is not self._settings
@@ -179,12 +208,13 @@ class Round:
         stream, pending, waiters = self.stream, self.stream.pending, self.stream.waiters
         stream.take_due()
         # Waiters that the last commit had no room for go first, or a flood would starve them.
-        self._serve_waiters()
+        if self.expire() and waiters.woken:
+            self._serve_waiters()
         # These calls cannot be answered until all lapsed deadlines are applied, in a later round.
         postponed: list[Call] = []
         # This many calls at the front could not be batched, and are decided one at a time.
         singly = 0
-        while self.expire() and pending:
+        while pending and self.expire():
             call = pending[0]
             takes = isinstance(call.command, _TAKES_FROM_THE_FRONT)
             # A new receive must not take what an earlier one is waiting for.
@@ -193,7 +223,8 @@ class Round:
             may_batch = not singly and len(pending) > 1 and not (takes and self._interleaving)
             if may_batch and not (singly := self._run_batch(pending)):
                 continue
-            singly = max(0, singly - 1)
+            if singly:
+                singly -= 1
             if not call.future.done() and not self._try(call):
                 if call.may_wait:
                     waiters.park(call)
@@ -201,8 +232,10 @@ class Round:
                 else:
                     postponed.append(call)
             pending.popleft()
-        pending.extendleft(reversed(postponed))
-        self._serve_waiters()
+        if postponed:
+            pending.extendleft(reversed(postponed))
+        if self.expire() and waiters.woken:
+            self._serve_waiters()
 
     def _run_batch(self, pending: deque[Call]) -> int:
         """Decide the calls at the front that share a `batch_key` as one command.
@@ -233,9 +266,7 @@ class Round:
     def _serve_waiters(self) -> bool:
         """Give woken waiters what there is, in this commit. False if the budget ran out first."""
         waiters = self.stream.waiters
-        if not self.expire():
-            return False
-        for call in waiters.to_retry() if waiters.woken else ():
+        for call in waiters.to_retry():
             if call.future.done():
                 waiters.unpark(call)
             elif self._try(call):
@@ -262,7 +293,7 @@ class Round:
                 return False
             self._adopt(decision)
             if type(command) is SendFromOutbox:
-                self._outbox_ids += command.outbox_ids
+                self._outbox_ids = [*self._outbox_ids, *command.outbox_ids]
             if call.may_wait and not decision.reply:
                 return False
             call.reply, call.error = decision.reply, None
@@ -293,6 +324,7 @@ class Round:
                 self.replica.note_erased(event)
             steps += steps_of(event)
         self._events += events
+        self._check_deadlines = True
         self._steps += steps
         self.budget.steps -= steps
 
@@ -316,7 +348,7 @@ class Round:
                 outbox_ids=self._outbox_ids,
                 parts=parts,
             )
-        elif link:
+        else:
             self.append = Append(self.replica.stream_id, self.replica.head, link=link)
         return self.append
 

@@ -1,7 +1,7 @@
 """Decides what each stream does next, and runs the steps that need a task of their own.
 
 `stream.py` has the table of phases and steps. A stream whose next step is a group commit waits in
-the ready queue, from which the committer takes it.
+the ready queue, from which a committer takes it.
 """
 
 import asyncio
@@ -21,7 +21,14 @@ from queue_runtime_broker.engine.commit.linked import LinkedCalls, LinkedRounds
 from queue_runtime_broker.engine.commit.loading import catch_up, load
 from queue_runtime_broker.engine.commit.locked import commit_locked
 from queue_runtime_broker.engine.commit.recovery import not_attempted
-from queue_runtime_broker.engine.commit.stream import Step, Stream
+from queue_runtime_broker.engine.commit.stream import (
+    CATCH_UP,
+    GROUP_COMMIT,
+    IDLE,
+    LOAD,
+    LOCKED_COMMIT,
+    Stream,
+)
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.store.protocol import CatalogChange
@@ -38,24 +45,24 @@ class Scheduler:
         self._runtime = runtime
         self._on_committed = on_committed
         self.ready: OrderedDict[Stream | LinkedCalls, None] = OrderedDict()
-        self._has_ready = asyncio.Event()
+        self._idle_committers: list[asyncio.Future[None]] = []
         self._after_release: dict[Stream, list[Callable[[], None]]] = {}
 
     def schedule(self, stream: Stream) -> None:
         """Start the stream's next step. If it has an owner, that happens when it is released."""
-        if stream.owned:
+        if stream.phase is not IDLE:
             return
         runtime = self._runtime
-        match stream.next_step(runtime.loop.time()):
-            case Step.GROUP_COMMIT:
-                stream.enqueue()
-                self.add_ready(stream)
-            case Step.LOAD:
-                self.run_in_own_task([stream], self._load(stream))
-            case Step.LOCKED_COMMIT:
-                self.run_in_own_task([stream], self._commit_contended(stream))
-            case Step.CATCH_UP:
-                self.run_in_own_task([stream], catch_up(runtime, stream, runtime.store))
+        step = stream.next_step(runtime.loop.time())
+        if step is GROUP_COMMIT:
+            stream.enqueue()
+            self.add_ready(stream)
+        elif step is LOAD:
+            self.run_in_own_task([stream], self._load(stream))
+        elif step is LOCKED_COMMIT:
+            self.run_in_own_task([stream], self._commit_contended(stream))
+        elif step is CATCH_UP:
+            self.run_in_own_task([stream], catch_up(runtime, stream, runtime.store))
 
     @asynccontextmanager
     async def owning(self, names: Sequence[str]) -> AsyncIterator[list[Stream]]:
@@ -84,15 +91,21 @@ class Scheduler:
             pass
 
     def add_ready(self, entry: Stream | LinkedCalls) -> None:
+        # If the queue is not empty, some committer is due to look at it already.
+        if not self.ready:
+            self.wake_committer()
         self.ready[entry] = None
-        self._has_ready.set()
+
+    def wake_committer(self) -> None:
+        if self._idle_committers and not (idle := self._idle_committers.pop()).cancelled():
+            idle.set_result(None)
+
+    def wait_for_work(self) -> asyncio.Future[None]:
+        self._idle_committers.append(idle := self._runtime.loop.create_future())
+        return idle
 
     def after_release(self, stream: Stream, callback: Callable[[], None]) -> None:
         self._after_release.setdefault(stream, []).append(callback)
-
-    async def wait_until_ready(self) -> None:
-        self._has_ready.clear()
-        await self._has_ready.wait()
 
     def release(self, stream: Stream, retry_at: int = 0) -> None:
         """Give up ownership. With `retry_at`, no next step starts before that time."""
@@ -105,9 +118,11 @@ class Scheduler:
         stream.release()
         if not retry_at:
             self.schedule(stream)
-        for callback in self._after_release.pop(stream, ()):
-            callback()
-        self._runtime.forget_if_unused(stream)
+        if self._after_release:
+            for callback in self._after_release.pop(stream, ()):
+                callback()
+        if stream.replica is None:
+            self._runtime.forget_if_unused(stream)
 
     # Deadlines
 

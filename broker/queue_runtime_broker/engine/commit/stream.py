@@ -7,8 +7,8 @@ time, and only the owner changes the replica. The phase says who that is:
     ----------  --------------------------  -----------------------------------------------
     IDLE        nobody                      QUEUED by `enqueue`, COMMITTING by `join_commit`,
                                             EXCLUSIVE by `make_exclusive` or `claim`
-    QUEUED      the committer, next commit  COMMITTING by `join_commit`
-    COMMITTING  the committer, this commit  EXCLUSIVE by `make_exclusive`, or `release`
+    QUEUED      the next group commit       COMMITTING by `join_commit`
+    COMMITTING  one group commit            EXCLUSIVE by `make_exclusive`, or `release`
     EXCLUSIVE   one other task              `release`
 
 `release` leads to EXCLUSIVE if a claim is waiting, and to IDLE otherwise. The replica has
@@ -24,7 +24,7 @@ applies decides:
     no replica, and work or waiters  LOAD           a task of its own
     work, and contended              LOCKED_COMMIT  a task of its own
     stale                            CATCH_UP       a task of its own
-    work                             GROUP_COMMIT   the committer
+    work                             GROUP_COMMIT   a committer
 """
 
 import asyncio
@@ -53,6 +53,7 @@ class Step(Enum):
 
 
 IDLE, QUEUED, COMMITTING, EXCLUSIVE = Phase
+LOAD, LOCKED_COMMIT, CATCH_UP, GROUP_COMMIT = Step
 
 
 class Stream:
@@ -73,24 +74,26 @@ class Stream:
         self._stopped: tuple[QueueError, float] | None = None
         self._closed: Exception | None = None
 
+    def __repr__(self) -> str:
+        return f"<stream {self.name!r}, {self.phase.name}>"
+
     # Ownership
 
     @property
     def owned(self) -> bool:
         return self.phase is not IDLE
 
-    def _move(self, to: Phase, *allowed_from: Phase) -> None:
-        assert self.phase in allowed_from, f"{self.name!r} cannot go from {self.phase} to {to}"
-        self.phase = to
-
     def enqueue(self) -> None:
-        self._move(QUEUED, IDLE)
+        assert self.phase is IDLE, self
+        self.phase = QUEUED
 
     def join_commit(self) -> None:
-        self._move(COMMITTING, QUEUED, IDLE)
+        assert self.phase is QUEUED or self.phase is IDLE, self
+        self.phase = COMMITTING
 
     def make_exclusive(self) -> None:
-        self._move(EXCLUSIVE, IDLE, COMMITTING)
+        assert self.phase is IDLE or self.phase is COMMITTING, self
+        self.phase = EXCLUSIVE
 
     def claim(self) -> asyncio.Future[None]:
         """Ask for ownership. The future is done once it is granted; cancel it to withdraw."""
@@ -106,11 +109,13 @@ class Stream:
         return granted
 
     def release(self) -> None:
+        assert self.phase is COMMITTING or self.phase is EXCLUSIVE, self
         while self._claims:
             if not (claim := self._claims.popleft()).done():
                 claim.set_result(None)
-                return self._move(EXCLUSIVE, COMMITTING, EXCLUSIVE)
-        self._move(IDLE, COMMITTING, EXCLUSIVE)
+                self.phase = EXCLUSIVE
+                return
+        self.phase = IDLE
 
     # Needs. Every `now` and `until` here is the event loop's time.
 
@@ -139,12 +144,12 @@ class Stream:
     def next_step(self, now: float) -> Step | None:
         work = self.pending or self._due or self.waiters.woken
         if self.replica is None:
-            return Step.LOAD if work or self.waiters else None
+            return LOAD if work or self.waiters else None
         if work and self._contended_until > now:
-            return Step.LOCKED_COMMIT
+            return LOCKED_COMMIT
         if self._stale:
-            return Step.CATCH_UP
-        return Step.GROUP_COMMIT if work else None
+            return CATCH_UP
+        return GROUP_COMMIT if work else None
 
     def begin_reading_log(self) -> None:
         """Call this before the read, so that a notification during the read is not lost."""

@@ -53,6 +53,7 @@ _READ_LOG = (
 
 class PostgresStore(SqlStore):
     has_own_clock = True
+    concurrent_appends = 2
     announces_outbox = False
 
     def __init__(self, pool: Pool, clock: Clock | None) -> None:

@@ -39,6 +39,7 @@ _READER_POLL_SECONDS = 0.05
 
 class SqliteStore(SqlStore):
     has_own_clock = False
+    concurrent_appends = 1
     announces_outbox = True
 
     def __init__(self, writer: Writer, reader: aiosqlite.Connection, clock: Clock | None) -> None:
