@@ -6,7 +6,7 @@ a request must reset any variable that it sets.
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Set
 from typing import Any
 
 MAX_IDLE_TASKS = 64
@@ -38,6 +38,11 @@ class TaskPool:
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle: list[asyncio.Future[Job | None]] = []
         self._closed = False
+
+    @property
+    def tasks(self) -> Set[asyncio.Task[None]]:
+        """Idle ones are included until the pool is closed."""
+        return self._tasks
 
     def start(self, work: Coroutine[Any, Any, object]) -> Job:
         """Jobs begin on the event loop's next turn, in the order of these calls.

@@ -33,6 +33,10 @@ class Phase(enum.Enum):
     CLOSED = enum.auto()
 
 
+_AWAITING_HEADER = (Phase.FIRST_HEADER, Phase.SECOND_HEADER)
+_SASL, _OPENING = Phase.SASL, Phase.OPENING
+
+
 class Connection:
     """`on_output` is called when output starts to wait, and when the connection closes."""
 
@@ -46,6 +50,7 @@ class Connection:
     ) -> None:
         self.limits = limits
         self.phase = Phase.FIRST_HEADER
+        self.closed = False
         self.error: AmqpError | None = None
         self.peer_frame_bytes = frames.MIN_FRAME_BYTES
         self.peer_properties: p.Fields = {}
@@ -61,10 +66,6 @@ class Connection:
         self._partial_bytes = 0
         self._heartbeat_seconds: float | None = None
         self._started_at = self._heard_at = self._frame_began_at = self._heartbeat_at = now
-
-    @property
-    def closed(self) -> bool:
-        return self.phase is Phase.CLOSED
 
     def feed(self, data: bytes, now: float) -> None:
         if self.closed:
@@ -119,7 +120,7 @@ class Connection:
             self._write_open()  # AMQP allows a close only after an open.
         if self.phase in (Phase.OPENING, Phase.OPEN):
             self.write(encode_frame(0, p.Close(p.error_of(error))))
-        self.phase, self.error = Phase.CLOSED, error
+        self.phase, self.closed, self.error = Phase.CLOSED, True, error
         self._reader.clear()
         for session in self.sessions.values():
             session.end()
@@ -144,7 +145,7 @@ class Connection:
             )
 
     def _step(self) -> bool:
-        if self.phase in (Phase.FIRST_HEADER, Phase.SECOND_HEADER):
+        if self.phase in _AWAITING_HEADER:
             header = self._reader.protocol_header()
             if header is not None:
                 self._on_header(header)
@@ -152,9 +153,10 @@ class Connection:
         frame = self._reader.frame()
         if frame is None:
             return False
-        if frame.kind != (frames.SASL_FRAME if self.phase is Phase.SASL else frames.AMQP_FRAME):
+        in_sasl = self.phase is _SASL
+        if frame.kind != (frames.SASL_FRAME if in_sasl else frames.AMQP_FRAME):
             raise AmqpError(errors.FRAMING_ERROR, f"a frame of type {frame.kind} is out of place")
-        if self.phase is Phase.SASL:
+        if in_sasl:
             self._on_sasl(frame.performative)
         elif frame.performative is not None:
             self._on_frame(frame)
@@ -188,7 +190,7 @@ class Connection:
         performative, channel = frame.performative, frame.channel
         if type(performative).__module__ != p.__name__:
             raise errors.DecodeError("a frame's body is not a performative")
-        if self.phase is Phase.OPENING:
+        if self.phase is _OPENING:
             self._on_open(performative)
         elif isinstance(performative, p.Close):
             self.close()

@@ -1,11 +1,14 @@
 """Cutting a byte stream into frames, and writing them."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
-from queue_runtime._protocols.amqp.codec import decode, encode
+from msgspec import Struct
+
+from queue_runtime._protocols.amqp.codec import ENCODERS, decode, encode, encode_list
 from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.errors import FRAMING_ERROR, AmqpError
+from queue_runtime._protocols.amqp.types import UInt
 
 AMQP_HEADER = b"AMQP\x00\x01\x00\x00"
 SASL_HEADER = b"AMQP\x03\x01\x00\x00"
@@ -16,8 +19,13 @@ _HEADER = struct.Struct(">IBBH")
 HEADER_BYTES = _HEADER.size
 HEARTBEAT = _HEADER.pack(HEADER_BYTES, 2, AMQP_FRAME, 0)
 
+_TRANSFER, _DISPOSITION = b"\x00\x53\x14", b"\x00\x53\x15"
+_NULL, _ZERO, _FALSE = encode(None), encode(UInt(0)), encode(False)
+_BOOLEANS = _FALSE, encode(True)
+_uint, _binary = ENCODERS[UInt], ENCODERS[bytes]
 
-class Frame(NamedTuple):
+
+class Frame(Struct):
     kind: int
     channel: int
     performative: Any
@@ -30,6 +38,24 @@ def encode_frame(
 ) -> bytes:
     body = encode(performative)
     return _HEADER.pack(HEADER_BYTES + len(body) + len(payload), 2, kind, channel) + body + payload
+
+
+def encode_transfer(
+    channel: int, handle: int, delivery: int, tag: bytes, settled: bool, more: bool, payload: bytes
+) -> bytes:
+    """The same bytes as `encode_frame` gives for a `Transfer`, without building one."""
+    fields = [_uint(handle), _uint(delivery), _binary(tag), _ZERO]
+    fields += _BOOLEANS[settled], _BOOLEANS[more], _NULL, _NULL, _FALSE, _FALSE, _FALSE
+    body = _TRANSFER + encode_list(fields)
+    size = HEADER_BYTES + len(body) + len(payload)
+    return _HEADER.pack(size, 2, AMQP_FRAME, channel) + body + payload
+
+
+def encode_disposition(channel: int, role: bool, delivery: int, settled: bool, state: Any) -> bytes:
+    """The same bytes as `encode_frame` gives for a `Disposition`, without building one."""
+    fields = [_BOOLEANS[role], _uint(delivery), _NULL, _BOOLEANS[settled], encode(state), _FALSE]
+    body = _DISPOSITION + encode_list(fields)
+    return _HEADER.pack(HEADER_BYTES + len(body), 2, AMQP_FRAME, channel) + body
 
 
 class FrameReader:

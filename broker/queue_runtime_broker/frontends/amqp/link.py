@@ -75,10 +75,10 @@ Event = LinkRequested | LinkEnded | FlowChanged | Arrived | Disposed
 
 def _answer_to(state: Any, outcome: p.Outcome | p.Declared) -> Any:
     """An outcome in a transaction names it. A refusal takes effect at once, so it does not."""
+    if not isinstance(state, p.TransactionalState):
+        return outcome
     is_refusal = isinstance(outcome, p.Rejected) and outcome.error is not None
-    if isinstance(state, p.TransactionalState) and not is_refusal:
-        return p.TransactionalState(state.txn_id, outcome)
-    return outcome
+    return outcome if is_refusal else p.TransactionalState(state.txn_id, outcome)
 
 
 class LinkOwner(Protocol):
@@ -90,7 +90,9 @@ class LinkOwner(Protocol):
     def space_deliveries(self) -> None: ...
     def emit(self, event: Event) -> None: ...
     def count_partial(self, change: int) -> None: ...
-    def write(self, performative: Any) -> None: ...
+    def write_disposition(
+        self, role: bool, delivery_id: int, settled: bool, state: Any
+    ) -> None: ...
     def write_in_order(self, performative: Any) -> None: ...
     def write_flow(self, handle: int, delivery_count: int, credit: int, drain: bool) -> None: ...
     def transfer(self, link: OutgoingLink, tag: bytes, payload: bytes, settled: bool) -> None: ...
@@ -180,7 +182,7 @@ class IncomingLink(Link):
             return
         if not message.settled:
             state = _answer_to(message.state, outcome)
-            self.session.write(p.Disposition(p.RECEIVER, message.delivery_id, None, True, state))
+            self.session.write_disposition(p.RECEIVER, message.delivery_id, True, state)
         self._release_credit()
 
     def reject(self, message: Arrived, error: AmqpError) -> None:
@@ -284,7 +286,7 @@ class OutgoingLink(Link):
         """Leave it unsettled while a rollback could give the peer a second chance to settle it."""
         if self.attached and not disposed.settled:
             state = _answer_to(disposed.state, outcome)
-            self.session.write(p.Disposition(p.SENDER, disposed.delivery_id, None, settled, state))
+            self.session.write_disposition(p.SENDER, disposed.delivery_id, settled, state)
             if settled:
                 self.session.forget_delivery(disposed.delivery_id)
 

@@ -10,7 +10,11 @@ from queue_runtime._protocols.amqp.codec import encode
 from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime_broker.frontends.amqp import performatives as p
-from queue_runtime_broker.frontends.amqp.frames import encode_frame
+from queue_runtime_broker.frontends.amqp.frames import (
+    encode_disposition,
+    encode_frame,
+    encode_transfer,
+)
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import (
     SERIAL_MASK,
@@ -83,10 +87,10 @@ class Session:
 
     def on_frame(self, performative: Any, payload: bytes) -> None:
         match performative:
-            case p.Transfer():
-                self._on_transfer(performative, payload)
             case p.Disposition():
                 self._on_disposition(performative)
+            case p.Transfer():
+                self._on_transfer(performative, payload)
             case p.Flow():
                 self._on_flow(performative)
             case p.Attach():
@@ -114,6 +118,9 @@ class Session:
     def write(self, performative: Any) -> None:
         self.connection.write(encode_frame(self.channel, performative))
 
+    def write_disposition(self, role: bool, delivery_id: int, settled: bool, state: Any) -> None:
+        self.connection.write(encode_disposition(self.channel, role, delivery_id, settled, state))
+
     def write_in_order(self, performative: Any) -> None:
         """Write a frame that has to follow every transfer made so far."""
         if not self._held:
@@ -132,8 +139,11 @@ class Session:
         )
 
     def transfer(self, link: OutgoingLink, tag: bytes, payload: bytes, settled: bool) -> None:
-        previous_id = (self._next_delivery_id - 1) & SERIAL_MASK
-        if self._spacer is not None and not settled and previous_id in self._unsettled:
+        if (
+            self._spacer is not None
+            and not settled
+            and (self._next_delivery_id - 1) & SERIAL_MASK in self._unsettled
+        ):
             self._spacer.fill_gap()
         delivery_id = self._next_delivery_id
         self._next_delivery_id = (delivery_id + 1) & SERIAL_MASK
@@ -141,9 +151,10 @@ class Session:
             self._remember(delivery_id, link, tag)
         room = self.connection.peer_frame_bytes - _TRANSFER_OVERHEAD_BYTES
         for start in range(0, len(payload) or 1, room):
-            more = start + room < len(payload)
-            transfer = p.Transfer(link.handle, delivery_id, tag, 0, settled, more)
-            self._held.append(encode_frame(self.channel, transfer, payload[start : start + room]))
+            part, more = payload[start : start + room], start + room < len(payload)
+            self._held.append(
+                encode_transfer(self.channel, link.handle, delivery_id, tag, settled, more, part)
+            )
         self._write_held()
 
     def forget_delivery(self, delivery_id: int) -> None:
@@ -257,10 +268,12 @@ class Session:
             if disposition.settled or not isinstance(state, p.TransactionalState):
                 self.forget_delivery(delivery_id)
             if not undecided:
-                self.emit(Disposed(link, delivery_id, tag, disposition.settled, state))
+                self.connection.emit(Disposed(link, delivery_id, tag, disposition.settled, state))
 
     def _unsettled_between(self, first: int, last: int | None) -> list[int]:
-        span = 0 if last is None else (last - first) & SERIAL_MASK
+        if last is None or last == first:
+            return [first] if first in self._unsettled else []
+        span = (last - first) & SERIAL_MASK
         if span >= len(self._unsettled):
             return [i for i in self._unsettled if (i - first) & SERIAL_MASK <= span]
         named = ((first + offset) & SERIAL_MASK for offset in range(span + 1))

@@ -68,6 +68,7 @@ class ServiceBusConnection(AmqpTransport):
     def stop(self) -> None:
         """Hand out no more messages."""
         self.peer.stopping = True
+        self.end_idle_tasks()
         self.on_writable_changed()
 
     def on_tick(self) -> float:

@@ -76,8 +76,9 @@ class LinkHandler(Generic[LinkT]):
         await self._changed.wait()
 
     def log(self, operation: str, refusal: AmqpError | None = None) -> None:
-        outcome = "ok" if refusal is None else refusal.condition
-        request_log.record("amqp", operation, self.entity.path, outcome)
+        if request_log.enabled():
+            outcome = "ok" if refusal is None else refusal.condition
+            request_log.record("amqp", operation, self.entity.path, outcome)
 
     async def find_destination(self, right: Right | None) -> dict[Symbol, str]:
         """Like `find_queue`, for a link that may send via its address to another entity.

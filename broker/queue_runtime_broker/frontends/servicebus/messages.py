@@ -10,7 +10,6 @@ from uuid import UUID
 from queue_runtime._model.messages import new_message_id
 from queue_runtime._protocols.amqp import annotations as keys
 from queue_runtime._protocols.amqp import protocol_data, values
-from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.message import (
     AmqpMessage,
     Header,
@@ -18,8 +17,8 @@ from queue_runtime._protocols.amqp.message import (
     decode_message,
     encode_message,
 )
-from queue_runtime._protocols.amqp.protocol_data import SHARED_FIELDS, AmqpData
-from queue_runtime._protocols.amqp.types import Int, Symbol, Timestamp
+from queue_runtime._protocols.amqp.protocol_data import AmqpData
+from queue_runtime._protocols.amqp.types import Guid, Int, Symbol, Timestamp
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.state.records import DELAYED, LOCKED, SCHEDULED
@@ -51,17 +50,22 @@ def new_message_from(encoded: bytes, now: int) -> NewMessage:
         body,
         values.id_text(fields.message_id) or new_message_id(),
         sent_at=now,
-        session_id=values.id_text(fields.group_id),
         properties=properties,
-        correlation_id=values.id_text(fields.correlation_id),
-        content_type=values.id_text(fields.content_type),
-        subject=values.id_text(fields.subject),
-        reply_to=values.id_text(fields.reply_to),
         ttl_ms=_ttl_ms(header, fields),
-        scheduled_for=_scheduled_for(message),
-        system_properties=protocol_data.system_properties(amqp_data),
+        scheduled_for=_scheduled_for(message.annotations) if message.annotations else 0,
     )
+    if fields.group_id is not None:
+        content.session_id = values.id_text(fields.group_id)
+    if fields.correlation_id is not None:
+        content.correlation_id = values.id_text(fields.correlation_id)
+    if fields.content_type is not None:
+        content.content_type = values.id_text(fields.content_type)
+    if fields.subject is not None:
+        content.subject = values.id_text(fields.subject)
+    if fields.reply_to is not None:
+        content.reply_to = values.id_text(fields.reply_to)
     if amqp_data != protocol_data.NOTHING:
+        content.system_properties = protocol_data.system_properties(amqp_data)
         content.protocol_data = {protocol_data.PROTOCOL: protocol_data.packed(amqp_data)}
     return encode_content(content, size=len(encoded))
 
@@ -75,8 +79,8 @@ def _ttl_ms(header: Header, fields: Properties) -> int | None:
     return int(header.ttl) if header.ttl else None
 
 
-def _scheduled_for(message: AmqpMessage) -> int:
-    due = (message.annotations or {}).get(keys.SCHEDULED_FOR) or 0
+def _scheduled_for(annotations: dict[Any, Any]) -> int:
+    due = annotations.get(keys.SCHEDULED_FOR) or 0
     if not isinstance(due, int) or due >= 2**63:
         raise InvalidArgument(f"{keys.SCHEDULED_FOR} must be a timestamp")
     return max(0, int(due))
@@ -101,8 +105,8 @@ def encode_delivery(
         footer=amqp_data.footer,
     )
     if delivery.token:
-        token = {keys.LOCK_TOKEN: lock_token(delivery.token)}
-        message.delivery_annotations = (message.delivery_annotations or {}) | token
+        message.delivery_annotations = amqp_data.delivery_annotations or {}
+        message.delivery_annotations[keys.LOCK_TOKEN] = Guid(delivery.token)
     protocol_data.restore_body(message, content.body, amqp_data)
     return encode_message(message)
 
@@ -142,13 +146,18 @@ def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> d
 
 def _fields(delivery: Delivery, amqp_data: AmqpData) -> Properties:
     content, entry = delivery.content, delivery.entry
-    fields: Properties = typed(amqp_data.properties) or Properties()
-    content_type = None if content.content_type is None else Symbol(content.content_type)
-    shared = content.message_id, content.correlation_id, content.subject, content.reply_to
-    for (name, _), value in zip(
-        SHARED_FIELDS, (*shared, content.session_id, content_type), strict=True
-    ):
-        _restore_field(fields, name, value)
+    fields = protocol_data.fields_of(amqp_data)
+    fields.message_id = _as_sent(fields.message_id, content.message_id)
+    if content.correlation_id is not None:
+        fields.correlation_id = _as_sent(fields.correlation_id, content.correlation_id)
+    if content.subject is not None:
+        fields.subject = _as_sent(fields.subject, content.subject)
+    if content.reply_to is not None:
+        fields.reply_to = _as_sent(fields.reply_to, content.reply_to)
+    if content.session_id is not None:
+        fields.group_id = _as_sent(fields.group_id, content.session_id)
+    if content.content_type is not None:
+        fields.content_type = _as_sent(fields.content_type, Symbol(content.content_type))
     if entry.ttl:
         # SDKs take the TTL from these two when both are present.
         fields.creation_time = entry.enqueued_at
@@ -156,18 +165,17 @@ def _fields(delivery: Delivery, amqp_data: AmqpData) -> Properties:
     return fields
 
 
-def _restore_field(fields: Properties, name: str, text: str | None) -> None:
+def _as_sent(sent: Any, text: str) -> Any:
     """The sender's value keeps its AMQP type, unless a rule's action has replaced it."""
-    if text is not None and values.id_text(getattr(fields, name)) != text:
-        setattr(fields, name, text)
+    return sent if sent is not None and values.id_text(sent) == text else text
 
 
 def _application_properties(delivery: Delivery, amqp_data: AmqpData) -> dict[str, Any] | None:
-    content = delivery.content
-    properties = values.joined_properties(
-        content.properties, amqp_data.originals or {}, delivery.changed_properties or ()
-    )
-    return (properties | dead_letter_properties(delivery)) or None
+    explanation = dead_letter_properties(delivery)
+    if not (properties := delivery.content.properties):
+        return explanation or None
+    originals, changed = amqp_data.originals or {}, delivery.changed_properties or ()
+    return values.joined_properties(properties, originals, changed) | explanation
 
 
 def dead_letter_properties(delivery: Delivery) -> dict[str, str]:
@@ -175,5 +183,7 @@ def dead_letter_properties(delivery: Delivery) -> dict[str, str]:
     reason, description = delivery.dead_letter_reason, delivery.dead_letter_description
     if content.origin and not delivery.entry.dead:
         reason, description = content.origin.reason, content.origin.description
-    explained = {REASON: reason, DESCRIPTION: description}
-    return {name: text for name, text in explained.items() if text is not None}
+    explanation = {} if reason is None else {REASON: reason}
+    if description is not None:
+        explanation[DESCRIPTION] = description
+    return explanation

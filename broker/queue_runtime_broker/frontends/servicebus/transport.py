@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from queue_runtime.errors import ConnectionFailed
 from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.engine.task_pool import TaskPool
 from queue_runtime_broker.frontends.amqp.connection import Connection, Mechanisms, Phase
 from queue_runtime_broker.frontends.amqp.limits import Limits
 from queue_runtime_broker.frontends.amqp.link import Event
@@ -29,10 +30,10 @@ class AmqpTransport(asyncio.Protocol):
             "queue-runtime", mechanisms, limits, self.loop.time(), self._schedule_advance
         )
         self.writable = True
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._request_tasks = TaskPool()
         self.pending_calls = Quota(MAX_PENDING_CALLS)
         self._pending_bytes = Quota(MAX_PENDING_BYTES)
-        self._request_sizes: dict[asyncio.Task[Any], int] = {}
         self._transport: asyncio.Transport | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._advance_scheduled = False
@@ -50,21 +51,39 @@ class AmqpTransport(asyncio.Protocol):
         raise NotImplementedError
 
     def on_finished(self) -> None:
-        """The socket is closed, and the last task has ended."""
+        """The socket is closed, and the last work has ended."""
         raise NotImplementedError
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:
-        """Tasks start in the order of these calls, and so their commands are queued in it."""
+    @property
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        """After `end_idle_tasks`, these are the work under way."""
+        return self._tasks | self._request_tasks.tasks
+
+    def end_idle_tasks(self) -> None:
+        self._request_tasks.close()
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        """Work starts in the order of these calls and those of `spawn_request`, and so its
+        commands are queued in that order."""
         task = self.loop.create_task(work)
-        self.tasks.add(task)
+        self._tasks.add(task)
         task.add_done_callback(self._task_done)
-        return task
 
     def spawn_request(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
         """Spawn work that the peer asked for. It is finished even if the peer leaves."""
-        self._request_sizes[self.spawn(work)] = size
-        self.pending_calls.add(1)
-        self._pending_bytes.add(size)
+        self.pending_calls.used += 1
+        self._pending_bytes.used += size
+        self._request_tasks.start(self._run_request(work, size))
+
+    async def _run_request(self, work: Coroutine[Any, Any, object], size: int) -> None:
+        try:
+            await work
+        except Exception as error:
+            self.amqp.close(amqp_error(error))
+        finally:
+            self.pending_calls.used -= 1
+            self._pending_bytes.used -= size
+            self._after_work()
 
     def flush(self) -> None:
         output = self.amqp.take_output()
@@ -98,8 +117,8 @@ class AmqpTransport(asyncio.Protocol):
             self._timer.cancel()
         self.amqp.close(amqp_error(ConnectionFailed("the connection was lost")))
         self._advance()
-        if not self.tasks:
-            self.on_finished()
+        self.end_idle_tasks()
+        self._after_work()
 
     def pause_writing(self) -> None:
         self.writable = False
@@ -156,13 +175,13 @@ class AmqpTransport(asyncio.Protocol):
         self._timer = self.loop.call_later(delay, callback)
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
-        self.tasks.discard(task)
-        if (size := self._request_sizes.pop(task, None)) is not None:
-            self.pending_calls.give()
-            self._pending_bytes.give(size)
-        if not self._reading:
-            self._schedule_advance()
+        self._tasks.discard(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self.amqp.close(amqp_error(error))
-        if self._transport is None and not self.tasks:
+        self._after_work()
+
+    def _after_work(self) -> None:
+        if not self._reading:
+            self._schedule_advance()
+        if self._transport is None and not (self._tasks or self.pending_calls.used):
             self.on_finished()

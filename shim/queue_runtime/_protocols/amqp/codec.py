@@ -21,7 +21,15 @@ MAX_EMPTY_ELEMENTS = 16
 
 _LENGTH = struct.Struct(">I")
 _SIZE_AND_COUNT = struct.Struct(">II")
-_CODE_AND_LENGTH = struct.Struct(">BI")
+_short_start = struct.Struct(">BB").pack
+_wide_start = struct.Struct(">BI").pack
+_short_compound_start = struct.Struct(">BBB").pack
+_wide_compound_start = struct.Struct(">BII").pack
+_GUID_FIELDS = struct.Struct("<IHH8s")
+_CODE_AND_UUID_FIELDS = struct.Struct(">BIHH8s")
+
+_MAX_CACHED_SYMBOLS = 256
+_LONGEST_CACHED_SYMBOL = 64
 
 # Each number type's format code and layout in its widest encoding.
 _NUMBERS: dict[type, tuple[int, str]] = {
@@ -52,7 +60,14 @@ _FIXED: dict[int, tuple[type, struct.Struct]] = {
     code: (kind, struct.Struct(">" + layout))
     for kind, (code, layout) in [*_NUMBERS.items(), *_SHORT_NUMBERS.items()]
 }
+# Looking a number up costs far less than making an instance of its class.
+_ONE_BYTE: dict[int, list[Any]] = {
+    code: [kind(value) for (value,) in layout.iter_unpack(bytes(range(256)))]
+    for code, (kind, layout) in _FIXED.items()
+    if layout.size == 1
+}
 _CONSTANTS = {0x40: None, 0x41: True, 0x42: False, 0x43: t.UInt(0), 0x44: t.ULong(0)}
+_DESCRIBED = 0x00
 _EMPTY_LIST = 0x45
 _UUID = 0x98
 
@@ -78,11 +93,26 @@ _WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}
 def decode(data: bytes, start: int = 0) -> tuple[Any, int]:
     """The value at `start`, and the offset after it."""
     try:
-        return _read(data, start + 1, data[start], 0, [MAX_VALUES])
+        (value,), end = _read(data, start, 1, 0, [MAX_VALUES])
     except (IndexError, struct.error):
         raise DecodeError("a value is cut short") from None
     except UnicodeDecodeError:
         raise DecodeError("a string is not UTF-8") from None
+    return value, end
+
+
+def decode_binary(data: bytes, start: int) -> tuple[bytes, int] | None:
+    """Like `decode`, but None unless the value is binary. A null counts as empty."""
+    code = data[start] if start < len(data) else None
+    if code == 0x40:
+        return b"", start + 1
+    if code != 0xA0 and code != 0xB0:
+        return None
+    try:
+        start, end = _extent(data, start + 1, code)
+    except (IndexError, struct.error):
+        raise DecodeError("a value is cut short") from None
+    return data[start:end], end
 
 
 def skip(data: bytes, start: int) -> int:
@@ -92,7 +122,7 @@ def skip(data: bytes, start: int) -> int:
         for _ in range(2 * MAX_DEPTH):
             code = data[end]
             end += 1
-            if code == 0:
+            if code == _DESCRIBED:
                 pending += 1
                 continue
             if code not in _KINDS:
@@ -128,66 +158,78 @@ def _extent(data: bytes, at: int, code: int) -> tuple[int, int]:
     return start, end
 
 
-def _read(data: bytes, at: int, code: int, depth: int, budget: list[int]) -> tuple[Any, int]:
-    """`budget` holds the number of values that may still be read."""
-    if code in _CONSTANTS:
-        return _CONSTANTS[code], at
-    if code in _FIXED:
-        kind, layout = _FIXED[code]
-        return kind(layout.unpack_from(data, at)[0]), at + layout.size
-    if code == 0:
-        if depth >= MAX_DEPTH:
-            raise _too_deep()
-        _spend(budget, 2)
-        descriptor, at = _read(data, at + 1, data[at], depth + 1, budget)
-        value, at = _read(data, at + 1, data[at], depth + 1, budget)
-        return t.Described(descriptor, value), at
-    if code == _EMPTY_LIST:
-        # This counts like its long form, or an accepted value could be too deep to send on.
-        if depth >= MAX_DEPTH:
-            raise _too_deep()
-        return [], at
-    if code == _UUID:
-        return UUID(bytes=struct.unpack_from("16s", data, at)[0]), at + 16
-    if code not in _KINDS:
-        raise _unknown(code)
-    start, end = _extent(data, at, code)
-    kind = _KINDS[code]
-    if kind is str:
-        return data[start:end].decode(), end
-    if kind is bytes:
-        return data[start:end], end
-    if kind is t.Symbol:
-        return t.Symbol(data[start:end].decode()), end
-    return _read_compound(data, start, end, code, depth + 1, budget), end
+def _read(
+    data: bytes, at: int, count: int, depth: int, budget: list[int], shared: int | None = None
+) -> tuple[list[Any], int]:
+    """The `count` values from `at` on, and the offset after them.
+
+    Each starts with its format code, unless they are an array's and have a `shared` one. `budget`
+    holds the number of values that may still be read.
+    """
+    values: list[Any] = []
+    value: Any
+    for _ in range(count):
+        if (code := shared) is None:
+            code = data[at]
+            at += 1
+        if code in _CONSTANTS:
+            value = _CONSTANTS[code]
+        elif code in _ONE_BYTE:
+            value = _ONE_BYTE[code][data[at]]
+            at += 1
+        elif code == _DESCRIBED:
+            _descend(depth + 1, budget, 2)
+            (descriptor, value), at = _read(data, at, 2, depth + 1, budget)
+            value = t.Described(descriptor, value)
+        elif code in _FIXED:
+            kind, layout = _FIXED[code]
+            value = kind(layout.unpack_from(data, at)[0])
+            at += layout.size
+        elif code == _EMPTY_LIST:
+            # This counts like its long form, or an accepted value could be too deep to send on.
+            if depth >= MAX_DEPTH:
+                raise _too_deep()
+            value = []
+        elif code == _UUID:
+            value = UUID(bytes=struct.unpack_from("16s", data, at)[0])
+            at += 16
+        elif code in _KINDS:
+            start, at = _extent(data, at, code)
+            kind = _KINDS[code]
+            if kind is bytes:
+                value = data[start:at]
+            elif kind is str:
+                value = data[start:at].decode()
+            elif kind is t.Symbol:
+                value = t.Symbol(data[start:at].decode())
+            else:
+                value = _read_compound(data, start, at, code, depth + 1, budget)
+        else:
+            raise _unknown(code)
+        values.append(value)
+    return values, at
 
 
-def _spend(budget: list[int], count: int) -> None:
+def _descend(depth: int, budget: list[int], count: int) -> None:
+    """Check the bounds before reading `count` values at that depth."""
+    if depth > MAX_DEPTH:
+        raise _too_deep()
     budget[0] -= count
     if budget[0] < 0:
         raise DecodeError(f"a value holds more than {MAX_VALUES:,} others")
 
 
 def _read_compound(data: bytes, at: int, end: int, code: int, depth: int, budget: list[int]) -> Any:
-    if depth > MAX_DEPTH:
-        raise _too_deep()
     if code & 0x10:
         count, at = _LENGTH.unpack_from(data, at)[0], at + 4
     else:
         count, at = data[at], at + 1
-    _spend(budget, count)
+    _descend(depth, budget, count)
     if code >= 0xE0:
         return _read_array(data, at, end, count, depth, budget)
     if count > end - at:
         raise DecodeError("a list or map counts more elements than it has bytes")
-    items = []
-    for _ in range(count):
-        element = data[at]
-        if element in _CONSTANTS:
-            item, at = _CONSTANTS[element], at + 1
-        else:
-            item, at = _read(data, at + 1, element, depth, budget)
-        items.append(item)
+    items, at = _read(data, at, count, depth, budget)
     if at != end:
         raise DecodeError("the size of a list or map differs from that of its elements")
     return _paired(items) if code & 1 else items
@@ -208,17 +250,14 @@ def _read_array(
     if at == end and not count:
         return t.Array(NoneType, [])  # Some encoders omit an empty array's constructor.
     descriptor = None
-    if data[at] == 0:
-        descriptor, at = _read(data, at + 2, data[at + 1], depth, budget)
+    if data[at] == _DESCRIBED:
+        (descriptor,), at = _read(data, at + 1, 1, depth, budget)
     code, at = data[at], at + 1
     if code not in _KINDS:
         raise _unknown(code)
     if count > (MAX_EMPTY_ELEMENTS if code < 0x50 else end - at):
         raise DecodeError("an array counts more elements than it has bytes")
-    items = []
-    for _ in range(count):
-        item, at = _read(data, at, code, depth, budget)
-        items.append(item)
+    items, at = _read(data, at, count, depth, budget, code)
     if at != end:
         raise DecodeError("the size of an array differs from that of its elements")
     return t.Array(_KINDS[code], items, descriptor)
@@ -235,32 +274,50 @@ def encode_list(elements: list[bytes]) -> bytes:
 
 
 def _compound(code: int, count: int, content: bytes) -> bytes:
-    if len(content) < 255 and count < 256:
-        return bytes((code, len(content) + 1, count)) + content
-    return bytes((code + 0x10,)) + _SIZE_AND_COUNT.pack(len(content) + 4, count) + content
+    size = len(content)
+    if size < 255 and count < 256:
+        return _short_compound_start(code, size + 1, count) + content
+    return _wide_compound_start(code + 0x10, size + 4, count) + content
 
 
 def _variable(code: int, content: bytes) -> bytes:
-    if len(content) < 256:
-        return bytes((code, len(content))) + content
-    return _CODE_AND_LENGTH.pack(code + 0x10, len(content)) + content
+    size = len(content)
+    return (_short_start(code, size) if size < 256 else _wide_start(code + 0x10, size)) + content
 
 
-def _encode_symbol(value: str) -> bytes:
-    return _short_symbol(value) if len(value) < 64 else _variable(0xA3, value.encode())
+class _EncodedSymbols(dict[str, bytes]):
+    """Keeps short symbols, because every message has the same few as its annotations' keys."""
+
+    def __missing__(self, symbol: str) -> bytes:
+        encoded = _variable(0xA3, symbol.encode())
+        if len(symbol) <= _LONGEST_CACHED_SYMBOL:
+            if len(self) >= _MAX_CACHED_SYMBOLS:
+                self.clear()
+            self[symbol] = encoded
+        return encoded
 
 
-@functools.lru_cache(256)
-def _short_symbol(value: str) -> bytes:
-    return _variable(0xA3, value.encode())
+def _encode_guid(value: bytes) -> bytes:
+    return _CODE_AND_UUID_FIELDS.pack(_UUID, *_GUID_FIELDS.unpack(value))
+
+
+def _encode_map(value: dict[Any, Any]) -> bytes:
+    return _compound(0xC1, 2 * len(value), _map_contents(value))
+
+
+def _map_contents(value: dict[Any, Any]) -> bytes:
+    parts = []
+    for key, item in value.items():
+        parts.append(ENCODERS[type(key)](key))
+        parts.append(ENCODERS[type(item)](item))
+    return b"".join(parts)
 
 
 def _contents(value: list[Any] | dict[Any, Any] | t.Array) -> tuple[int, bytes]:
     if isinstance(value, t.Array):
         return len(value.items), _array_contents(value)
     if isinstance(value, dict):
-        pairs = [ENCODERS[type(k)](k) + ENCODERS[type(v)](v) for k, v in value.items()]
-        return 2 * len(value), b"".join(pairs)
+        return 2 * len(value), _map_contents(value)
     return len(value), b"".join([encode(item) for item in value])
 
 
@@ -291,7 +348,7 @@ def _number_encoder(kind: type) -> Callable[[Any], bytes]:
     code, layout = _NUMBERS[kind]
     pack = struct.Struct(">B" + layout).pack
     if kind not in _SHORT_NUMBERS:
-        return lambda value: pack(code, value)
+        return functools.partial(pack, code)
     short_code, short_layout = _SHORT_NUMBERS[kind]
     least = 0 if short_layout == "B" else -128
     short = {n: bytes((short_code, n & 0xFF)) for n in range(least, least + 256)}
@@ -305,11 +362,12 @@ ENCODERS: dict[type, Callable[[Any], bytes]] = {
     NoneType: lambda _: b"\x40",
     bool: lambda value: b"\x41" if value else b"\x42",
     UUID: lambda value: b"\x98" + value.bytes,
-    bytes: lambda value: _variable(0xA0, value),
+    t.Guid: _encode_guid,
+    bytes: functools.partial(_variable, 0xA0),
     str: lambda value: _variable(0xA1, value.encode()),
-    t.Symbol: _encode_symbol,
+    t.Symbol: _EncodedSymbols().__getitem__,
     list: lambda value: encode_list([encode(item) for item in value]),
-    dict: lambda value: _compound(0xC1, *_contents(value)),
+    dict: _encode_map,
     t.Array: lambda value: _compound(0xE0, *_contents(value)),
     t.Described: lambda value: b"\x00" + encode(value.descriptor) + encode(value.value),
 }

@@ -37,7 +37,7 @@ class _Field:
     wire: type | None
 
     def checked(self, value: Any) -> Any:
-        if self.plain in _FIELDS:
+        if self.plain in _READERS:
             value = typed(value)
         if not issubclass(type(value), self.plain):
             raise AmqpError(INVALID_FIELD, f"{self.label} has the wrong type")
@@ -46,8 +46,8 @@ class _Field:
         return value
 
 
-_CLASSES: dict[int | str, type] = {}
-_FIELDS: dict[type, list[_Field]] = {}
+_READERS: dict[int | str | type, Callable[[Any], Any]] = {}
+"""What makes a composite from its decoded list, by descriptor and by class."""
 
 
 @dataclass_transform()
@@ -56,9 +56,9 @@ def composite(code: int, name: str) -> Callable[[type[_T]], type[_T]]:
 
     def define(declared: type[_T]) -> type[_T]:
         cls: Any = dataclasses.dataclass(slots=True)(declared)
-        _CLASSES[code] = _CLASSES[f"amqp:{name}:list"] = cls
-        _FIELDS[cls] = [_field(name, field) for field in dataclasses.fields(cls)]
-        ENCODERS[cls] = _encoder(cls, code)
+        fields = [_field(name, field) for field in dataclasses.fields(cls)]
+        _READERS[cls] = _READERS[code] = _READERS[f"amqp:{name}:list"] = _reader(cls, fields)
+        ENCODERS[cls] = _encoder(cls, code, fields)
         defined: type[_T] = cls
         return defined
 
@@ -78,39 +78,59 @@ def _field(owner: str, field: dataclasses.Field[Any]) -> _Field:
     return _Field(f"{owner}.{field.name.replace('_', '-')}", field.default, plain, wire)
 
 
-def _encoder(cls: type, code: int) -> Callable[[Any], bytes]:
+def _encoder(cls: type, code: int, fields: list[_Field]) -> Callable[[Any], bytes]:
     descriptor = b"\x00" + encode(t.ULong(code))
+    if not fields:
+        whole = descriptor + encode_list([])
+        return lambda _: whole
+    writers = [ENCODERS[field.wire] if field.wire else encode for field in fields]
+    # With only one name, attrgetter would not give a tuple.
     names = [declared.name for declared in dataclasses.fields(cls)]
-    writers = [ENCODERS[field.wire] if field.wire else encode for field in _FIELDS[cls]]
-    # With fewer than two names, attrgetter would not give a tuple.
-    fields_of = operator.attrgetter(*names, "__class__", "__class__")
+    values_of = operator.attrgetter(*names, "__class__")
+    # Trailing nulls are written too: some clients index the list without checking its length.
+    nulls = [encode(None)] * len(fields)
+    indexes = range(len(fields))
 
     def write(value: Any) -> bytes:
-        # Trailing nulls are written too: some clients index the list without checking its length.
-        pairs = zip(writers, fields_of(value), strict=False)
-        return descriptor + encode_list([b"\x40" if v is None else put(v) for put, v in pairs])
+        values, elements = values_of(value), nulls.copy()
+        for index in indexes:
+            if values[index] is not None:
+                elements[index] = writers[index](values[index])
+        return descriptor + encode_list(elements)
 
     return write
 
 
+def _reader(cls: type, fields: list[_Field]) -> Callable[[Any], Any]:
+    defaults = [field.default for field in fields]
+    mandatory = [index for index, value in enumerate(defaults) if value is dataclasses.MISSING]
+
+    def read(given: Any) -> Any:
+        if type(given) is not list:
+            raise AmqpError(INVALID_FIELD, f"{cls.__name__} is not a list")
+        values = defaults.copy()
+        for index, item in enumerate(given[: len(fields)]):
+            if item is not None:
+                field = fields[index]
+                as_it_is = field.wire is None or type(item) is field.wire
+                values[index] = item if as_it_is else field.checked(item)
+        for index in mandatory:
+            if values[index] is dataclasses.MISSING:
+                raise AmqpError(INVALID_FIELD, f"{fields[index].label} is missing")
+        return cls(*values)
+
+    return read
+
+
+def from_list(cls: type[_T], given: Any) -> _T:
+    """The composite whose fields `given` holds. Raises unless it is a list of the right types."""
+    made: _T = _READERS[cls](given)
+    return made
+
+
 def typed(value: Any) -> Any:
     """The composite that a decoded value describes, or else the value itself."""
-    if type(value) is not t.Described or not isinstance(value.descriptor, int | str):
+    if type(value) is not t.Described or not isinstance(value.descriptor, (int, str)):
         return value
-    cls = _CLASSES.get(value.descriptor)
-    if cls is None:
-        return value
-    if type(value.value) is not list:
-        raise AmqpError(INVALID_FIELD, f"{cls.__name__} is not a list")
-    fields = _FIELDS[cls]
-    given = value.value[: len(fields)]
-    given += [None] * (len(fields) - len(given))
-    for index, field in enumerate(fields):
-        item = given[index]
-        if item is None:
-            if field.default is dataclasses.MISSING:
-                raise AmqpError(INVALID_FIELD, f"{field.label} is missing")
-            given[index] = field.default
-        elif type(item) is not field.wire:
-            given[index] = field.checked(item)
-    return cls(*given)
+    read = _READERS.get(value.descriptor)
+    return value if read is None else read(value.value)

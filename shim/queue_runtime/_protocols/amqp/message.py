@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from queue_runtime._protocols.amqp import errors
-from queue_runtime._protocols.amqp.codec import decode, encode, skip
-from queue_runtime._protocols.amqp.composite import composite, timestamp, typed, ubyte, uint
+from queue_runtime._protocols.amqp.codec import decode, decode_binary, encode, skip
+from queue_runtime._protocols.amqp.composite import composite, from_list, timestamp, ubyte, uint
 from queue_runtime._protocols.amqp.errors import AmqpError, DecodeError
-from queue_runtime._protocols.amqp.types import Described
 
 MAX_METADATA_BYTES = 1024 * 1024
 """The limit on all sections but the body. They are decoded, which multiplies their size."""
@@ -39,8 +38,14 @@ _SECTIONS: dict[int | str, Section] = {
     "amqp:amqp-value:*": Section.VALUE,
     "amqp:footer:map": Section.FOOTER,
 }
+# On Python 3.11, reaching a member through its enum costs as much as a function call.
+DATA, VALUE = Section.DATA, Section.VALUE
 _DESCRIPTORS = {section: bytes((0x00, 0x53, section)) for section in Section}
 _BY_DESCRIPTOR = {descriptor: section for section, descriptor in _DESCRIPTORS.items()}
+_DELIVERY_ANNOTATIONS = _DESCRIPTORS[Section.DELIVERY_ANNOTATIONS]
+_ANNOTATIONS = _DESCRIPTORS[Section.ANNOTATIONS]
+_APPLICATION_PROPERTIES = _DESCRIPTORS[Section.APPLICATION_PROPERTIES]
+_FOOTER = _DESCRIPTORS[Section.FOOTER]
 _BODIES = frozenset({Section.DATA, Section.SEQUENCE, Section.VALUE})
 _ATTRIBUTES = {section: section.name.lower() for section in Section}
 
@@ -69,6 +74,9 @@ class Properties:
     group_id: Any = None
     group_sequence: uint | None = None
     reply_to_group_id: Any = None
+
+
+_COMPOSITES: dict[Section, type] = {Section.HEADER: Header, Section.PROPERTIES: Properties}
 
 
 @dataclass(slots=True)
@@ -117,25 +125,25 @@ def _section_at(data: bytes, at: int) -> tuple[Section, int]:
 
 
 def _add_body(message: AmqpMessage, kind: Section, data: bytes, start: int) -> int:
-    if message.body and (kind is not message.body_kind or kind is Section.VALUE):
+    if message.body and (kind is not message.body_kind or kind is VALUE):
         raise DecodeError("a message has more than one body")
     message.body_kind = kind
-    if kind is not Section.DATA:
+    if kind is not DATA:
         end = skip(data, start)
         content = data[start:end]
-    elif data[start : start + 1] in (b"\xa0", b"\xb0", b"\x40"):
-        content, end = decode(data, start)
+    elif found := decode_binary(data, start):
+        content, end = found
     else:
         raise DecodeError("a data section is not binary")
-    message.body.append(content or b"")
+    message.body.append(content)
     return end
 
 
 def _add_metadata(message: AmqpMessage, section: Section, value: Any) -> None:
     if value is None:
         return
-    if section is Section.HEADER or section is Section.PROPERTIES:
-        value = typed(Described(section, value))
+    if section in _COMPOSITES:
+        value = from_list(_COMPOSITES[section], value)
     elif type(value) is not dict:
         raise DecodeError(f"the {_ATTRIBUTES[section]} section is not a map")
     setattr(message, _ATTRIBUTES[section], value)
@@ -146,17 +154,16 @@ def encode_message(message: AmqpMessage) -> bytes:
     if message.header is not None:
         parts.append(encode(message.header))
     if message.delivery_annotations is not None:
-        parts += _DESCRIPTORS[Section.DELIVERY_ANNOTATIONS], encode(message.delivery_annotations)
+        parts += _DELIVERY_ANNOTATIONS, encode(message.delivery_annotations)
     if message.annotations is not None:
-        parts += _DESCRIPTORS[Section.ANNOTATIONS], encode(message.annotations)
+        parts += _ANNOTATIONS, encode(message.annotations)
     if message.properties is not None:
         parts.append(encode(message.properties))
     if message.application_properties is not None:
-        descriptor = _DESCRIPTORS[Section.APPLICATION_PROPERTIES]
-        parts += descriptor, encode(message.application_properties)
-    is_data = message.body_kind is Section.DATA
+        parts += _APPLICATION_PROPERTIES, encode(message.application_properties)
+    kind = message.body_kind
     for content in message.body:
-        parts += _DESCRIPTORS[message.body_kind], encode(content) if is_data else content
+        parts += _DESCRIPTORS[kind], encode(content) if kind is DATA else content
     if message.footer is not None:
-        parts += _DESCRIPTORS[Section.FOOTER], encode(message.footer)
+        parts += _FOOTER, encode(message.footer)
     return b"".join(parts)

@@ -15,6 +15,8 @@ from queue_runtime._protocols.amqp.annotations import BROKERS_OWN, PARTITION_KEY
 from queue_runtime._protocols.amqp.codec import decode, encode
 from queue_runtime._protocols.amqp.errors import AmqpError
 from queue_runtime._protocols.amqp.message import (
+    DATA,
+    VALUE,
     AmqpMessage,
     Header,
     Properties,
@@ -26,13 +28,8 @@ from queue_runtime._protocols.amqp.types import Symbol
 from queue_runtime.errors import InvalidArgument, StorageError
 
 PROTOCOL = "servicebus"
-SHARED_FIELDS = (
-    ("message_id", str),
-    ("correlation_id", str),
-    ("subject", str),
-    ("reply_to", str),
-    ("group_id", str),
-    ("content_type", Symbol),
+SHARED_FIELDS = frozenset(
+    {"message_id", "correlation_id", "subject", "reply_to", "group_id", "content_type"}
 )
 # What rules read beyond a message's own fields, by the names that rules use.
 RULE_FIELDS = {"To": "to", "ReplyToSessionId": "reply_to_group_id"}
@@ -69,7 +66,8 @@ NOTHING = AmqpData()
 def split(message: AmqpMessage) -> tuple[bytes, typed.Properties, AmqpData]:
     """The body and the properties as every protocol reads them, and what is left."""
     header = message.header or _NO_HEADER
-    properties, originals = values.split_properties(message.application_properties or {})
+    given = message.application_properties
+    properties, originals = values.split_properties(given) if given else ({}, None)
     body, body_form, body_lengths = _flattened_body(message)
     amqp_data = AmqpData(
         originals or None,
@@ -105,11 +103,11 @@ def unpacked(protocol_data: Mapping[str, bytes]) -> AmqpData:
 
 def _flattened_body(message: AmqpMessage) -> tuple[bytes, str | None, list[int] | None]:
     sections = message.body
-    if message.body_kind is Section.VALUE and sections[0][0] in _STRING_CODES + _BINARY_CODES:
+    if message.body_kind is VALUE and sections[0][0] in _STRING_CODES + _BINARY_CODES:
         code = sections[0][0]
         form = "string" if code in _STRING_CODES else "binary"
         return sections[0][5 if code & 0x10 else 2 :], form, None
-    named = None if message.body_kind is Section.DATA else message.body_kind.name
+    named = None if message.body_kind is DATA else message.body_kind.name
     if len(sections) == 1:
         return sections[0], named, None
     return b"".join(sections), named, [len(section) for section in sections]
@@ -123,9 +121,9 @@ def restore_body(message: AmqpMessage, body: bytes, amqp_data: AmqpData) -> None
             value = (
                 bytes((value[0] + 1,)) + value[1:]
             )  # Return the bytes as sent, even if they are not UTF-8.
-        message.body_kind, message.body = Section.VALUE, [value]
+        message.body_kind, message.body = VALUE, [value]
         return
-    message.body_kind = Section.DATA if form is None else Section[form]
+    message.body_kind = DATA if form is None else Section[form]
     if lengths is None:
         message.body = [body]
     else:
@@ -134,11 +132,22 @@ def restore_body(message: AmqpMessage, body: bytes, amqp_data: AmqpData) -> None
 
 def _other_fields(fields: Properties) -> Properties | None:
     """`fields`, without the values that can be restored from the message's own fields."""
-    fields = copy.copy(fields)
-    for name, usual_type in SHARED_FIELDS:
-        if type(getattr(fields, name)) is usual_type:
-            setattr(fields, name, None)
-    return None if fields == _NO_PROPERTIES else fields
+    other = Properties(
+        None if type(fields.message_id) is str else fields.message_id,
+        fields.user_id,
+        fields.to,
+        None if type(fields.subject) is str else fields.subject,
+        None if type(fields.reply_to) is str else fields.reply_to,
+        None if type(fields.correlation_id) is str else fields.correlation_id,
+        None if type(fields.content_type) is Symbol else fields.content_type,
+        fields.content_encoding,
+        fields.absolute_expiry_time,
+        fields.creation_time,
+        None if type(fields.group_id) is str else fields.group_id,
+        fields.group_sequence,
+        fields.reply_to_group_id,
+    )
+    return None if other == _NO_PROPERTIES else other
 
 
 def _set_by_sender(annotations: dict[Any, Any] | None) -> dict[Any, Any] | None:

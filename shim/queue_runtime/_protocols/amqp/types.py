@@ -68,6 +68,12 @@ class Decimal128(bytes):
     __slots__ = ()
 
 
+class Guid(bytes):
+    """A uuid in .NET's byte order. It is only written, and is read back as a `UUID`."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class Described:
     descriptor: Any

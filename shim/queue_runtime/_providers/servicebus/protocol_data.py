@@ -11,7 +11,6 @@ from queue_runtime._protocols.amqp.protocol_data import PROTOCOL, AmqpData
 from queue_runtime.errors import InvalidArgument
 
 _LABELS = ("correlation_id", "content_type", "subject", "reply_to")
-_SHARED = frozenset(name for name, _ in protocol_data.SHARED_FIELDS)
 
 
 def attach(message: ReceivedMessage, received: AmqpMessage, in_envelope: set[str]) -> None:
@@ -51,7 +50,9 @@ def restore(outgoing: AmqpMessage, data: AmqpData) -> None:
         sent.creation_time = sent.absolute_expiry_time = None
     for field in fields(sent):
         original, text = getattr(sent, field.name), getattr(packed, field.name)
-        if original is not None and (field.name not in _SHARED or values.id_text(original) == text):
+        if original is not None and (
+            field.name not in protocol_data.SHARED_FIELDS or values.id_text(original) == text
+        ):
             setattr(packed, field.name, original)
 
 

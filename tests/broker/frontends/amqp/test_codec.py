@@ -6,10 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_runtime._protocols.amqp import types as t
-from queue_runtime._protocols.amqp.codec import MAX_DEPTH, MAX_VALUES, decode, encode, skip
+from queue_runtime._protocols.amqp.codec import (
+    ENCODERS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    decode,
+    encode,
+    skip,
+)
 from queue_runtime._protocols.amqp.composite import typed
 from queue_runtime._protocols.amqp.errors import AmqpError, DecodeError
 from queue_runtime._protocols.amqp.message import decode_message
+from queue_runtime_broker.frontends.amqp import frames
 from queue_runtime_broker.frontends.amqp import performatives as p
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -162,3 +170,35 @@ def test_a_bad_field_is_named(fields, complaint):
 def test_a_malformed_message_is_refused(spelled):
     with pytest.raises(DecodeError):
         decode_message(bytes.fromhex(spelled))
+
+
+UINTS = st.integers(0, 2**32 - 1)
+STATES = [p.Accepted(), p.Modified(True), p.Rejected(p.Error("no", "why " * 100))]
+
+
+@seeded
+@given(UINTS, UINTS, st.binary(max_size=32), st.booleans(), st.booleans(), st.binary())
+def test_a_transfer_is_written_as_its_performative(handle, delivery, tag, settled, more, payload):
+    expected = frames.encode_frame(7, p.Transfer(handle, delivery, tag, 0, settled, more), payload)
+    assert frames.encode_transfer(7, handle, delivery, tag, settled, more, payload) == expected
+
+
+@seeded
+@given(st.booleans(), UINTS, st.booleans(), st.sampled_from(STATES))
+def test_a_disposition_is_written_as_its_performative(role, delivery, settled, state):
+    expected = frames.encode_frame(7, p.Disposition(role, delivery, None, settled, state))
+    assert frames.encode_disposition(7, role, delivery, settled, state) == expected
+
+
+def test_a_guid_is_written_as_the_uuid_that_dotnet_reads():
+    token = bytes(range(16))
+    assert encode(t.Guid(token)) == encode(UUID(bytes_le=token))
+
+
+def test_the_symbols_that_the_encoder_keeps_are_few_and_short():
+    for number in range(1_000):
+        symbol = t.Symbol(str(number) * (number % 100))
+        assert decode(encode(symbol))[0] == symbol
+    kept = ENCODERS[t.Symbol].__self__
+    assert len(kept) <= 256
+    assert max(map(len, kept)) <= 64
