@@ -253,7 +253,7 @@ def a_grouped_receive_passes_locked_messages(patch):
     def across_sessions(state, step):
         for key in state.sessions.values:
             if not state.sessions.values[key].lock:
-                yield from receiving.in_order(state, key, READY, step)
+                yield from state.in_order(key, READY, step)
 
     patch.setattr(receiving, "_across_sessions", across_sessions)
 

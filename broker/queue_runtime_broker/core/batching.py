@@ -18,7 +18,6 @@ from queue_runtime_broker.core.decide import attribute_events
 from queue_runtime_broker.core.decisions import idempotency, receiving, sending, settling
 from queue_runtime_broker.core.decisions.guards import token_seed
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.tokens import message_tokens
 
 ActorCommand = tuple[Any, Actor]
 
@@ -96,12 +95,5 @@ def _decide_merged(
         tokens = [token for command, _ in batch for token in command.tokens]
         return settling.settle(state, replace(first, tokens=tokens), now, actor)
 
-    def make_tokens(sequences: list[int]) -> list[bytes]:
-        tokens: list[bytes] = []
-        for (command, own_actor), (start, end) in zip(batch, spans, strict=True):
-            if start < len(sequences):
-                tokens += message_tokens(token_seed(command, own_actor), sequences[start:end])
-        return tokens
-
-    merged = replace(first, max_messages=spans[-1][1])
-    return receiving.receive_with(state, merged, now, make_tokens)
+    receivers = [(token_seed(command, own), command.max_messages) for command, own in batch]
+    return receiving.receive_for(state, replace(first, max_messages=spans[-1][1]), now, receivers)

@@ -14,6 +14,7 @@ from queue_runtime_broker.core.subscriptions import Subscription
 
 EVENTS_VERSION = 1
 TENANT_LEVEL = 2
+RUNS_LEVEL = 2
 
 
 class Event(Struct, omit_defaults=True, kw_only=True, forbid_unknown_fields=True, gc=False):
@@ -33,6 +34,12 @@ class Deleted(Event, tag="deleted"):
 
 class Touched(Event, tag="touched"):
     """Somebody used a queue that deletes itself when idle."""
+
+
+class RunsEnabled(Event, tag="runs_enabled"):
+    """From here on, the queue's state holds runs, and the messages of a receive share a lock."""
+
+    format_level = RUNS_LEVEL
 
 
 class SentMessage(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -71,9 +78,11 @@ class Suppressed(MessageEvent, tag="suppressed"):
 
 class Locked(MessageEvent, tag="locked"):
     locks: list[int]
-    """The digest of each message's lock token."""
+    """Each message's lock (see `tokens`), unless there are `counts`."""
     until: int = 0
     """Zero if the messages are held under their session's lock."""
+    counts: Sequence[int] = ()
+    """How many of the messages each lock holds. Needs format level 2."""
 
 
 class Renewed(MessageEvent, tag="renewed"):
@@ -253,6 +262,7 @@ AnyEvent = (
     Configured
     | Deleted
     | Touched
+    | RunsEnabled
     | Sent
     | DuplicatesReset
     | Suppressed
@@ -287,6 +297,8 @@ AnyEvent = (
 
 
 def format_level_of(event: Event) -> int:
+    if type(event) is Locked and event.counts:
+        return RUNS_LEVEL
     if type(event) is Sent and any(message.tenant for message in event.messages):
         return TENANT_LEVEL
     return event.settings.format_level if type(event) is Configured else event.format_level

@@ -1,7 +1,8 @@
 """Applies events. Every change of a queue's state is made here."""
 
 from collections.abc import Callable, Collection
-from itertools import islice
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,21 +15,26 @@ from queue_runtime_broker.core.state.records import (
     BUILT_IN_REASONS,
     DEFERRED,
     DELAYED,
-    DUPLICATE_DIGEST,
     DUPLICATE_RECORD,
     DUPLICATE_WINDOW_END,
-    ENTRY,
     EXPIRY_SUBJECT,
     LOCKED,
     MAIN_SUBQUEUE,
     NUMBER,
     READY,
     SCHEDULED,
-    Entry,
     Outcome,
     Reason,
     Session,
     deadline_of,
+)
+from queue_runtime_broker.core.state.runs import (
+    LONGEST_RUN,
+    Run,
+    followers_of,
+    grouped,
+    length_of,
+    singles,
 )
 from queue_runtime_broker.core.subscriptions import subscription_id
 from queue_runtime_broker.core.tokens import session_hash
@@ -37,143 +43,153 @@ _ONLY_FOR_HISTORY = (ev.Suppressed, ev.TransactionCommitted)
 _OTHER_REASON_CODES = range(3, 256)
 _OUTCOME_SWEEP_MS = 60_000
 
+_size = attrgetter("size")
+_duplicate_keys = attrgetter("duplicate_keys")
+_all_but_size_and_keys = attrgetter(
+    *(name for name in ev.SentMessage.__struct_fields__ if name not in ("size", "duplicate_keys"))
+)
+
 
 def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
     """Apply an event, and return the hashes of the sessions that it touched."""
     kind = type(event)
     if kind in _QUEUE_CHANGES:
         return _QUEUE_CHANGES[kind](state, event, now) or ()
-    if isinstance(event, ev.SessionEvent):
+    if isinstance(event, ev.MessageEvent) and kind not in _ONLY_FOR_HISTORY:
+        sequences = event.sequences
+        if kind is ev.Erased:
+            sequences = [entry.sequence for entry in state.entries(sequences)]
+        runs = state.remove_runs(sequences) if sequences else []
+        _MESSAGE_CHANGES[kind](state, runs, event, now)
+        if state.settings.sessions:
+            touched = dict.fromkeys([run.session for run in runs])
+            for subqueue in touched:
+                state.reindex_session(subqueue)
+            return touched
+    elif isinstance(event, ev.SessionEvent):
         subqueue = session_hash(event.session)
         session = state.sessions.get(subqueue) or Session(event.session)
         state.put_session(subqueue, _changed_session(state, session, event, now))
         state.reindex_session(subqueue)
         return (subqueue,)
-    if isinstance(event, ev.MessageEvent) and kind not in _ONLY_FOR_HISTORY:
-        sequences = event.sequences
-        if kind is ev.Erased:
-            sequences = [entry.sequence for entry in state.entries(sequences)]
-        entries = state.remove_entries(sequences)
-        _MESSAGE_CHANGES[kind](state, entries, event, now)
-        if state.settings.sessions:
-            touched = dict.fromkeys([entry.session for entry in entries])
-            for subqueue in touched:
-                state.reindex_session(subqueue)
-            return touched
     return ()
 
 
-# Messages. Each function gets entries that were removed, and inserts them unless they are gone.
+# Messages. Each function gets runs that were removed, and inserts them unless they are gone.
 
 
-def _locked(state: QueueState, entries: list[Entry], event: ev.Locked, now: int) -> None:
-    for entry, lock in zip(entries, event.locks, strict=True):
-        entry.status, entry.due, entry.lock = LOCKED, event.until, lock
-        if not entry.dead:
-            entry.deliveries += 1
-            entry.first_received_at = entry.first_received_at or now
-    if state.tenants.in_use and not entries[-1].dead:
-        state.tenants.note_served(max(entry.rank for entry in entries))
-    state.insert_entries(entries)
+def _locked(state: QueueState, runs: list[Run], event: ev.Locked, now: int) -> None:
+    if event.counts:
+        parts = list(grouped(runs, event.counts))
+        runs, locks = [run for _, run in parts], [event.locks[index] for index, _ in parts]
+    else:
+        runs, locks = runs if len(runs) == len(event.locks) else singles(runs), event.locks
+    for run, lock in zip(runs, locks, strict=True):
+        run.status, run.due, run.lock = LOCKED, event.until, lock
+        if not run.dead:
+            run.deliveries += 1
+            run.first_received_at = run.first_received_at or now
+    if state.tenants.in_use and not runs[-1].dead:
+        state.tenants.note_served(max(run.rank + length_of(run) - 1 for run in runs))
+    state.insert_runs(runs)
 
 
-def _renewed(state: QueueState, entries: list[Entry], event: ev.Renewed, now: int) -> None:
-    for entry in entries:
-        entry.status, entry.due = LOCKED, event.until
-    state.insert_entries(entries)
+def _renewed(state: QueueState, runs: list[Run], event: ev.Renewed, now: int) -> None:
+    for run in runs:
+        run.status, run.due = LOCKED, event.until
+    state.insert_runs(runs)
 
 
-def _completed(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    state.totals.completed += len(entries)
-    state.update_totals(entries, -1)
+def _completed(state: QueueState, runs: list[Run], event: ev.MessageEvent, now: int) -> None:
+    state.totals.completed += len(event.sequences)
+    state.update_totals(runs, -1)
 
 
-def _removed(state: QueueState, entries: list[Entry], event: ev.Removed, now: int) -> None:
+def _removed(state: QueueState, runs: list[Run], event: ev.Removed, now: int) -> None:
     if event.cause == "consumed":
-        state.totals.completed += len(entries)
-    state.update_totals(entries, -1)
+        state.totals.completed += len(event.sequences)
+    state.update_totals(runs, -1)
 
 
-def _erased(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    state.update_totals(entries, -1)
+def _erased(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    state.update_totals(runs, -1)
 
 
-def _unlock(entry: Entry) -> None:
-    entry.status, entry.due = DEFERRED if entry.deferred else READY, 0
+def _unlock(run: Run) -> None:
+    run.status, run.due = DEFERRED if run.deferred else READY, 0
 
 
-def _give_delivery_back(entry: Entry) -> None:
-    if entry.status == LOCKED and not entry.dead:
-        entry.deliveries -= 1
+def _give_delivery_back(run: Run) -> None:
+    if run.status == LOCKED and not run.dead:
+        run.deliveries -= 1
 
 
-def _abandoned(state: QueueState, entries: list[Entry], event: ev.Abandoned, now: int) -> None:
-    for entry in entries:
-        _unlock(entry)
-        if event.until and not entry.deferred:
-            entry.status, entry.due = DELAYED, event.until
-    state.insert_entries(entries)
+def _abandoned(state: QueueState, runs: list[Run], event: ev.Abandoned, now: int) -> None:
+    for run in runs:
+        _unlock(run)
+        if event.until and not run.deferred:
+            run.status, run.due = DELAYED, event.until
+    state.insert_runs(runs)
 
 
-def _lock_expired(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    for entry in entries:
-        _unlock(entry)
-    state.insert_entries(entries)
+def _lock_expired(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    for run in runs:
+        _unlock(run)
+    state.insert_runs(runs)
 
 
-def _released(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    for entry in entries:
-        _give_delivery_back(entry)
-        _unlock(entry)
-        if not entry.deliveries:
-            entry.first_received_at = 0
-    state.insert_entries(entries)
+def _released(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    for run in runs:
+        _give_delivery_back(run)
+        _unlock(run)
+        if not run.deliveries:
+            run.first_received_at = 0
+    state.insert_runs(runs)
 
 
-def _deferred(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    for entry in entries:
-        _give_delivery_back(entry)
-        entry.deferred = True
-        _unlock(entry)
-    state.insert_entries(entries)
+def _deferred(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    for run in runs:
+        _give_delivery_back(run)
+        run.deferred = True
+        _unlock(run)
+    state.insert_runs(runs)
 
 
-def _activated(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
+def _activated(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
     tenants = state.tenants
     if tenants.in_use:
         _catch_up(state)
-    for entry in entries:
-        if entry.status == SCHEDULED:
-            tenant = tenants.unschedule(entry) if tenants.scheduled.count else None
-            entry.rank = tenants.next_rank(state.totals, tenant)
-        _unlock(entry)
-    state.insert_entries(entries)
+    for run in runs:
+        if run.status == SCHEDULED:
+            tenant = tenants.unschedule(run) if tenants.scheduled.count else None
+            run.rank = tenants.next_rank(state.totals, tenant)
+        _unlock(run)
+    state.insert_runs(runs)
 
 
-def _ttl_extended(state: QueueState, entries: list[Entry], event: ev.TtlExtended, now: int) -> None:
-    for entry in entries:
-        entry.ttl = event.ttl
-    state.insert_entries(entries)
+def _ttl_extended(state: QueueState, runs: list[Run], event: ev.TtlExtended, now: int) -> None:
+    for run in runs:
+        run.ttl = event.ttl
+    state.insert_runs(runs)
 
 
-def _amended(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    for entry in entries:
-        entry.revisions += 1
-    state.insert_entries(entries)
+def _amended(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    for run in runs:
+        run.revisions += 1
+    state.insert_runs(runs)
 
 
-def _dead_lettered(
-    state: QueueState, entries: list[Entry], event: ev.DeadLettered, now: int
-) -> None:
-    state.update_totals(entries, -1)
-    state.totals.dead_lettered += len(entries)
+def _dead_lettered(state: QueueState, runs: list[Run], event: ev.DeadLettered, now: int) -> None:
+    state.update_totals(runs, -1)
+    runs = singles(runs)
+    state.totals.dead_lettered += len(runs)
     reason = _reason_code(state, event.reason)
-    for entry in entries:
-        entry.dead, entry.deferred, entry.lock = True, False, 0
-        entry.reason, entry.explained = reason, event.explained
-        _unlock(entry)
-    state.update_totals(entries, 1)
-    state.insert_entries(entries)
+    for run in runs:
+        run.dead, run.deferred, run.lock = True, False, 0
+        run.reason, run.explained = reason, event.explained
+        _unlock(run)
+    state.update_totals(runs, 1)
+    state.insert_runs(runs)
 
 
 def _reason_code(state: QueueState, label: str) -> int:
@@ -189,18 +205,18 @@ def _reason_code(state: QueueState, label: str) -> int:
     return code
 
 
-def _redriven(state: QueueState, entries: list[Entry], event: ev.Event, now: int) -> None:
-    state.update_totals(entries, -1)
-    for entry in entries:
-        entry.dead = entry.deferred = entry.explained = False
-        entry.reason = entry.deliveries = entry.lock = entry.first_received_at = 0
-        entry.enqueued_at = now
-        _unlock(entry)
-    state.update_totals(entries, 1)
-    state.insert_entries(entries)
+def _redriven(state: QueueState, runs: list[Run], event: ev.Event, now: int) -> None:
+    state.update_totals(runs, -1)
+    for run in runs:
+        run.dead = run.deferred = run.explained = False
+        run.reason = run.deliveries = run.lock = run.first_received_at = 0
+        run.enqueued_at = now
+        _unlock(run)
+    state.update_totals(runs, 1)
+    state.insert_runs(runs)
 
 
-_MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Entry], Any, int], None]] = {
+_MESSAGE_CHANGES: dict[type[ev.Event], Callable[[QueueState, list[Run], Any, int], None]] = {
     ev.Locked: _locked,
     ev.Renewed: _renewed,
     ev.Completed: _completed,
@@ -241,37 +257,41 @@ def _changed_session(
 
 
 def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
-    totals = state.totals
+    totals, messages = state.totals, event.messages
+    batches = [messages] if len(messages) == 1 else _alike(state, messages)
     sessions: dict[str, bytes] = {}
-    entries, rank_offset = [], totals.next_rank - event.first
-    for sequence, message in enumerate(event.messages, event.first):
-        subqueue = MAIN_SUBQUEUE
+    runs, sequence, rank_offset = [], event.first, totals.next_rank - event.first
+    by_tenant = state.tenants.in_use
+    for batch in batches:
+        message, subqueue = batch[0], MAIN_SUBQUEUE
         if message.session is not None:
-            subqueue = sessions.get(message.session) or session_hash(message.session)
-            sessions[message.session] = subqueue
+            subqueue = sessions[message.session] = session_hash(message.session)
+        if message.tenant:
+            by_tenant = True
         status = SCHEDULED if message.due else READY
         enqueued_at = message.due or message.enqueued_at or now
+        followers = followers_of(map(_size, batch[1:]), enqueued_at) if len(batch) > 1 else b""
         # fmt: off
-        entries.append(Entry(
+        runs.append(Run(
             sequence, message.rank or sequence + rank_offset, subqueue, status, False, False,
             False, 0, message.deliveries, 0, message.size, enqueued_at, message.ttl, message.due,
-            0, 0, message.inherits_ttl,
+            0, 0, message.inherits_ttl, followers,
         ))
         # fmt: on
-        for digest, window in message.duplicate_keys:
-            first_sent_at = message.enqueued_at or now
-            record = DUPLICATE_RECORD.pack(digest, now + window, sequence, first_sent_at)
-            _remember_duplicate_key(state, record, now)
-    if state.tenants.in_use or any(message.tenant for message in event.messages):
-        _rank_by_tenant(state, entries, event)
+        sequence += len(batch)
+    if any(map(_duplicate_keys, messages)):
+        _remember_duplicate_keys(state, event, now)
+    if by_tenant:
+        runs = singles(runs)
+        _rank_by_tenant(state, runs, event)
     else:
-        totals.next_rank += len(entries)
+        totals.next_rank += len(messages)
     size = totals.size
-    state.update_totals(entries, 1)
-    state.insert_entries(entries)
+    state.update_totals(runs, 1)
+    state.append_runs(runs)
     totals.bytes_stored += totals.size - size
-    totals.next_sequence = event.first + len(entries)
-    totals.sent += len(entries)
+    totals.next_sequence = sequence
+    totals.sent += len(messages)
     for session_id, subqueue in sessions.items():
         session = state.sessions.get(subqueue)
         if session is None:
@@ -283,14 +303,28 @@ def _sent(state: QueueState, event: ev.Sent, now: int) -> Collection[bytes]:
     return sessions.values()
 
 
-def _rank_by_tenant(state: QueueState, entries: list[Entry], event: ev.Sent) -> None:
-    _catch_up(state)
-    for entry, message in zip(entries, event.messages, strict=True):
-        tenant = session_hash(message.tenant) if message.tenant else None
-        if tenant and entry.status == SCHEDULED:
-            state.tenants.schedule(entry, tenant)
+def _alike(state: QueueState, messages: list[ev.SentMessage]) -> list[list[ev.SentMessage]]:
+    """The messages in batches that each start out as one run."""
+    batches = []
+    for _, group in groupby(messages, _all_but_size_and_keys):
+        alike = list(group)
+        is_single = alike[0].due or alike[0].rank or not state.totals.uses_runs
+        most = 1 if is_single else LONGEST_RUN
+        if len(alike) <= most:
+            batches.append(alike)
         else:
-            entry.rank = state.tenants.next_rank(state.totals, tenant)
+            batches += [alike[at : at + most] for at in range(0, len(alike), most)]
+    return batches
+
+
+def _rank_by_tenant(state: QueueState, runs: list[Run], event: ev.Sent) -> None:
+    _catch_up(state)
+    for run, message in zip(runs, event.messages, strict=True):
+        tenant = session_hash(message.tenant) if message.tenant else None
+        if tenant and run.status == SCHEDULED:
+            state.tenants.schedule(run, tenant)
+        else:
+            run.rank = state.tenants.next_rank(state.totals, tenant)
 
 
 def _catch_up(state: QueueState) -> None:
@@ -298,18 +332,26 @@ def _catch_up(state: QueueState) -> None:
     state.tenants.catch_up(state.totals, first)
 
 
-def _remember_duplicate_key(state: QueueState, record: bytes, now: int) -> None:
-    # Two lapsed records are removed for each one added, so they need no timer and no event.
-    for _ in range(2):
-        oldest = state.duplicate_expiry.first()
-        if oldest is None or deadline_of(oldest) > now:
-            break
-        state.duplicate_expiry.put(oldest, None)
-        state.duplicate_keys.put(oldest[EXPIRY_SUBJECT], None)
-    digest = record[DUPLICATE_DIGEST]
-    if lapsed := state.duplicate_keys.put(digest, record):
-        state.duplicate_expiry.put(lapsed[DUPLICATE_WINDOW_END] + digest, None)
-    state.duplicate_expiry.add([record[DUPLICATE_WINDOW_END] + digest])
+def _remember_duplicate_keys(state: QueueState, event: ev.Sent, now: int) -> None:
+    keys, expiry, after_now = state.duplicate_keys, state.duplicate_expiry, NUMBER.pack(now + 1)
+    unlapsed: dict[bytes, bytes] = {}
+    for sequence, message in enumerate(event.messages, event.first):
+        for digest, window in message.duplicate_keys:
+            # Two lapsed records are removed for each one added, so they need no timer and no event.
+            if expiry.has_before(after_now):
+                for oldest in expiry.smallest(2):
+                    if oldest < after_now:
+                        expiry.put(oldest, None)
+                        keys.put(oldest[EXPIRY_SUBJECT], None)
+            first_sent_at = message.enqueued_at or now
+            record = DUPLICATE_RECORD.pack(digest, now + window, sequence, first_sent_at)
+            if (replaced := keys.put(digest, record)) and not unlapsed.pop(digest, None):
+                expiry.put(replaced[DUPLICATE_WINDOW_END] + digest, None)
+            if window:
+                unlapsed[digest] = record[DUPLICATE_WINDOW_END] + digest
+            else:
+                expiry.add([record[DUPLICATE_WINDOW_END] + digest])
+    expiry.add(list(unlapsed.values()))
 
 
 def _outcome_expiry(slot: bytes, outcome: Outcome) -> bytes:
@@ -327,7 +369,7 @@ def _outcome_recorded(state: QueueState, event: ev.OutcomeRecorded, now: int) ->
             return
         state.outcome_expiry.put(_outcome_expiry(event.slot, before), None)
     state.outcome_expiry.add([_outcome_expiry(event.slot, outcome)])
-    for oldest in list(islice(state.outcome_expiry.scan(), 2)):
+    for oldest in state.outcome_expiry.smallest(2):
         if deadline_of(oldest) <= now:
             state.outcome_expiry.put(oldest, None)
             state.outcomes.put(oldest[EXPIRY_SUBJECT], None)
@@ -339,8 +381,7 @@ def _configured(state: QueueState, event: ev.Configured, now: int) -> Collection
     state.totals.updated_at = state.totals.active_at = now
     touched: dict[bytes, None] = {}
     if event.settings.halt_sessions != halted_before:
-        for record in state.dead.scan():
-            entry = Entry(*ENTRY.unpack(record))
+        for entry in state.scan(dead=True):
             state.halts.update(entry, 1 if event.settings.halt_sessions else -1)
             touched[entry.session] = None
         for subqueue in touched:
@@ -350,6 +391,10 @@ def _configured(state: QueueState, event: ev.Configured, now: int) -> Collection
 
 def _touched(state: QueueState, event: ev.Event, now: int) -> None:
     state.totals.active_at = now
+
+
+def _runs_enabled(state: QueueState, event: ev.Event, now: int) -> None:
+    state.totals.uses_runs = True
 
 
 def _duplicates_reset(state: QueueState, event: ev.Event, now: int) -> None:
@@ -394,6 +439,7 @@ _QUEUE_CHANGES: dict[type[ev.Event], Callable[[QueueState, Any, int], Collection
     ev.OutcomeRecorded: _outcome_recorded,
     ev.Configured: _configured,
     ev.Touched: _touched,
+    ev.RunsEnabled: _runs_enabled,
     ev.DuplicatesReset: _duplicates_reset,
     ev.Deleted: _deleted,
     ev.SubscriptionSet: _subscription_set,

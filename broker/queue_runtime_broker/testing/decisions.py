@@ -9,14 +9,13 @@ from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.decisions.sending import admit_all
 from queue_runtime_broker.core.decisions.settling import with_dead_lettering
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import ENTRY, LOCKED, Entry
+from queue_runtime_broker.core.state.records import LOCKED, Entry
 
 _CLEARED_PER_COMMAND = 10_000
 
 
 def _entries(state: QueueState) -> Iterator[Entry]:
-    records = chain(state.messages.scan(), state.dead.scan())
-    return (Entry(*ENTRY.unpack(record)) for record in records)
+    return chain(state.scan(), state.scan(dead=True))
 
 
 class Clear(Command[bool]):

@@ -12,7 +12,7 @@ from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.administration import Purge, Redrive
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import AnyEvent
+from queue_runtime_broker.core.events import AnyEvent, RunsEnabled
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.core.state import table
@@ -62,6 +62,8 @@ class History:
             max_messages=model.capacity,
         )
         self.core(cmd.Configure(settings))
+        if seed % 4:
+            self.apply([RunsEnabled()])
 
     def apply(self, events):
         for event in events:

@@ -15,10 +15,11 @@ EVENT_FIELDS = {
     "configured": "settings by",
     "deleted": "by",
     "touched": "by",
+    "runs_enabled": "by",
     "sent": "first messages by",
     "keys_reset": "by",
     "suppressed": "sequences by",
-    "locked": "sequences locks until by",
+    "locked": "sequences locks until counts by",
     "renewed": "sequences until by",
     "completed": "sequences by",
     "abandoned": "sequences until by",
@@ -101,6 +102,7 @@ SNAPSHOT_PARTS = [
     "subscriptions",
     "rules",
     "tenant_marks",
+    "followers",
 ]
 
 

@@ -19,7 +19,13 @@ def test_a_table_behaves_like_a_sorted_dict(seed):
         else:
             removed = [expected.pop(key) for key in keys if key in expected]
             assert table.select(keys, remove=True) == removed
-        key = pick.randrange(30_000).to_bytes(2)
+        key = pick.choice((pick.randrange(30_000).to_bytes(2), keys[0]))
+        record = pick.choice((None, key + pick.randbytes(1)))
+        assert table.put(key, record) == expected.pop(key, None)
+        expected |= {key: record} if record else {}
+        lower = max((k for k in expected if k < key), default=None)
+        assert table.before(key) == expected.get(lower)
+        assert table.has_before(key) == (lower is not None)
         sharing = [expected[k] for n in range(256) if (k := key[:1] + bytes([n])) in expected]
         assert table.get(key) == expected.get(key)
         assert list(table.scan(key[:1])) == sharing

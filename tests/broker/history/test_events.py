@@ -28,7 +28,7 @@ async def whole_log(queue, **start):
 
 def test_every_stored_event_is_told_or_left_out_on_purpose():
     untold = set(get_args(ev.AnyEvent)) - _TYPES.keys() - {ev.Removed}
-    assert untold == {ev.OutcomeRecorded, ev.Touched, ev.Deleted}
+    assert untold == {ev.OutcomeRecorded, ev.Touched, ev.Deleted, ev.RunsEnabled}
     manual = (ROOT / "docs/history.md").read_text()
     assert [name for name in _TYPES.values() if f"`{name}`" not in manual] == []
 

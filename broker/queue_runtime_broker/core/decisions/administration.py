@@ -22,7 +22,6 @@ from queue_runtime_broker.core.decisions.guards import (
     LAST_SEQUENCE,
     check_max_messages,
     find_all,
-    in_order,
 )
 from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.decisions.settling import dead_letter
@@ -30,16 +29,13 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     DEFERRED,
     DELAYED,
-    ENTRY,
     LOCKED,
     MAIN_SUBQUEUE,
-    NUMBER,
     QUEUED_SESSION,
     READY,
     SCHEDULED,
     Entry,
 )
-from queue_runtime_broker.core.state.table import Table
 
 _PURGED_PER_COMMAND = 1_000
 _REDRIVEN_PER_COMMAND = 1_000
@@ -86,10 +82,9 @@ def reset_duplicates(
     return Decision([ev.DuplicatesReset()], None)
 
 
-def _between(table: Table, start: int, below: int | None) -> Iterable[Entry]:
-    entries = (Entry(*ENTRY.unpack(record)) for record in table.scan(start=NUMBER.pack(start)))
+def _between(state: QueueState, start: int, below: int | None, dead: bool) -> Iterable[Entry]:
     end = LAST_SEQUENCE if below is None else below
-    return takewhile(lambda entry: entry.sequence < end, entries)
+    return takewhile(lambda entry: entry.sequence < end, state.scan(start, dead=dead))
 
 
 class FoundDeadLetters(NamedTuple):
@@ -124,7 +119,7 @@ def find_dead_letters(
     everything = command.reason is None and not command.unlabelled
     found = FoundDeadLetters([], [], None)
     if codes or everything:
-        for searched, entry in enumerate(_between(state.dead, command.start, None)):
+        for searched, entry in enumerate(state.scan(command.start, dead=True)):
             wanted = everything or entry.reason in codes
             full = len(found.sequences) == command.limit
             if searched == _SEARCHED_FOR_REASON or (wanted and full):
@@ -150,7 +145,7 @@ class Purge(Command[int]):
 def purge(state: QueueState, command: Purge, now: int, actor: Actor) -> Decision[int]:
     check_max_messages(command.limit)
     if command.sequences is None:
-        entries = _between(state.dead if command.dead else state.messages, 0, command.below)
+        entries = _between(state, 0, command.below, command.dead)
     else:
         found = find_all(state, command.sequences).values()
         entries = (entry for entry in found if entry and entry.dead == command.dead)
@@ -173,7 +168,8 @@ class PurgeByStatus(Command[tuple[int, int | None]]):
 def purge_by_status(
     state: QueueState, command: PurgeByStatus, now: int, actor: Actor
 ) -> Decision[tuple[int, int | None]]:
-    seen = list(islice(_between(state.messages, command.start, command.below), _PURGED_PER_COMMAND))
+    entries = _between(state, command.start, command.below, dead=False)
+    seen = list(islice(entries, _PURGED_PER_COMMAND))
     sequences = [entry.sequence for entry in seen if entry.status in command.statuses]
     following = seen[-1].sequence + 1 if len(seen) == _PURGED_PER_COMMAND else None
     events: list[ev.Event] = [ev.Removed(sequences, "purged")] if sequences else []
@@ -191,7 +187,7 @@ class Redrive(Command[list[int]]):
 @decides(Redrive)
 def redrive(state: QueueState, command: Redrive, now: int, actor: Actor) -> Decision[list[int]]:
     if command.sequences is None:
-        entries = _between(state.dead, command.start, command.below)
+        entries = _between(state, command.start, command.below, dead=True)
     else:
         entries = (e for e in find_all(state, command.sequences).values() if e and e.dead)
     unlocked = (entry.sequence for entry in entries if entry.status != LOCKED)
@@ -243,9 +239,9 @@ def summarize(state: QueueState, now: int) -> Summary:
 
 def _oldest_enqueued_at(state: QueueState) -> int | None:
     """An estimate at a fixed cost: it looks at the first messages sent and the next to deliver."""
-    earliest = islice(_between(state.messages, 0, None), _SEARCHED_FOR_OLDEST)
+    earliest = islice(state.scan(), _SEARCHED_FOR_OLDEST)
     waiting = [entry for entry in earliest if entry.status <= DELAYED]
     next_session = state.session_queue.first()
     subqueue = next_session[QUEUED_SESSION] if next_session else MAIN_SUBQUEUE
-    waiting += islice(in_order(state, subqueue, READY, 1), 1)
+    waiting += islice(state.in_order(subqueue, READY, 1), 1)
     return min((entry.enqueued_at for entry in waiting), default=None)

@@ -1,6 +1,9 @@
 """The events that time causes: locks and TTLs that run out, and schedules that fall due."""
 
+from collections.abc import Iterator
+from heapq import merge
 from itertools import islice
+from operator import itemgetter
 
 from queue_runtime_broker.core import events as ev
 from queue_runtime_broker.core.decisions.guards import locked_in_session
@@ -10,7 +13,7 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     EXPIRED_REASON,
     LOCKED,
-    NUMBER,
+    MESSAGE_TIMER,
     SESSION_TIMER,
     TIMER,
     Entry,
@@ -29,15 +32,12 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
     extended: list[int] = []
     sessions: list[bytes] = []
     ttl = state.settings.ttl_ms or 0
-    for timer in list(islice(state.timers.scan(), _TIMERS_PER_STEP)):
-        deadline, kind, subject = TIMER.unpack(timer)
+    for deadline, _, entry in islice(_deadlines(state, now), _TIMERS_PER_STEP):
         if deadline > now:
             break
-        if kind == SESSION_TIMER:
-            sessions.append(subject)
-            continue
-        (entry,) = state.entries([NUMBER.unpack_from(subject)[0]])
-        if entry.status == LOCKED:
+        if isinstance(entry, bytes):
+            sessions.append(entry)
+        elif entry.status == LOCKED:
             unlocked.append(entry)
         elif deadline == entry.due:
             activated.append(entry.sequence)
@@ -62,6 +62,23 @@ def expire(state: QueueState, now: int) -> list[ev.Event]:
     if state.settings.halt_sessions:
         halt_at_dead_letters(state, events)
     return events
+
+
+def _deadlines(state: QueueState, now: int) -> Iterator[tuple[int, int, Entry | bytes]]:
+    """The earliest deadlines in order, each with its kind and its message or session's hash."""
+    sessions: list[tuple[int, int, Entry | bytes]] = []
+    message_timers = []
+    for timer in islice(state.timers.scan(), _TIMERS_PER_STEP):
+        deadline, kind, subject = TIMER.unpack(timer)
+        if deadline > now:
+            break
+        if kind == SESSION_TIMER:
+            sessions.append((deadline, kind, subject))
+        else:
+            message_timers.append(timer)
+    entries = state.by_deadline(message_timers)
+    messages = ((state.deadline(entry), MESSAGE_TIMER, entry) for entry in entries)
+    return iter(merge(messages, sessions, key=itemgetter(0, 1)))
 
 
 def _locks_expired(state: QueueState, entries: list[Entry]) -> list[ev.Event]:

@@ -1,6 +1,6 @@
 """Checks and look-ups that several decisions share."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from queue_runtime._model import limits, validation
@@ -10,8 +10,6 @@ from queue_runtime_broker.core.settings import MAX_SESSIONS, Settings
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     LOCKED,
-    READY_POSITION,
-    READY_SEQUENCE,
     Entry,
     Session,
 )
@@ -97,19 +95,5 @@ def held_session(state: QueueState, held: SessionLock) -> tuple[bytes, Session]:
     return subqueue, session
 
 
-def in_order(
-    state: QueueState, subqueue: bytes, status: int, step: int = 16, before: int | None = None
-) -> Iterator[Entry]:
-    """A subqueue's messages in order, up to the rank `before`, looked up `step` at a time."""
-    prefix, start = subqueue + bytes((status,)), b""
-    while records := state.ready_index.following(prefix, start, step):
-        entries = state.entries([int.from_bytes(record[READY_SEQUENCE]) for record in records])
-        if before is not None and entries[-1].rank >= before:
-            yield from (entry for entry in entries if entry.rank < before)
-            return
-        yield from entries
-        start = records[-1][READY_POSITION] + b"\0"
-
-
 def locked_in_session(state: QueueState, subqueue: bytes) -> list[Entry]:
-    return list(in_order(state, subqueue, LOCKED))
+    return list(state.in_order(subqueue, LOCKED))

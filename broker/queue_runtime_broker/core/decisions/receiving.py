@@ -1,7 +1,6 @@
 """Decisions that hand messages out, or show them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import merge
 from itertools import repeat
 from operator import itemgetter
@@ -23,7 +22,6 @@ from queue_runtime_broker.core.decisions.guards import (
     check_receiving,
     find_all,
     held_session,
-    in_order,
     lock_end,
     locked_in_session,
     token_seed,
@@ -33,7 +31,6 @@ from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import (
     DEAD_SUBQUEUE,
     DEFERRED,
-    ENTRY,
     LOCKED,
     MAIN_SUBQUEUE,
     MAX_DELIVERIES_REASON,
@@ -49,9 +46,12 @@ from queue_runtime_broker.core.state.records import (
 )
 from queue_runtime_broker.core.tokens import (
     chained_token,
+    is_own_lock,
     lock_digest,
+    message_token,
     message_tokens,
     session_hash,
+    shared_lock,
 )
 
 _MAX_DEAD_LETTERS_PER_RECEIVE = 1_000
@@ -63,12 +63,13 @@ _SEARCHED_FOR_STATUS = 5_000
 def receive(
     state: QueueState, command: Receive, now: int, actor: Actor
 ) -> Decision[list[MessageRef]]:
-    return receive_with(state, command, now, partial(message_tokens, token_seed(command, actor)))
+    return receive_for(state, command, now, [(token_seed(command, actor), command.max_messages)])
 
 
-def receive_with(
-    state: QueueState, command: Receive, now: int, make_tokens: Callable[[list[int]], list[bytes]]
+def receive_for(
+    state: QueueState, command: Receive, now: int, receivers: Sequence[tuple[bytes, int]]
 ) -> Decision[list[MessageRef]]:
+    """Each receiver is the seed of its tokens, and how many of the messages it takes."""
     check_receiving(state.settings)
     check_max_messages(command.max_messages)
     until = lock_end(state, _CONSUME_LOCK_MS if command.consume else command.lock_ms, now)
@@ -96,15 +97,50 @@ def receive_with(
         for entry in taken:
             entry.deliveries += 1
             entry.first_received_at = entry.first_received_at or now
-    tokens = make_tokens(sequences)
+    locked = ev.Locked(sequences, [], 0 if command.session else until)
     if command.chained:
-        tokens = [
-            chained_token(entry.sequence, entry.lock) if entry.lock else token
-            for entry, token in zip(taken, tokens, strict=True)
-        ]
-    locks = list(map(lock_digest, tokens))
-    events.append(ev.Locked(sequences, locks, 0 if command.session else until))
+        tokens = _lock_chained(locked, taken, receivers)
+    else:
+        tokens = _lock(locked, receivers, may_share=state.totals.uses_runs)
+    events.append(locked)
     return Decision(events, list(map(MessageRef, taken, tokens, repeat(until))))
+
+
+def _lock(event: ev.Locked, receivers: Sequence[tuple[bytes, int]], may_share: bool) -> list[bytes]:
+    """Fill in the event's locks, and return the tokens."""
+    tokens: list[bytes] = []
+    counts: list[int] = []
+    for seed, most in receivers:
+        own = event.sequences[len(tokens) : len(tokens) + most]
+        if len(own) == 1:
+            tokens.append(token := message_token(seed, own[0]))
+            event.locks.append(lock_digest(token))
+            counts.append(1)
+        elif own and may_share:
+            lock, shared_tokens = shared_lock(seed, own)
+            tokens += shared_tokens
+            event.locks.append(lock)
+            counts.append(len(own))
+        elif own:
+            tokens += message_tokens(seed, own)
+            event.locks += map(lock_digest, tokens[-len(own) :])
+            counts += [1] * len(own)
+    if len(counts) < len(tokens):
+        event.counts = counts
+    return tokens
+
+
+def _lock_chained(
+    event: ev.Locked, taken: list[Entry], receivers: Sequence[tuple[bytes, int]]
+) -> list[bytes]:
+    """These locks are never shared, because a chain needs each lock to follow from its token."""
+    tokens = _lock(event, receivers, may_share=False)
+    for index, entry in enumerate(taken):
+        # A token made from a shared lock would give away those of the whole batch.
+        if is_own_lock(entry.lock):
+            tokens[index] = chained_token(entry.sequence, entry.lock)
+            event.locks[index] = lock_digest(tokens[index])
+    return tokens
 
 
 def receive_again(
@@ -119,11 +155,14 @@ def receive_again(
         until = lock_end(state, command.lock_ms, now)
     else:
         until = held_session(state, command.session)[1].locked_until
+    # The first reply may have come before the queue began to share locks.
+    lock, shared_tokens = shared_lock(seed, outcome.values)
+    own_tokens = message_tokens(seed, outcome.values)
     refs = []
-    for sequence, token in zip(outcome.values, message_tokens(seed, outcome.values), strict=True):
+    for sequence, shared, own in zip(outcome.values, shared_tokens, own_tokens, strict=True):
         entry = state.find(sequence)
-        if entry is not None and entry.status == LOCKED and entry.lock == lock_digest(token):
-            refs.append(MessageRef(entry, token, until))
+        if entry is not None and entry.status == LOCKED and entry.lock in (lock, lock_digest(own)):
+            refs.append(MessageRef(entry, shared if entry.lock == lock else own, until))
         elif command.session is None:
             return None
     if not refs:
@@ -136,9 +175,9 @@ def receive_again(
 def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
     """The messages that may be delivered now, in order."""
     if subqueue == DEAD_SUBQUEUE or not state.settings.sessions:
-        return in_order(state, subqueue, READY, step)
+        return state.in_order(subqueue, READY, step)
     if subqueue != MAIN_SUBQUEUE:
-        return in_order(state, subqueue, READY, step, state.barrier(subqueue))
+        return state.in_order(subqueue, READY, step, state.barrier(subqueue))
     return _across_sessions(state, step)
 
 
@@ -148,7 +187,7 @@ def _across_sessions(state: QueueState, step: int) -> Iterator[Entry]:
     for record in merge(*queued, key=itemgetter(QUEUED_RANK)):
         subqueue = record[QUEUED_SESSION]
         barrier = min(state.barrier(subqueue), state.first_rank(subqueue, LOCKED))
-        yield from in_order(state, subqueue, READY, step, barrier)
+        yield from state.in_order(subqueue, READY, step, barrier)
 
 
 def _next_to_deliver(
@@ -251,13 +290,12 @@ def peek(state: QueueState, command: Peek, now: int, actor: Actor) -> Decision[l
 def _by_sequence(
     state: QueueState, first: int, session_id: str | None, dead: bool = False
 ) -> Iterable[Entry]:
-    start = NUMBER.pack(max(0, min(first, LAST_SEQUENCE)))
+    start = max(0, min(first, LAST_SEQUENCE))
     if session_id is not None and not dead:
-        members = state.session_messages.scan(session_hash(session_id), start)
+        members = state.session_messages.scan(session_hash(session_id), NUMBER.pack(start))
         sequences = (int.from_bytes(member[MEMBER_SEQUENCE]) for member in members)
         return filter(None, map(state.find, sequences))
-    table = state.dead if dead else state.messages
-    return (Entry(*ENTRY.unpack(record)) for record in table.scan(start=start))
+    return state.scan(start, dead=dead)
 
 
 class FindMessages(Command[tuple[list[int], int | None]]):

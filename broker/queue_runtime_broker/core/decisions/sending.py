@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from operator import attrgetter
 
 from queue_runtime._model import limits, validation
 from queue_runtime.errors import (
@@ -34,6 +35,8 @@ from queue_runtime_broker.core.settings import MAX_DUPLICATE_KEYS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import DUPLICATE_RECORD, SCHEDULED, deadline_of
 from queue_runtime_broker.core.tokens import name_digest, session_hash
+
+_size = attrgetter("size")
 
 
 @decides(Send)
@@ -115,8 +118,9 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
     elif new_message.tenant:
         message.tenant = new_message.tenant
     if new_message.ttl_ms is not None or settings.ttl_ms:
-        ttls = (ttl for ttl in (new_message.ttl_ms, settings.ttl_ms) if ttl is not None)
-        message.ttl = max(1, min(*ttls, LONGEST_MS))
+        own = LONGEST_MS if new_message.ttl_ms is None else new_message.ttl_ms
+        longest = LONGEST_MS if settings.ttl_ms is None else settings.ttl_ms
+        message.ttl = max(1, min(own, longest, LONGEST_MS))
         message.inherits_ttl = new_message.ttl_ms is None
     if new_message.delay_ms or new_message.scheduled_for:
         due = new_message.scheduled_for or now + new_message.delay_ms
@@ -140,10 +144,9 @@ def _admit(state: QueueState, new_message: NewMessage, now: int) -> ev.SentMessa
 
 def _duplicate_keys(state: QueueState, new_message: NewMessage) -> list[tuple[bytes, int]]:
     epoch = state.totals.duplicate_epoch
-    keys = [
-        (_key_digest(state, key), max(0, min(window, LONGEST_MS)))
-        for key, window in new_message.duplicate_keys
-    ]
+    keys = []
+    for key, own_window in new_message.duplicate_keys:
+        keys.append((_key_digest(state, key), max(0, min(own_window, LONGEST_MS))))
     if new_message.detect_duplicates and (window := state.settings.duplicate_window_ms):
         keys.append((name_digest(f"id {epoch}", new_message.message_id), window))
     return keys
@@ -194,12 +197,12 @@ def _original(
 
 def _check_room(state: QueueState, admitted: list[ev.SentMessage], new_keys: int, now: int) -> None:
     settings = state.settings
-    size = sum([message.size for message in admitted])
+    size = sum(map(_size, admitted))
     if size > limits.MAX_BATCH_BYTES:
         raise MessageTooLarge(
             f"the batch is {size:,} bytes; the limit is {limits.MAX_BATCH_BYTES:,}"
         )
-    if state.messages.count + state.dead.count + len(admitted) > settings.max_messages:
+    if state.message_count() + len(admitted) > settings.max_messages:
         raise QueueFull(
             f"the queue would pass its max_messages of {settings.max_messages:,}, "
             "which counts dead letters too"
@@ -208,7 +211,8 @@ def _check_room(state: QueueState, admitted: list[ev.SentMessage], new_keys: int
         raise QueueFull(f"the queue would pass its max_bytes of {settings.max_bytes:,}")
     if settings.sessions:
         check_session_room(state, [message.session or "" for message in admitted])
-    if (excess := min(new_keys, state.duplicate_keys.count + new_keys - MAX_DUPLICATE_KEYS)) > 0:
+    if new_keys and (over := state.duplicate_keys.count + new_keys - MAX_DUPLICATE_KEYS) > 0:
+        excess = min(new_keys, over)
         oldest = islice(state.duplicate_expiry.scan(), excess)
         if sum(deadline_of(record) <= now for record in oldest) < excess:
             raise QueueFull(

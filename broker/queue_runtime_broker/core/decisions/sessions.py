@@ -30,7 +30,6 @@ from queue_runtime_broker.core.decisions.guards import (
     check_receiving,
     check_session_room,
     held_session,
-    in_order,
     lock_end,
     locked_in_session,
     token_seed,
@@ -187,7 +186,7 @@ def describe_sessions(
     found = []
     for subqueue in filter(state.sessions.get, map(session_hash, command.session_ids)):
         info = describe_session(state, subqueue)
-        locked = islice(in_order(state, subqueue, LOCKED), _MESSAGES_COUNTED)
+        locked = islice(state.in_order(subqueue, LOCKED), _MESSAGES_COUNTED)
         if info.holder is None and (until := max((entry.due for entry in locked), default=0)):
             info = replace(info, in_flight=True, locked_until=until)
         found.append(info)

@@ -20,7 +20,7 @@ from queue_runtime_broker.core.decisions.registry import decides
 from queue_runtime_broker.core.settings import MAX_AMENDMENTS
 from queue_runtime_broker.core.state.queue_state import QueueState
 from queue_runtime_broker.core.state.records import LOCKED, MAX_DELIVERIES_REASON, Entry
-from queue_runtime_broker.core.tokens import lock_digest, sequence_of
+from queue_runtime_broker.core.tokens import sequence_of, tokens_fit
 
 MAX_RECORDED_FAILURES = 100
 """Each delivery reads all of a message's amendments. Past this many, only the failure that uses up
@@ -131,10 +131,26 @@ def _locked_by(state: QueueState, tokens: Sequence[bytes], late: bool) -> list[E
     entries = state.entries(sequences)
     if len(entries) < len(sequences):
         raise _lock_lost(min(set(sequences) - {entry.sequence for entry in entries}))
-    for entry, token in zip(entries, tokens, strict=True):
-        if entry.lock != lock_digest(token) or not (entry.status == LOCKED or late):
-            raise _lock_lost(entry.sequence)
+    start, count = 0, len(entries)
+    for stop, entry in enumerate(entries, 1):
+        if entry.status != LOCKED and not late:
+            raise _lock_lost(_first_lost(entries, tokens, late))
+        # Neighbours that share a lock are checked together.
+        if stop == count or entries[stop].lock != entry.lock:
+            if not tokens_fit(entry.lock, tokens[start:stop], sequences[start:stop]):
+                raise _lock_lost(_first_lost(entries, tokens, late))
+            start = stop
     return entries
+
+
+def _first_lost(entries: list[Entry], tokens: Sequence[bytes], late: bool) -> int:
+    return next(
+        entry.sequence
+        for entry, token in zip(entries, tokens, strict=True)
+        if not (
+            (entry.status == LOCKED or late) and tokens_fit(entry.lock, [token], [entry.sequence])
+        )
+    )
 
 
 def _lock_lost(sequence: int) -> LockLost:

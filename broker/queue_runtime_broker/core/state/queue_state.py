@@ -1,10 +1,14 @@
-"""One queue's state and its indexes. Only `evolve` calls the methods that change it."""
+"""One queue's state and its indexes. Only `evolve` calls the methods that change it.
 
-from copy import copy
-from itertools import starmap
+Decisions read messages one by one, as `Entry`s. Only this package and `evolve` know of runs.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from queue_runtime_broker.core.filters.router import Router
 from queue_runtime_broker.core.filters.rules import Rule
@@ -24,10 +28,13 @@ from queue_runtime_broker.core.state.records import (
     PARTLY_LOCKED,
     QUEUED_AVAILABILITY,
     READY,
+    READY_POSITION,
     READY_RANK,
     READY_RECORD,
+    READY_SEQUENCE,
     SESSION_TIMER,
     TIMER,
+    TIMER_SEQUENCE,
     UNLOCKED,
     Entry,
     Outcome,
@@ -36,6 +43,8 @@ from queue_runtime_broker.core.state.records import (
     Totals,
     deadline_of,
 )
+from queue_runtime_broker.core.state.run_table import RunTable, record_of
+from queue_runtime_broker.core.state.runs import Run, joined, length_of, merged, size_of
 from queue_runtime_broker.core.state.table import Journal, Map, Table
 from queue_runtime_broker.core.state.tenants import Tenants
 from queue_runtime_broker.core.subscriptions import Subscription
@@ -45,8 +54,9 @@ _NEVER = 2**64
 _pack_number = NUMBER.pack
 _pack_ready = READY_RECORD.pack
 _pack_timer = MESSAGE_DEADLINE.pack
-_pack_entry = ENTRY.pack
 _unpack_entry = ENTRY.unpack
+_rank = attrgetter("rank")
+_is_dead = attrgetter("dead")
 
 Savepoint = tuple[int, Settings, Totals]
 
@@ -58,10 +68,10 @@ class QueueState:
         self._journal: Journal = []
         journal = self._journal
 
-        self.messages = Table(ENTRY.size, 8, journal)
+        self.messages = RunTable(journal)
         self.dead = Table(ENTRY.size, 8, journal)
         self.ready_index = Table(READY_RECORD.size, READY_RECORD.size, journal)
-        """The ready messages of every subqueue, and each session's locked and delayed ones."""
+        """The ready runs of every subqueue, and each session's locked and delayed ones."""
         self.timers = Table(TIMER.size, TIMER.size, journal)
 
         self.sessions: Map[bytes, Session] = Map(journal)
@@ -88,7 +98,7 @@ class QueueState:
     def tables(self) -> dict[str, Table]:
         """By the names under which snapshots store them, which must never change."""
         return {
-            "messages": self.messages,
+            "messages": self.messages.heads,
             "dead": self.dead,
             "lines": self.ready_index,
             "timers": self.timers,
@@ -114,6 +124,7 @@ class QueueState:
             "subscriptions": self.subscriptions,
             "rules": self.rules,
             "tenant_marks": self.tenants.marks,
+            "followers": self.messages.followers,
         }
 
     def router(self) -> Router:
@@ -124,20 +135,18 @@ class QueueState:
             self._router = version, Router((key, rule) for key, own in by_id for rule in own)
         return self._router[1]
 
+    def message_count(self) -> int:
+        """Dead letters included."""
+        return sum(self.totals.statuses) + self.dead.count
+
     def item_count(self) -> int:
-        return (
-            self.messages.count
-            + self.dead.count
-            + self.duplicate_keys.count
-            + len(self.sessions.values)
-        )
+        return self.message_count() + self.duplicate_keys.count + len(self.sessions.values)
 
     def savepoint(self) -> Savepoint:
         """Mark a point that `rollback_to` can return to, until the next `commit`."""
-        saved = len(self._journal), self.settings, self.totals
-        self.totals = copy(self.totals)
-        self.totals.statuses = self.totals.statuses.copy()
-        return saved
+        totals = self.totals
+        self.totals = replace(totals, statuses=totals.statuses.copy())
+        return len(self._journal), self.settings, totals
 
     def commit(self) -> None:
         self._journal.clear()
@@ -150,32 +159,72 @@ class QueueState:
 
     def find(self, sequence: int) -> Entry | None:
         """Return a copy of the message's entry, which the caller may change."""
-        key = _pack_number(sequence)
-        record = self.messages.get(key) or self.dead.get(key)
+        if (entry := self.messages.find(sequence)) is not None:
+            return entry
+        record = self.dead.get(_pack_number(sequence))
         return None if record is None else Entry(*_unpack_entry(record))
 
-    def entries(self, sequences: list[int], *, remove: bool = False) -> list[Entry]:
+    def entries(self, sequences: list[int]) -> list[Entry]:
         """Return copies of the entries that exist, in the order of these distinct numbers."""
-        keys = list(map(_pack_number, sequences))
-        records = self.messages.select(keys, remove=remove)
-        if len(records) < len(keys):
-            records += self.dead.select(keys, remove=remove)
-        if len(records) == 1:
-            return [Entry(*_unpack_entry(records[0]))]
-        entries = list(starmap(Entry, map(_unpack_entry, records)))
-        if [entry.sequence for entry in entries] == sequences:
+        if len(sequences) <= 1:
+            entry = self.find(sequences[0]) if sequences else None
+            return [] if entry is None else [entry]
+        entries = self.messages.entries(sequences)
+        if len(entries) < len(sequences):
+            records = self.dead.select(list(map(_pack_number, sequences)))
+            entries += [Entry(*_unpack_entry(record)) for record in records]
+        elif sequences == sorted(sequences):
             return entries
         found = {entry.sequence: entry for entry in entries}
         return [found[sequence] for sequence in sequences if sequence in found]
 
+    def scan(self, start: int = 0, *, dead: bool = False) -> Iterator[Entry]:
+        """The messages, or the dead letters, from this sequence number on."""
+        if not dead:
+            return self.messages.scan(start)
+        records = self.dead.scan(start=_pack_number(start))
+        return (Entry(*_unpack_entry(record)) for record in records)
+
+    def in_order(
+        self, subqueue: bytes, status: int, step: int = 16, before: int = _NEVER
+    ) -> Iterator[Entry]:
+        """A subqueue's messages in order, up to the rank `before`, looked up `step` at a time."""
+        entries = self._runs_in_order(subqueue, status, step)
+        if self.messages.followers.values:
+            entries = merged(entries, _rank)
+        return entries if before == _NEVER else takewhile(lambda e: e.rank < before, entries)
+
+    def _runs_in_order(self, subqueue: bytes, status: int, step: int) -> Iterator[Entry]:
+        prefix, start = subqueue + bytes((status,)), b""
+        while records := self.ready_index.following(prefix, start, step):
+            for record in records:
+                yield self._run_at(record[READY_SEQUENCE])
+            start = records[-1][READY_POSITION] + b"\0"
+
+    def by_deadline(self, timers: list[bytes]) -> Iterator[Entry]:
+        """The messages that these message timers stand for, with the earliest deadlines first."""
+        runs = (self._run_at(timer[TIMER_SEQUENCE]) for timer in timers)
+        return merged(runs, self.deadline)
+
+    def _run_at(self, key: bytes) -> Entry:
+        if self.dead.count and (record := self.dead.get(key)):
+            return Entry(*_unpack_entry(record))
+        return self.messages.starting_at(key)
+
+    def deadline(self, entry: Entry) -> int:
+        """When time next changes the message, or zero."""
+        # A topic's message expires in its subscriptions, which may dead-letter it.
+        if not entry.ttl or entry.dead or entry.status == LOCKED or self.settings.is_topic:
+            return entry.due
+        return min(entry.due or _NEVER, entry.enqueued_at + entry.ttl)
+
     def next_deadline(self) -> int | None:
-        timer = self.timers.first()
+        timer = self.timers.first() if self.timers.count else None
         return None if timer is None else deadline_of(timer)
 
     def is_overdue(self, now: int) -> bool:
         """Whether some deadline has lapsed and is not applied yet."""
-        deadline = self.next_deadline()
-        return deadline is not None and deadline <= now
+        return self.timers.count > 0 and self.timers.has_before(_pack_number(now + 1))
 
     def first_rank(self, subqueue: bytes, status: int) -> int:
         """The rank of the subqueue's first message with that status, or more than any rank."""
@@ -187,69 +236,84 @@ class QueueState:
         delayed, halt = self.first_rank(subqueue, DELAYED), self.halts.first(subqueue)
         return delayed if halt is None else min(delayed, halt[0])
 
-    def remove_entries(self, sequences: list[int]) -> list[Entry]:
-        """Take messages out of the tables. Unless they are gone, insert them again once changed."""
-        entries = self.entries(sequences, remove=True)
-        if len(entries) != len(sequences):
-            raise LookupError(f"not all of the messages {sequences} are in the queue")
-        ready, timers = self._index(entries, -1)
-        if ready:
-            self.ready_index.select(ready, remove=True)
-        if timers:
-            self.timers.select(timers, remove=True)
-        return entries
+    def remove_runs(self, sequences: list[int]) -> list[Run]:
+        """Take messages out of the tables. Unless they are gone, insert them again once changed.
 
-    def insert_entries(self, entries: list[Entry]) -> None:
-        live: list[bytes] = []
-        dead: list[bytes] = []
-        for entry in entries:
-            (dead if entry.dead else live).append(_pack_entry(*astuple(entry)))
-        ready, timers = self._index(entries, 1)
-        if live:
-            self.messages.add(live)
-        if dead:
-            self.dead.add(dead)
-        if ready:
-            self.ready_index.add(ready)
-        if timers:
-            self.timers.add(timers)
+        The runs hold just these messages, in this order.
+        """
+        stored, runs, others = self.messages.remove(sequences)
+        missing = len(sequences) - self._index(stored, -1)
+        if others:
+            self.messages.add(others)
+            missing += self._index(others, 1)
+        if missing:
+            records = self.dead.select(list(map(_pack_number, sequences)), remove=True)
+            if len(records) != missing:
+                raise LookupError(f"not all of the messages {sequences} are in the queue")
+            dead = [Run(*_unpack_entry(record)) for record in records]
+            self._index(dead, -1)
+            runs += dead
+        if len(runs) > 1 and (missing or sequences != sorted(sequences)):
+            places = {sequence: place for place, sequence in enumerate(sequences)}
+            runs.sort(key=lambda run: places[run.sequence])
+        return runs
 
-    def _index(self, entries: list[Entry], change: int) -> tuple[list[bytes], list[bytes]]:
-        """Count the entries by status, and return their ready and timer records."""
-        statuses, ready, timers = self.totals.statuses, [], []
-        for entry in entries:
-            status, deadline = entry.status, entry.due
-            if entry.dead:
+    def insert_runs(self, runs: list[Run]) -> None:
+        if len(runs) > 1 and self.totals.uses_runs:
+            runs = joined(runs)
+        self._index(runs, 1)
+        if any(map(_is_dead, runs)):
+            self.dead.add([record_of(run) for run in runs if run.dead])
+            runs = [run for run in runs if not run.dead]
+        if runs:
+            self.messages.add(runs)
+
+    def append_runs(self, runs: list[Run]) -> None:
+        """Insert new messages. They continue the run of the latest ones if they can."""
+        statuses = self.totals.statuses
+        if self.totals.uses_runs and statuses[READY] and self.messages.append(runs[0]):
+            statuses[READY] += length_of(runs[0])
+            runs = runs[1:]
+        if runs:
+            self.insert_runs(runs)
+
+    def _index(self, runs: list[Run], change: int) -> int:
+        """Add the runs to the counts and indexes (1), or remove them (-1). Count their messages."""
+        statuses, ready, timers, total = self.totals.statuses, [], [], 0
+        for run in runs:
+            status, length = run.status, length_of(run) if run.followers else 1
+            total += length
+            if run.dead:
                 if status == READY:
-                    ready.append(_pack_ready(DEAD_SUBQUEUE, READY, entry.rank, entry.sequence))
+                    ready.append(_pack_ready(DEAD_SUBQUEUE, READY, run.rank, run.sequence))
             else:
-                statuses[status] += change
-                if status == READY or (status <= DELAYED and entry.session != MAIN_SUBQUEUE):
-                    ready.append(_pack_ready(entry.session, status, entry.rank, entry.sequence))
-                # A topic's message expires in its subscriptions, which may dead-letter it.
-                if entry.ttl and status != LOCKED and not self.settings.is_topic:
-                    deadline = min(deadline or _NEVER, entry.enqueued_at + entry.ttl)
-            if deadline:
-                timers.append(_pack_timer(deadline, MESSAGE_TIMER, entry.sequence))
-        return ready, timers
+                statuses[status] += change * length
+                if status == READY or (status <= DELAYED and run.session != MAIN_SUBQUEUE):
+                    ready.append(_pack_ready(run.session, status, run.rank, run.sequence))
+            if deadline := self.deadline(run) if run.ttl else run.due:
+                timers.append(_pack_timer(deadline, MESSAGE_TIMER, run.sequence))
+        if ready:
+            self.ready_index.change(ready, change)
+        if timers:
+            self.timers.change(timers, change)
+        return total
 
-    def update_totals(self, entries: list[Entry], change: int) -> None:
+    def update_totals(self, runs: list[Run], change: int) -> None:
         """Note that messages arrive (1) or leave (-1), as live messages or as dead letters."""
         size, members = 0, []
-        for entry in entries:
-            size += entry.size
-            if entry.dead:
-                self._count_dead_letter(entry, change)
-            elif entry.session != MAIN_SUBQUEUE:
-                members.append(entry.session + _pack_number(entry.sequence))
+        for run in runs:
+            size += size_of(run) if run.followers else run.size
+            if run.dead:
+                self._count_dead_letter(run, change)
+            elif run.session != MAIN_SUBQUEUE:
+                for sequence in range(run.sequence, run.sequence + length_of(run)):
+                    members.append(run.session + _pack_number(sequence))
         self.totals.size += change * size
         if change < 0 and self.tenants.scheduled.count:
-            for entry in entries:
-                self.tenants.unschedule(entry)
-        if members and change > 0:
-            self.session_messages.add(members)
-        elif members:
-            self.session_messages.select(members, remove=True)
+            for run in runs:
+                self.tenants.unschedule(run)
+        if members:
+            self.session_messages.change(members, change)
 
     def _count_dead_letter(self, entry: Entry, change: int) -> None:
         if reason := self.reasons.get(entry.reason):

@@ -40,6 +40,7 @@ READY_POSITION: Final = slice(13, None)
 TIMER = Layout(">QB12s")
 """Deadline, kind, and subject: a session's hash, or a sequence number and padding."""
 MESSAGE_DEADLINE = Layout(">QBQ4x")
+TIMER_SEQUENCE: Final = slice(9, 17)
 MESSAGE_TIMER: Final = 0
 SESSION_TIMER: Final = 1
 
@@ -94,7 +95,7 @@ class Entry(Struct, gc=False):
     due: int
     """When its lock or delay ends. Zero while it is locked under its session's lock."""
     lock: int
-    """The digest of its latest lock token, kept after the lock ends."""
+    """Its latest lock (see `tokens`), kept after the lock ends."""
     first_received_at: int
     inherits_ttl: bool
     """It has no TTL of its own, so it outlives `ttl` if the queue's has been raised since."""
@@ -153,3 +154,5 @@ class Totals(Struct, array_like=True):
     updated_at: int = 0
     active_at: int = 0
     deleted: bool = False
+    uses_runs: bool = False
+    """Messages form runs and share locks. Earlier releases skip this field."""

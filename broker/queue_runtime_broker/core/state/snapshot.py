@@ -17,6 +17,7 @@ SNAPSHOT_VERSION = 1
 
 _SLICE_BYTES = 1024 * 1024
 _SLICE_ITEMS = 5_000
+_SLICE_RUNS = 250
 _MAPS: dict[str, Any] = {
     "sessions": dict[bytes, Session],
     "answers": dict[bytes, Outcome],
@@ -24,6 +25,7 @@ _MAPS: dict[str, Any] = {
     "subscriptions": dict[str, Subscription],
     "rules": dict[str, tuple[Rule, ...]],
     "tenant_marks": dict[str, int],
+    "followers": dict[int, bytes],
 }
 
 
@@ -49,8 +51,8 @@ def _parts(
         for start in range(0, len(chunks), 64):
             yield name, msgpack.encode(chunks[start : start + 64])
     for name, values in maps.items():
-        items = iter(values.items())
-        while part := dict(islice(items, _SLICE_ITEMS)):
+        items, most = iter(values.items()), _SLICE_RUNS if name == "followers" else _SLICE_ITEMS
+        while part := dict(islice(items, most)):
             yield name, msgpack.encode(part)
 
 
@@ -74,6 +76,8 @@ def restore_slice(state: QueueState, data: bytes, only: Collection[str] | None =
             f"a snapshot has version {version}, which this release cannot read; upgrade it"
         )
     tables = state.tables()
+    if only is not None and "messages" in only:
+        only = {*only, "followers"}
     for name, part in msgpack.decode(data, type=_Slice).parts:
         if name == "header":
             state.settings, state.totals = msgpack.decode(part, type=tuple[Settings, Totals])

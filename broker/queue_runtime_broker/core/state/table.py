@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import islice
 from struct import Struct
 from typing import Any, Generic, TypeVar
 
@@ -76,10 +77,34 @@ class Table:
 
     def put(self, key: bytes, record: bytes | None) -> bytes | None:
         """Set the record that starts with `key`, or with None remove it. Return the old one."""
-        previous = self.select([key], remove=True)
-        if record is not None:
-            self.add([record])
-        return previous[0] if previous else None
+        index = bisect_right(self._floors, key) - 1
+        chunk = self._chunks[index]
+        if isinstance(chunk, list):
+            at = bisect_left(chunk, key)
+            previous = chunk[at] if at < len(chunk) and chunk[at].startswith(key) else None
+            if record is None:
+                if previous is None:
+                    return None
+                del chunk[at]
+                if not chunk:
+                    self._drop(index)
+            elif previous is None:
+                chunk.insert(at, record)
+                if len(chunk) > _CHUNK_RECORDS:
+                    self._split(index, chunk)
+            else:
+                chunk[at] = record
+        elif self.width < len(chunk) < _CHUNK_RECORDS * self.width and self._is_cold(index):
+            at = self._offset_in(chunk, key)
+            previous = chunk[at : at + self.width] if chunk.startswith(key, at) else None
+            rest = chunk[at + self.width :] if previous else chunk[at:]
+            self._chunks[index] = b"".join((chunk[:at], record or b"", rest))
+        else:
+            self._open(index, chunk)
+            return self.put(key, record)
+        self.count += (previous is None) - (record is None)
+        self._journal.append((self.put, key, previous))
+        return previous
 
     def add(self, records: list[bytes]) -> None:
         """Add records whose keys are new. Neighbours go in as one slice."""
@@ -146,13 +171,21 @@ class Table:
             done += span
             if remove:
                 del chunk[at : at + span]
-                if not chunk and len(chunks) > 1:
-                    del chunks[index], floors[index]
-                    floors[0] = b""
+                if not chunk:
+                    self._drop(index)
         if remove and found:
             self.count -= len(found)
             self._journal.append((self._undo_removal, found.copy(), None))
         return found
+
+    def change(self, records: list[bytes], change: int) -> None:
+        """Add these records (1) or remove them (-1), in a table whose records are all key."""
+        if len(records) == 1:
+            self.put(records[0], records[0] if change > 0 else None)
+        elif change > 0:
+            self.add(records)
+        else:
+            self.select(records, remove=True)
 
     def _undo_add(self, records: list[bytes], _: None) -> None:
         self.select(records, remove=True)
@@ -175,6 +208,27 @@ class Table:
             record = following[0] if isinstance(following, list) else following[: self.width]
         return record if record and record.startswith(prefix) else None
 
+    def has_before(self, key: bytes) -> bool:
+        """Whether any record's key is less than `key`, which must be no longer than a key."""
+        if not self.count:
+            return False
+        chunk = self._chunks[0]
+        return (chunk[0] if isinstance(chunk, list) else chunk) < key
+
+    def before(self, key: bytes) -> bytes | None:
+        """The greatest record whose key is less than `key`."""
+        index = bisect_right(self._floors, key) - 1
+        chunk = self._chunks[index]
+        if isinstance(chunk, list):
+            if at := bisect_left(chunk, key):
+                return chunk[at - 1]
+        elif at := self._offset_in(chunk, key):
+            return chunk[at - self.width : at]
+        if not index:
+            return None
+        chunk = self._chunks[index - 1]
+        return chunk[-1] if isinstance(chunk, list) else chunk[-self.width :]
+
     def following(self, prefix: bytes, start: bytes, limit: int) -> list[bytes]:
         """The next few records that `scan` would give: at least one if there is any."""
         start = prefix + start
@@ -194,6 +248,13 @@ class Table:
         while records := self.following(prefix, start, _SCAN_STEP):
             yield from records
             start = records[-1][len(prefix) :] + b"\0"
+
+    def smallest(self, count: int) -> list[bytes]:
+        """The first `count` records, or all if there are fewer."""
+        records = self.following(b"", b"", count)
+        return (
+            records if len(records) >= min(count, self.count) else list(islice(self.scan(), count))
+        )
 
     def packed(self) -> list[bytes]:
         """All records, in pieces that later changes leave alone."""
@@ -229,6 +290,12 @@ class Table:
         self._chunks[index] = records
         return records
 
+    def _drop(self, index: int) -> None:
+        """Forget an empty chunk, unless it is the only one."""
+        if len(self._chunks) > 1:
+            del self._chunks[index], self._floors[index]
+            self._floors[0] = b""
+
     def _split(self, index: int, chunk: list[bytes]) -> None:
         half = len(chunk) // 2
         floor = chunk[half][: self.key_width]
@@ -258,7 +325,7 @@ class Map(Generic[K, V]):
         self._journal = journal
 
     def put(self, key: K, value: V | None) -> None:
-        self._journal.append((self._set, key, self.values.get(key)))
+        self._journal.append((self._set, key, self.get(key)))
         self._set(key, value)
 
     def _set(self, key: K, value: V | None) -> None:

@@ -8,7 +8,6 @@ from typing import Literal
 from queue_runtime.errors import DataDamaged, InvalidArgument, StorageError
 from queue_runtime_broker.core.filters.rules import check_rule
 from queue_runtime_broker.core.state.queue_state import QueueState
-from queue_runtime_broker.core.state.records import ENTRY, Entry
 from queue_runtime_broker.core.state.snapshot import differences
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.catalog import info_of
@@ -139,7 +138,7 @@ async def _read(
 
 async def _check_bodies(store: Store, replica: Replica, report: QueueReport) -> None:
     state = replica.state
-    entries = (Entry(*ENTRY.unpack(r)) for r in chain(state.messages.scan(), state.dead.scan()))
+    entries = chain(state.scan(), state.scan(dead=True))
     wanted = chain(
         ((e.sequence, e.revisions, e.size, f"the body of message {e.sequence}") for e in entries),
         (
