@@ -15,7 +15,7 @@ from queue_runtime._model.limits import MIB
 from queue_runtime.errors import InvalidArgument, QueueError, Unauthorized
 from queue_runtime_broker.engine.commit.loading import no_such_queue
 from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.frontends.common.access import Forbidden, Right
+from queue_runtime_broker.frontends.common.access import Forbidden, Key, Right
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.frontends.common.http import read_body
 from queue_runtime_broker.frontends.common.statuses import status_of
@@ -27,7 +27,12 @@ from queue_runtime_broker.frontends.console.page_request import (
     split_path,
 )
 from queue_runtime_broker.frontends.console.rendering import PREFIX, redirect, url
-from queue_runtime_broker.frontends.console.session_cookie import LIFETIME_SECONDS, SessionCookies
+from queue_runtime_broker.frontends.console.session_cookie import (
+    LIFETIME_SECONDS,
+    SessionCookies,
+    is_signed_out,
+    sign_out,
+)
 
 MAX_CONCURRENT_PAGES = 32
 MAX_FORM_BYTES = 4 * MIB
@@ -102,7 +107,7 @@ class ConsoleFrontend(Frontend):
         request = page.http
         path, posting = page.path, request.method == "POST"
         cookie = request.cookies.get(self._cookie_name(request), "")
-        page.key = self._cookies.key_of(cookie)
+        page.key = await self._key_of(cookie)
         if posting:
             _refuse_other_sites(request)
         page.query = _fields(request.rel_url.raw_query_string)
@@ -114,13 +119,19 @@ class ConsoleFrontend(Frontend):
             return await self._ask_to_sign_in(page)
         if posting and path == _SIGN_OUT:
             if not self._context.access.open:
-                self._cookies.revoke(cookie)
+                await sign_out(self._context.engine, cookie)
             response = redirect("/")
             response.del_cookie(self._cookie_name(request), path=self._root or "/")
             return response
         if path.rstrip("/") in (PREFIX, _SIGN_IN):
             return redirect("/")
         return await self._show(page, "GET" if request.method == "HEAD" else request.method)
+
+    async def _key_of(self, cookie: str) -> Key | None:
+        key = self._cookies.key_of(cookie)
+        if key is None or self._context.access.open:
+            return key
+        return None if await is_signed_out(self._context.engine, cookie) else key
 
     def _cookie_name(self, request: web.BaseRequest) -> str:
         # Browsers share cookies among a host's ports, each of which may be another broker.

@@ -5,20 +5,22 @@ out everybody who used the key.
 """
 
 import hmac
+import re
 import secrets
 import time
 
+from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.expiring_names import CONSOLE_SIGN_OUTS
 from queue_runtime_broker.frontends.common.access import ANYONE, Access, Key, same_secret
 
 LIFETIME_SECONDS = 12 * 3600
 
-_MAX_REVOKED = 10_000
+_CLAIM = re.compile(r"[^~]+~(?P<expiry>[0-9]{1,18})~[0-9a-f]{32}")
 
 
 class SessionCookies:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._revoked: dict[str, None] = {}
 
     def issue(self, key: Key) -> str:
         claim = f"{key.name}~{int(time.time()) + LIFETIME_SECONDS}~{secrets.token_hex(16)}"
@@ -29,17 +31,21 @@ class SessionCookies:
             return ANYONE
         claim, _, signature = cookie.rpartition("~")
         key = self._access.find(claim.partition("~")[0])
-        if not same_secret(signature, _signature(key or ANYONE, claim)) or cookie in self._revoked:
+        if not same_secret(signature, _signature(key or ANYONE, claim)):
             return None
-        expiry = claim.partition("~")[2].partition("~")[0]
-        is_number = expiry.isascii() and expiry.isdigit() and len(expiry) < 20
-        return key if is_number and int(expiry) > time.time() else None
+        found = _CLAIM.fullmatch(claim)
+        return key if found and int(found["expiry"]) > time.time() else None
 
-    def revoke(self, cookie: str) -> None:
-        """Refuse the cookie from now on. Only this server knows, and only until it restarts."""
-        self._revoked[cookie] = None
-        if len(self._revoked) > _MAX_REVOKED:
-            del self._revoked[next(iter(self._revoked))]
+
+async def sign_out(engine: Engine, cookie: str) -> None:
+    """Every server on the database refuses this cookie from now on. It must be a valid one."""
+    key_name, expiry, nonce, _ = cookie.split("~")
+    await CONSOLE_SIGN_OUTS.add(engine.store, key_name, nonce, int(time.time()), int(expiry))
+
+
+async def is_signed_out(engine: Engine, cookie: str) -> bool:
+    key_name, _, nonce, _ = cookie.split("~")
+    return await CONSOLE_SIGN_OUTS.has(engine.store, key_name, nonce, int(time.time()))
 
 
 def _signature(key: Key, claim: str) -> str:

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
 
 from queue_runtime.errors import QueueExists, QueueNotFound
 from queue_runtime_broker.core.commands import Describe
@@ -10,6 +9,7 @@ from queue_runtime_broker.core.decisions.administration import ResetDuplicates
 from queue_runtime_broker.core.settings import Settings, milliseconds
 from queue_runtime_broker.engine.aws.queue_data import data_of, delay, with_data
 from queue_runtime_broker.engine.engine import QueueInfo
+from queue_runtime_broker.engine.expiring_names import DELETED_SQS_QUEUES
 from queue_runtime_broker.engine.names import Dialect, sqs_name
 from queue_runtime_broker.frontends.aws.errors import AwsError, invalid_parameter, missing_parameter
 from queue_runtime_broker.frontends.aws.shapes import Reply
@@ -32,7 +32,7 @@ async def create_queue(request: SqsRequest, params: shapes.CreateQueue) -> Reply
     settings = tags.added(settings, name, params.tags or {})
     directory = request.engine.directory
     if (existing := await directory.find(name, Dialect.SQS)) is None:
-        _check_not_deleted_recently(request, name)
+        await _check_not_deleted_recently(request, name)
         try:
             await request.engine.create_queue(name, settings, request.actor, share_name=True)
             return {"QueueUrl": request.url_of(name)}
@@ -196,17 +196,16 @@ async def delete_queue(request: SqsRequest, params: shapes.OnQueue) -> None:
     queue = await request.queue_at(params.queue_url, Right.MANAGE)
     await request.engine.delete_queue(queue.name, request.actor)
     if cooldown := request.service.section.delete_cooldown:
-        waiting, now = request.service.deleted_until, request.engine.log_clock.now()
-        for name in list(takewhile(lambda name: waiting[name] <= now, waiting)):
-            del waiting[name]
-        waiting.pop(queue.sqs_name, None)
-        waiting[queue.sqs_name] = now + milliseconds(cooldown)
+        now = request.engine.log_clock.now()
+        until = now + milliseconds(cooldown)
+        await DELETED_SQS_QUEUES.add(request.engine.store, "", queue.sqs_name, now, until)
 
 
-def _check_not_deleted_recently(request: SqsRequest, name: str) -> None:
-    if request.engine.log_clock.now() < request.service.deleted_until.get(name, 0):
+async def _check_not_deleted_recently(request: SqsRequest, name: str) -> None:
+    engine, cooldown = request.engine, request.service.section.delete_cooldown
+    if cooldown and await DELETED_SQS_QUEUES.has(engine.store, "", name, engine.log_clock.now()):
         raise errors.legacy(
             "QueueDeletedRecently",
-            f"You must wait {request.service.section.delete_cooldown:g} seconds after deleting "
+            f"You must wait {cooldown:g} seconds after deleting "
             "a queue before you can create another with the same name.",
         )

@@ -29,8 +29,6 @@ class Service:
     bytes: Quota
     """Counts requests in progress, and replies that clients have not yet read."""
     ids: Ids = field(default_factory=Ids)
-    deleted_until: dict[str, int] = field(default_factory=dict)
-    """Names still in their `delete_cooldown`, earliest first."""
 
     def base_url(self, request: web.BaseRequest | None) -> str:
         context = self.context

@@ -156,6 +156,17 @@ def test_signing_in_and_out(server):
     assert visitor.get("/").status == 401
 
 
+def test_a_sign_out_holds_on_every_server_of_the_database(tmp_path):
+    # Servers behind one address give their cookies one name.
+    shared = {"database": f"sqlite:///{tmp_path}/q.db", "config": {"public_url": "http://q.test"}}
+    with ServerThread(keys=KEYS, **shared) as first, ServerThread(keys=KEYS, **shared) as second:
+        leaving, staying, elsewhere = Visitor(first, ADMIN), Visitor(first, ADMIN), Visitor(second)
+        leaving.post("/console/sign-out", {})
+        for visitor, status in ((leaving, 401), (staying, 200)):
+            elsewhere.cookie = visitor.cookie
+            assert elsewhere.get("/").status == status
+
+
 def test_a_cookie_holds_only_unaltered_in_time_and_under_the_same_secret(monkeypatch):
     cookie = session_cookie.SessionCookies(Access(KEYS)).issue(SENDER)
     elsewhere = session_cookie.SessionCookies(Access(KEYS))

@@ -219,6 +219,15 @@ def test_the_configured_address_account_region_and_waits():
         assert sqs.create_queue(QueueName=queue.name)["QueueUrl"] == queue.url
 
 
+def test_a_deleted_name_cools_down_on_every_server_of_the_database(tmp_path):
+    shared = {"database": f"sqlite:///{tmp_path}/q.db", "config": {"sqs": {"delete_cooldown": 600}}}
+    with ServerThread(**shared) as first, ServerThread(**shared) as second:
+        queue, sqs = SqsQueue.create(sqs_client(first.url)), sqs_client(second.url)
+        queue.delete_queue()
+        with pytest.raises(sqs.exceptions.QueueDeletedRecently):
+            sqs.create_queue(QueueName=queue.name)
+
+
 def test_declared_queues_are_created_and_then_kept_in_line(tmp_path):
     database = f"sqlite:///{tmp_path}/queues.db"
     jobs = {"content_based_deduplication": True, "dead_letter_queue": "z.fifo", "tags": {"a": "b"}}
