@@ -30,6 +30,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps restarting"
 
+      - alert: BrokerWorkerRestarting
+        expr: increase(queue_runtime_server_worker_restarts_total[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} of {{ $labels.instance }} keeps dying"
+
       - alert: BrokerDatabaseDown
         expr: queue_runtime_server_database_up == 0
         for: 1m

@@ -20,10 +20,22 @@ _AMQP = b"AMQP"
 # This protocol header tells an AMQP 1.0 client that it must use TLS.
 _AMQP_TLS_HEADER = b"AMQP\x02\x01\x00\x00"
 _ACCEPTS_AT_ONCE = 64
+_TURN_SECONDS = 0.005
+"""How long a new connection is left to a process that has fewer."""
 _TLS_CLOSE_SECONDS = 2
 _WARNING_SECONDS = 60
 
 _log = logging.getLogger("queue_runtime.server")
+
+
+class Balance:
+    """How a listener takes turns with other processes that accept from the same sockets."""
+
+    def show(self, connections: int | None) -> None:
+        """This process has that many connections. None means that it accepts no more."""
+
+    def is_ahead(self, connections: int) -> bool:
+        return False
 
 
 class Listener:
@@ -34,6 +46,7 @@ class Listener:
         tls: Callable[[], ssl.SSLContext | None],
         http: Callable[[], asyncio.Protocol],
         amqp: Callable[[], asyncio.Protocol | None],
+        balance: Balance | None = None,
     ) -> None:
         self.settings = settings
         self.http = http
@@ -41,6 +54,7 @@ class Listener:
         self.connections: set[ProtocolSwitch] = set()
         self._sockets = sockets
         self._tls = tls
+        self._balance = balance or Balance()
         self._loop = asyncio.get_running_loop()
         self._max_connections = raise_file_limit(settings.connections.max_open)
         self._handshakes: set[asyncio.Task[None]] = set()
@@ -49,12 +63,21 @@ class Listener:
     def start(self) -> None:
         for listening in self._sockets:
             self._loop.add_reader(listening.fileno(), self._accept, listening)
+        self.show_count()
+
+    def show_count(self) -> None:
+        self._balance.show(self._count if self._sockets else None)
+
+    @property
+    def _count(self) -> int:
+        return len(self._handshakes) + len(self.connections)
 
     async def stop(self) -> None:
         """Take no new connections."""
         self._pause()
         while self._sockets:
             self._sockets.pop().close()
+        self.show_count()
         for task in self._handshakes:
             task.cancel()
         await asyncio.gather(*self._handshakes, return_exceptions=True)
@@ -74,8 +97,12 @@ class Listener:
         for listening in self._sockets:
             self._loop.remove_reader(listening.fileno())
 
-    def _accept(self, listening: socket.socket) -> None:
-        for _ in range(_ACCEPTS_AT_ONCE):
+    def _accept(self, listening: socket.socket, *, has_waited: bool = False) -> None:
+        for _ in range(1 if has_waited else _ACCEPTS_AT_ONCE):
+            if not has_waited and self._balance.is_ahead(self._count):
+                self._loop.remove_reader(listening.fileno())
+                self._loop.call_later(_TURN_SECONDS, self._accept_after_waiting, listening)
+                return
             try:
                 accepted, _address = listening.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -85,14 +112,24 @@ class Listener:
                 self._pause()
                 self._loop.call_later(1, self.start)
                 return
-            if len(self._handshakes) + len(self.connections) >= self._max_connections:
+            if self._count >= self._max_connections:
                 limit = self._max_connections
                 self._warn(f"Refusing connections: {limit:,} are open (connections.max_open)")
                 accepted.close()
                 continue
             task = self._loop.create_task(self._handshake(accepted))
             self._handshakes.add(task)
-            task.add_done_callback(self._handshakes.discard)
+            task.add_done_callback(self._handshake_ended)
+            self.show_count()
+
+    def _accept_after_waiting(self, listening: socket.socket) -> None:
+        if listening in self._sockets:
+            self._loop.add_reader(listening.fileno(), self._accept, listening)
+            self._accept(listening, has_waited=True)
+
+    def _handshake_ended(self, task: asyncio.Task[None]) -> None:
+        self._handshakes.discard(task)
+        self.show_count()
 
     def _warn(self, text: str) -> None:
         if self._loop.time() >= self._next_warning:
@@ -197,6 +234,7 @@ class ProtocolSwitch(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._cancel_timer()
         self._listener.connections.discard(self)
+        self._listener.show_count()
         if self._inner is not None:
             self._inner.connection_lost(error)
 

@@ -6,9 +6,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from queue_runtime_broker.server.config import empty_location_variables, misspelled_variables
 from queue_runtime_broker.server.extension import Extension
@@ -41,29 +41,39 @@ def run(
     config_file: Path | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. `started` runs once the port answers, and need not end."""
+    prepare_log(settings)
+    servers: list[Server] = []
+
+    async def serve() -> None:
+        async with serving(settings, extension=extension, config_file=config_file) as server:
+            servers.append(server)
+            write_server_record(settings, server.context.endpoint)
+            try:
+                await until_cancelled(server, started)
+            finally:
+                _log.info("Shutting down")
+                remove_server_record(settings, server.context.endpoint)
+
+    def reload() -> None:
+        for server in servers:
+            server.credentials.reload_soon()
+
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(until_signalled(serve(), reload))
+
+
+def prepare_log(settings: ServerSettings) -> None:
     start_logging(settings.log_level)
     for name, near in misspelled_variables(os.environ).items():
         _log.warning("%r is not a setting; did you mean %s?", name, near)
     for name in empty_location_variables(os.environ):
         _log.warning("%s is empty, so it counts as unset", name)
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve_until_signalled(settings, started, extension, config_file))
 
 
-async def _serve_until_signalled(
-    settings: ServerSettings,
-    started: Callable[[Server], Awaitable[None]],
-    extension: Extension | None,
-    config_file: Path | None,
-) -> None:
+async def until_signalled(serve: Coroutine[Any, Any, None], reload: Callable[[], None]) -> None:
+    """Run `serve`, and cancel it on SIGTERM or SIGINT. SIGHUP calls `reload`."""
     loop = asyncio.get_running_loop()
-    servers: list[Server] = []
-
-    async def on_start(server: Server) -> None:
-        servers.append(server)
-        await started(server)
-
-    work = loop.create_task(_serve(settings, on_start, extension, config_file))
+    work = loop.create_task(serve)
     signalled = False
 
     def stop(number: int) -> None:
@@ -79,8 +89,7 @@ async def _serve_until_signalled(
         # The same signal says that the server's terminal has closed.
         if had_terminal and not os.isatty(_STDERR):
             return stop(signal.SIGTERM)
-        for server in servers:
-            server.credentials.reload_soon()
+        reload()
 
     if sys.platform != "win32":
         # Under nohup the signal is ignored, and the server is meant to outlive its terminal.
@@ -96,23 +105,16 @@ async def _serve_until_signalled(
         work.result()
 
 
-async def _serve(
-    settings: ServerSettings,
-    started: Callable[[Server], Awaitable[None]],
-    extension: Extension | None,
-    config_file: Path | None,
+async def until_cancelled(
+    server: Server, started: Callable[[Server], Awaitable[None]] | None
 ) -> None:
-    async with serving(settings, extension=extension, config_file=config_file) as server:
-        # The objects created so far live as long as the process, so the collector can skip them.
-        gc.freeze()
-        gc.set_threshold(_GC_THRESHOLD)
-        write_server_record(settings, server.context.endpoint)
-        try:
+    # The objects created so far live as long as the process, so the collector can skip them.
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+    try:
+        if started is not None:
             await started(server)
-            await asyncio.Event().wait()
-        except asyncio.CancelledError:
-            # Clear the cancellation, so that the timeouts used in shutdown work normally.
-            cast(asyncio.Task[None], asyncio.current_task()).uncancel()
-        finally:
-            _log.info("Shutting down")
-            remove_server_record(settings, server.context.endpoint)
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        # Clear the cancellation, so that the timeouts used in shutdown work normally.
+        cast(asyncio.Task[None], asyncio.current_task()).uncancel()

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import ServerSettings
 from queue_runtime_broker.server.status import ProcessStatus
+from queue_runtime_broker.server.workers.worker import Worker
 from queue_runtime_broker.store.opening import open_store_when_ready
 
 _log = logging.getLogger("queue_runtime.server")
@@ -50,42 +52,44 @@ async def serving(
     clock: Clock | None = None,
     extension: Extension | None = None,
     config_file: Path | None = None,
+    worker: Worker | None = None,
 ) -> AsyncIterator[Server]:
     """Answer on the port inside the block, and shut down cleanly on leaving it.
 
     `config_file` is where `settings` came from. Its keys and certificate are reloaded.
+    A `worker` is one of several processes, and brings the sockets and credentials that they share.
     """
     extension = extension or Extension()
     async with AsyncExitStack() as stack:
-        credentials = Credentials(settings, config_file)
-        access = credentials.access
-        loopback_only = access.open and not settings.insecure
-        sockets = [
-            stack.enter_context(listening)
-            for port in dict.fromkeys([settings.port, *settings.extra_ports])
-            for listening in bind(settings.host, port, loopback_only=loopback_only)
-        ]
+        if worker is None:
+            credentials = Credentials(settings, config_file)
+            sockets = bind_ports(stack, settings, credentials)
+            make_data_folder(settings)
+            credentials.start_tls()
+            endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
+            declarations = list(declarations_in(settings))
+        else:
+            credentials, sockets = worker.shared.credentials, worker.sockets
+            endpoint, declarations = worker.shared.endpoint, list(worker.shared.declarations)
         engine = await _start_engine(stack, settings, clock, extension)
-        credentials.start_tls()
         provider = EmbeddedProvider(engine, actor=CONFIG_ACTOR)
         await _apply_declared_queues(provider, settings.definitions())
         await declare_topics(provider, settings.topics)
 
-        endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
         public_url = settings.public_url and settings.public_url.rstrip("/")
-        context = Context(engine, access, clock or SystemClock(), endpoint, public_url)
-        context.declarations = list(declarations_in(settings))
+        context = Context(engine, credentials.access, clock or SystemClock(), endpoint, public_url)
+        context.declarations = declarations
         context.console_prefix = settings.console.path_prefix.rstrip("/")
         listener: Listener
         status = ProcessStatus(engine, credentials, lambda: len(listener.connections))
-        metrics = MetricsFrontend(context, status)
+        metrics = MetricsFrontend(context, worker or status)
         stack.push_async_callback(metrics.close)
         named = await _start_frontends(stack, settings, context)
         await declare_sns_topics(context, settings.sqs, settings.sns)
         await subscribe_queues(provider, settings.topics)
         frontends = [*await extension.frontends(context, settings), metrics, *named.values()]
         http = web.Server(
-            Dispatcher(context, settings, frontends, status),
+            Dispatcher(context, settings, frontends, worker or status),
             handler_cancellation=True,
             keepalive_timeout=settings.connections.idle_timeout,
             access_log=None,
@@ -97,12 +101,35 @@ async def serving(
             lambda: credentials.tls,
             lambda: extension.protocol(http()),
             lambda: (amqp := _amqp_protocol(frontends)) and extension.protocol(amqp),
+            worker,
         )
         stack.push_async_callback(_shut_down, context, listener, http, frontends)
+        if worker is not None:
+            await worker.wait_for_others(status)
         listener.start()
         watching = asyncio.create_task(credentials.watch(lambda: _end_withdrawn(frontends)))
         stack.callback(watching.cancel)
         yield Server(context, named, listener, credentials)
+
+
+def bind_ports(
+    stack: ExitStack | AsyncExitStack, settings: ServerSettings, credentials: Credentials
+) -> list[socket.socket]:
+    loopback_only = credentials.access.open and not settings.insecure
+    return [
+        stack.enter_context(listening)
+        for port in dict.fromkeys([settings.port, *settings.extra_ports])
+        for listening in bind(settings.host, port, loopback_only=loopback_only)
+    ]
+
+
+def make_data_folder(settings: ServerSettings) -> None:
+    if settings.database is None:
+        try:
+            settings.data_path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            text = f"cannot make the data folder {settings.data_path}: {error.strerror}"
+            raise StorageError(text) from None
 
 
 def _end_withdrawn(frontends: Sequence[Frontend]) -> None:
@@ -113,12 +140,6 @@ def _end_withdrawn(frontends: Sequence[Frontend]) -> None:
 async def _start_engine(
     stack: AsyncExitStack, settings: ServerSettings, clock: Clock | None, extension: Extension
 ) -> Engine:
-    if settings.database is None:
-        try:
-            settings.data_path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            text = f"cannot make the data folder {settings.data_path}: {error.strerror}"
-            raise StorageError(text) from None
     options = EngineOptions(
         history_seconds=settings.history.max_age,
         history_bytes=settings.history.max_bytes,

@@ -25,6 +25,7 @@ from queue_runtime_broker.frontends.sqs.config import SqsSection
 from queue_runtime_broker.server.declared_topics import DeclaredTopic, check_topics
 
 DEFAULT_PORT = 9672
+MAX_WORKERS = 64
 
 Seconds = Annotated[float, Meta(gt=0, le=MAX_DURATION_SECONDS)]
 Count = Annotated[int, Meta(ge=1)]
@@ -113,6 +114,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = DEFAULT_PORT
     extra_ports: list[Annotated[int, Meta(ge=1, le=65_535)]] = field(default_factory=list)
+    workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
     database: str | None = None
     durability: Literal["full", "relaxed"] = "full"
     data_dir: Annotated[str, Meta(min_length=1)] = "qrt-data"

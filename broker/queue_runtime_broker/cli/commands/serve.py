@@ -26,6 +26,12 @@ def serve(
             "--port", metavar="PORT", help="Default: 9672. 0 picks a free one. Repeat it for more."
         ),
     ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Processes that serve the port, to use N cores. Default: 1."
+        ),
+    ] = None,
     database: Annotated[
         str | None,
         typer.Option(
@@ -65,6 +71,7 @@ def serve(
         host=host,
         port=port[0] if port else None,
         extra_ports=port[1:] if port and port[1:] else None,
+        workers=workers,
         durability=durability,
         log_level=log_level,
         database=database,
@@ -75,6 +82,8 @@ def serve(
     from queue_runtime_broker.server import process
 
     extension = None
+    if testing and settings.workers > 1:
+        raise output.Failure("the test controls work within one process: use --workers 1")
     if testing:
         from queue_runtime_broker.testing.extension import ControlsExtension, with_testing_defaults
 
@@ -83,7 +92,12 @@ def serve(
     async def started(server: Server) -> None:
         print_banner(settings, server, {"--config": config, "--data-dir": data_dir}, testing)
 
-    process.run(settings, started, extension, config_path(config))
+    if settings.workers > 1:
+        from queue_runtime_broker.server.workers import supervisor
+
+        supervisor.run(settings, started, config_path(config))
+    else:
+        process.run(settings, started, extension, config_path(config))
 
 
 def print_banner(
@@ -102,6 +116,8 @@ def print_banner(
         rows["Durability"] = "relaxed: a power cut can lose acknowledged messages"
     if settings.extra_ports:
         rows["Other ports"] = ", ".join(map(str, settings.extra_ports))
+    if settings.workers > 1:
+        rows["Workers"] = str(settings.workers)
     if testing:
         rows["Testing"] = "the manage right can reset queues, move the clock and inject faults"
     if endpoint.host != settings.host:

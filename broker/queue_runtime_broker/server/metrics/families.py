@@ -8,7 +8,13 @@ from queue_runtime.telemetry import metrics
 from queue_runtime_broker.engine.persistence.disk import Disk
 from queue_runtime_broker.server.metrics.page import Family, Page, entity_label, label
 from queue_runtime_broker.server.metrics.queue_counts import Counts
-from queue_runtime_broker.server.metrics.report import CPU_SECONDS, START_TIME, QueueTraffic, Report
+from queue_runtime_broker.server.metrics.report import (
+    CPU_SECONDS,
+    START_TIME,
+    QueueTraffic,
+    Report,
+    WorkerFigures,
+)
 
 _STATES = ("active", "locked", "scheduled", "deferred", "dead_lettered")
 
@@ -155,7 +161,8 @@ def add_server(page: Page, report: Report, database_is_up: bool) -> None:
     for family in _OF_PROCESS:
         if family.name in report.process:
             page.add_one(family, report.process[family.name])
-    workers = [(label("worker", name), figures) for name, figures in report.workers.items()]
+    alone = WorkerFigures(True, 0, report.connections, report.process.get(CPU_SECONDS, 0))
+    workers = [(label("worker", n), each) for n, each in (report.workers or {"1": alone}).items()]
     for family, field in {
         _server("worker_up", "1 if the worker is serving."): "up",
         _server("worker_restarts_total", "Times that it was replaced."): "restarts",

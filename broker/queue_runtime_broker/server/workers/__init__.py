@@ -1,0 +1,1 @@
+"""`qrt serve --workers N`: several processes on one port, and the supervisor that keeps them."""
