@@ -1,8 +1,8 @@
 """The shim's `Provider` on an engine in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from queue_runtime._model.arguments import Request, Settlement, Source
 from queue_runtime._model.messages import ReceivedMessage
@@ -26,16 +26,16 @@ async def open_provider(url: str, options: ProviderOptions) -> "EmbeddedProvider
 class EmbeddedProvider(BrokerOperations):
     """A provider on an engine that somebody else owns, such as the server's for the console."""
 
-    async def settle(
+    def settle(
         self,
         source: Source,
         messages: Sequence[ReceivedMessage],
         settlement: Settlement,
         request: Request | None,
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         receipts = [message.receipt for message in messages]
         command = decoding.settle_command(receipts, settlement, self.engine.now())
-        await self._run_once(source.queue, command, request)
+        return self._run_once(source.queue, command, request)
 
     async def renew(self, source: Source, message: ReceivedMessage) -> datetime:
         return await self.renew_receipt(source, message.receipt)

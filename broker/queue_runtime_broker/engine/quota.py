@@ -46,7 +46,8 @@ class Quota:
             raise self.refusal()
 
     def take(self, amount: int = 1, held: int = 0) -> None:
-        self.check(amount, held)
+        if self.used + amount > self.limit:
+            self.check(amount, held)
         self.used += amount
 
     def add(self, amount: int) -> None:

@@ -51,14 +51,14 @@ def send_command(messages: Sequence[Message], relays: Sequence[Relay] | None, no
 def settle_command(receipts: Sequence[str | None], settlement: Settlement, now: int) -> cmd.Settle:
     _check_batch("receipts", receipts)
     action = settlement.action
-    if action is not Action.COMPLETE:
-        validation.seconds("delay", settlement.delay)
-        _check_reasons(settlement.reason, settlement.description)
-        if action is Action.DEAD_LETTER and not settlement.reason:
-            raise InvalidArgument("dead-lettering needs a reason")
-    command = cmd.Settle([lock_token(receipt) for receipt in receipts], action)
-    if action is not Action.COMPLETE:
-        command.delay_ms = milliseconds(settlement.delay)
+    if action is Action.COMPLETE:
+        return cmd.Settle(list(map(lock_token, receipts)), action)
+    validation.seconds("delay", settlement.delay)
+    _check_reasons(settlement.reason, settlement.description)
+    if action is Action.DEAD_LETTER and not settlement.reason:
+        raise InvalidArgument("dead-lettering needs a reason")
+    command = cmd.Settle(list(map(lock_token, receipts)), action)
+    command.delay_ms = milliseconds(settlement.delay)
     if action is Action.DEAD_LETTER:
         command.note = encode_amendment(settlement.reason, settlement.description)
     elif action is Action.ABANDON and (failure := failure_of(settlement)):

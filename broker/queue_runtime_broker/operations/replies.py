@@ -45,7 +45,7 @@ def received_of(delivery: Delivery) -> ReceivedMessage:
 
 
 def messages_of(deliveries: Sequence[Delivery], source: Source) -> list[ReceivedMessage]:
-    messages = [received_of(delivery) for delivery in deliveries]
+    messages = list(map(received_of, deliveries))
     if source.whole:
         for message, delivery in zip(messages, deliveries, strict=True):
             message._protocol_data = data = dict(delivery.content.protocol_data)

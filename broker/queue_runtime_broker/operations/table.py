@@ -61,6 +61,7 @@ from queue_runtime_broker.times import time_of
 
 R = TypeVar("R")
 
+_MAX_KEPT_HANDLES = 1_000
 _AT_LEVEL_1 = AfterUpgrade(BROKER_CAPABILITIES.provider, limits=BROKER_CAPABILITIES.limits)
 
 
@@ -73,6 +74,7 @@ class BrokerOperations(TopicOperations):
         self.engine = engine
         self._actor = actor
         self._reply_quota = reply_quota
+        self._handles: dict[str, QueueHandle] = {}
 
     @property
     def capabilities(self) -> Capabilities:
@@ -87,7 +89,11 @@ class BrokerOperations(TopicOperations):
         if not self.engine.is_loaded(name):
             await self._require_topics_for(name)
             name = await self.engine.directory.resolve(name, Dialect.NATIVE)
-        return self.engine.queue(name, self._actor, self._reply_quota)
+        if (handle := self._handles.get(name)) is None:
+            if len(self._handles) >= _MAX_KEPT_HANDLES:
+                self._handles.clear()
+            handle = self._handles[name] = self.engine.queue(name, self._actor, self._reply_quota)
+        return handle
 
     async def _require_topics_for(self, name: str) -> None:
         if names.is_topic(name):

@@ -39,7 +39,7 @@ def since_reset(faults: Faults, command: C) -> C:
     """Rename the request, so that an idempotency key from before a reset matches nothing."""
     if (request := command.request) is None:
         return command
-    return replace(command, request=request._replace(slot=f"{faults.resets} {request.slot}"))
+    return replace(command, request=replace(request, slot=f"{faults.resets} {request.slot}"))
 
 
 def cut(connection: asyncio.Transport) -> NoReturn:

@@ -6,7 +6,7 @@ functions: `source_of` and `close_session` here, and `connection_of` beside `Cli
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Iterable
 from datetime import datetime
 from time import monotonic
 from typing import Any, Self
@@ -35,10 +35,11 @@ log = logging.getLogger("queue_runtime.client")
 SequenceNumbers = int | SendResult | ReceivedMessage | Iterable[int | SendResult | ReceivedMessage]
 
 _LAST_SEQUENCE_NUMBER = 2**63 - 1
+_NOT_BATCHES = (str, bytes, bytearray, memoryview)
 
 
 def batch_of(name: str, items: object) -> list[Any]:
-    if isinstance(items, str | bytes | bytearray | memoryview) or not isinstance(items, Iterable):
+    if isinstance(items, _NOT_BATCHES) or not isinstance(items, (list, Iterable)):
         raise InvalidArgument(f"{name} must be a list, not {type(items).__name__}")
     batch = list(items)
     if len(batch) > MAX_BATCH_MESSAGES:
@@ -200,10 +201,10 @@ class Receiver:
             self._source.session.locked_until = until
         return until
 
-    async def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> None:
+    def _settle(self, messages: list[ReceivedMessage], settlement: Settlement) -> Awaitable[None]:
         for message in messages:
             check_locked(message)
-        await self._connection.settle(self._source, messages, settlement)
+        return self._connection.settle(self._source, messages, settlement)
 
     async def _receive(self, max_messages: int, wait: float) -> list[ReceivedMessage]:
         provider = await self._connection.provider()

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from datetime import datetime
+
+from msgspec.structs import replace
 
 from queue_runtime._crypto import envelope
 from queue_runtime._crypto.config import CryptoConfig

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from queue_runtime.errors import (
     Throttled,
 )
 from queue_runtime.telemetry import metrics
+from queue_runtime.telemetry.metrics import QueueMetrics
 
 log = logging.getLogger("queue_runtime.client")
 
@@ -50,6 +51,30 @@ def _uncertainty(error: QueueError) -> int:
     return isinstance(error, ConnectionFailed) + isinstance(error, OutcomeUnknown)
 
 
+_Count = Callable[[QueueMetrics, Arguments, Any], None]
+"""Adds a call that succeeded to its queue's metrics, given its arguments and its result."""
+
+
+def _count_sent(counts: QueueMetrics, messages: Sequence[Message]) -> None:
+    counts.sent += len(messages)
+    observe = counts.message_bytes.observe
+    for message in messages:
+        observe(len(message.body))
+
+
+def _count_send(counts: QueueMetrics, arguments: Arguments, _: object) -> None:
+    _count_sent(counts, arguments[1])
+
+
+def _count_receive(counts: QueueMetrics, _: Arguments, messages: list[ReceivedMessage]) -> None:
+    counts.received += len(messages)
+
+
+def _count_settle(counts: QueueMetrics, arguments: Arguments, _: object) -> None:
+    _, messages, settlement, _ = arguments
+    counts.settled[settlement.action] += len(messages)
+
+
 class RetryingProvider(ProviderWrapper):
     def __init__(self, inner: Provider, retry: RetryPolicy, breaker: CircuitBreaker | None) -> None:
         super().__init__(inner)
@@ -68,15 +93,16 @@ class RetryingProvider(ProviderWrapper):
             self.capabilities.require(operation.feature)
         queue, wait = operation.queue_of(arguments) or "", operation.wait_of(arguments)
         method = getattr(self.inner, operation.name)
-        return self._call(operation.label, queue, method, *arguments, wait=wait)
+        return self._call(operation.label, queue, method, arguments, wait)
 
     async def _call(
         self,
         operation: str,
         queue: str,
         method: Callable[..., Awaitable[T]],
-        *arguments: Any,
+        arguments: Arguments,
         wait: float = 0,
+        count: _Count | None = None,
     ) -> T:
         """Call `method` with retries. If it waits, `wait` is its last argument but one."""
         circuit = self.circuit
@@ -84,18 +110,21 @@ class RetryingProvider(ProviderWrapper):
         started = monotonic()
         self.calls_in_flight += 1
         try:
-            if not circuit.closed:
-                if not wait:
-                    return await self._trial(method, *arguments)
-                # A long poll as the trial would keep every other call out while it waits.
-                await self._trial(self.inner.ping)
-            try:
-                result = await method(*arguments)
-            except UNAVAILABLE as error:
-                result = await self._repeat(
-                    operation, queue, method, arguments, error, started, wait
-                )
-            circuit.failures = 0
+            if not circuit.closed and not wait:
+                result = await self._trial(method, *arguments)
+            else:
+                if not circuit.closed:
+                    # A long poll as the trial would keep every other call out while it waits.
+                    await self._trial(self.inner.ping)
+                try:
+                    result = await method(*arguments)
+                except UNAVAILABLE as error:
+                    result = await self._repeat(
+                        operation, queue, method, arguments, error, started, wait
+                    )
+                circuit.failures = 0
+            if count is not None:
+                count(queue_metrics, arguments, result)
             return result
         except QueueError as error:
             queue_metrics.errors[operation, type(error).__name__] += 1
@@ -130,7 +159,7 @@ class RetryingProvider(ProviderWrapper):
         operation: str,
         queue: str,
         method: Callable[..., Awaitable[T]],
-        arguments: tuple[Any, ...],
+        arguments: Arguments,
         error: QueueError,
         started: float,
         wait: float,
@@ -188,7 +217,7 @@ class RetryingProvider(ProviderWrapper):
                     raise
             return True
 
-        if not await self._call("delete_queue", "", delete):
+        if not await self._call("delete_queue", "", delete, ()):
             raise OutcomeUnknown(
                 f"{queue!r} may have been deleted, and a repeat would delete "
                 f"'{queue}.fifo': if you mean that queue, give its whole name"
@@ -207,47 +236,36 @@ class RetryingProvider(ProviderWrapper):
         self.metrics[queue].depth = stats
         return stats
 
-    async def send(
+    def send(
         self,
         queue: str,
         messages: Sequence[Message],
         request: Request,
         relays: Sequence[Relay] | None = None,
-    ) -> list[SendResult]:
-        results = await self._call("send", queue, self.inner.send, queue, messages, request, relays)
-        self._count_sent(queue, messages)
-        return results
+    ) -> Coroutine[Any, Any, list[SendResult]]:
+        arguments = queue, messages, request, relays
+        return self._call("send", queue, self.inner.send, arguments, 0, _count_send)
 
     async def transact(self, steps: Sequence[Step], request: Request) -> list[SendResult]:
         """Its duration, errors and retries are counted under the queue of its first step."""
         self.capabilities.require("transactions")
         results = await self._call(
-            "transaction", steps[0].queue, self.inner.transact, steps, request
+            "transaction", steps[0].queue, self.inner.transact, (steps, request)
         )
         for step in steps:
             if isinstance(step, SendStep):
-                self._count_sent(step.queue, step.messages)
+                _count_sent(self.metrics[step.queue], step.messages)
             elif isinstance(step, SettleStep):
                 self.metrics[step.queue].settled[step.settlement.action] += len(step.receipts)
         return results
 
-    def _count_sent(self, queue: str, messages: Sequence[Message]) -> None:
-        queue_metrics = self.metrics[queue]
-        queue_metrics.sent += len(messages)
-        observe = queue_metrics.message_bytes.observe
-        for message in messages:
-            observe(len(message.body))
-
-    async def receive(
+    def receive(
         self, source: Source, max_messages: int, wait: float, request: Request
-    ) -> list[ReceivedMessage]:
+    ) -> Coroutine[Any, Any, list[ReceivedMessage]]:
         in_session = source.session is not None and self._on_broker
         receive = self._session_receives.receive if in_session else self.inner.receive
-        messages = await self._call(
-            "receive", source.queue, receive, source, max_messages, wait, request, wait=wait
-        )
-        self.metrics[source.queue].received += len(messages)
-        return messages
+        arguments = source, max_messages, wait, request
+        return self._call("receive", source.queue, receive, arguments, wait, _count_receive)
 
     async def receive_deferred(
         self, source: Source, sequence_numbers: Sequence[int], request: Request
@@ -256,18 +274,15 @@ class RetryingProvider(ProviderWrapper):
         self.metrics[source.queue].received += len(messages)
         return messages
 
-    async def settle(
+    def settle(
         self,
         source: Source,
         messages: Sequence[ReceivedMessage],
         settlement: Settlement,
         request: Request,
-    ) -> None:
-        action = settlement.action
-        await self._call(
-            action, source.queue, self.inner.settle, source, messages, settlement, request
-        )
-        self.metrics[source.queue].settled[action] += len(messages)
+    ) -> Coroutine[Any, Any, None]:
+        action, arguments = settlement.action, (source, messages, settlement, request)
+        return self._call(action, source.queue, self.inner.settle, arguments, 0, _count_settle)
 
     async def close_session(self, source: Source, failed: bool, request: Request) -> None:
         await super().close_session(source, failed, request)
@@ -296,12 +311,13 @@ class DeadlineProvider(RetryingProvider):
         operation: str,
         queue: str,
         method: Callable[..., Awaitable[T]],
-        *arguments: Any,
+        arguments: Arguments,
         wait: float = 0,
+        count: _Count | None = None,
     ) -> T:
         try:
             async with asyncio.timeout(self._seconds + wait):
-                return await super()._call(operation, queue, method, *arguments, wait=wait)
+                return await super()._call(operation, queue, method, arguments, wait, count)
         except TimeoutError:
             error = OutcomeUnknown(f"the database did not answer in {self._seconds:g} s (timeout)")
         self.metrics[queue].errors[operation, type(error).__name__] += 1

@@ -1,17 +1,18 @@
 """The values that a provider's operations take, besides messages and queue definitions.
 
-`Request`, `SessionLock`, `Action` and `Relay` travel in the native protocol as they are, so the
-names and the order of their fields are fixed.
+`Request`, `Source`, `SessionLock`, `Action` and `Relay` travel in the native protocol as they are,
+so the names and the order of their fields are fixed.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True, array_like=True, gc=False):
     """Names one call across its retries, so that a repeat gets the first outcome.
 
     A client keeps a pool of random, secret slot names. Each call borrows a free slot and raises
@@ -31,8 +32,7 @@ class SessionLock:
     locked_until: datetime
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(Struct, frozen=True, array_like=True, gc=False):
     """Where a receiver reads: a queue, its dead letters, or one held session."""
 
     queue: str
@@ -51,8 +51,7 @@ class Action(StrEnum):
     DEAD_LETTER = "dead_letter"
 
 
-@dataclass(frozen=True, slots=True)
-class Settlement:
+class Settlement(Struct, frozen=True, gc=False):
     action: Action
     delay: float = 0
     reason: str | None = None

@@ -52,7 +52,8 @@ class Message:
         delay: Duration | None = None,
         scheduled_for: datetime | None = None,
     ) -> None:
-        self.body = body if type(body) is bytes else _as_bytes(body)
+        # `_check` converts those that may be given as another type.
+        self.body = body  # type: ignore[assignment]
         self.message_id = message_id
         self.session_id = session_id
         self.correlation_id = correlation_id
@@ -60,24 +61,34 @@ class Message:
         self.subject = subject
         self.reply_to = reply_to
         self.properties = {} if properties is None else typed.checked(properties)
-        self.ttl = None if ttl is None else validation.seconds("ttl", ttl, validation.MILLISECOND)
-        self.delay = None if delay is None else validation.seconds("delay", delay)
+        self.ttl = ttl  # type: ignore[assignment]
+        self.delay = delay  # type: ignore[assignment]
         self.scheduled_for = scheduled_for
-        if message_id is not None:
-            validation.text("message_id", message_id, MAX_ID_LENGTH, empty=False)
-        if session_id is not None:
-            validation.text("session_id", session_id, MAX_ID_LENGTH)
-        if correlation_id is not None:
-            validation.text("correlation_id", correlation_id, MAX_ID_LENGTH)
-        if content_type is not None:
-            validation.text("content_type", content_type, MAX_LABEL_LENGTH)
-        if subject is not None:
-            validation.text("subject", subject, MAX_LABEL_LENGTH)
-        if reply_to is not None:
-            validation.text("reply_to", reply_to, MAX_LABEL_LENGTH)
-        if scheduled_for is not None:
-            validation.aware_time("scheduled_for", scheduled_for)
-            if delay is not None:
+        self._check()
+
+    def _check(self) -> None:
+        """Check every field but the properties."""
+        if type(self.body) is not bytes:
+            self.body = _as_bytes(self.body)
+        if self.ttl is not None:
+            self.ttl = validation.seconds("ttl", self.ttl, validation.MILLISECOND)
+        if self.delay is not None:
+            self.delay = validation.seconds("delay", self.delay)
+        if self.message_id is not None:
+            validation.text("message_id", self.message_id, MAX_ID_LENGTH, empty=False)
+        if self.session_id is not None:
+            validation.text("session_id", self.session_id, MAX_ID_LENGTH)
+        if self.correlation_id is not None:
+            validation.text("correlation_id", self.correlation_id, MAX_ID_LENGTH)
+        if self.content_type is not None:
+            validation.text("content_type", self.content_type, MAX_LABEL_LENGTH)
+        if self.subject is not None:
+            validation.text("subject", self.subject, MAX_LABEL_LENGTH)
+        if self.reply_to is not None:
+            validation.text("reply_to", self.reply_to, MAX_LABEL_LENGTH)
+        if self.scheduled_for is not None:
+            validation.aware_time("scheduled_for", self.scheduled_for)
+            if self.delay is not None:
                 raise InvalidArgument("give delay or scheduled_for, not both")
 
     def __repr__(self) -> str:
@@ -90,20 +101,18 @@ class Message:
     def _copy_of(cls, message: "Message") -> Self:
         """A `cls` with the sendable fields of `message`, checked again in case they changed."""
         copy = cls.__new__(cls)
-        Message.__init__(
-            copy,
-            message.body,
-            message_id=message.message_id,
-            session_id=message.session_id,
-            correlation_id=message.correlation_id,
-            content_type=message.content_type,
-            subject=message.subject,
-            reply_to=message.reply_to,
-            properties=message.properties or None,
-            ttl=message.ttl,
-            delay=message.delay,
-            scheduled_for=message.scheduled_for,
-        )
+        copy.body = message.body
+        copy.message_id = message.message_id
+        copy.session_id = message.session_id
+        copy.correlation_id = message.correlation_id
+        copy.content_type = message.content_type
+        copy.subject = message.subject
+        copy.reply_to = message.reply_to
+        copy.properties = typed.checked(message.properties) if message.properties else {}
+        copy.ttl = message.ttl
+        copy.delay = message.delay
+        copy.scheduled_for = message.scheduled_for
+        copy._check()
         return copy
 
 
@@ -186,11 +195,11 @@ class _MessageIds:
         self.restart()
 
     def restart(self) -> None:
-        self._prefix = f"{int(time.time()):08x}{os.urandom(7).hex()}"
+        self._template = f"{int(time.time()):08x}{os.urandom(7).hex()}%010x"
         self._numbers = itertools.count()
 
     def next(self) -> str:
-        return f"{self._prefix}{next(self._numbers):010x}"
+        return self._template % next(self._numbers)
 
 
 _ids = _MessageIds()

@@ -16,7 +16,7 @@ def seconds(
 ) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise InvalidArgument(f"{name} must be seconds or a timedelta, not {type(value).__name__}")
     if not least <= value <= most:
         raise InvalidArgument(f"{name} must be from {least} to {most} seconds, not {value}")

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from queue_runtime._client.client import connection_of
 from queue_runtime._client.leases import Lease, Leases

@@ -154,7 +154,7 @@ class MigrationEndpoint:
     async def peek(self, source: Source, most: int, start: int) -> list[Item]:
         if self.hides(source):
             return []
-        whole = replace(source, whole=True)
+        whole = structs.replace(source, whole=True)
         page = await self.call_with_retries(lambda _: self.provider.peek(whole, most, start))
         return [peeked_item(source.queue, m, dead=source.dead_letters) for m in page]
 

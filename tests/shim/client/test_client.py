@@ -89,7 +89,7 @@ async def test_a_slot_is_reused_but_not_after_a_cancelled_call(queue_client):
     await asyncio.wait([waiting])
     await queue.receive()
     first, second, third = (arguments[-1] for arguments in faults.calls["receive"])
-    assert second == (first.slot, first.number + 1)
+    assert (second.slot, second.number) == (first.slot, first.number + 1)
     assert third.slot != first.slot
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from queue_runtime.errors import ConnectionFailed
@@ -25,8 +26,15 @@ from queue_runtime_broker.engine.persistence.bodies import size_of
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
 
-_NEED_A_SALT = (Receive, AcceptSession, Transaction)
-"""These make lock tokens. The core has no randomness, so they bring their own random bytes."""
+
+@cache
+def _needs(kind: type) -> tuple[bool, bool]:
+    """Whether such a command may store bytes, and whether it needs a salt.
+
+    The core has no randomness, so a command that makes lock tokens brings its own random bytes.
+    """
+    stores = issubclass(kind, Send | Linked | SetSessionState)
+    return stores, issubclass(kind, Receive | AcceptSession | Transaction)
 
 
 def closed() -> ConnectionFailed:
@@ -87,8 +95,9 @@ class Admission:
         runtime, calls = self._runtime, self._calls
         if runtime.closing:
             raise closed()
-        size = _bytes_to_store(command, set())
-        salt = runtime.random(16) if isinstance(command, _NEED_A_SALT) else b""
+        stores, needs_salt = _needs(type(command))
+        size = _bytes_to_store(command, set()) if stores else 0
+        salt = runtime.random(16) if needs_salt else b""
         # Long polls get half the room, so that they cannot keep out the sends that would end them.
         if calls.used >= (calls.limit // 2 if wait else calls.limit):
             raise calls.refusal()
@@ -97,15 +106,15 @@ class Admission:
             self._disk.admit(size, self._bytes.used)
             self._bytes.add(size)
         calls.add(1)
-        call = Call(command, Actor(actor, salt), runtime.loop.create_future(), size)
-        call.may_wait = wait
-        return call
+        return Call(command, Actor(actor, salt), runtime.loop.create_future(), size, wait)
 
     def finish(self, call: Call) -> None:
         self._calls.give()
+        if not call.size:
+            return
         self._bytes.give(call.size)
         self._disk.wrote(call.size)
-        if call.size and call.future.cancelled():
+        if call.future.cancelled():
             # A cancelled call stays pending until its stream's next round. It no longer counts
             # against the bound, so it must let go of its bodies.
             call.command = Describe()

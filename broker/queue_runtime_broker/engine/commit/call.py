@@ -4,43 +4,29 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
 from queue_runtime_broker.core.commands import Actor, Command
 from queue_runtime_broker.engine.persistence.replica import Replica
 
 
-class Call:
+class Call(Struct, eq=False):
     """One command for one queue."""
 
-    __slots__ = (
-        "actor",
-        "command",
-        "error",
-        "future",
-        "may_wait",
-        "on_undelivered",
-        "replica",
-        "reply",
-        "size",
-        "wait_list",
-    )
-
-    def __init__(
-        self, command: Command[Any], actor: Actor, future: asyncio.Future[Any], size: int
-    ) -> None:
-        self.command = command
-        self.actor = actor
-        self.future = future
-        self.size = size
-        self.may_wait = False
-        """Whether an empty reply parks the call instead of ending it."""
-        self.wait_list: bytes | str | None = None
-        """Where the call is parked, if it is."""
-        self.reply: Any = None
-        self.error: Exception | None = None
-        self.replica: Replica | None = None
-        """Set once the reply is committed."""
-        self.on_undelivered: Callable[[Call], None] | None = None
-        """Releases the locks in a committed reply that the caller will never see."""
+    command: Command[Any]
+    actor: Actor
+    future: asyncio.Future[Any]
+    size: int
+    may_wait: bool = False
+    """Whether an empty reply parks the call instead of ending it."""
+    wait_list: bytes | str | None = None
+    """Where the call is parked, if it is."""
+    reply: Any = None
+    error: Exception | None = None
+    replica: Replica | None = None
+    """Set once the reply is committed."""
+    on_undelivered: Callable[["Call"], None] | None = None
+    """Releases the locks in a committed reply that the caller will never see."""
 
     def fail(self, error: Exception) -> None:
         if not self.future.done():

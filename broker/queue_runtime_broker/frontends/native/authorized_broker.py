@@ -1,7 +1,6 @@
 """The table of operations, as one access key may use it."""
 
-from collections.abc import Awaitable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
 
 from queue_runtime._model.arguments import Request, SessionLock, Source
@@ -84,14 +83,14 @@ class AuthorizedBroker(BrokerOperations):
         self.require(Right.SEND, query.to or queue)
         return await super().replay(queue, query)
 
-    async def receive(
+    def receive(
         self, source: Source, max_messages: int, wait: float, request: Request | None
-    ) -> list[ReceivedMessage]:
-        poll = partial(super().receive, source, max_messages, wait, request)
-        return await (self._long_polls.run(poll) if wait else poll())
+    ) -> Coroutine[Any, Any, list[ReceivedMessage]]:
+        poll = super().receive(source, max_messages, wait, request)
+        return self._long_polls.run(poll) if wait else poll
 
-    async def accept_session(
+    def accept_session(
         self, queue: str, session_id: str | None, wait: float, request: Request | None
-    ) -> SessionLock | None:
-        poll = partial(super().accept_session, queue, session_id, wait, request)
-        return await (self._long_polls.run(poll) if wait else poll())
+    ) -> Coroutine[Any, Any, SessionLock | None]:
+        poll = super().accept_session(queue, session_id, wait, request)
+        return self._long_polls.run(poll) if wait else poll

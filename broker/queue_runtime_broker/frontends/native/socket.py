@@ -7,7 +7,7 @@ its replies has its long polls ended, so that no more messages pile up for it.
 
 import asyncio
 import contextlib
-from functools import partial
+from typing import Any
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -33,6 +33,7 @@ from queue_runtime.errors import (
     Unsupported,
 )
 from queue_runtime_broker.engine.engine import Engine
+from queue_runtime_broker.engine.task_pool import Job, TaskPool
 from queue_runtime_broker.frontends.common import request_log
 from queue_runtime_broker.frontends.common.access import Key, redacted
 from queue_runtime_broker.frontends.native import uploads
@@ -72,7 +73,8 @@ class Socket:
         )
         self._loop = asyncio.get_running_loop()
         self._writer = RecordWriter(self._written)
-        self._tasks: dict[int, tuple[asyncio.Task[None], TableEntry]] = {}
+        self._pool = TaskPool()
+        self._running: dict[int, tuple[Job, TableEntry]] = {}
         self._calls = 0
         self._bytes = 0
         self._arriving = 0
@@ -101,8 +103,11 @@ class Socket:
         finally:
             self._ended = True
             self._load.bytes.give(self._arriving + self._writer.size)
-            for task in [*loops, *(task for task, _ in self._tasks.values())]:
+            self._pool.close()
+            for task in loops:
                 task.cancel()
+            for job, _ in self._running.values():
+                job.cancel()
         # With no reader left, closing waits for the client to agree, so no reply is cut off.
         await asyncio.wait(loops)
         code, reason = ended.pop().result()
@@ -113,7 +118,7 @@ class Socket:
         """End long polls, refuse new calls, answer those under way, and then close."""
         self._draining = reason
         self._long_polls.interrupt(reason)
-        if not self._tasks:
+        if not self._running:
             self._writer.finish()
 
     async def _write(self) -> tuple[WSCloseCode, str]:
@@ -176,7 +181,7 @@ class Socket:
         if self._arriving:
             self._load.bytes.give(self._arriving)
             self._arriving = 0
-        running = self._tasks.get(number)
+        running = self._running.get(number)
         if kind == records.CANCEL:
             if running is not None and running[1].locks:
                 running[0].cancel()
@@ -213,37 +218,44 @@ class Socket:
             raise
         self._calls += calls
         self._bytes += size
-        task = self._loop.create_task(self._run(number, entry, arguments))
-        self._tasks[number] = task, entry
-        task.add_done_callback(partial(self._finished, number, calls, size))
+        job = self._pool.start(self._run(number, entry, arguments, calls, size))
+        self._running[number] = job, entry
 
-    async def _run(self, number: int, entry: TableEntry, arguments: Arguments) -> None:
+    async def _run(
+        self, number: int, entry: TableEntry, arguments: Arguments, calls: int, size: int
+    ) -> None:
+        call = self._call_for_large_reply if entry.large_reply else self._broker.call
         try:
-            if not entry.large_reply:
-                result = await self._broker.call(entry, arguments)
-                self._put(number, records.RESULT, entry.operation.pack_result(result))
-            else:
-                async with self._large_replies:
-                    while self._backed_up:
-                        await self._wait_for_progress()
-                    result = await self._broker.call(entry, arguments)
-                    self._put(number, records.RESULT, entry.operation.pack_result(result))
+            result = await call(entry, arguments)
+            self._put(number, records.RESULT, entry.operation.pack_result(result))
+            outcome = "ok"
         except Exception as error:
             self._put_error(number, error)
-            _log_call(entry, arguments, type(error).__name__)
-        else:
-            _log_call(entry, arguments, "ok")
+            outcome = type(error).__name__
+        except asyncio.CancelledError:
+            self._put_error(number, ConnectionFailed("the call was cancelled"))
+            raise
+        finally:
+            self._finish(number, calls, size)
+        if request_log.enabled():
+            # An operation on a queue takes the queue's name first.
+            target = arguments[0] if arguments and isinstance(arguments[0], str) else ""
+            request_log.record("native", entry.operation.name, target, outcome)
 
-    def _finished(self, number: int, calls: int, size: int, task: asyncio.Task[None]) -> None:
-        del self._tasks[number]
+    async def _call_for_large_reply(self, entry: TableEntry, arguments: Arguments) -> Any:
+        async with self._large_replies:
+            while self._backed_up:
+                await self._wait_for_progress()
+            return await self._broker.call(entry, arguments)
+
+    def _finish(self, number: int, calls: int, size: int) -> None:
+        del self._running[number]
         self._calls -= calls
         self._bytes -= size
         self._load.calls.give(calls)
         self._load.bytes.give(size)
         self._progress.set()
-        if task.cancelled():
-            self._put_error(number, ConnectionFailed("the call was cancelled"))
-        if self._draining and not self._tasks:
+        if self._draining and not self._running:
             self._writer.finish()
 
     def _put_error(self, number: int, error: Exception) -> None:
@@ -273,10 +285,3 @@ class Socket:
             self._progress.set()
             if not self._draining:
                 self._long_polls.resume()
-
-
-def _log_call(entry: TableEntry, arguments: Arguments, outcome: str) -> None:
-    if request_log.enabled():
-        # An operation on a queue takes the queue's name first.
-        target = arguments[0] if arguments and isinstance(arguments[0], str) else ""
-        request_log.record("native", entry.operation.name, target, outcome)

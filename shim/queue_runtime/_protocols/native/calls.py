@@ -6,7 +6,7 @@ from typing import Any, Self
 from queue_runtime._model.arguments import Action, Relay, Request, Settlement, Source
 from queue_runtime._model.messages import Message, ReceivedMessage
 from queue_runtime._model.steps import CancelStep, SendStep, SettleStep, StateStep, Step
-from queue_runtime._protocols.native.values import Batch, Place, Sent, Value
+from queue_runtime._protocols.native.values import Batch, Sent, Value
 
 
 class Layout(Value):
@@ -57,22 +57,22 @@ class TryRoutes(Layout):
 
 
 class CancelScheduled(Layout):
-    place: Place
+    source: Source
     sequence_numbers: Batch[int]
     request: Request
 
     @classmethod
     def of(cls, queue: str, sequence_numbers: Sequence[int], request: Request) -> Self:
-        return cls(Place(queue), list(sequence_numbers), request)
+        return cls(Source(queue), list(sequence_numbers), request)
 
     def arguments(self) -> tuple[str, list[int], Request]:
-        return self.place.queue, self.sequence_numbers, self.request
+        return self.source.queue, self.sequence_numbers, self.request
 
 
 class Settle(Layout):
     """The broker needs only the receipts of the messages."""
 
-    place: Place
+    source: Source
     receipts: Batch[str | None]
     request: Request
     action: Action
@@ -89,7 +89,7 @@ class Settle(Layout):
         request: Request,
     ) -> Self:
         return cls(
-            Place.of(source),
+            source,
             [message.receipt for message in messages],
             request,
             settlement.action,
@@ -100,19 +100,19 @@ class Settle(Layout):
 
     def arguments(self) -> tuple[Source, list[str | None], Settlement, Request]:
         settlement = Settlement(self.action, self.delay, self.reason, self.description)
-        return self.place.source(), self.receipts, settlement, self.request
+        return self.source, self.receipts, settlement, self.request
 
 
 class Renew(Layout):
-    place: Place
+    source: Source
     receipt: str | None
 
     @classmethod
     def of(cls, source: Source, message: ReceivedMessage) -> Self:
-        return cls(Place.of(source), message.receipt)
+        return cls(source, message.receipt)
 
     def arguments(self) -> tuple[Source, str | None]:
-        return self.place.source(), self.receipt
+        return self.source, self.receipt
 
 
 # Each step travels as its tag, its queue and what it acts on. A server checks the size of a large
@@ -136,7 +136,7 @@ class _Cancelling(Value, tag="cancel_scheduled"):
 
 
 class _Settling(Value, tag="settle"):
-    place: Place
+    source: Source
     receipts: Batch[str | None]
     action: Action
     delay: float = 0
@@ -145,15 +145,15 @@ class _Settling(Value, tag="settle"):
 
     def step(self) -> Step:
         settlement = Settlement(self.action, self.delay, self.reason, self.description)
-        return SettleStep(self.place.source(), self.receipts, settlement)
+        return SettleStep(self.source, self.receipts, settlement)
 
 
 class _SettingState(Value, tag="set_state"):
-    place: Place
+    source: Source
     state: bytes | None
 
     def step(self) -> Step:
-        return StateStep(self.place.source(), self.state)
+        return StateStep(self.source, self.state)
 
 
 _WireStep = _Sending | _Cancelling | _Settling | _SettingState
@@ -164,11 +164,11 @@ def _wire_step(step: Step) -> _WireStep:
         return _Sending(step.queue, list(map(Sent.of, step.messages)))
     if isinstance(step, CancelStep):
         return _Cancelling(step.queue, list(step.sequence_numbers))
-    place = Place.of(step.source)
     if isinstance(step, StateStep):
-        return _SettingState(place, step.state)
+        return _SettingState(step.source, step.state)
     how = step.settlement
-    return _Settling(place, list(step.receipts), how.action, how.delay, how.reason, how.description)
+    receipts = list(step.receipts)
+    return _Settling(step.source, receipts, how.action, how.delay, how.reason, how.description)
 
 
 class Transact(Layout):

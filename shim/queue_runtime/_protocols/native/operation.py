@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import defstruct, msgpack
 from msgspec.structs import astuple
@@ -32,7 +32,6 @@ from queue_runtime._protocols.native.values import (
     Batch,
     Delivered,
     Past,
-    Place,
     Value,
     definition_from,
 )
@@ -60,7 +59,6 @@ _DEFINITION = _WireForm(dict[str, Any], settings_of, partial(definition_from, ig
 _TOPIC = _WireForm(dict[str, Any], topic_document, partial(topic_from, ignore_unknown=True))
 
 _WIRE_FORMS: dict[Any, _WireForm] = {
-    Source: _WireForm(Place, Place.of, Place.source),
     Sequence[int]: _WireForm(Batch[int], list),
     Sequence[str] | None: _WireForm(
         list[str] | None, lambda ids: ids if ids is None else list(ids)
@@ -121,11 +119,11 @@ class Operation:
     def queue_of(self, arguments: Arguments) -> str | None:
         """The queue or topic that a call is about, which its first argument names."""
         first = arguments[0] if arguments else None
+        if isinstance(first, str):
+            return first
         if isinstance(first, Source):
             return first.queue
-        if isinstance(first, QueueDefinition | TopicDefinition):
-            return first.name
-        return first if isinstance(first, str) else None
+        return first.name if isinstance(first, QueueDefinition | TopicDefinition) else None
 
     def wait_of(self, arguments: Arguments) -> float:
         """How long a call may wait for a message or a session."""
@@ -142,7 +140,7 @@ class Operation:
     def decode_arguments(self, payload: Payload) -> Arguments:
         decoded = self._argument_decoder.decode(payload)
         if self.layout is not None:
-            return cast(Layout, decoded).arguments()
+            return self.layout.arguments(decoded)
         if not self._forms:
             return ()
         values = [decoded] if len(self._forms) == 1 else list(astuple(decoded))
@@ -150,9 +148,10 @@ class Operation:
             values[index] = form.unpack(values[index])
         return values
 
-    def decode_result(self, payload: Payload) -> Any:
-        """The result in its wire form, for `unpack_result`."""
-        return self._result_decoder.decode(payload)
+    @cached_property
+    def decode_result(self) -> Callable[[Payload], Any]:
+        """Gives the result in its wire form, for `unpack_result`."""
+        return msgpack.Decoder(self._result.type).decode
 
     @cached_property
     def _argument_decoder(self) -> msgpack.Decoder[Any]:
@@ -161,10 +160,6 @@ class Operation:
             return msgpack.Decoder(self.layout or (types[0] if types else None))
         fields = zip(self.parameters, types, strict=True)
         return msgpack.Decoder(defstruct(self.name, list(fields), bases=(Value,)))
-
-    @cached_property
-    def _result_decoder(self) -> msgpack.Decoder[Any]:
-        return msgpack.Decoder(self._result.type)
 
 
 OPERATIONS: dict[str, Operation] = {}

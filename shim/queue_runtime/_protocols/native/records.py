@@ -106,9 +106,10 @@ class RecordWriter:
         self._finishing = False
 
     def put(self, record: bytes) -> None:
+        if not self._records:
+            self._ready.set()
         self._records.append(record)
         self.size += len(record)
-        self._ready.set()
 
     def finish(self) -> None:
         """Make `write_to` return once everything is written."""

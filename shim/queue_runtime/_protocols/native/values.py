@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from queue_runtime._model import properties
-from queue_runtime._model.arguments import SessionLock, Source
 from queue_runtime._model.broker_capabilities import AfterUpgrade
 from queue_runtime._model.capabilities import FEATURES, Capabilities, Support
 from queue_runtime._model.definitions import QueueDefinition, QueueStats, settings_of
@@ -64,22 +64,6 @@ class Greeting(Value):
         )
 
 
-class Place(Value):
-    """A `Source`."""
-
-    queue: str
-    dead_letters: bool = False
-    session: SessionLock | None = None
-    whole: bool = False
-
-    @classmethod
-    def of(cls, source: Source) -> Self:
-        return cls(source.queue, source.dead_letters, source.session, source.whole)
-
-    def source(self) -> Source:
-        return Source(self.queue, self.dead_letters, self.session, self.whole)
-
-
 class Sent(Value):
     """A `Message`."""
 
@@ -112,24 +96,17 @@ class Sent(Value):
         )
 
     def message(self, *, relayed: bool = False) -> Message:
-        """Checks every field, since a server cannot trust its clients to have done so."""
+        """Checks every field, since a server cannot trust its clients to have done so.
+
+        Call it once: it decodes the properties in place.
+        """
         try:
-            typed = properties.from_msgpack(self.properties) if self.properties else None
+            self.properties = properties.from_msgpack(self.properties) if self.properties else None
         except ValueError:
             raise InvalidArgument("a property holds an unknown extension type") from None
-        return (relayed_message if relayed else Message)(
-            self.body,
-            message_id=self.message_id,
-            session_id=self.session_id,
-            correlation_id=self.correlation_id,
-            content_type=self.content_type,
-            subject=self.subject,
-            reply_to=self.reply_to,
-            properties=typed,
-            ttl=self.ttl,
-            delay=self.delay,
-            scheduled_for=self.scheduled_for,
-        )
+        if relayed:
+            return relayed_message(**asdict(self))
+        return Message._copy_of(self)  # type: ignore[arg-type]
 
 
 class Delivered(Value):

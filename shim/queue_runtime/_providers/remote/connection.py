@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import aiohttp
@@ -39,8 +38,7 @@ _decode_greeting = msgspec.msgpack.Decoder(Greeting).decode
 _decode_error = msgspec.msgpack.Decoder(tuple[str, str]).decode
 
 
-@dataclass(slots=True)
-class _Call:
+class _Call(msgspec.Struct):
     operation: Operation
     reply: asyncio.Future[Any]
     deadline: float
@@ -95,7 +93,7 @@ class Connection:
         give_back: Callable[[Any], None] | None = None,
     ) -> Any:
         """The timeout starts once there is room for the call, and `wait` is added to it."""
-        number = self._next_number()
+        number = self._number = self._number % records.MAX_CALL_NUMBER + 1
         record = _encoded(number, operation, arguments)
         weight = None if wait else len(record)
         if weight is not None and not self._window.try_enter(weight):
@@ -109,7 +107,8 @@ class Connection:
         self._calls[number] = call
         self._writer.put(record)
         del record
-        self._set_timer(deadline)
+        if deadline < self._timer_deadline:
+            self._set_timer(deadline)
         try:
             result = await call.reply
         except asyncio.CancelledError:
@@ -143,10 +142,6 @@ class Connection:
             if self._tcp_socket is not None and self._tcp_socket.fileno() >= 0:
                 await asyncio.sleep(0.005)
 
-    def _next_number(self) -> int:
-        self._number = self._number % records.MAX_CALL_NUMBER + 1
-        return self._number
-
     def _cancel(self, number: int, call: _Call) -> None:
         if call.give_back is None:
             return
@@ -158,11 +153,10 @@ class Connection:
 
     def _set_timer(self, deadline: float) -> None:
         # One timer for the earliest deadline costs far less than one for each call.
-        if deadline < self._timer_deadline:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer_deadline = deadline
-            self._timer = self._loop.call_at(deadline + _TIMER_SLACK_SECONDS, self._time_out_calls)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_deadline = deadline
+        self._timer = self._loop.call_at(deadline + _TIMER_SLACK_SECONDS, self._time_out_calls)
 
     def _time_out_calls(self) -> None:
         self._timer_deadline, now = math.inf, self._loop.time()
@@ -175,7 +169,8 @@ class Connection:
             if not call.reply.done():
                 text = f"{self._address.url} did not answer in {self._timeout:g} s"
                 call.reply.set_exception(_failure_of(call, text))
-        self._set_timer(min((call.deadline for call in self._calls.values()), default=math.inf))
+        if self._calls:
+            self._set_timer(min(call.deadline for call in self._calls.values()))
 
     def _forget(self, number: int) -> None:
         if (weight := self._calls.pop(number).weight) is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -44,13 +44,16 @@ class RemoteProvider(ForwardingProvider):
     def capabilities(self) -> Capabilities:
         return self._connection.capabilities
 
-    async def forward(self, operation: Operation, arguments: Arguments) -> Any:
+    def forward(self, operation: Operation, arguments: Arguments) -> Awaitable[Any]:
         if self._closed or self._connection.failure is not None:
-            await self._reconnect()
+            return self._reconnect_and_call(operation, arguments)
+        return self._call(operation, arguments)
+
+    def _call(self, operation: Operation, arguments: Arguments) -> Awaitable[Any]:
         wait = operation.wait_of(arguments) + operation.extra_seconds
         undo = _UNDO.get(operation.name)
         give_back = None if undo is None else partial(undo, self, arguments[0])
-        return await self._connection.call(operation, arguments, wait, give_back)
+        return self._connection.call(operation, arguments, wait, give_back)
 
     async def update_queue(self, definition: QueueDefinition) -> None:
         # A server takes `update_queue` to come from an earlier client, and keeps later settings.
@@ -98,7 +101,7 @@ class RemoteProvider(ForwardingProvider):
         finally:
             await self._connection.close()
 
-    async def _reconnect(self) -> None:
+    async def _reconnect_and_call(self, operation: Operation, arguments: Arguments) -> Any:
         """Every caller shares one attempt, and none of them can cancel it for the others."""
         if not self._closed:
             if self._reconnecting is None:
@@ -109,6 +112,7 @@ class RemoteProvider(ForwardingProvider):
             raise ConnectionFailed("the client is closed")
         if (error := attempt.result()) is not None:
             raise type(error)(*error.args)
+        return await self._call(operation, arguments)
 
     async def _replace_connection(self) -> QueueError | None:
         try:

@@ -36,7 +36,8 @@ class Window:
     def leave(self, size: int) -> None:
         self._calls -= 1
         self._bytes -= size
-        self._admit()
+        if self._waiting:
+            self._admit()
 
     def _take(self, size: int) -> bool:
         # With nothing in flight, a call of any size is admitted.

@@ -10,11 +10,10 @@ import pytest
 from msgspec import msgpack
 
 import queue_runtime as qr
-from queue_runtime._model.arguments import Request
+from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import OPERATIONS
-from queue_runtime._protocols.native.values import Place
 from queue_runtime_broker.frontends.native.socket import (
     ENTRIES_BY_CODE,
     MAX_LARGE_REPLIES,
@@ -147,10 +146,10 @@ async def test_a_client_that_stops_reading_cannot_make_replies_pile_up(server):
         await queue.send(qr.Message(bytes(1_000_000)))
         async with raw_socket(proxy) as socket:
             proxy.hold_replies()
-            poll = (Place(quiet.name), 1, 600, Request("slot", 0))
+            poll = (Source(quiet.name), 1, 600, Request("slot", 0))
             await socket.send_bytes(records.encode(1, OPERATIONS["receive"].code, poll))
             await until(lambda: load_of(server).long_polls.used == 1)
-            peek = (Place(queue.name), 1, 0)
+            peek = (Source(queue.name), 1, 0)
             peeks = [
                 records.encode(number, OPERATIONS["peek"].code, peek) for number in range(2, 500)
             ]
