@@ -29,7 +29,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import Erased, Event, format_level_of
+from queue_runtime_broker.core.events import Erased, Event, RunsEnabled, format_level_of
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state import queue_state
 from queue_runtime_broker.engine.commit.call import Call
@@ -327,6 +327,12 @@ class Round:
         self._check_deadlines = True
         self._steps += steps
         self.budget.steps -= steps
+
+    def enable_runs(self) -> None:
+        """A queue begins to use runs with its first log row at a format level that allows them."""
+        totals = self.state.totals
+        if not totals.uses_runs and self._events and not totals.deleted:
+            self.record([RunsEnabled()])
 
     def seal(self, commit_id: bytes, link: int, shared: Mapping[int, SharedPayload]) -> Append:
         """End the round, and return what the store must append for it.
