@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from queue_runtime._model.arguments import Request
 from queue_runtime._model.definitions import checked_destination
 from queue_runtime.errors import DataDamaged, InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
@@ -115,13 +116,15 @@ class Catalog:
         checked_settings(name, settings)
         return info_of(await self.commit([], configure, new=name))
 
-    async def update(self, name: str, change: Change, actor: str) -> QueueInfo:
+    async def update(
+        self, name: str, change: Change, actor: str, request: Request | None = None
+    ) -> QueueInfo:
         def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
             (round,) = rounds
             settings = checked_settings(name, change(round.state.settings))
             if settings == round.state.settings:
                 return round.catalog_row(), []
-            round.execute(cmd.Configure(settings), Actor(actor))
+            round.execute(cmd.Configure(settings, request=request), Actor(actor))
             round.stream.waiters.wake_all()
             return round.catalog_row(), [CatalogChange("update", round.catalog_row())]
 

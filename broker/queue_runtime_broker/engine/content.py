@@ -84,7 +84,7 @@ class Delivery(Struct):
     token: bytes
     """Empty unless this call locked the message."""
     locked_until: int
-    changed_properties: Properties | None = None
+    changed_properties: dict[str, Any] | None = None
     """Those set on settlement. `content.properties` includes them."""
     dead_letter_reason: str | None = None
     dead_letter_description: str | None = None

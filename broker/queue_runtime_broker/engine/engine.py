@@ -119,7 +119,8 @@ class Engine:
 
     def _on_committed(self, stream: Stream) -> None:
         assert stream.replica is not None
-        self._retention.consider(stream.replica)
+        if self._runtime.owns(stream.name):
+            self._retention.consider(stream.replica)
         self.forwarder.consider(stream)
 
     def queue(self, name: str, actor: str = "", reply_quota: Quota | None = None) -> QueueHandle:

@@ -27,6 +27,10 @@ R = TypeVar("R")
 DAMAGED_REASON = "BodyDamaged"
 
 
+def session_locked(session_id: str) -> SessionLocked:
+    return SessionLocked(f"session {session_id!r} is held by another receiver")
+
+
 def _damaged_placeholder(ref: MessageRef) -> Delivery:
     description = f"The body of message {ref.entry.sequence} is damaged or missing."
     content = Content(b"", f"damaged-{ref.entry.sequence}")
@@ -49,7 +53,15 @@ class QueueHandle:
     share a commit.
     """
 
-    __slots__ = ("_actor", "_admission", "_forwarded", "_reply_quota", "_runtime", "name")
+    __slots__ = (
+        "_actor",
+        "_admission",
+        "_forwarded",
+        "_reply_quota",
+        "_runtime",
+        "name",
+        "removes_consumed",
+    )
 
     def __init__(
         self,
@@ -67,6 +79,8 @@ class QueueHandle:
         self._actor = actor
         self._reply_quota = reply_quota
         self.name = name
+        self.removes_consumed = True
+        """Otherwise a receive-and-delete only locks, and its caller runs `Consume`."""
 
     async def run(self, command: Command[R]) -> R:
         """Run any command whose reply needs no bodies, such as `Send`, `Settle` or `Describe`."""
@@ -113,7 +127,7 @@ class QueueHandle:
                 if forwarding := self._forwarded(self.name):
                     await forwarding
                 deliveries = await self._with_bodies(call)
-                if command.consume and deliveries:
+                if command.consume and deliveries and self.removes_consumed:
                     await self._consume(deliveries)
             except DataDamaged:
                 raise  # Those messages are being dead-lettered.
@@ -237,7 +251,7 @@ class QueueHandle:
             )
             held: cmd.HeldSession | None = call.reply
             if held is None and command.session_id is not None:
-                raise SessionLocked(f"session {command.session_id!r} is held by another receiver")
+                raise session_locked(command.session_id)
         return held
 
     def _release_session(self, call: Call) -> None:
@@ -286,13 +300,14 @@ class QueueHandle:
 
     async def redrive(self, message_ids: Sequence[str] | None = None) -> int:
         """Put dead letters back, earliest first. Those that a receiver has locked stay."""
-        summary, replica = await self._run_with_replica(cmd.Describe())
         total = start = 0
         if message_ids is None:
-            while moved := await self.run(Redrive(start, summary.next_sequence)):
+            below = (await self.run(cmd.Describe())).next_sequence
+            while moved := await self.run(Redrive(start, below)):
                 total, start = total + len(moved), moved[-1] + 1
             return total
-        found = sorted({n for id in message_ids for n in await self._find(replica.stream_id, id)})
+        stream = await self.stream_id()
+        found = sorted({n for id in message_ids for n in await self._find(stream, id)})
         for start in range(0, len(found), limits.MAX_BATCH_MESSAGES):
             chosen = found[start : start + limits.MAX_BATCH_MESSAGES]
             total += len(await self.run(Redrive(sequences=chosen)))

@@ -44,7 +44,13 @@ class Runtime:
         self.log_clock = LogClock(store, clock, self.random, self.loaded)
         self.now = self.log_clock.now
         self.closing = False
+        self.share: Callable[[str], bool] | None = None
+        """On a node that shares the queues with others, says whether it owns the named one."""
         self._tasks: dict[asyncio.Task[None], None] = {}
+
+    def owns(self, name: str) -> bool:
+        """Whether this process does the queue's background work, and keeps it in memory."""
+        return self.share is None or self.share(name)
 
     def next_deadline(self, replica: Replica) -> int | None:
         """The replica's next deadline on the clock that `now()` reads."""

@@ -2,11 +2,17 @@
 
 A client has a pool of slots. It runs one call at a time in each, and numbers the calls. So the
 latest outcome of each slot is all that a queue needs to remember.
+
+A node that passes a call to another may give up on it and run it elsewhere. The first copy must
+then never run, however late it is decided. A fence shuts it out for as long as outcomes are kept,
+and its deadline does after that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
+
+from msgspec import Struct
 
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Request
@@ -30,17 +36,39 @@ _STORED_NAMES: dict[type, str] = {
     cmd.SetSessionState: "SetSessionState",
     cmd.Transaction: "Transaction",
 }
-"""The commands that can carry a request. Logged slots are hashed from these names."""
+"""The commands that a client can give a request. Logged slots are hashed from these names."""
+
+
+class PassedRequest(Struct, frozen=True, gc=False):
+    """The request of a call that one node has passed to another."""
+
+    slot: str
+    number: int
+    connection_id: bytes
+    deadline: int
+
+
+class Fence(Command[None]):
+    """Refuse every call that was passed over these connections, from now on."""
+
+    connection_ids: Sequence[bytes]
+
+
+@decides(Fence)
+def fence(state: QueueState, command: Fence, now: int, actor: Actor) -> Decision[None]:
+    return Decision([OutcomeRecorded(each, 0) for each in command.connection_ids], None)
 
 
 @lru_cache(maxsize=4096)
 def slot_of(kind: type, actor: str, name: str) -> bytes:
     """Each actor and each kind of command has its own slots, so none reads another's outcome."""
-    return name_digest(f"{_STORED_NAMES[kind]} {actor}", name)
+    return name_digest(f"{_STORED_NAMES.get(kind, 'Other')} {actor}", name)
 
 
 def earlier_outcome(state: QueueState, slot: bytes, request: Request, now: int) -> Outcome | None:
     validation.whole_number("a request's number", request.number, 0, 2**63 - 1)
+    if isinstance(request, PassedRequest):
+        _check_not_stale(state, request, now)
     outcome = state.outcomes.get(slot)
     if outcome is None:
         _check_room(state, now)
@@ -49,6 +77,11 @@ def earlier_outcome(state: QueueState, slot: bytes, request: Request, now: int) 
             raise InvalidArgument("a later request has superseded this one")
         return outcome
     return None
+
+
+def _check_not_stale(state: QueueState, request: PassedRequest, now: int) -> None:
+    if now > request.deadline or state.outcomes.get(request.connection_id) is not None:
+        raise Throttled("the call took too long to reach the queue's owner; try again")
 
 
 def _check_room(state: QueueState, now: int) -> None:

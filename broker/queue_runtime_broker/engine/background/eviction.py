@@ -1,4 +1,4 @@
-"""Takes snapshots of quiet queues, and drops idle ones from memory."""
+"""Takes snapshots of quiet queues, and drops from memory those that are idle or another node's."""
 
 from collections.abc import Container
 
@@ -26,10 +26,12 @@ class Eviction:
             in_use = stream.owned or stream.waiters or stream.name in self._watched
             if in_use or now - stream.used_at <= _QUIET_SECONDS:
                 continue
-            replica = stream.replica
-            if replica is not None and not self._is_idle(stream, now):
+            replica, is_own = stream.replica, runtime.owns(stream.name)
+            if replica is not None and is_own and not self._is_idle(stream, now):
                 self._retention.consider(replica, quiet=True)
             elif replica is None or not self._retention.under_way(replica.stream_id):
+                if not is_own:
+                    stream.timer.cancel()
                 stream.evict()
                 runtime.forget_if_unused(stream)
 

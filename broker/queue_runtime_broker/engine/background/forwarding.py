@@ -7,6 +7,7 @@ is a route, and a front end may add its own, as SQS does for message move tasks.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -28,6 +29,7 @@ from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.names import described
 from queue_runtime_broker.engine.runtime import Runtime
 from queue_runtime_broker.engine.topics.publisher import Publisher
+from queue_runtime_broker.engine.turns import in_turns
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -59,26 +61,38 @@ class Forwarder:
         self._routes: list[Route] = []
         self._running: dict[tuple[str, Route], asyncio.Task[None]] = {}
         self._paused: set[tuple[str, Route]] = set()
-        self._started = False
+        self._search_wanted = asyncio.Event()
         self.watched: set[str] = set()
         """A server keeps forwarding queues loaded, as another process may leave a backlog."""
 
     def add_route(self, route: Route) -> None:
         self._routes.append(route)
-        if self._started:
-            self._runtime.spawn(retry_until_done(self._load_all))
+        self._search_wanted.set()
 
     def start(self) -> None:
         if (runtime := self._runtime).options.server:
-            self._started = True
-            runtime.spawn(retry_until_done(self._load_all))
-            runtime.spawn(every(_SEARCH_SECONDS, self._load_all))
+            runtime.spawn(self._search_forever())
             runtime.spawn(every(runtime.options.poll_seconds, self._reload_watched))
+
+    def owners_changed(self) -> None:
+        self.watched -= {name for name in self.watched if not self._runtime.owns(name)}
+        self._search_wanted.set()
 
     # Finding work
 
+    async def _search_forever(self) -> None:
+        while True:
+            self._search_wanted.clear()
+            await retry_until_done(self._load_all)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SEARCH_SECONDS):
+                    await self._search_wanted.wait()
+
     async def _load_all(self) -> None:
-        for queue in map(info_of, await self._runtime.store.list_queues()):
+        async for row in in_turns(await self._runtime.store.list_queues()):
+            if not self._runtime.owns(row.name):
+                continue
+            queue = info_of(row)
             if any(route.applies_to(queue.settings) for route in self._routes):
                 await retry_until_done(partial(self._scheduler.load, queue.name))
 
@@ -97,7 +111,7 @@ class Forwarder:
 
     def consider(self, stream: Stream) -> None:
         """Start a task for each route that has something to move from the stream."""
-        if stream.replica is None:
+        if stream.replica is None or not self._runtime.owns(stream.name):
             return
         name, settings = stream.name, stream.replica.state.settings
         self.watched.discard(name)
@@ -114,7 +128,7 @@ class Forwarder:
         stream = self._runtime.streams.get(name)
         if self._runtime.closing or stream is None or stream.replica is None:
             return False
-        return route.has_work(stream.replica.state)
+        return route.has_work(stream.replica.state) and self._runtime.owns(name)
 
     # Moving
 

@@ -1,5 +1,8 @@
 """Work that belongs to the database, and that any of its processes does when it falls due:
-erasing deleted queues, pruning, deleting idle queues, and resuming forwarding."""
+erasing deleted queues, pruning, deleting idle queues, and resuming forwarding.
+
+A node that shares the queues with others does this for those that it owns, on its own schedule.
+"""
 
 import asyncio
 import logging
@@ -73,6 +76,7 @@ class Housekeeping:
         self._busy = asyncio.Lock()
         self._stop_at = math.inf
         self._unfinished: dict[SharedRecord[_Progress], str] = {}
+        self._share_due_at: dict[SharedRecord[_Progress], float] = {}
 
     async def start(self) -> None:
         runtime = self._runtime
@@ -141,7 +145,7 @@ class Housekeeping:
         async with self._busy:
             await attempt(self._erase_deleted)
             await self._limits.read()
-            queues = await self._queues()
+            queues = [queue for queue in await self._queues() if self._runtime.owns(queue.name)]
             unattended = [
                 queue for queue in queues if _moves_messages(queue) or _deletes_itself(queue)
             ]
@@ -166,6 +170,8 @@ class Housekeeping:
 
     async def _claim(self, record: SharedRecord[_Progress], interval: int) -> str | None:
         """The name to go on after, or None if the work is not due or another process has it."""
+        if self._runtime.share is not None:
+            return await self._claim_share(record, interval)
         after: str | None = None
 
         def claim(progress: _Progress | None) -> _Progress | None:
@@ -178,6 +184,15 @@ class Housekeeping:
 
         await record.update(self._store, claim, self._runtime.random)
         return after
+
+    async def _claim_share(self, record: SharedRecord[_Progress], interval: int) -> str | None:
+        """The record is still written, so that processes that own nothing leave the work alone."""
+        now = self._runtime.loop.time()
+        if now < self._share_due_at.get(record, now):
+            return None
+        await self._save_progress(record, _Progress(self._runtime.now()))
+        self._share_due_at[record] = now + interval / 1000
+        return ""
 
     async def _save_unfinished(self) -> None:
         for record, name in list(self._unfinished.items()):

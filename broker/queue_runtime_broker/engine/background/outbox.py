@@ -2,7 +2,8 @@
 
 Every engine runs a drainer. A send deletes its rows in its own commit, so drainers need not agree
 on anything: one that loses a race reads again. Each queue has at most one send under way, which
-keeps its order, and a queue that cannot take its rows holds back no other.
+keeps its order, and a queue that cannot take its rows holds back no other. A node that shares the
+queues with others leaves each queue's rows to its owner.
 """
 
 import asyncio
@@ -41,6 +42,7 @@ _IDLE_POLL_SECONDS = 0.25
 _BUSY_FOR_SECONDS = 10
 _RETRY_SECONDS = 1
 _FIRST_DRAIN_SECONDS = 1
+_MAX_SKIPPED_QUEUES = 1_000
 
 _NEVER_FITS = (InvalidArgument, MessageTooLarge)
 
@@ -56,6 +58,8 @@ class OutboxDrainer:
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._held_back: set[str] = set()
         """The queues whose last send failed. They are logged once, and not at every retry."""
+        self._not_own: list[str] = []
+        """Other nodes' queues that have had rows. Reads skip them, so that they crowd out none."""
         self._wake = asyncio.Event()
         self._busy_until = 0.0
 
@@ -67,6 +71,10 @@ class OutboxDrainer:
             if self._sending:
                 await asyncio.wait(self._sending.values(), timeout=_FIRST_DRAIN_SECONDS)
         self._runtime.spawn(self._drain_forever())
+
+    def owners_changed(self) -> None:
+        self._not_own = []
+        self._wake.set()
 
     def _notified(self, stream_id: int | None) -> None:
         if stream_id is None and self._store.announces_outbox:
@@ -93,13 +101,19 @@ class OutboxDrainer:
 
     async def _read(self) -> None:
         rows = await self._store.read_outbox(
-            limits.MAX_BATCH_MESSAGES, _BATCH_BYTES, list(self._sending)
+            limits.MAX_BATCH_MESSAGES, _BATCH_BYTES, [*self._sending, *self._not_own]
         )
         by_queue: dict[str, list[OutboxRow]] = defaultdict(list)
         for row in rows:
             by_queue[row.queue].append(row)
         for queue, its_rows in by_queue.items():
-            self._sending[queue] = self._runtime.spawn(self._send_or_pause(queue, its_rows))
+            if self._runtime.owns(queue):
+                self._sending[queue] = self._runtime.spawn(self._send_or_pause(queue, its_rows))
+            else:
+                self._not_own.append(queue)
+                self._wake.set()
+        if not rows and len(self._not_own) > _MAX_SKIPPED_QUEUES:
+            self._not_own = []
 
     async def _send_or_pause(self, queue: str, rows: list[OutboxRow]) -> None:
         """The queue's rows are not read again until this has returned."""
