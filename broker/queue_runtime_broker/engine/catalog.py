@@ -11,6 +11,7 @@ from queue_runtime._model.definitions import checked_destination
 from queue_runtime.errors import DataDamaged, InvalidArgument, StorageError, Throttled
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.commands import Actor
+from queue_runtime_broker.core.decisions import idempotency
 from queue_runtime_broker.core.events import Configured
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.settings import MAX_PROTOCOL_DATA_BYTES, Settings
@@ -121,6 +122,10 @@ class Catalog:
     ) -> QueueInfo:
         def configure(rounds: list[Round]) -> tuple[CatalogRow, list[CatalogChange]]:
             (round,) = rounds
+            if request is not None:
+                slot = idempotency.slot_of(cmd.Configure, actor, request.slot)
+                if idempotency.earlier_outcome(round.state, slot, request, round.now):
+                    return round.catalog_row(), []
             settings = checked_settings(name, change(round.state.settings))
             if settings == round.state.settings:
                 return round.catalog_row(), []

@@ -44,6 +44,7 @@ class Runtime:
         self.log_clock = LogClock(store, clock, self.random, self.loaded)
         self.now = self.log_clock.now
         self.closing = False
+        self.on_unloaded: Callable[[str], None] = lambda name: None
         self.share: Callable[[str], bool] | None = None
         """On a node that shares the queues with others, says whether it owns the named one."""
         self._tasks: dict[asyncio.Task[None], None] = {}
@@ -78,6 +79,8 @@ class Runtime:
         return stream
 
     def forget_if_unused(self, stream: Stream) -> None:
+        """Call this whenever a stream is left without a replica."""
+        self.on_unloaded(stream.name)
         if stream.is_unused() and self.streams.get(stream.name) is stream:
             del self.streams[stream.name]
 

@@ -1,7 +1,8 @@
 """Every protocol on one port, told apart by a connection's first bytes.
 
 TLS is recognised by peeking, so that the event loop's own TLS layer gets the whole handshake.
-What comes next, in the clear or decrypted, is AMQP if it starts with `AMQP`, and otherwise HTTP.
+What comes next, in the clear or decrypted, is AMQP if it starts with `AMQP`, another node if it
+starts with `MAGIC`, and otherwise HTTP.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
+from queue_runtime_broker.engine.cluster.options import MAGIC
 from queue_runtime_broker.server.binding import raise_file_limit
 from queue_runtime_broker.server.settings import ServerSettings
 
@@ -47,10 +49,13 @@ class Listener:
         http: Callable[[], asyncio.Protocol],
         amqp: Callable[[], asyncio.Protocol | None],
         balance: Balance | None = None,
+        node: Callable[[], asyncio.Protocol] | None = None,
     ) -> None:
+        """`node` serves a connection from another node."""
         self.settings = settings
         self.http = http
         self.amqp = amqp
+        self.node = node
         self.connections: set[ProtocolSwitch] = set()
         self._sockets = sockets
         self._tls = tls
@@ -196,7 +201,7 @@ class ProtocolSwitch(asyncio.Protocol):
             self._inner.data_received(data)
             return
         data = self._first = self._first + data
-        if len(data) < len(_AMQP) and _AMQP.startswith(data):
+        if len(data) < len(_AMQP) and (_AMQP.startswith(data) or MAGIC.startswith(data)):
             return
         self._first = b""
         self._inner = self._choose(data)
@@ -208,6 +213,9 @@ class ProtocolSwitch(asyncio.Protocol):
         self._inner.data_received(data)
 
     def _choose(self, first: bytes) -> asyncio.Protocol | None:
+        if first.startswith(MAGIC):
+            node, require_tls = self._listener.node, self._listener.settings.tls.require
+            return node() if node is not None and (self._secure or not require_tls) else None
         self._is_http = not first.startswith(_AMQP)
         if self._is_http:
             return self._listener.http()

@@ -15,6 +15,8 @@ from queue_runtime._model.definitions import QueueDefinition
 from queue_runtime._providers.protocol import Provider
 from queue_runtime.errors import PermanentError, QueueExists, QueueNotFound, StorageError
 from queue_runtime_broker.embedded import EmbeddedProvider
+from queue_runtime_broker.engine.cluster.engine import ClusterEngine
+from queue_runtime_broker.engine.cluster.options import NodeOptions
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.engine.names import folded
 from queue_runtime_broker.frontends.aws_plugin import declare_sns_topics
@@ -53,11 +55,13 @@ async def serving(
     extension: Extension | None = None,
     config_file: Path | None = None,
     worker: Worker | None = None,
+    node: NodeOptions | None = None,
 ) -> AsyncIterator[Server]:
     """Answer on the port inside the block, and shut down cleanly on leaving it.
 
     `config_file` is where `settings` came from. Its keys and certificate are reloaded.
     A `worker` is one of several processes, and brings the sockets and credentials that they share.
+    `node` takes the place of the setting `advertise`.
     """
     extension = extension or Extension()
     async with AsyncExitStack() as stack:
@@ -68,10 +72,13 @@ async def serving(
             credentials.start_tls()
             endpoint = local_endpoint(settings, sockets[0].getsockname()[1])
             declarations = list(declarations_in(settings))
+            if node is None and (advertised := settings.advertised(endpoint.port)):
+                node = NodeOptions("{}:{}".format(*advertised), tls=settings.tls.require)
         else:
             credentials, sockets = worker.shared.credentials, worker.sockets
             endpoint, declarations = worker.shared.endpoint, list(worker.shared.declarations)
-        engine = await _start_engine(stack, settings, clock, extension)
+        engine = await _start_engine(stack, settings, clock, extension, node)
+        cluster = engine if isinstance(engine, ClusterEngine) else None
         provider = EmbeddedProvider(engine, actor=CONFIG_ACTOR)
         await _apply_declared_queues(provider, settings.definitions())
         await declare_topics(provider, settings.topics)
@@ -102,11 +109,14 @@ async def serving(
             lambda: extension.protocol(http()),
             lambda: (amqp := _amqp_protocol(frontends)) and extension.protocol(amqp),
             worker,
+            None if cluster is None else cluster.accept,
         )
         stack.push_async_callback(_shut_down, context, listener, http, frontends)
         if worker is not None:
             await worker.wait_for_others(status)
         listener.start()
+        if cluster is not None:
+            await cluster.join()
         watching = asyncio.create_task(credentials.watch(lambda: _end_withdrawn(frontends)))
         stack.callback(watching.cancel)
         yield Server(context, named, listener, credentials)
@@ -138,7 +148,11 @@ def _end_withdrawn(frontends: Sequence[Frontend]) -> None:
 
 
 async def _start_engine(
-    stack: AsyncExitStack, settings: ServerSettings, clock: Clock | None, extension: Extension
+    stack: AsyncExitStack,
+    settings: ServerSettings,
+    clock: Clock | None,
+    extension: Extension,
+    node: NodeOptions | None,
 ) -> Engine:
     options = EngineOptions(
         history_seconds=settings.history.max_age,
@@ -148,7 +162,7 @@ async def _start_engine(
     )
     relaxed = settings.durability == "relaxed"
     store = await open_store_when_ready(settings.database_url, clock, relaxed=relaxed)
-    engine = extension.engine(store, options, clock)
+    engine = extension.engine(store, options, clock, node)
     stack.push_async_callback(engine.close)
     await engine.start()
     return engine
@@ -201,9 +215,12 @@ async def _shut_down(
     context.stopping.set()
     await listener.stop()
     timeout = listener.settings.shutdown_timeout
+    endings = [frontend.drain for frontend in frontends]
+    if isinstance(context.engine, ClusterEngine):
+        endings.insert(0, context.engine.leave)
     try:
         async with asyncio.timeout(timeout):
-            await asyncio.gather(*(frontend.drain() for frontend in frontends))
+            await asyncio.gather(*(end() for end in endings))
             context.engine.end_waits()
             http.pre_shutdown()
             await http.shutdown(timeout)

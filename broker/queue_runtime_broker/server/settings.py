@@ -115,6 +115,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65_535)] = DEFAULT_PORT
     extra_ports: list[Annotated[int, Meta(ge=1, le=65_535)]] = field(default_factory=list)
     workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
+    advertise: str | None = None
     database: str | None = None
     durability: Literal["full", "relaxed"] = "full"
     data_dir: Annotated[str, Meta(min_length=1)] = "qrt-data"
@@ -143,6 +144,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
                 raise ValueError(f"{name!r} is not a host name or an IP address (leave out ports)")
         if self.public_url is not None and not _is_base_url(self.public_url):
             raise ValueError("public_url must have the form http(s)://host[:port]")
+        if self.advertise is not None and not _is_node_address(self.advertise):
+            raise ValueError(
+                "advertise must be the HOST or HOST:PORT at which other nodes reach this one"
+            )
         if self.database == "":
             raise ValueError("database is empty")
         check_topics(self.topics)
@@ -163,6 +168,13 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         bound = [] if address is not None and address.is_unspecified else [self.host]
         return list(dict.fromkeys(name.lower() for name in [*public, *self.host_names, *bound]))
 
+    def advertised(self, port: int) -> tuple[str, int] | None:
+        """The host, in brackets if it is an IPv6 address, and the port: by default, this one."""
+        if self.advertise is None:
+            return None
+        host, own_port = _host_and_port(self.advertise)
+        return f"[{host}]" if ":" in host else host, own_port or port
+
     def access(self) -> Access:
         return Access(settings.access_key(name) for name, settings in self.keys.items())
 
@@ -181,6 +193,20 @@ def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def _host_and_port(text: str) -> tuple[str, int | None]:
+    if address_of(text) is not None:
+        return text, None
+    parts = urlsplit(f"//{text}")
+    return parts.hostname or "", parts.port
+
+
+def _is_node_address(text: str) -> bool:
+    if address_of(text) is None and ("/" in text or not _is_base_url(f"http://{text}")):
+        return False
+    address = address_of(_host_and_port(text)[0])
+    return address is None or not address.is_unspecified
 
 
 def _is_base_url(url: str) -> bool:

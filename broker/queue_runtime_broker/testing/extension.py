@@ -1,11 +1,13 @@
 """Joins the test controls to a server."""
 
 import asyncio
+import logging
 
 from msgspec.structs import replace
 
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_DURATION_SECONDS
+from queue_runtime_broker.engine.cluster.options import NodeOptions
 from queue_runtime_broker.engine.engine import Engine, EngineOptions
 from queue_runtime_broker.frontends.common.context import Context, Frontend
 from queue_runtime_broker.server.extension import Extension
@@ -15,6 +17,8 @@ from queue_runtime_broker.testing.connections import TrackedProtocol
 from queue_runtime_broker.testing.controls import Controls
 from queue_runtime_broker.testing.engine import ControlledEngine
 from queue_runtime_broker.testing.frontend import ControlsFrontend
+
+_log = logging.getLogger("queue_runtime.server")
 
 
 def with_testing_defaults(settings: ServerSettings) -> ServerSettings:
@@ -27,7 +31,11 @@ def with_testing_defaults(settings: ServerSettings) -> ServerSettings:
 
 
 class ControlsExtension(Extension):
-    def engine(self, store: Store, options: EngineOptions, clock: Clock | None) -> Engine:
+    def engine(
+        self, store: Store, options: EngineOptions, clock: Clock | None, node: NodeOptions | None
+    ) -> Engine:
+        if node is not None:
+            _log.warning("Ignoring advertise: the test controls work within one process")
         return ControlledEngine(store, options, clock)
 
     async def frontends(self, context: Context, settings: ServerSettings) -> list[Frontend]:

@@ -32,6 +32,13 @@ def serve(
             metavar="N", help="Processes that serve the port, to use N cores. Default: 1."
         ),
     ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Share the queues with the database's other nodes, which reach this one here.",
+        ),
+    ] = None,
     database: Annotated[
         str | None,
         typer.Option(
@@ -72,6 +79,7 @@ def serve(
         port=port[0] if port else None,
         extra_ports=port[1:] if port and port[1:] else None,
         workers=workers,
+        advertise=advertise,
         durability=durability,
         log_level=log_level,
         database=database,

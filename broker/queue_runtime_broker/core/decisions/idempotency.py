@@ -12,8 +12,6 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
-
 from queue_runtime._model import validation
 from queue_runtime._model.arguments import Request
 from queue_runtime.errors import InvalidArgument, Throttled
@@ -39,11 +37,9 @@ _STORED_NAMES: dict[type, str] = {
 """The commands that a client can give a request. Logged slots are hashed from these names."""
 
 
-class PassedRequest(Struct, frozen=True, gc=False):
+class PassedRequest(Request, frozen=True):
     """The request of a call that one node has passed to another."""
 
-    slot: str
-    number: int
     connection_id: bytes
     deadline: int
 

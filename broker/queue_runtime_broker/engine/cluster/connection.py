@@ -12,7 +12,6 @@ record cannot be forged, reordered or replayed, and the first that opens proves 
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -27,9 +26,6 @@ from queue_runtime._model.limits import MAX_BATCH_BYTES, MIB
 from queue_runtime_broker.engine.cluster.operations import VERSION, encode
 from queue_runtime_broker.engine.cluster.options import SILENT_TICKS
 
-logger = logging.getLogger("queue_runtime.broker")
-
-MAGIC = b"QRTN"
 KEY_BYTES = 32
 NONCE_BYTES = 16
 

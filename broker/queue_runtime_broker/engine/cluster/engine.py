@@ -51,6 +51,7 @@ class ClusterEngine(Engine):
         self._router = Router(runtime, local, node, dial, self._owners_changed)
         self._peers = self._router.peers
         runtime.share = self._router.owns
+        runtime.on_unloaded = self._peers.changed
 
     # Membership
 
@@ -139,7 +140,7 @@ class ClusterEngine(Engine):
     async def delete_queue(self, name: str, actor: str = "") -> None:
         info = await self.find_queue(name)
         if info is None or (proxy := self._router.proxy(name)) is None:
-            return await self._delete_and_tell(name, actor)
+            return await super().delete_queue(name, actor)
         command = operations.Delete(info.stream)
         call = self._router.submit(proxy, operations.DELETE, name, actor, command)
         try:
@@ -158,7 +159,7 @@ class ClusterEngine(Engine):
 
     async def update_here(self, name: str, update: operations.Update, actor: str) -> QueueInfo:
         def change(settings: Settings) -> Settings:
-            if settings not in (update.seen, update.wanted):
+            if settings != update.seen:
                 raise Superseded(f"the settings of {name!r} changed during the call")
             return update.wanted
 
@@ -168,11 +169,7 @@ class ClusterEngine(Engine):
         # A call that comes late must not delete a newer queue of that name.
         if (info := await self.find_queue(name)) is None or info.stream != stream:
             raise no_such_queue(name)
-        await self._delete_and_tell(name, actor)
-
-    async def _delete_and_tell(self, name: str, actor: str) -> None:
         await super().delete_queue(name, actor)
-        self._peers.changed(name)
 
     # Stopping
 

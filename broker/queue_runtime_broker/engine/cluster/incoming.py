@@ -13,13 +13,13 @@ from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.cluster import frames
 from queue_runtime_broker.engine.cluster.connection import (
     KEY_BYTES,
-    MAGIC,
     NONCE_BYTES,
     Connection,
     Identity,
 )
 from queue_runtime_broker.engine.cluster.local import Local
 from queue_runtime_broker.engine.cluster.operations import OPERATIONS, encode
+from queue_runtime_broker.engine.cluster.options import MAGIC
 from queue_runtime_broker.engine.task_pool import Job, TaskPool
 
 logger = logging.getLogger("queue_runtime.broker")
@@ -135,11 +135,6 @@ class Incoming(Connection):
     def changed(self, queue: str) -> None:
         if queue in self._told:
             self._tell_settings(queue)
-
-    def tick(self) -> None:
-        for queue in list(self._told):
-            self._tell_settings(queue)
-        super().tick()
 
     def _on_closed(self, reason: str) -> None:
         # A cancelled receive releases what it locked.

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
-from queue_runtime._model.arguments import Request
 from queue_runtime.errors import Throttled
 from queue_runtime_broker.core.commands import Command, Describe
 from queue_runtime_broker.core.decisions.idempotency import PassedRequest
@@ -38,14 +37,11 @@ class Local:
         wait: float,
         stop: asyncio.Future[None] | None,
     ) -> Awaitable[Any]:
-        request: Request | None = command.request
-        if request is not None:
+        if (request := command.request) is not None:
             stream = self._runtime.streams.get(queue)
             if stream is not None and stream.replica is not None:
                 deadline += self._runtime.log_clock.lead(stream.replica.stream_id)
-            command.request = cast(
-                Request, PassedRequest(request.slot, request.number, connection_id, deadline)
-            )
+            command.request = PassedRequest(request.slot, request.number, connection_id, deadline)
         return operation.run(Invocation(self._runner, queue, actor, command, wait, stop))
 
     def start(self, call: PassedCall) -> None:

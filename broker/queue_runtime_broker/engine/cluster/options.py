@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+MAGIC = b"QRTN"
+"""The first bytes of a connection from another node."""
+SILENT_TICKS = 4
+
 
 @dataclass(frozen=True, slots=True)
 class NodeOptions:
@@ -25,6 +29,3 @@ class NodeOptions:
     def tick_seconds(self) -> float:
         """How often a node checks its connections, and dials again where it has none."""
         return self.silence_seconds / SILENT_TICKS
-
-
-SILENT_TICKS = 4

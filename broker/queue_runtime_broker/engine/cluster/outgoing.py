@@ -8,8 +8,9 @@ import msgspec
 from queue_runtime.errors import ConnectionFailed
 from queue_runtime_broker.core.settings import Settings
 from queue_runtime_broker.engine.cluster import frames
-from queue_runtime_broker.engine.cluster.connection import MAGIC, NONCE_BYTES, Connection, Identity
+from queue_runtime_broker.engine.cluster.connection import NONCE_BYTES, Connection, Identity
 from queue_runtime_broker.engine.cluster.operations import encode
+from queue_runtime_broker.engine.cluster.options import MAGIC
 from queue_runtime_broker.engine.cluster.passed_call import PassedCall, Sender
 from queue_runtime_broker.engine.cluster.roster import Node
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from queue_runtime._model.arguments import Request
 from queue_runtime_broker.core.commands import Command
 from queue_runtime_broker.engine.cluster.operations import Operation
 
@@ -69,7 +70,7 @@ class PassedCall:
         self.wait = 0.0
         self.size: int | None = None
         """The bytes that it was admitted with. None for a call that is never refused."""
-        self.slot: tuple[str, int] | None = None
+        self.slot: Request | None = None
         """The slot that this node gave it, if its client gave none."""
         self.target: Target | None = None
         self.id = 0

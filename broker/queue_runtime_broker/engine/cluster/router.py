@@ -52,7 +52,7 @@ class Router:
         self._proxies: dict[str, Proxy] = {}
         self._settings: dict[str, tuple[Settings, Outgoing]] = {}
         """The queues that other nodes have loaded, each with the node that said so."""
-        self._free_slots: list[tuple[str, int]] = []
+        self._free_slots: list[Request] = []
 
     # Owners
 
@@ -168,8 +168,8 @@ class Router:
         if operation.changes:
             if (request := command.request) is None:
                 slots = self._free_slots
-                name, number = slots.pop() if slots else (self._runtime.random(16).hex(), 0)
-                request = call.slot = Request(name, number + 1)
+                last = slots.pop() if slots else Request(self._runtime.random(16).hex(), 0)
+                request = call.slot = Request(last.slot, last.number + 1)
             # The caller's command is left as it is.
             call.command = replace(command, request=request)
         return call

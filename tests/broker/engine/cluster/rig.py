@@ -93,7 +93,9 @@ class Cluster:
         return [await self.node(name) for name in names]
 
     async def embedded(self):
-        self._started.append(engine := Engine(HookedStore(self.clock, self.database), None, self.clock))
+        self._started.append(
+            engine := Engine(HookedStore(self.clock, self.database), None, self.clock)
+        )
         await engine.start()
         return engine
 

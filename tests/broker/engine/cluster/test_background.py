@@ -22,7 +22,7 @@ async def test_only_the_owner_watches_a_forwarding_queue(cluster):
 
 @on_cluster
 async def test_forwarding_goes_on_through_the_queues_of_other_nodes(cluster):
-    a, *_ = await cluster.nodes("abc")
+    await cluster.nodes("abc")
     await asyncio.sleep(2)
     last = await cluster.queue("a", through="a")
     middle = await cluster.queue("c", through="a", forward_to=last.name)
@@ -47,10 +47,10 @@ async def test_every_node_prunes_its_own_queues(cluster):
 
 @on_cluster
 async def test_the_owner_drains_a_queues_outbox(cluster):
-    a, *_ = await cluster.nodes("abc")
+    await cluster.nodes("abc")
     queues = [await cluster.queue(owner, through="a") for owner in "abc"]
     for queue in queues * 2:
-        OUTBOX
+        cluster.database.commit_outbox([cluster.database.outbox.new_row(queue.name, b"", "id", 1)])
         await asyncio.sleep(1.5)
     for owner, queue in zip("abc", queues, strict=True):
         assert len(await held(queue)) == 2

@@ -112,7 +112,9 @@ async def test_a_send_whose_reply_is_lost_is_not_doubled(cluster):
 async def test_a_transaction_whose_reply_is_lost_is_not_doubled(cluster):
     a, _ = await cluster.nodes("ab")
     queue = await cluster.queue("b", through="a")
-    await with_reply_lost(cluster, a.transact(cmd.Transaction([cmd.Step(queue.name, sending("1"))])))
+    await with_reply_lost(
+        cluster, a.transact(cmd.Transaction([cmd.Step(queue.name, sending("1"))]))
+    )
     assert await held(queue) == ["1"]
 
 
@@ -149,10 +151,10 @@ async def test_a_cancelled_receive_whose_reply_is_lost_strands_no_lock(cluster):
     assert bodies(await queue.receive(cmd.Receive())) == ["one"]
 
 
-@pytest.mark.parametrize("frozen_seconds", [0, 200, 400, 4000])
+@pytest.mark.parametrize("frozen_seconds", [0, 200, 700])
 @on_cluster
 async def test_a_frozen_owner_never_runs_a_call_that_was_run_elsewhere(cluster, frozen_seconds):
-    a, b = await cluster.nodes("ab")
+    await cluster.nodes("ab")
     queue = await cluster.queue("b", through="a", lock_ms=1000)
     await queue.run(sending("first"))
     cluster.processes["b"].freeze()

@@ -4,11 +4,10 @@ import asyncio
 import os
 
 import pytest
-from msgspec.structs import replace
 
 from queue_runtime.errors import ConnectionFailed, QueueFull, Unsupported
 from queue_runtime_broker.engine.cluster import peers
-from queue_runtime_broker.engine.cluster.connection import MAGIC
+from queue_runtime_broker.engine.cluster.options import MAGIC
 from tests.broker.engine.cluster.rig import on_cluster, started
 from tests.broker.engine.helpers import held, sending
 

@@ -55,9 +55,7 @@ def test_every_method_of_a_handle_is_passed_or_is_built_on_those_that_are():
 
 def test_every_command_is_passed_unless_it_is_known_to_stay():
     passed = {operation.command for operation in operations.OPERATIONS}
-    staying = {
-        kind.__name__ for kind in DECISIONS.keys() - passed if ".core." in kind.__module__
-    }
+    staying = {kind.__name__ for kind in DECISIONS.keys() - passed if ".core." in kind.__module__}
     assert staying == {
         *("Configure", "Reconfigure", "Delete", "Subscribe", "ChangeSubscription", "Unsubscribe"),
         *("SendFromOutbox", "Deliver", "PublishDue", "ReleaseUndelivered"),
