@@ -72,24 +72,36 @@ async def test_a_damaged_log_row_stops_only_its_queue(url, damage, named):
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE qrt_messages SET data = substr(data, 1, length(data) - 1)",
-        "UPDATE qrt_messages SET data = (SELECT data FROM qrt_messages WHERE number = 1 LIMIT 1)",
-        "DELETE FROM qrt_messages",
+        "UPDATE qrt_blobs SET data = substr(data, 1, length(data) - 1)",
+        "UPDATE qrt_blobs SET data = (SELECT data FROM qrt_blobs WHERE last = 5 LIMIT 1)",
+        "UPDATE qrt_blobs SET ends = ids, ids = data, data = ends",
+        "DELETE FROM qrt_blobs",
     ],
-    ids=["cut short", "another's", "missing"],
+    ids=["cut short", "another's", "mixed up", "missing"],
 )
 async def test_a_damaged_body_is_set_aside_and_never_served(url, damage):
-    await sql(url, f"{damage} WHERE {HURT} AND number = 2")
-    assert await faults(url) == {"hurt": ["the body of message 2 is damaged or missing"]}
+    await sql(url, f"{damage} WHERE {HURT} AND last = 4")
+    assert await faults(url) == {"hurt": ["the body of message 4 is damaged or missing"]}
     async with qr.connect(url) as client:
-        assert await received(client, "hurt") == "acde"
+        assert await received(client, "hurt") == "abce"
         assert await received(client, "sound") == "abcde"
         dead_letters = client.queue("hurt").dead_letters
         (listed,) = await dead_letters.peek(10)
-        assert (listed.sequence_number, listed.body) == (2, b"")
+        assert (listed.sequence_number, listed.body) == (4, b"")
         assert listed.dead_letter_reason == "BodyDamaged"
-        with pytest.raises(qr.DataDamaged, match="body of message 2 in queue 'hurt'"):
+        with pytest.raises(qr.DataDamaged, match="body of message 4 in queue 'hurt'"):
             await dead_letters.receive()
+
+
+async def test_a_damaged_body_does_not_affect_the_others_in_its_blob(url):
+    ((data,),) = await sql(url, f"SELECT data FROM qrt_blobs WHERE {HURT} AND last = 3")
+    damaged = bytearray(data)
+    damaged[len(data) // 2] ^= 1
+    value = f"x'{damaged.hex()}'" if url.startswith("sqlite") else f"'\\x{damaged.hex()}'"
+    await sql(url, f"UPDATE qrt_blobs SET data = {value} WHERE {HURT} AND last = 3")
+    assert await faults(url) == {"hurt": ["the body of message 2 is damaged or missing"]}
+    async with qr.connect(url) as client:
+        assert await received(client, "hurt") == "acde"
 
 
 SNAPSHOT_DAMAGE = [

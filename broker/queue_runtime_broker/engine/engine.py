@@ -23,6 +23,7 @@ from queue_runtime_broker.engine.background.follower import Follower
 from queue_runtime_broker.engine.background.forwarding import Forwarder, Route
 from queue_runtime_broker.engine.background.history_limits import HistoryLimits, Limits
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
+from queue_runtime_broker.engine.background.indexer import Indexer
 from queue_runtime_broker.engine.background.outbox import OutboxDrainer
 from queue_runtime_broker.engine.background.retention import Retention
 from queue_runtime_broker.engine.catalog import Catalog, Change, QueueInfo, info_of
@@ -81,6 +82,7 @@ class Engine:
         self._catalog = Catalog(runtime, scheduler)
         self.history_limits = HistoryLimits(runtime)
         self._retention = Retention(runtime, self.history_limits)
+        self._indexer = Indexer(runtime)
         self.topics = Topics(runtime, self._admission, self._catalog, self._erase)
         self.publisher = Publisher(runtime, scheduler, self._admission)
         self.forwarder = Forwarder(runtime, scheduler, self.publisher)
@@ -121,6 +123,7 @@ class Engine:
         assert stream.replica is not None
         if self._runtime.owns(stream.name):
             self._retention.consider(stream.replica)
+        self._indexer.consider(stream.replica)
         self.forwarder.consider(stream)
 
     def queue(self, name: str, actor: str = "", reply_quota: Quota | None = None) -> QueueHandle:
@@ -287,3 +290,4 @@ class Engine:
                 await asyncio.wait([writing])
             if not stream.owned and self._retention.wants_snapshot(replica, quiet=True):
                 await asyncio.wait([self._retention.snapshot(replica)])
+        await self._indexer.finish()

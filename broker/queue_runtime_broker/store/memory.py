@@ -17,7 +17,6 @@ from queue_runtime_broker.store.protocol import (
     EMPTY_HEAD,
     FORMAT_LEVEL,
     Append,
-    BlobPart,
     BodyRow,
     CatalogChange,
     CatalogRow,
@@ -38,8 +37,6 @@ class MemoryStream:
         self.log: list[LogRow] = []
         self.marks: dict[int, list[int]] = {}
         self.bodies: dict[int, list[BodyRow]] = {}
-        self.parts: dict[int, BlobPart] = {}
-        """Copies refer to one bytes object, which is freed with the last of them."""
         self.numbers_by_id: dict[str, list[int]] = {}
         self.snapshots: dict[int, SnapshotInfo] = {}
         self.slices: dict[int, dict[int, bytes]] = {}
@@ -66,8 +63,6 @@ class MemoryStream:
         self.log.append(append.row)
         for mark in append.marks:
             self.marks.setdefault(mark, []).append(append.row.position)
-        for part in append.parts:
-            self.parts[part.number] = part
         for body in append.bodies:
             self.bodies.setdefault(body.number, []).append(body)
             if body.message_id is not None:
@@ -79,7 +74,6 @@ class MemoryStream:
         self.slices_written_at.pop(snapshot, None)
 
     def drop_body(self, number: int) -> None:
-        self.parts.pop(number, None)
         for body in self.bodies.pop(number, ()):
             if body.message_id is not None:
                 self.numbers_by_id[body.message_id].remove(number)
@@ -213,16 +207,14 @@ class MemoryStore:
         bodies = self._stream(stream).bodies
         return [body for number in dict.fromkeys(numbers) for body in bodies.get(number, ())]
 
-    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
-        parts = self._stream(stream).parts
-        return [parts[number] for number in dict.fromkeys(numbers) if number in parts]
-
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
-        rows = await self.read_bodies(stream, numbers)
-        in_blobs = {part.number: len(part.data) for part in await self.read_parts(stream, numbers)}
         return [
-            Label(row.number, row.message_id, len(row.data) + in_blobs.get(row.number, 0))
-            for row in rows
+            Label(
+                row.number,
+                row.message_id,
+                len(row.data) + len(row.shared.data if row.shared else b""),
+            )
+            for row in await self.read_bodies(stream, numbers)
             if row.message_id
         ]
 
@@ -254,6 +246,10 @@ class MemoryStore:
 
     async def read_slice(self, stream: int, snapshot: int, index: int) -> bytes | None:
         return self._stream(stream).slices.get(snapshot, {}).get(index)
+
+    async def update_index(self, stream: int, position: int, number: int) -> None:
+        """Here each append updates the index."""
+        self._check_open()
 
     async def write_slice(self, stream: int, snapshot: int, index: int, data: bytes) -> None:
         async with self._holding(stream) as stored:
@@ -297,7 +293,6 @@ class MemoryStore:
     async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
         async with self._holding(stream) as stored:
             for number in numbers:
-                stored.parts.pop(number, None)
                 for row in stored.bodies.pop(number, ()):
                     if row.message_id is not None:
                         stored.bodies[number] = [BodyRow(number, 0, row.message_id, b"")]
@@ -314,7 +309,7 @@ class MemoryStore:
             if stream not in self.database.unerased:
                 return
             del stored.log[:-1]
-            stored.marks, stored.bodies, stored.parts, stored.numbers_by_id = {}, {}, {}, {}
+            stored.marks, stored.bodies, stored.numbers_by_id = {}, {}, {}
             stored.snapshots, stored.slices, stored.slices_written_at = {}, {}, {}
             self.database.unerased.discard(stream)
 

@@ -44,10 +44,21 @@ class LogRow(Struct, frozen=True, gc=False):
         return Head(self.position, self.checksum)
 
 
+class SharedPayload(Struct, frozen=True, gc=False):
+    """Bytes that several messages have in common. They are stored once, until the last is removed.
+
+    All those messages are written by one append or one link, and the id is never used again.
+    """
+
+    id: int
+    data: bytes
+
+
 class BodyRow(Struct, frozen=True, gc=False):
     """Written once. Revision 0 is a message, and later revisions amend it.
 
-    `number` is the message's sequence number; a negative one holds a session's state.
+    `number` is the message's sequence number; a negative one holds a session's state. A new
+    message's number is above that of every earlier message of its stream.
     """
 
     number: int
@@ -55,25 +66,14 @@ class BodyRow(Struct, frozen=True, gc=False):
     message_id: str | None
     """Set on revision 0 of a message only, for `find_messages`."""
     data: bytes
-
-
-class BlobPart(Struct, frozen=True, gc=False):
-    """The bytes of a message that are kept in a blob, at offset `start`, and not in its row.
-
-    A blob consists of its distinct parts, without gaps. They are all written by one append or one
-    link, under an id that is never used again. The blob is removed with its last part.
-    """
-
-    number: int
-    blob: int
-    start: int
-    data: bytes
+    shared: SharedPayload | None = None
+    """Only a message may have one, and its append's `level` must be `BLOB_LEVEL` or more."""
 
 
 class Label(NamedTuple):
     """A stored message's id and size, which can be read without its body.
 
-    The size is that of its row and its part of a blob together, and zero once it is erased.
+    The size is that of its data and its shared payload together, and zero once it is erased.
     """
 
     number: int
@@ -101,8 +101,6 @@ class Append(Struct, frozen=True):
     nothing is written: `append` says CONFLICT, and `Transaction.commit` raises `Unsupported`."""
     outbox_ids: Collection[int] = ()
     """Outbox rows to delete in the same transaction. Unless all still wait, it is a CONFLICT."""
-    parts: Sequence[BlobPart] = ()
-    """At most one for each message in `bodies`. They need `BLOB_LEVEL`, whatever `level` says."""
 
     @property
     def writes(self) -> bool:
@@ -243,10 +241,7 @@ class Store(LogReader, Outbox, Protocol):
         """The last kept row written at or before `time`, in O(log n)."""
 
     async def read_bodies(self, stream: int, numbers: Sequence[int]) -> list[BodyRow]:
-        """Every revision of those numbers that exists, in any order."""
-
-    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
-        """The parts of those messages that have one whose blob exists, in any order."""
+        """Every revision of those numbers that exists, in any order. Damage is not checked."""
 
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
         """The labels of those messages that are stored, in any order."""
@@ -272,6 +267,13 @@ class Store(LogReader, Outbox, Protocol):
         """Complete snapshots, oldest position first."""
 
     async def read_slice(self, stream: int, snapshot: int, index: int) -> bytes | None: ...
+
+    async def update_index(self, stream: int, position: int, number: int) -> None:
+        """Index what the stream holds, unless the index reaches that log row and message already.
+
+        `read_marked` and `find_messages` are complete without this, but slow down as the index
+        falls behind. It works in short transactions.
+        """
 
     # Everything below takes the stream's lock.
 
@@ -299,10 +301,10 @@ class Store(LogReader, Outbox, Protocol):
         """
 
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
-        """Remove every revision and part of `numbers`, unless `base` is no longer published."""
+        """Remove every revision of `numbers`, unless `base` is no longer published."""
 
     async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
-        """Remove every revision and part of `numbers`, in short transactions.
+        """Remove every revision of `numbers`, in short transactions.
 
         A message keeps a row with its id and no data, so that its history can still be found.
         """

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from queue_runtime.errors import Unsupported
 from queue_runtime_broker.store.outbox import OUTBOX_LEVEL
-from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append, Head, Verdict
+from queue_runtime_broker.store.protocol import Append, Head, Verdict
 
 _NO_SUCH_HEAD = Head(-1, b"")
 
@@ -20,8 +20,10 @@ def check_level(stored: int, needed: int, feature: str) -> None:
 def level_needed(appends: Sequence[Append]) -> int:
     needed = 1
     for append in appends:
-        outbox, blobs = OUTBOX_LEVEL if append.outbox_ids else 1, BLOB_LEVEL if append.parts else 1
-        needed = max(needed, append.level, outbox, blobs)
+        if append.level > needed:
+            needed = append.level
+        if append.outbox_ids:
+            needed = max(needed, OUTBOX_LEVEL)
     return needed
 
 
@@ -30,7 +32,7 @@ def screened(appends: Sequence[Append], level: int) -> Sequence[Append]:
 
     Those are the ones that need a higher level, or an outbox row that an earlier one takes.
     """
-    if not any(append.outbox_ids or append.parts or append.level > level for append in appends):
+    if not any(append.outbox_ids or append.level > level for append in appends):
         return appends
     taken: set[int] = set()
     result = []

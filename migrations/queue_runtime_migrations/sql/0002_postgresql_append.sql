@@ -1,17 +1,15 @@
--- qrt_append_v1 with links, outbox rows and blobs. It decides every verdict, and has that function
--- write the log and the messages. A link of 0 is none. An owner is an index into streams.
+-- Returns a verdict for each stream (0 accepted, 1 conflict, 2 busy, 3 clock), then the time.
+-- A stream with no position is only compared. A link of 0 is none. An owner is an index into
+-- streams. A blob with a count of copies is a shared payload. A null array is an empty one.
 CREATE FUNCTION qrt_append_v2(
     format_level integer, max_ahead_ms bigint, max_behind_ms bigint,
     streams bigint[], expected_positions bigint[], expected_checksums bytea[],
     positions bigint[], times bigint[], commit_ids bytea[], checksums bytea[],
     packed_marks bytea[], event_lists bytea[],
-    body_owners integer[], numbers bigint[], revisions bigint[], id_hashes bigint[],
-    message_ids text[], bodies bytea[],
-    mark_owners integer[], mark_keys bigint[],
     links bigint[], outbox_owners integer[], outbox_ids bigint[],
-    blob_owners integer[], blob_ids bigint[], blobs bytea[],
-    part_owners integer[], part_numbers bigint[], part_blobs bigint[], part_starts integer[],
-    part_sizes integer[]
+    blob_owners integer[], blob_streams bigint[], firsts bigint[], lasts bigint[],
+    blob_ends bytea[], blob_ids bytea[], blob_shares bytea[], blob_data bytea[], counts bigint[],
+    body_owners integer[], numbers bigint[], revisions bigint[], bodies bytea[]
 ) RETURNS bigint[] LANGUAGE plpgsql VOLATILE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -26,7 +24,7 @@ BEGIN
         verdicts[i] := CASE
             WHEN positions[i] IS NOT NULL OR i = ANY(outbox_owners) THEN
                 CASE WHEN pg_try_advisory_xact_lock(streams[i]) THEN 0 ELSE 2 END
-            WHEN links[i] = 0 THEN 0
+            WHEN coalesce(links[i], 0) = 0 THEN 0
             -- The rest of the link depends on this head, so it must not move before the commit.
             WHEN pg_try_advisory_xact_lock_shared(streams[i]) THEN 0
             ELSE 2
@@ -61,19 +59,12 @@ BEGIN
             verdicts[incomplete] := 1;
         END LOOP;
     END IF;
-    IF 0 <> ANY(verdicts) THEN
+    IF links IS NOT NULL AND 0 <> ANY(verdicts) THEN
         verdicts := ARRAY(
             SELECT CASE WHEN link = 0 THEN verdict ELSE max(verdict) OVER (PARTITION BY link) END
             FROM unnest(verdicts, links) WITH ORDINALITY AS asked (verdict, link, owner)
             ORDER BY owner
         );
-        FOR i IN 1 .. cardinality(streams) LOOP
-            IF verdicts[i] <> 0 THEN
-                -- No head matches this, so nothing of the append is written.
-                expected_positions[i] := -1;
-                positions[i] := NULL;
-            END IF;
-        END LOOP;
     END IF;
     IF cardinality(outbox_ids) > 0 THEN
         DELETE FROM qrt_outbox WHERE id = ANY(ARRAY(
@@ -81,22 +72,82 @@ BEGIN
             WHERE verdicts[wanted.owner] = 0
         ));
     END IF;
-    -- Without tolerances the clock is not checked again, which could refuse part of a link.
-    PERFORM qrt_append_v1(
-        format_level, NULL, NULL, streams, expected_positions, expected_checksums,
-        positions, times, commit_ids, checksums, packed_marks, event_lists,
-        body_owners, numbers, revisions, id_hashes, message_ids, bodies, mark_owners, mark_keys
-    );
-    IF blob_ids IS NOT NULL THEN
-        INSERT INTO qrt_blobs (id, data)
-        SELECT id, data
-        FROM (SELECT unnest(blob_owners), unnest(blob_ids), unnest(blobs)) AS blob (owner, id, data)
+    INSERT INTO qrt_log (stream, position, time, commit_id, checksum, marks, events)
+    SELECT stream, position, time, commit_id, checksum, marks, events
+    FROM (
+        SELECT unnest(verdicts), unnest(streams), unnest(positions), unnest(times),
+               unnest(commit_ids), unnest(checksums), unnest(packed_marks), unnest(event_lists)
+    ) AS added (verdict, stream, position, time, commit_id, checksum, marks, events)
+    WHERE verdict = 0 AND position IS NOT NULL;
+    IF blob_owners IS NOT NULL THEN
+        INSERT INTO qrt_blobs (stream, first, last, ends, ids, shares, data)
+        SELECT stream, first, last, ends, ids, shares, data
+        FROM (
+            SELECT unnest(blob_owners), unnest(blob_streams), unnest(firsts), unnest(lasts),
+                   unnest(blob_ends), unnest(blob_ids), unnest(blob_shares), unnest(blob_data)
+        ) AS blob (owner, stream, first, last, ends, ids, shares, data)
         WHERE verdicts[owner] = 0;
-        INSERT INTO qrt_blob_parts (stream, number, blob, start, size)
-        SELECT streams[owner], number, blob, start, size
-        FROM unnest(part_owners, part_numbers, part_blobs, part_starts, part_sizes)
-            AS part (owner, number, blob, start, size)
+    END IF;
+    IF counts IS NOT NULL THEN
+        INSERT INTO qrt_shared (id, copies)
+        SELECT id, copies FROM unnest(blob_owners, lasts, counts) AS blob (owner, id, copies)
+        WHERE verdicts[owner] = 0 AND copies IS NOT NULL;
+    END IF;
+    IF body_owners IS NOT NULL THEN
+        INSERT INTO qrt_messages (stream, number, revision, data)
+        SELECT streams[owner], number, revision, data
+        FROM (
+            SELECT unnest(body_owners), unnest(numbers), unnest(revisions), unnest(bodies)
+        ) AS body (owner, number, revision, data)
         WHERE verdicts[owner] = 0;
     END IF;
     RETURN verdicts || clock;
+END $$;
+
+
+-- The same rules for the commonest commit, one row and its blobs on one stream, at a fraction of
+-- the set-up cost. It leaves the planner's settings to the session.
+CREATE FUNCTION qrt_append_one_v2(
+    format_level integer, max_ahead_ms bigint, max_behind_ms bigint,
+    target bigint, expected_position bigint, expected_checksum bytea,
+    new_position bigint, new_time bigint, new_commit_id bytea, new_checksum bytea,
+    packed_marks bytea, new_events bytea,
+    firsts bigint[], lasts bigint[], blob_ends bytea[], blob_ids bytea[], blob_data bytea[],
+    OUT verdict integer, OUT clock bigint
+) LANGUAGE plpgsql VOLATILE SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_locked boolean := pg_try_advisory_xact_lock(target);
+    head record;
+BEGIN
+    clock := floor(date_part('epoch', clock_timestamp()) * 1000);
+    SELECT (SELECT level FROM qrt_format), last.* INTO head
+    FROM (SELECT) AS always LEFT JOIN (
+        SELECT log.position, log.checksum, log.time FROM qrt_log AS log
+        WHERE log.stream = target ORDER BY log.position DESC LIMIT 1
+    ) AS last ON true;
+    -- The call costs two more statements, so it is made only if it has something to do.
+    IF head.level IS DISTINCT FROM format_level
+        OR current_setting('transaction_isolation') <> 'read committed'
+        OR current_setting('synchronous_commit') NOT IN ('on', 'remote_apply')
+    THEN
+        PERFORM qrt_begin_write_v1(format_level);
+    END IF;
+    verdict := CASE
+        WHEN NOT is_locked THEN 2
+        WHEN coalesce(head.position, 0) <> expected_position
+            OR coalesce(head.checksum, '') <> expected_checksum THEN 1
+        WHEN new_time > greatest(clock, head.time) + max_ahead_ms
+            OR new_time < clock - max_behind_ms THEN 3
+        ELSE 0
+    END;
+    IF verdict <> 0 THEN
+        RETURN;
+    END IF;
+    INSERT INTO qrt_log (stream, position, time, commit_id, checksum, marks, events)
+    VALUES (target, new_position, new_time, new_commit_id, new_checksum, packed_marks, new_events);
+    IF firsts IS NOT NULL THEN
+        INSERT INTO qrt_blobs (stream, first, last, ends, ids, data)
+        SELECT target, unnest(firsts), unnest(lasts), unnest(blob_ends), unnest(blob_ids),
+               unnest(blob_data);
+    END IF;
 END $$;

@@ -2,8 +2,8 @@
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'qrt_log'::regclass);
-    tables text[] := '{qrt_outbox,qrt_outbox_refused,qrt_blobs,qrt_blob_parts}';
-    functions text[] := '{qrt_append_v2,qrt_poll_outbox_v2,qrt_check_properties_v2}';
+    tables text[] := '{qrt_outbox,qrt_outbox_refused,qrt_blobs,qrt_shared,qrt_ids,qrt_indexed}';
+    functions text[] := '{qrt_append_v2,qrt_append_one_v2,qrt_poll_outbox_v2,qrt_check_properties_v2}';
     name text;
     role text;
     privilege text;

@@ -1,4 +1,4 @@
-"""Format level 2: linked appends, blobs, the outbox and `qrt_send`."""
+"""Format level 2: linked appends, blobs, the background index, the outbox and `qrt_send`."""
 
 from importlib.resources import files
 from typing import Any
@@ -17,16 +17,19 @@ def upgrade() -> None:
     if op.get_bind().dialect.name == "postgresql":
         schema = _enter_schema()
         _create_tables(sa.text("txid_current()"))
-        # As for qrt_messages, compressing costs more than writing.
-        op.execute(
-            "ALTER TABLE qrt_blobs ALTER data SET STORAGE EXTERNAL, SET (toast_tuple_target = 8160)"
-        )
-        for script in ("append", "outbox", "send", "grants", "events", "level"):
+        for script in ("blobs", "append", "outbox", "send", "grants", "events", "level"):
             _run(f"postgresql_{script}", schema)
     else:
         _create_tables(None)
         _run("sqlite_send")
         _run("sqlite_events")
+    # Every write of level 1 has ended by now, and each has indexed itself.
+    op.execute("""
+        INSERT INTO qrt_indexed (stream, position, number)
+        SELECT stream,
+               coalesce((SELECT max(position) FROM qrt_log WHERE stream = known.stream), 0), 0
+        FROM (SELECT stream FROM qrt_queues UNION SELECT stream FROM qrt_deleted) AS known
+    """)
     op.execute("UPDATE qrt_format SET level = 2")
 
 
@@ -69,18 +72,33 @@ def _create_tables(current_transaction: sa.TextClause | None) -> None:
     )
     op.create_table(
         "qrt_blobs",
-        sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+        _key("stream"),
+        *_integers("first"),
+        _key("last"),
+        *(sa.Column(name, sa.LargeBinary, nullable=False) for name in ("ends", "ids")),
+        sa.Column("shares", sa.LargeBinary),
         sa.Column("data", sa.LargeBinary, nullable=False),
     )
+    op.create_table("qrt_shared", _key("id"), *_integers("copies"), sqlite_with_rowid=False)
     op.create_table(
-        "qrt_blob_parts",
-        sa.Column("stream", sa.BigInteger, primary_key=True, autoincrement=False),
-        sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
-        sa.Column("blob", sa.BigInteger, nullable=False),
-        *(sa.Column(name, sa.Integer, nullable=False) for name in ("start", "size")),
+        "qrt_ids",
+        _key("stream"),
+        _key("last"),
+        *_integers("first", "prefix", "low", "high"),
         sqlite_with_rowid=False,
     )
-    op.create_index("qrt_blob_parts_by_blob", "qrt_blob_parts", ["blob"])
+    op.create_index("qrt_ids_by_prefix", "qrt_ids", ["prefix", "last"])
+    op.create_table(
+        "qrt_indexed", _key("stream"), *_integers("position", "number"), sqlite_with_rowid=False
+    )
+
+
+def _key(name: str) -> sa.Column[Any]:
+    return sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False)
+
+
+def _integers(*names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, sa.BigInteger, nullable=False) for name in names]
 
 
 def _message_columns() -> list[sa.Column[Any]]:

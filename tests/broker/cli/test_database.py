@@ -48,7 +48,7 @@ def test_an_empty_database_fails_and_stays_empty(postgres_url, tmp_path):
     "damage",
     [
         "UPDATE qrt_log SET checksum = zeroblob(16) WHERE position = 2 AND stream = {}",
-        "DELETE FROM qrt_messages WHERE stream = {}",
+        "DELETE FROM qrt_blobs WHERE stream = {}",
     ],
     ids=["log", "body"],
 )
@@ -100,7 +100,7 @@ def test_a_backup_holds_topics_and_subscriptions_and_they_are_verified(with_topi
             "DELETE FROM qrt_queues WHERE name = 'topic:events'",
             "events/subscriptions/billing: its topic 'events' is missing",
         ),
-        ("DELETE FROM qrt_messages", "topic events: the body of message 2 is damaged or missing"),
+        ("DELETE FROM qrt_blobs", "topic events: the body of message 2 is damaged or missing"),
         (
             "DELETE FROM qrt_log WHERE position > 1 AND stream = "
             "(SELECT stream FROM qrt_queues WHERE name = 'topic:events')",

@@ -43,8 +43,8 @@ async def peeked(queue):
     return [delivery.content.body for delivery in await queue.peek(cmd.Peek(100))]
 
 
-async def count_blobs(url):
-    return (await sql(url, "SELECT count(*) FROM qrt_blobs"))[0][0]
+async def count_shared(url):
+    return (await sql(url, "SELECT count(*) FROM qrt_blobs WHERE stream = 0"))[0][0]
 
 
 async def size_of(url):
@@ -79,8 +79,8 @@ async def test_a_blob_goes_when_its_last_copy_is_pruned(url, stored, clock):
         await queue.run(settling([delivery]))
         clock.advance(25 * 3600)
         assert await stored.maintain() == {}
-        assert await count_blobs(url) == left
-    assert await sql(url, "SELECT * FROM qrt_blob_parts") == []
+        assert await count_shared(url) == left
+    assert await sql(url, "SELECT * FROM qrt_shared") == []
 
 
 async def test_a_blob_goes_when_its_last_queue_is_deleted(url, stored):
@@ -91,7 +91,7 @@ async def test_a_blob_goes_when_its_last_queue_is_deleted(url, stored):
     assert await peeked(last) == [BODY]
     await stored.delete_queue("b")
     await stored.maintain()
-    assert await count_blobs(url) == 0
+    assert await count_shared(url) == 0
 
 
 async def test_a_blob_id_may_come_again_in_a_later_commit(url, stored):
@@ -99,17 +99,21 @@ async def test_a_blob_id_may_come_again_in_a_later_commit(url, stored):
     message = shared()
     for _ in range(2):
         await fan_out(stored, "ab", message)
-    assert (await peeked(queue), await count_blobs(url)) == ([BODY, BODY], 2)
+    assert (await peeked(queue), await count_shared(url)) == ([BODY, BODY], 2)
 
 
 @pytest.mark.parametrize(
     ("damage", "damaged"),
     [
-        ("UPDATE qrt_blobs SET data = substr(data, 2)", 2),
-        ("DELETE FROM qrt_blobs", 2),
-        ("UPDATE qrt_blob_parts SET start = 1 WHERE stream = {0}", 1),
-        ("DELETE FROM qrt_blob_parts WHERE stream = {0}", 1),
-        ("UPDATE qrt_messages SET data = (SELECT data FROM qrt_messages WHERE stream = {0})", 1),
+        ("UPDATE qrt_blobs SET data = substr(data, 2) WHERE stream = 0", 2),
+        ("DELETE FROM qrt_blobs WHERE stream = 0", 2),
+        ("UPDATE qrt_blobs SET shares = substr(shares, 2) WHERE stream = {0}", 1),
+        ("UPDATE qrt_blobs SET shares = NULL WHERE stream = {0}", 1),
+        (
+            "UPDATE qrt_blobs SET data = (SELECT data FROM qrt_blobs WHERE stream = {0}) "
+            "WHERE stream <> 0",
+            1,
+        ),
     ],
 )
 async def test_verify_finds_damage(start, clock, tmp_path, damage, damaged):
@@ -152,7 +156,7 @@ async def test_a_doubtful_commit_stores_one_blob(url, stored, monkeypatch, lande
     append, doubted = stored.store.append, []
 
     async def doubtful(appends):
-        if not any(each.parts for each in appends):
+        if not any(body.shared for each in appends for body in each.bodies):
             return await append(appends)
         doubted.append(await append(appends) if landed else None)
         raise OutcomeUnknown("the connection broke")
@@ -160,7 +164,7 @@ async def test_a_doubtful_commit_stores_one_blob(url, stored, monkeypatch, lande
     monkeypatch.setattr(stored.store, "append", doubtful)
     await fan_out(stored, "ab", shared())
     assert [(await peeked(queue))[1:] for queue in queues] == [[BODY], [BODY]]
-    assert (len(doubted), await count_blobs(url)) == (1, 1)
+    assert (len(doubted), await count_shared(url)) == (1, 1)
 
 
 async def test_a_level_1_database_keeps_each_copy_in_its_row(start, database):
@@ -168,7 +172,8 @@ async def test_a_level_1_database_keeps_each_copy_in_its_row(start, database):
     queue = await make(await start())
     await queue.run(cmd.Send([shared()] * 2))
     assert await peeked(queue) == [BODY, BODY]
-    assert database.streams[await queue.stream_id()].parts == {}
+    rows = [row for (row,) in database.streams[await queue.stream_id()].bodies.values()]
+    assert [row.shared for row in rows] == [None, None]
 
 
 async def test_the_cache_counts_a_shared_payload_once(start, database):

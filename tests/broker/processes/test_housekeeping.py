@@ -36,7 +36,7 @@ class Database:
             return connection.execute(statement).fetchall()
 
     def bodies(self):
-        return self.sql("SELECT count(*) FROM qrt_messages")[0][0]
+        return self.sql("SELECT total(last - first + 1) FROM qrt_blobs")[0][0]
 
     def settle_one_in(self, *names):
         with self.client() as client:

@@ -227,8 +227,7 @@ class TestRule4Divergence:
         await send(witness, "kept", "lost")
         # As after a failover to a replica that lacked the last commit.
         await sql(url, "DELETE FROM qrt_log WHERE position = 3")
-        await sql(url, "DELETE FROM qrt_marks WHERE position = 3")
-        await sql(url, "DELETE FROM qrt_messages WHERE number = 2")
+        await sql(url, "DELETE FROM qrt_blobs WHERE last = 2")
         await send(await node(url), *since)
         received = await witness.orders.receive(max_messages=9)
         assert [message.text for message in received] == ["kept", *since]
@@ -251,7 +250,7 @@ class TestRule4Divergence:
         assert await reader.bodies() == []
 
         await send(other, "alive")
-        await sql(url, "DELETE FROM qrt_messages")
+        await sql(url, "DELETE FROM qrt_blobs")
         with pytest.raises(DataDamaged, match="damaged or missing"):
             await reader.bodies()
 
@@ -318,7 +317,7 @@ class TestRule6Versions:
         await sql(url, "UPDATE qrt_format SET level = 3")
         with pytest.raises(StorageError, match="format level 3"):
             await send(old, "refused")
-        assert await sql(url, "SELECT count(*) FROM qrt_messages") == [(0,)]
+        assert await sql(url, "SELECT count(*) FROM qrt_blobs") == [(0,)]
 
 
 class TestRule7Time:

@@ -44,7 +44,7 @@ async def test_an_upgrade_drops_nothing_that_holds_a_row(empty_url, table):
     await empty(empty_url, [table])
     with pytest.raises(StorageError, match=f"{table} is empty"):
         await upgrade_database(empty_url)
-    assert await sql(empty_url, "SELECT count(*) FROM qrt_messages") == [(1,)]
+    assert await sql(empty_url, "SELECT count(*) FROM qrt_blobs") == [(1,)]
 
 
 async def test_a_running_client_is_told_that_every_table_was_emptied(empty_url):

@@ -17,7 +17,7 @@ from queue_runtime.errors import (
 from queue_runtime_broker.store.postgres import appends, pool
 from queue_runtime_broker.store.postgres import store as postgres_store
 from queue_runtime_broker.store.protocol import Append, BodyRow, Head, LogRow, Verdict
-from queue_runtime_broker.store.sql import blobs, queries
+from queue_runtime_broker.store.sql import blobs, indexing, queries
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import PostgresServer
 from tests.support.proxy import Proxy
@@ -292,18 +292,28 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
     calls = [
         ("SELECT qrt_heads_v1($1)", [[stream.id]]),
         ("SELECT qrt_read_log_v1($1, 15000, 0, 2, 1000)", [stream.id]),
-        (
-            appends.APPEND_MANY,
-            [2, None, None, *appends.arguments_for_many([refused])[0]],
+        *(
+            (statement.sql, [2, None, None, *statement.values])
+            for level in (1, 2)
+            for some in ([refused], [refused] * 2)
+            for statement in [appends.statement_for(some, level, store._pool)]
         ),
-        (appends.APPEND_ONE, [2, None, None, *appends.arguments_for_one(refused, refused.row)[0]]),
         *(
             call.render(postgres_store._DIALECT)
             for call in (
                 queries.read_bodies(stream=stream.id, numbers=[19_999]),
-                blobs.read_parts(stream=stream.id, numbers=[19_999]),
-                blobs.lock_blobs(ids=[19_999]),
-                blobs.delete_unused(ids=[19_999]),
+                blobs.read_blobs(stream=stream.id, spans="[[9000, 9001], [19999, 19999]]"),
+                blobs.find_ids(stream=stream.id, spans="[[9000, 9009]]", wanted=b"id"),
+                blobs.list_ranges(stream=stream.id, first=9000, limit=9),
+                blobs.last_number(stream=stream.id),
+                blobs.lock_blobs(stream=stream.id, lasts=[19_999]),
+                blobs.delete_blobs(stream=stream.id, lasts=[19_000]),
+                blobs.set_copies(ids=[19_999], remaining=1),
+                indexing.list_marks(stream=stream.id, first=15_000, limit=9),
+                indexing.find_mark(stream=stream.id, first=15_000, last=15_063, wanted=b"mark"),
+                indexing.find_entries(stream=stream.id, prefix=5, tail=0, last=20_000, limit=9),
+                indexing.read_entries(stream=stream.id, spans="[[9000, 9001]]"),
+                indexing.delete_entries(stream=stream.id, lasts=[19_000]),
                 queries.find_messages(stream=stream.id, id_hash=5, message_id="id", limit=9),
                 queries.list_body_numbers(stream=stream.id, first=9000, last=2**62, limit=9),
                 queries.first_row_from(stream=stream.id, start=15_000),
@@ -330,8 +340,9 @@ async def test_reads_stay_cheap_with_stale_statistics_and_an_old_snapshot(postgr
     await connection.execute(
         f"""INSERT INTO qrt_log SELECT {stream.id}, n, n, '', '', '', 'events' {many};
         INSERT INTO qrt_messages SELECT {stream.id}, n, 0, n, 'id', '' {many};
-        INSERT INTO qrt_blobs SELECT n, '' {many};
-        INSERT INTO qrt_blob_parts SELECT {stream.id}, n, n, 0, 0 {many};
+        INSERT INTO qrt_blobs SELECT {stream.id}, n, n, '', '', NULL, '' {many};
+        INSERT INTO qrt_shared SELECT n, 2 {many};
+        INSERT INTO qrt_ids SELECT {stream.id}, n, n, n, 0, 0 {many};
         INSERT INTO qrt_marks SELECT {stream.id}, n, n {many};
         DELETE FROM qrt_log WHERE position < 10000"""
     )

@@ -8,7 +8,7 @@ import pytest
 from queue_runtime.errors import DataDamaged, StorageError, Throttled
 from queue_runtime_broker.store.opening import upgrade_database
 from queue_runtime_broker.store.protocol import BodyRow
-from queue_runtime_broker.store.sql import outbox, queries
+from queue_runtime_broker.store.sql import blobs, indexing, outbox, queries
 from queue_runtime_broker.store.sqlite import statements
 from queue_runtime_broker.store.urls import sqlite_path
 from tests.support.stores import Stream, run_python, sql
@@ -135,7 +135,9 @@ async def test_a_writer_that_never_rests_starves_nobody(sqlite_url, opened):
 
 async def test_no_query_scans_a_table_that_grows(sqlite_url):
     await upgrade_database(sqlite_url)
-    shared = [query() for query in vars(queries).values() if isinstance(query, queries.Query)]
+    values = [value for module in (queries, blobs, indexing) for value in vars(module).values()]
+    shared = [query() for query in values if isinstance(query, queries.Query)]
+    shared.remove(blobs.lock_blobs())  # It sorts the few rows that it is given.
     calls = [(statements.HEADS, ["[1]"]), (statements.READ_LOG, [1, 1, 1])]
     shared += outbox.read_waiting(), outbox.delete_waiting(), outbox.list_refused()
     calls += (statements.WAITING_QUEUES, []), (statements.FIRST_WAITING, ['["q"]', 1])
@@ -145,7 +147,8 @@ async def test_no_query_scans_a_table_that_grows(sqlite_url):
             for text, values in calls + [statements.render(call) for call in shared]
             for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", values)
         ]
-    assert any("qrt_messages_by_id" in step for step in steps)
+    for index in ("qrt_messages_by_id", "qrt_ids_by_prefix"):
+        assert any(index in step for step in steps)
     scanned = {step.split()[1] for step in steps if step.startswith("SCAN")}
     assert scanned <= {
         "qrt_queues",

@@ -11,7 +11,7 @@ from queue_runtime_broker.store.protocol import (
     LogRow,
     SnapshotInfo,
 )
-from queue_runtime_broker.store.sql import queries
+from queue_runtime_broker.store.sql import blobs, queries
 
 MIB = 2**20
 STREAM = 2**62
@@ -44,7 +44,7 @@ async def filled(store):
 
 async def rows_left(store):
     span = {"stream": STREAM, "first": 0, "last": COUNT, "limit": 100}
-    calls = (queries.list_body_numbers, queries.list_row_marks, queries.list_slices)
+    calls = (blobs.list_ranges, queries.list_row_marks, queries.list_slices)
     return sum([len(await store._read(call(**span))) for call in calls])
 
 

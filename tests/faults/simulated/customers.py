@@ -92,7 +92,7 @@ class Customers:
         await call(lambda p, _: p.erase(name, erasure.message_id, erasure.session))
         for stored in self._cluster.database.streams.values():
             rows = [row for revisions in stored.bodies.values() for row in revisions]
-            for row in (*rows, *stored.parts.values()):
+            for row in (*rows, *(row.shared for row in rows if row.shared)):
                 erasure.still_stored.update(value.decode() for value in _VALUE.findall(row.data))
             erasure.emptied.update(
                 row.message_id for row in rows if row.message_id and not row.data

@@ -27,7 +27,7 @@ async def fill(url, sessions):
 @pytest.mark.parametrize("served", [False, True])
 async def test_damaged_bodies_are_passed_over(database, sessions, served, request):
     await fill(database, sessions)
-    await sql(database, "UPDATE qrt_messages SET data = x'00' WHERE number IN (1, 2, 3, 5)")
+    await sql(database, "UPDATE qrt_blobs SET data = x'00' WHERE last IN (1, 2, 3, 5)")
     url = database
     if served:
         server = ServerThread(database=database).__enter__()

@@ -36,10 +36,10 @@ from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.commit.wall_time import command_in_log_time, reply_in_wall_time
 from queue_runtime_broker.engine.log_clock import LogClock
-from queue_runtime_broker.engine.persistence.bodies import Bodies, SharedPayload, rows_of, size_of
+from queue_runtime_broker.engine.persistence.bodies import Bodies, Shared, rows_of, size_of
 from queue_runtime_broker.engine.persistence.log import marks_of, row_after, steps_of
 from queue_runtime_broker.engine.persistence.replica import Replica
-from queue_runtime_broker.store.protocol import Append, CatalogRow
+from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append, CatalogRow
 
 logger = logging.getLogger("queue_runtime.broker")
 
@@ -334,25 +334,23 @@ class Round:
         if not totals.uses_runs and self._events and not totals.deleted:
             self.record([RunsEnabled()])
 
-    def seal(self, commit_id: bytes, link: int, shared: Mapping[int, SharedPayload]) -> Append:
+    def seal(self, commit_id: bytes, link: int, shared: Mapping[int, Shared]) -> Append:
         """End the round, and return what the store must append for it.
 
         With no events, the append only checks that the replies came from the latest state.
         """
         if self._events:
             stream, head = self.replica.stream_id, self.replica.head
-            rows, parts = rows_of(stream, self.writes, shared)
             self.append = Append(
                 stream,
                 head,
                 row_after(stream, head, self.now, commit_id, self._events),
-                rows,
+                rows_of(stream, self.writes, shared),
                 marks_of(self._events),
                 self._skew,
                 link=link,
-                level=max(map(format_level_of, self._events)),
+                level=max(BLOB_LEVEL if shared else 1, *map(format_level_of, self._events)),
                 outbox_ids=self._outbox_ids,
-                parts=parts,
             )
         else:
             self.append = Append(self.replica.stream_id, self.replica.head, link=link)

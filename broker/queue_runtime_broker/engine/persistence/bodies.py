@@ -1,7 +1,7 @@
 """Message bodies: checksummed in the store, and cached up to a size.
 
-A row holds a checksum and then the payload. If copies share the payload, it is in a blob, and each
-copy's row holds only the checksum.
+A message's data is a checksum and then the payload. If copies share the payload, the store keeps
+it once, and each copy's data is only the checksum.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from queue_runtime_broker.core.decisions.receiving import upcoming
 from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, Entry
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.quota import Quota
-from queue_runtime_broker.store.protocol import BlobPart, BodyRow, Store
+from queue_runtime_broker.store.protocol import BodyRow, SharedPayload, Store
 
 _ADDRESS = Layout(">QqI")
 _CHECKSUM_BYTES = 4
@@ -43,11 +43,6 @@ def _checksum_of_copy(stream: int, number: int, payload_crc: int) -> bytes:
     return crc32(_ADDRESS.pack(stream, number, 0), payload_crc).to_bytes(4)
 
 
-def _row_of(stream: int, write: BodyWrite) -> BodyRow:
-    checksum = _checksum(stream, write.number, write.revision, write.payload)
-    return BodyRow(write.number, write.revision, write.message_id, checksum + write.payload)
-
-
 def size_of(bodies: Iterable[BodyWrite | NewMessage], counted: set[int]) -> int:
     """The bytes to store. A shared payload counts once, and its id is then added to `counted`."""
     size = 0
@@ -60,61 +55,56 @@ def size_of(bodies: Iterable[BodyWrite | NewMessage], counted: set[int]) -> int:
     return size
 
 
-class SharedPayload(NamedTuple):
-    blob: int
-    payload: bytes
+class Shared(NamedTuple):
+    payload: SharedPayload
     crc: int
 
 
-def shared_payloads(copies: Iterable[BodyWrite], commit_id: bytes) -> dict[int, SharedPayload]:
+def shared_payloads(copies: Iterable[BodyWrite], commit_id: bytes) -> dict[int, Shared]:
     """By `blob_id`, the payloads that occur more than once among one link's `copies`.
 
-    Blobs take their stored ids from the commit's. So a message that is sent again never refers to
-    a blob of an earlier commit, which another process might be removing.
+    They take their stored ids from the commit's. So a message that is sent again never refers to
+    a payload of an earlier commit, which another process might be removing.
     """
     first: dict[int, bytes] = {}
-    shared: dict[int, SharedPayload] = {}
+    shared: dict[int, Shared] = {}
     for copy in copies:
         if copy.blob_id not in first:
             first[copy.blob_id] = copy.payload
         elif copy.blob_id not in shared:
-            blob = (int.from_bytes(commit_id) + len(shared)) % 2**63
+            stored_id = (int.from_bytes(commit_id) + len(shared)) % 2**62 + 2**62
             payload = first[copy.blob_id]
-            shared[copy.blob_id] = SharedPayload(blob, payload, crc32(payload))
+            shared[copy.blob_id] = Shared(SharedPayload(stored_id, payload), crc32(payload))
     return shared
 
 
 def rows_of(
-    stream: int, writes: Sequence[BodyWrite], shared: Mapping[int, SharedPayload]
-) -> tuple[list[BodyRow], list[BlobPart]]:
-    if not shared:
-        return [_row_of(stream, write) for write in writes], []
-    rows, parts = [], []
+    stream: int, writes: Sequence[BodyWrite], shared: Mapping[int, Shared]
+) -> list[BodyRow]:
+    rows = []
     for write in writes:
-        found = shared.get(write.blob_id)
-        if found is None or found.payload != write.payload:
-            rows.append(_row_of(stream, write))
-            continue
-        checksum = _checksum_of_copy(stream, write.number, found.crc)
-        rows.append(BodyRow(write.number, 0, write.message_id, checksum))
-        parts.append(BlobPart(write.number, found.blob, 0, found.payload))
-    return rows, parts
+        number, payload = write.number, write.payload
+        if shared and (found := shared.get(write.blob_id)) and found.payload.data == payload:
+            checksum = _checksum_of_copy(stream, number, found.crc)
+            rows.append(BodyRow(number, 0, write.message_id, checksum, found.payload))
+        else:
+            checksum = _checksum(stream, number, write.revision, payload)
+            rows.append(BodyRow(number, write.revision, write.message_id, checksum + payload))
+    return rows
 
 
 async def read_payloads(store: Store, stream: int, numbers: Sequence[int]) -> Payloads:
     """Read what is stored under `numbers`, leaving out whatever fails its checksum."""
     payloads = {}
-    copies: dict[int, bytes] = {}
     for row in await store.read_bodies(stream, numbers):
-        checksum, payload = row.data[:_CHECKSUM_BYTES], row.data[_CHECKSUM_BYTES:]
-        if not payload and row.message_id is not None:
-            copies[row.number] = checksum
-        elif checksum == _checksum(stream, row.number, row.revision, payload):
+        if row.shared is not None:
+            payload = row.shared.data
+            expected = _checksum_of_copy(stream, row.number, crc32(payload))
+        else:
+            payload = row.data[_CHECKSUM_BYTES:]
+            expected = _checksum(stream, row.number, row.revision, payload)
+        if row.data[:_CHECKSUM_BYTES] == expected:
             payloads[row.number, row.revision] = payload
-    if copies:
-        for part in await store.read_parts(stream, list(copies)):
-            if copies[part.number] == _checksum_of_copy(stream, part.number, crc32(part.data)):
-                payloads[part.number, 0] = part.data
     return payloads
 
 

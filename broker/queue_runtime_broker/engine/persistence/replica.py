@@ -41,6 +41,8 @@ class Replica:
         self.snapshot: SnapshotInfo | None = None
         self.steps_since_snapshot = 0
         self.damaged_snapshots: list[int] = []
+        self.index_goal = 0, 0
+        """The log position and the sequence number up to which indexing was last asked for."""
         self.overdue_rounds = 0
         """How many rounds in a row have ended with lapsed deadlines still to apply."""
 

@@ -1,127 +1,151 @@
 """The SQL that appends, and its arguments.
 
 Each statement's first three arguments are the format level and the two clock tolerances. The
-functions here return the remaining ones, and about how many bytes they hold.
+functions here return the remaining ones, and about how many bytes they hold. An array that would
+be empty is sent as null, which is cheaper.
 """
 
 from collections.abc import Sequence
-from typing import Any
-
-from msgspec import json
+from typing import Any, NamedTuple
 
 from queue_runtime._support.postgres.schemas import quoted
-from queue_runtime_broker.store.blobs import blobs_of
+from queue_runtime_broker.store.blobs import SHARED_STREAM, Packed, pack
+from queue_runtime_broker.store.postgres.arrays import array_text
 from queue_runtime_broker.store.postgres.pool import Pool
-from queue_runtime_broker.store.protocol import Append, LogRow
+from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append, LogRow
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
-# Arrays of integers travel as text, as the driver spends a microsecond on each element of a list.
-_MANY = """
+_ROWS = """
     $1, $2, $3,
     $4::text::bigint[], $5::text::bigint[], $6, $7::text::bigint[], $8::text::bigint[],
-    $9, $10, $11, $12,
-    $13::text::integer[], $14::text::bigint[], $15::text::bigint[], $16::text::bigint[],
-    $17, $18, $19::text::integer[], $20::text::bigint[]
+    $9, $10, $11, $12
 """
-APPEND_MANY = f"SELECT qrt_append_v1({_MANY})"
-APPEND_LINKED = f"""SELECT qrt_append_v2(
-    {_MANY}, $21::text::bigint[], $22::text::integer[], $23::text::bigint[],
-    $24::text::integer[], $25::text::bigint[], $26,
-    $27::text::integer[], $28::text::bigint[], $29::text::bigint[], $30::text::integer[],
-    $31::text::integer[]
+_ROW = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12"
+_APPEND_MANY = f"""SELECT qrt_append_v2(
+    {_ROWS}, $13::text::bigint[], $14::text::integer[], $15::text::bigint[],
+    $16::text::integer[], $17::text::bigint[], $18::text::bigint[], $19::text::bigint[],
+    $20, $21, $22, $23, $24::text::bigint[],
+    $25::text::integer[], $26::text::bigint[], $27::text::bigint[], $28
 )"""
-_INTEGER_ARRAYS = (0, 1, 3, 4, 9, 10, 11, 12, 15, 16)
-APPEND_ONE = """
-    SELECT qrt_append_one_v1(
-        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13::text::bigint[],
-        $14::text::bigint[], $15::text::bigint[], $16::text::bigint[], $17, $18
-    )
-"""
+_APPEND_ONE = f"""SELECT qrt_append_one_v2(
+    {_ROW}, $13::text::bigint[], $14::text::bigint[], $15, $16, $17
+)"""
+_APPEND_MANY_AT_LEVEL_1 = f"""SELECT qrt_append_v1(
+    {_ROWS}, $13::text::integer[], $14::text::bigint[], $15::text::bigint[], $16::text::bigint[],
+    $17, $18, $19::text::integer[], $20::text::bigint[]
+)"""
+_APPEND_ONE_AT_LEVEL_1 = f"""SELECT qrt_append_one_v1(
+    {_ROW}, $13::text::bigint[],
+    $14::text::bigint[], $15::text::bigint[], $16::text::bigint[], $17, $18
+)"""
+_NO_ROW = (None,) * 6
 
 
-def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> tuple[str, list[Any], int]:
+class Statement(NamedTuple):
+    sql: str
+    values: list[Any]
+    size: int
+
+
+def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> Statement:
     """The cheapest statement that can make these appends. At level 1 it ignores links."""
-    if level > 1 and any(append.link or append.outbox_ids or append.parts for append in appends):
-        sql, (values, size) = APPEND_LINKED, arguments_for_many(appends)
-        blob_values, blob_size = _blob_arguments(appends)
-        values += *_link_arguments(appends), *blob_values
-        size += blob_size
-    elif len(appends) == 1 and (row := appends[0].row) and not pool.pooled:
-        return APPEND_ONE, *arguments_for_one(appends[0], row)
+    # The function for one row relies on the session's settings, which a pooler does not keep.
+    row = appends[0].row if len(appends) == 1 and not pool.pooled else None
+    if level < BLOB_LEVEL:
+        statement = _one_at_level_1(appends[0], row) if row else _many_at_level_1(appends)
     else:
-        sql, (values, size) = APPEND_MANY, arguments_for_many(appends)
+        packed = pack(appends)
+        if row and not (packed.rows or packed.copies or appends[0].outbox_ids):
+            return _one(appends[0], row, packed)
+        statement = _many(appends, packed)
     if pool.pooled and pool.schema is not None:
         # The session lacks our search path. The server evaluates WHERE before it calls the
         # function, so setting the path there costs no round trip.
-        values.append(quoted(pool.schema))
+        sql, values, size = statement
         sql = sql.replace("qrt_append", f"{quoted(pool.schema)}.qrt_append")
-        sql += f" WHERE set_config('search_path', ${len(values) + 3}, true) IS NOT NULL"
-    return sql, values, size
+        sql += f" WHERE set_config('search_path', ${len(values) + 4}, true) IS NOT NULL"
+        return Statement(sql, [*values, quoted(pool.schema)], size)
+    return statement
 
 
-def _link_arguments(appends: Sequence[Append]) -> list[str]:
-    owners = [owner for owner, append in enumerate(appends, 1) for _ in append.outbox_ids]
-    ids = [row_id for append in appends for row_id in append.outbox_ids]
-    return [_array_text(array) for array in ([append.link for append in appends], owners, ids)]
+def _one(append: Append, row: LogRow, packed: Packed) -> Statement:
+    values, size = _row_values(append, row), len(row.events)
+    if packed.blobs:
+        _, firsts, lasts, ends, ids, _, data = zip(*packed.blobs, strict=True)
+        values += array_text(firsts), array_text(lasts), ends, ids, data
+        size += sum(map(len, data))
+    else:
+        values += [None] * 5
+    return Statement(_APPEND_ONE, values, size)
 
 
-def _blob_arguments(appends: Sequence[Append]) -> tuple[list[Any], int]:
-    parts = [
-        (owner, part.number, part.blob, part.start, len(part.data))
+def _many(appends: Sequence[Append], packed: Packed) -> Statement:
+    values, size = _row_arrays(appends)
+    links = [append.link for append in appends]
+    values.append(array_text(links) if any(links) else None)
+    outbox = [(owner, id) for owner, append in enumerate(appends, 1) for id in append.outbox_ids]
+    values += map(array_text, zip(*outbox, strict=True)) if outbox else (None, None)
+    if packed.blobs:
+        streams, firsts, lasts, ends, ids, shares, data = zip(*packed.blobs, strict=True)
+        values += *map(array_text, (packed.owners, streams, firsts, lasts)), ends, ids
+        if packed.copies:
+            counts = [
+                packed.copies[blob.last] if blob.stream == SHARED_STREAM else None
+                for blob in packed.blobs
+            ]
+            values += shares, data, array_text(counts)
+        else:
+            values += None, data, None
+        size += sum(map(len, data))
+    else:
+        values += [None] * 9
+    if packed.rows:
+        rows = [(owner, body.number, body.revision, body.data) for owner, body in packed.rows]
+        *addresses, data = zip(*rows, strict=True)
+        values += *map(array_text, addresses), data
+        size += sum(map(len, data))
+    else:
+        values += [None] * 4
+    return Statement(_APPEND_MANY, values, size)
+
+
+def _one_at_level_1(append: Append, row: LogRow) -> Statement:
+    values = [*_row_values(append, row), array_text(list(append.marks))]
+    (_, *bodies), size = _body_arrays([append])
+    return Statement(_APPEND_ONE_AT_LEVEL_1, values + bodies, len(row.events) + size)
+
+
+def _many_at_level_1(appends: Sequence[Append]) -> Statement:
+    (rows, rows_size), (bodies, bodies_size) = _row_arrays(appends), _body_arrays(appends)
+    marks = [(owner, m) for owner, each in enumerate(appends, 1) if each.row for m in each.marks]
+    bodies += map(array_text, zip(*marks, strict=True)) if marks else (None, None)
+    return Statement(_APPEND_MANY_AT_LEVEL_1, rows + bodies, rows_size + bodies_size)
+
+
+def _row_values(append: Append, row: LogRow | None) -> list[Any]:
+    if row is None:
+        return [append.stream, *append.expected, *_NO_ROW]
+    written = row.position, row.time, row.commit_id, row.checksum, pack_marks(append.marks)
+    return [append.stream, *append.expected, *written, row.events]
+
+
+def _row_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
+    rows = [_row_values(append, append.row) for append in appends]
+    arrays: list[Any] = list(zip(*rows, strict=True)) or [()] * 9
+    for place in (0, 1, 3, 4):
+        arrays[place] = array_text(arrays[place])
+    return arrays, sum(map(len, filter(None, arrays[-1])))
+
+
+def _body_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
+    """At level 1, each body is a row."""
+    bodies = [
+        (owner, b.number, b.revision, id_hash(append.stream, b.message_id), b.message_id, b.data)
         for owner, append in enumerate(appends, 1)
-        for part in append.parts
+        if append.row
+        for b in append.bodies
     ]
-    if not parts:
-        return [None] * 8, 0
-    owners, ids, data = zip(*blobs_of(appends), strict=True)
-    part_columns = map(_array_text, zip(*parts, strict=True))
-    return [_array_text(owners), _array_text(ids), data, *part_columns], sum(map(len, data))
-
-
-def arguments_for_one(append: Append, row: LogRow) -> tuple[list[Any], int]:
-    stream, bodies, marks = append.stream, append.bodies, list(append.marks)
-    values = [stream, *append.expected, row.position, row.time, row.commit_id, row.checksum]
-    values += pack_marks(marks), row.events, _array_text(marks)
     if not bodies:
-        return [*values, None, None, None, None, None], len(row.events)
-    ids, data = [body.message_id for body in bodies], [body.data for body in bodies]
-    numbers = _array_text([body.number for body in bodies])
-    revisions = _array_text([body.revision for body in bodies])
-    hashes = _array_text([id_hash(stream, message_id) for message_id in ids])
-    return [*values, numbers, revisions, hashes, ids, data], len(row.events) + sum(map(len, data))
-
-
-def arguments_for_many(appends: Sequence[Append]) -> tuple[list[Any], int]:
-    rows: list[tuple[Any, ...]] = []
-    bodies: list[tuple[Any, ...]] = []
-    mark_owners: list[int] = []
-    marks: list[int] = []
-    size = 0
-    for owner, append in enumerate(appends, 1):
-        stream, row = append.stream, append.row
-        if row is None:
-            rows.append((stream, *append.expected, None, None, None, None, None, None))
-            continue
-        written = row.position, row.time, row.commit_id, row.checksum
-        rows.append((stream, *append.expected, *written, pack_marks(append.marks), row.events))
-        bodies += [
-            (owner, b.number, b.revision, id_hash(stream, b.message_id), b.message_id, b.data)
-            for b in append.bodies
-        ]
-        mark_owners += [owner] * len(append.marks)
-        marks += append.marks
-        size += len(row.events)
-    row_columns = list(zip(*rows, strict=True)) or [()] * 9
-    body_columns: Sequence[Any] = [None] * 6  # Cheaper to send than empty arrays.
-    if bodies:
-        body_columns = list(zip(*bodies, strict=True))
-        size += sum(map(len, body_columns[-1]))
-    arrays = [*row_columns, *body_columns, mark_owners, marks]
-    for index in _INTEGER_ARRAYS:
-        if arrays[index] is not None:
-            arrays[index] = _array_text(arrays[index])
-    return arrays, size
-
-
-def _array_text(numbers: Sequence[int | None]) -> str:
-    return f"{{{json.encode(numbers)[1:-1].decode()}}}"
+        return [None] * 6, 0
+    *integers, ids, data = zip(*bodies, strict=True)
+    return [*map(array_text, integers), ids, data], sum(map(len, data))

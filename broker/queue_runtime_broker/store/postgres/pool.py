@@ -13,8 +13,7 @@ from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime.errors import ConnectionFailed, StorageError, Throttled
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors
-from queue_runtime_broker.store.sql.procedures import T
-from queue_runtime_broker.store.sql.queries import Rows
+from queue_runtime_broker.store.sql.queries import Rows, T
 from queue_runtime_broker.store.urls import PostgresAddress
 
 if TYPE_CHECKING:

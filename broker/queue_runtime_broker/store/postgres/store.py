@@ -12,6 +12,7 @@ from queue_runtime.errors import ConnectionFailed, QueueError, StorageError
 from queue_runtime_broker.store import common
 from queue_runtime_broker.store.postgres import errors, setup
 from queue_runtime_broker.store.postgres.appends import statement_for
+from queue_runtime_broker.store.postgres.arrays import statement_for_insert
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
 from queue_runtime_broker.store.postgres.outbox import OutboxPoller
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
@@ -24,10 +25,9 @@ from queue_runtime_broker.store.protocol import (
     Transaction,
     Verdict,
 )
-from queue_runtime_broker.store.sql import procedures
+from queue_runtime_broker.store.sql import indexing, procedures
 from queue_runtime_broker.store.sql.base import SqlStore
-from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Insert, Procedure, Rows, T
 from queue_runtime_broker.store.urls import PostgresAddress
 from queue_runtime_broker.store.verdicts import check_level, level_needed, screened, worst_of_links
 
@@ -146,7 +146,8 @@ class PostgresStore(SqlStore):
         return await self._pool.read(sql, *values)
 
     async def _write(self, stream: int | None, procedure: Procedure[T]) -> T:
-        async with self._holding([] if stream is None else [stream]) as (connection, _):
+        locks = [] if stream is None else [stream, indexing.lock_of(stream)]
+        async with self._holding(locks) as (connection, _):
             result = await _run(connection, procedure)
             await connection.execute("COMMIT", commits=True)
             return result
@@ -300,7 +301,10 @@ async def _run(connection: Connection, procedure: Procedure[T]) -> T:
     try:
         query = next(procedure)
         while True:
-            sql, values = query.render(_DIALECT)
+            if isinstance(query, Insert):
+                sql, values = statement_for_insert(query)
+            else:
+                sql, values = query.render(_DIALECT)
             query = procedure.send(await connection.fetch(sql, *values))
     except StopIteration as finished:
         return cast(T, finished.value)

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from queue_runtime.errors import StorageError
+from queue_runtime.errors import DataDamaged, StorageError
 from queue_runtime_broker.core.message_uuids import fingerprint_in
 from queue_runtime_broker.store import common, verdicts
+from queue_runtime_broker.store.blobs import SHARED_STREAM, Blob, members_of
 from queue_runtime_broker.store.outbox import (
     OUTBOX_LEVEL,
     OutboxCounts,
@@ -16,24 +17,22 @@ from queue_runtime_broker.store.outbox import (
 )
 from queue_runtime_broker.store.protocol import (
     BLOB_LEVEL,
-    BlobPart,
     BodyRow,
     CatalogRow,
     Head,
     Label,
     LogRow,
+    SharedPayload,
     SnapshotInfo,
     Space,
 )
-from queue_runtime_broker.store.sql import blobs, outbox, procedures, queries, versions
+from queue_runtime_broker.store.sql import blobs, indexing, outbox, procedures, queries, versions
 from queue_runtime_broker.store.sql.procedures import (
     LARGEST_INTEGER,
     ROWS_PER_STEP,
     SMALLEST_INTEGER,
-    Procedure,
-    T,
 )
-from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Procedure, Rows, T
 from queue_runtime_broker.store.sql.schema import id_hash, id_hash_from
 
 
@@ -51,7 +50,10 @@ class SqlStore(ABC):
 
     @abstractmethod
     async def _write(self, stream: int | None, procedure: Procedure[T]) -> T:
-        """Run it as one durable transaction that holds the stream's lock, if one is given."""
+        """Run it as one durable transaction that holds the locks of the stream and its index.
+
+        Given `indexing.lock_of(stream)`, it holds only the latter.
+        """
 
     @abstractmethod
     async def _poll_outbox(self, max_rows: int, held_back: Collection[str]) -> Rows:
@@ -75,8 +77,7 @@ class SqlStore(ABC):
 
     async def read_marked(self, stream: int, mark: int, start: int, limit: int) -> list[LogRow]:
         while True:
-            marked = queries.list_marked(stream=stream, mark=mark, start=start, limit=limit)
-            positions = [position for (position,) in await self._read(marked)]
+            positions = await self._marked_positions(stream, mark, start, limit)
             if not positions:
                 return []
             found = await self._read(queries.read_rows(stream=stream, positions=positions))
@@ -85,6 +86,28 @@ class SqlStore(ABC):
                 return [LogRow(*row) for row in rows]
             # Rows were pruned between the two reads. A short answer would look like the log's end.
             start = rows[0][0] if rows else positions[-1] + 1
+
+    async def _marked_positions(self, stream: int, mark: int, start: int, limit: int) -> list[int]:
+        progress = await self._read_if_blobs(indexing.read_progress(stream=stream))
+        if self.format_level < BLOB_LEVEL:
+            marked = queries.list_marked(stream=stream, mark=mark, start=start, limit=limit)
+            return [position for (position,) in await self._read(marked)]
+        if (head := (await self.heads([stream])).get(stream)) is None:
+            return []
+        indexed_to, _ = indexing.progress_from(progress)
+        span = start, head.position
+        return await indexing.marked_positions(self._read, stream, mark, span, limit, indexed_to)
+
+    async def update_index(self, stream: int, position: int, number: int) -> None:
+        if self.format_level < BLOB_LEVEL:
+            return
+        while True:
+            rows = await self._read_if_blobs(indexing.read_progress(stream=stream))
+            last_position, last_number = indexing.progress_from(rows)
+            if last_position >= position and last_number >= number:
+                return
+            if not await self._write(indexing.lock_of(stream), procedures.index_step(stream)):
+                return
 
     async def position_at(self, stream: int, time: int) -> int | None:
         # Time never falls along a stream, so bisecting by position saves an index on time.
@@ -102,19 +125,57 @@ class SqlStore(ABC):
 
     async def read_bodies(self, stream: int, numbers: Sequence[int]) -> list[BodyRow]:
         rows = await self._read(queries.read_bodies(stream=stream, numbers=list(numbers)))
-        return [BodyRow(*row) for row in rows]
+        bodies = [BodyRow(*row) for row in rows]
+        wanted = set(numbers).difference(body.number for body in bodies if not body.revision)
+        found = [
+            (member, blob.data[member.start : member.end])
+            for blob in await self._read_blobs(stream, wanted)
+            for member in members_of(blob)
+            if member.number in wanted
+        ]
+        shared_ids = {member.shared for member, _ in found if member.shared}
+        shared = {
+            blob.last: SharedPayload(blob.last, blob.data)
+            for blob in await self._read_blobs(SHARED_STREAM, shared_ids)
+        }
+        return bodies + [
+            BodyRow(each.number, 0, each.id.decode(errors="replace"), data, shared.get(each.shared))
+            for each, data in found
+        ]
 
-    async def read_parts(self, stream: int, numbers: Sequence[int]) -> list[BlobPart]:
-        query = blobs.read_parts(stream=stream, numbers=list(numbers))
-        rows = await self._rows_from_level(BLOB_LEVEL, lambda: self._read(query))
-        return [BlobPart(*row) for row in rows if row[-1] is not None]
+    async def _read_blobs(self, stream: int, numbers: Collection[int]) -> list[Blob]:
+        """The blobs that hold those numbers. One that the database cannot read has no data."""
+        if not numbers:
+            return []
+        spans = blobs.as_parameter(blobs.spans_of(numbers))
+        try:
+            rows = await self._read_if_blobs(blobs.read_blobs(stream=stream, spans=spans))
+        except DataDamaged:
+            # PostgreSQL fails the whole statement if it cannot decompress one value.
+            rows = []
+            for directory in await self._read(blobs.read_directories(stream=stream, spans=spans)):
+                blob = Blob(*directory)
+                own = blobs.as_parameter([(blob.first, blob.last)])
+                try:
+                    rows += await self._read(blobs.read_blobs(stream=stream, spans=own))
+                except DataDamaged:
+                    rows.append(blob)
+        return [Blob(*row) for row in rows]
 
     async def read_labels(self, stream: int, numbers: Sequence[int]) -> list[Label]:
         rows = await self._read(queries.read_labels(stream=stream, numbers=list(numbers)))
-        query = blobs.list_parts(stream=stream, numbers=list(numbers))
-        parts = await self._rows_from_level(BLOB_LEVEL, lambda: self._read(query))
-        in_blobs = {number: size for number, _, size in parts}
-        return [Label(n, message_id, size + in_blobs.get(n, 0)) for n, message_id, size in rows]
+        labels = [Label(*row) for row in rows]
+        if wanted := set(numbers).difference(label.number for label in labels):
+            spans = blobs.as_parameter(blobs.spans_of(wanted))
+            labels += [
+                Label(member.number, member.id.decode(errors="replace"), member.size)
+                for row in await self._read_if_blobs(
+                    blobs.read_directories(stream=stream, spans=spans)
+                )
+                for member in members_of(Blob(*row))
+                if member.number in wanted
+            ]
+        return labels
 
     async def find_messages(self, stream: int, message_id: str, limit: int) -> list[int]:
         if not _is_storable(message_id):
@@ -123,20 +184,26 @@ class SqlStore(ABC):
         if not numbers and (fingerprint := fingerprint_in(message_id)):
             hashed = id_hash_from(stream, fingerprint)
             query = queries.find_message_id(stream=stream, id_hash=hashed, limit=1)
-            if rows := await self._read(query):
-                return await self._sent_with(stream, rows[0][0], limit)
+            ids = [id for (id,) in await self._read(query)]
+            ids += (await indexing.find_ids(self._read_if_blobs, stream, fingerprint, 1)).values()
+            if ids:
+                return await self._sent_with(stream, ids[0], limit)
         return numbers
 
     async def _sent_with(self, stream: int, message_id: str, limit: int) -> list[int]:
         query = queries.find_messages(
             stream=stream, id_hash=id_hash(stream, message_id), message_id=message_id, limit=limit
         )
-        return sorted(number for (number,) in await self._read(query))
+        numbers = [number for (number,) in await self._read(query)]
+        numbers += await indexing.find_ids(self._read_if_blobs, stream, message_id, limit)
+        return sorted(numbers)[max(0, len(numbers) - limit) :]
 
     async def body_numbers(self, stream: int, above: int, below: int, limit: int) -> list[int]:
         first, last = max(above + 1, SMALLEST_INTEGER), min(below - 1, LARGEST_INTEGER)
-        query = queries.list_body_numbers(stream=stream, first=first, last=last, limit=limit)
-        return [number for (number,) in await self._read(query)]
+        page = {"stream": stream, "first": first, "limit": limit}
+        rows = await self._read(queries.list_body_numbers(**page, last=last))
+        ranges = await self._read_if_blobs(blobs.list_ranges(**page))
+        return [n for n in procedures.first_numbers(rows, ranges, first, limit) if n <= last]
 
     async def find_queue(self, name: str) -> CatalogRow | None:
         if not _is_storable(name):
@@ -195,8 +262,8 @@ class SqlStore(ABC):
     async def delete_bodies(self, stream: int, base: SnapshotInfo, numbers: Sequence[int]) -> bool:
         left = sorted(set(numbers))
         while True:
-            step = procedures.delete_bodies(stream, base, left[:ROWS_PER_STEP])
-            if (count := await self._write(stream, step)) is None:
+            step = partial(procedures.delete_bodies, stream, base)
+            if (count := await self._remove_bodies(stream, left[:ROWS_PER_STEP], step)) is None:
                 return False
             del left[:count]
             if not left:
@@ -205,8 +272,18 @@ class SqlStore(ABC):
     async def erase_content(self, stream: int, numbers: Sequence[int]) -> None:
         left = sorted(set(numbers))
         while left:
-            step = procedures.erase_content(stream, left[:ROWS_PER_STEP])
-            del left[: await self._write(stream, step)]
+            step = partial(procedures.erase_content, stream)
+            del left[: await self._remove_bodies(stream, left[:ROWS_PER_STEP], step)]
+
+    async def _remove_bodies(
+        self, stream: int, numbers: list[int], step: Callable[[list[int], list[int]], Procedure[T]]
+    ) -> T:
+        """A blob that the database cannot read must hold up neither pruning nor erasure."""
+        try:
+            return await self._write(stream, step(numbers, []))
+        except DataDamaged:
+            unreadable = [b.last for b in await self._read_blobs(stream, numbers) if not b.data]
+            return await self._write(stream, step(numbers, unreadable))
 
     async def trim_log(self, stream: int, keep: int) -> None:
         start = 0
@@ -273,6 +350,9 @@ class SqlStore(ABC):
 
     async def _outbox_rows(self, read: Callable[[], Awaitable[Rows]]) -> Rows:
         return await self._rows_from_level(OUTBOX_LEVEL, read)
+
+    async def _read_if_blobs(self, query: BoundQuery) -> Rows:
+        return await self._rows_from_level(BLOB_LEVEL, lambda: self._read(query))
 
     async def _rows_from_level(self, level: int, read: Callable[[], Awaitable[Rows]]) -> Rows:
         """No rows if the database lacks the tables of `level`, whether not yet or no longer."""

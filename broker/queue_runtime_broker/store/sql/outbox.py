@@ -20,8 +20,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from queue_runtime_broker.store.outbox import OutboxCounts, OutboxRow, RefusedRow
-from queue_runtime_broker.store.sql.procedures import Procedure
-from queue_runtime_broker.store.sql.queries import Among, Query, Rows
+from queue_runtime_broker.store.sql.queries import Among, Procedure, Query, Rows
 from queue_runtime_broker.store.sql.schema import outbox, refused
 
 

@@ -4,12 +4,13 @@ A procedure yields statements and is sent their rows. It does no I/O itself, so 
 on SQLite's writer thread and on an asynchronous PostgreSQL connection.
 """
 
-from collections.abc import Collection, Generator, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 from msgspec.structs import asdict
 
 from queue_runtime_broker.store import common
+from queue_runtime_broker.store.blobs import Blob, Member, members_of, numbers_in
 from queue_runtime_broker.store.protocol import (
     BLOB_LEVEL,
     CatalogChange,
@@ -17,12 +18,9 @@ from queue_runtime_broker.store.protocol import (
     Head,
     SnapshotInfo,
 )
-from queue_runtime_broker.store.sql import blobs, queries
-from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
+from queue_runtime_broker.store.sql import blobs, indexing, queries
+from queue_runtime_broker.store.sql.queries import Procedure, Rows
 from queue_runtime_broker.store.sql.schema import unpack_marks
-
-T = TypeVar("T")
-Procedure = Generator[BoundQuery, Rows, T]
 
 ROWS_PER_STEP = 500
 BYTES_PER_STEP = 4 * 1024 * 1024
@@ -141,48 +139,80 @@ def drop_rows(stream: int, start: int, keep: int) -> Procedure[int]:
     return int(rows[-1][0]) + 1
 
 
-def delete_bodies(stream: int, base: SnapshotInfo, numbers: list[int]) -> Procedure[int | None]:
+def delete_bodies(
+    stream: int, base: SnapshotInfo, numbers: list[int], unreadable: Collection[int] = ()
+) -> Procedure[int | None]:
     """How many of the ascending `numbers` are gone, or None if `base` is no longer published."""
     if base.id not in (yield from _published(stream)):
         return None
-    return (yield from _drop_bodies(stream, numbers))
+    return (yield from _drop_bodies(stream, numbers, unreadable))
 
 
 def erase_bodies(stream: int, start: int) -> Procedure[int | None]:
     """The number to go on from, or None when none is left."""
-    rows = yield queries.list_body_numbers(
-        stream=stream, first=start, last=LARGEST_INTEGER, limit=ROWS_PER_STEP
-    )
-    numbers: list[int] = [number for (number,) in rows]
-    count = yield from _drop_bodies(stream, numbers)
-    return None if count == len(numbers) < ROWS_PER_STEP else numbers[count - 1] + 1
+    page = {"stream": stream, "first": start, "limit": ROWS_PER_STEP}
+    rows = yield queries.list_body_numbers(**page, last=LARGEST_INTEGER)
+    ranges = (yield blobs.list_ranges(**page)) if (yield from _has_blobs()) else ()
+    if not (numbers := first_numbers(rows, ranges, start, ROWS_PER_STEP)):
+        return None
+    # A blob that this step ends in loses the rest in the next, so its data need not be read.
+    count = yield from _drop_bodies(stream, numbers, unreadable={last for _, last in ranges})
+    return numbers[count - 1] + 1
 
 
-def erase_content(stream: int, numbers: list[int]) -> Procedure[int]:
+def first_numbers(rows: Rows, ranges: Rows, start: int, limit: int) -> list[int]:
+    """The lowest numbers from `start` on, among those of some rows and of some ascending blobs."""
+    in_blobs = (number for pair in ranges for number in numbers_in(*pair) if number >= start)
+    return sorted({*islice(in_blobs, limit), *(number for (number,) in rows)})[:limit]
+
+
+def erase_content(
+    stream: int, numbers: list[int], unreadable: Collection[int] = ()
+) -> Procedure[int]:
     """How many of the first `numbers` are done."""
-    return (yield from _drop_bodies(stream, numbers, keep_ids=True))
+    return (yield from _drop_bodies(stream, numbers, unreadable, keep_ids=True))
 
 
-def _drop_bodies(stream: int, numbers: list[int], *, keep_ids: bool = False) -> Procedure[int]:
+def _drop_bodies(
+    stream: int, numbers: list[int], unreadable: Collection[int], *, keep_ids: bool = False
+) -> Procedure[int]:
+    """`unreadable` is as for `blobs.remove`."""
     sizes = dict.fromkeys(numbers, 0)
-    for number, size in (yield queries.list_body_sizes(stream=stream, numbers=numbers)):
+    rows = yield queries.list_body_sizes(stream=stream, numbers=numbers)
+    for number, size in rows:
         sizes[number] += size
-    blob_of: dict[int, int] = {}
+    found: list[tuple[Blob, list[Member]]] = []
+    if (yield from _has_blobs()):
+        spans = blobs.as_parameter(blobs.spans_of(numbers))
+        for row in (yield blobs.read_directories(stream=stream, spans=spans)):
+            blob = Blob(*row)
+            members = members_of(blob)
+            found.append((blob, members))
+            # Any copy may be its shared payload's last, so each counts in full.
+            for member in members:
+                if member.number in sizes:
+                    sizes[member.number] += member.size
+    numbers = numbers[: _fitting(sizes.values())]
+    if rows and keep_ids:
+        yield queries.delete_unnamed_bodies(stream=stream, numbers=numbers)
+        yield queries.empty_bodies(own=stream, numbers=numbers, nothing=b"")
+    elif rows:
+        yield queries.delete_bodies(stream=stream, numbers=numbers)
+    if found:
+        yield from blobs.remove(stream, found, set(numbers), unreadable, keep_ids=keep_ids)
+        if not keep_ids:
+            yield from indexing.drop_ids(stream, blobs.spans_of(numbers))
+    return len(numbers)
+
+
+def index_step(stream: int) -> Procedure[bool]:
+    """Whether there may be more to index."""
+    return (yield from _has_blobs()) and (yield from indexing.step(stream))
+
+
+def _has_blobs() -> Procedure[bool]:
     ((level,),) = yield queries.read_level()
-    if level >= BLOB_LEVEL:
-        # Any part may be its blob's last, so each counts in full.
-        for number, blob, size in (yield blobs.list_parts(stream=stream, numbers=numbers)):
-            sizes[number] += size
-            blob_of[number] = blob
-    count = _fitting(sizes.values())
-    if keep_ids:
-        yield queries.delete_unnamed_bodies(stream=stream, numbers=numbers[:count])
-        yield queries.empty_bodies(own=stream, numbers=numbers[:count], nothing=b"")
-    else:
-        yield queries.delete_bodies(stream=stream, numbers=numbers[:count])
-    if dropped := {number: blob_of[number] for number in numbers[:count] if number in blob_of}:
-        yield from blobs.drop_parts(stream, dropped)
-    return count
+    return bool(level >= BLOB_LEVEL)
 
 
 def unpublish_all(stream: int) -> Procedure[None]:
@@ -192,6 +222,8 @@ def unpublish_all(stream: int) -> Procedure[None]:
 
 def finish_erasing(stream: int) -> Procedure[None]:
     yield queries.delete_all_marks(stream=stream)
+    if (yield from _has_blobs()):
+        yield from indexing.drop_all(stream)
     yield queries.forget_deleted(stream=stream)
 
 

@@ -1,7 +1,7 @@
 """The statements that SQLite and PostgreSQL share. Each is compiled once, and run by a driver."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -36,8 +36,9 @@ Rows = Sequence[Any]
 class Query:
     """Calling it with its parameters gives a `BoundQuery`."""
 
-    def __init__(self, statement: ClauseElement) -> None:
+    def __init__(self, statement: ClauseElement, *, sqlite: ClauseElement | None = None) -> None:
         self._statement = statement
+        self._for_sqlite = statement if sqlite is None else sqlite
         self._compiled: dict[str, tuple[str, list[tuple[str, Any]]]] = {}
 
     def __call__(self, **values: Any) -> "BoundQuery":
@@ -46,7 +47,8 @@ class Query:
     def compiled(self, dialect: Dialect) -> tuple[str, list[tuple[str, Any]]]:
         """The SQL, and each positional parameter's name and default."""
         if dialect.name not in self._compiled:
-            compiled = self._statement.compile(dialect=dialect)
+            statement = self._for_sqlite if dialect.name == "sqlite" else self._statement
+            compiled = statement.compile(dialect=dialect)
             assert isinstance(compiled, SQLCompiler)
             parameters = [(name, compiled.binds[name].value) for name in compiled.positiontup or ()]
             self._compiled[dialect.name] = compiled.string, parameters
@@ -60,6 +62,17 @@ class BoundQuery(NamedTuple):
     def render(self, dialect: Dialect) -> tuple[str, list[Any]]:
         sql, parameters = self.query.compiled(dialect)
         return sql, [self.values.get(name, default) for name, default in parameters]
+
+
+class Insert(NamedTuple):
+    """Any number of rows, each with all the table's columns, which are integers or bytes."""
+
+    table: Table
+    rows: Sequence[Sequence[Any]]
+
+
+T = TypeVar("T")
+Procedure = Generator[BoundQuery | Insert, Rows, T]
 
 
 class Among(FunctionElement[bool]):

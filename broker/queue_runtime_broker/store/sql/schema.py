@@ -70,16 +70,30 @@ messages = Table(
     Index("qrt_messages_by_id", "id_hash", "number", sqlite_where=text("id_hash IS NOT NULL")),
 )
 
-blobs = Table("qrt_blobs", metadata, _primary("id"), *_columns(LargeBinary, "data"))
-
-blob_parts = Table(
-    "qrt_blob_parts",
+blobs = Table(
+    "qrt_blobs",
     metadata,
     _primary("stream"),
-    _primary("number"),
-    *_columns(BigInteger, "blob"),
-    *_columns(Integer, "start", "size"),
-    Index("qrt_blob_parts_by_blob", "blob"),
+    *_columns(BigInteger, "first"),
+    _primary("last"),
+    *_columns(LargeBinary, "ends", "ids"),
+    Column("shares", LargeBinary),
+    *_columns(LargeBinary, "data"),
+)
+
+shared = Table("qrt_shared", metadata, _primary("id"), *_columns(BigInteger, "copies"))
+
+ids = Table(
+    "qrt_ids",
+    metadata,
+    _primary("stream"),
+    _primary("last"),
+    *_columns(BigInteger, "first", "prefix", "low", "high"),
+    Index("qrt_ids_by_prefix", "prefix", "last"),
+)
+
+indexed = Table(
+    "qrt_indexed", metadata, _primary("stream"), *_columns(BigInteger, "position", "number")
 )
 
 snapshots = Table(
@@ -158,7 +172,7 @@ def id_hash_from(stream: int, fingerprint: Fingerprint) -> int:
 
 
 def pack_marks(marks: Collection[int]) -> bytes:
-    """A log row lists its marks, which spares `qrt_marks` a second index for pruning."""
+    """A log row lists its marks. `qrt_marks` is built from those lists, and pruned by them."""
     return struct.pack(f">{len(marks)}q", *marks)
 
 

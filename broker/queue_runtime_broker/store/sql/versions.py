@@ -13,18 +13,22 @@ from queue_runtime_broker.store.protocol import FORMAT_LEVEL
 from queue_runtime_broker.store.sql import leftovers
 from queue_runtime_broker.store.sql.schema import (
     VIEWS,
-    blob_parts,
     blobs,
+    ids,
+    indexed,
     metadata,
     outbox,
     refused,
+    shared,
 )
 from queue_runtime_migrations import REVISIONS, VERSION_TABLE
 
 OUR_TABLES = frozenset({VERSION_TABLE, *VIEWS, *metadata.tables})
 READ_REVISION = f"SELECT * FROM {VERSION_TABLE}"
 
-_TABLES_NOT_YET_IN = {"0001": {outbox.name, refused.name, blobs.name, blob_parts.name}}
+_TABLES_NOT_YET_IN = {
+    "0001": {outbox.name, refused.name, blobs.name, shared.name, ids.name, indexed.name}
+}
 
 # Alembic keeps the running migration in module globals.
 _alembic_lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from sqlite3 import Connection
 from typing import Any, cast
 
@@ -9,11 +10,10 @@ from msgspec import json
 from sqlalchemy.dialects import sqlite
 
 from queue_runtime_broker.store import common, verdicts
-from queue_runtime_broker.store.blobs import blobs_of
-from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Verdict
+from queue_runtime_broker.store.blobs import pack
+from queue_runtime_broker.store.protocol import BLOB_LEVEL, EMPTY_HEAD, Append, Head, Verdict
 from queue_runtime_broker.store.sql import outbox, versions
-from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Insert, Procedure, Rows, T
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 _DIALECT = sqlite.dialect()
@@ -24,8 +24,8 @@ _ROWS_PER_INSERT = 128
 _LOG = "qrt_log (stream, position, time, commit_id, checksum, marks, events)"
 _MESSAGES = "qrt_messages (stream, number, revision, id_hash, message_id, data)"
 _MARKS = "qrt_marks (stream, mark, position)"
-_BLOBS = "qrt_blobs (id, data)"
-_PARTS = "qrt_blob_parts (stream, number, blob, start, size)"
+_BLOBS = "qrt_blobs (stream, first, last, ends, ids, shares, data)"
+_SHARED = "qrt_shared (id, copies)"
 
 HEADS = """
     SELECT wanted.value, log.position, log.checksum, (SELECT max(level) FROM qrt_format)
@@ -114,40 +114,58 @@ def check_appends(connection: Connection, appends: Sequence[Append]) -> tuple[in
     return level, verdicts.worst_of_links(appends, own)
 
 
-def insert(connection: Connection, appends: Sequence[Append]) -> None:
+def insert(connection: Connection, appends: Sequence[Append], level: int) -> None:
     log: list[Any] = []
-    messages: list[Any] = []
-    marks: list[Any] = []
-    parts: list[Any] = []
     for append in appends:
         if append.outbox_ids:
             connection.execute(*render(outbox.delete_waiting(ids=list(append.outbox_ids))))
+        if (row := append.row) is not None:
+            log += append.stream, row.position, row.time, row.commit_id, row.checksum
+            log += pack_marks(append.marks), row.events
+    _insert_values(connection, _LOG, log)
+    if level < BLOB_LEVEL:
+        _insert_at_level_1(connection, appends)
+        return
+    blobs, _, copies, rows = pack(appends)
+    if blobs:
+        _insert_values(connection, _BLOBS, list(chain.from_iterable(blobs)))
+    if copies:
+        _insert_values(connection, _SHARED, list(chain.from_iterable(copies.items())))
+    if rows:
+        messages: list[Any] = []
+        for owner, body in rows:
+            messages += appends[owner - 1].stream, body.number, body.revision, None, None, body.data
+        _insert_values(connection, _MESSAGES, messages)
+
+
+def _insert_at_level_1(connection: Connection, appends: Sequence[Append]) -> None:
+    """Each message has a row, and each append writes its own index entries."""
+    messages: list[Any] = []
+    marks: list[Any] = []
+    for append in appends:
         stream, row = append.stream, append.row
         if row is None:
             continue
-        packed = pack_marks(append.marks)
-        log += stream, row.position, row.time, row.commit_id, row.checksum, packed, row.events
         for body in append.bodies:
             hashed = id_hash(stream, body.message_id)
             messages += stream, body.number, body.revision, hashed, body.message_id, body.data
         for mark in append.marks:
             marks += stream, mark, row.position
-        for part in append.parts:
-            parts += stream, part.number, part.blob, part.start, len(part.data)
-    _insert_values(connection, _LOG, log)
     _insert_values(connection, _MESSAGES, messages)
     _insert_values(connection, _MARKS, marks)
-    if parts:
-        blobs = [value for blob in blobs_of(appends) for value in (blob.id, blob.data)]
-        _insert_values(connection, _BLOBS, blobs)
-        _insert_values(connection, _PARTS, parts)
 
 
 def run(connection: Connection, procedure: Procedure[T]) -> T:
     try:
-        query = next(procedure)
+        request = next(procedure)
         while True:
-            query = procedure.send(connection.execute(*render(query)).fetchall())
+            rows: Rows = ()
+            if isinstance(request, Insert):
+                target = f"{request.table.name} ({', '.join(request.table.columns.keys())})"
+                _insert_values(connection, target, list(chain.from_iterable(request.rows)))
+            else:
+                rows = connection.execute(*render(request)).fetchall()
+            request = procedure.send(rows)
     except StopIteration as finished:
         return cast(T, finished.value)
 

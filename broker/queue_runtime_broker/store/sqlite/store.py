@@ -28,8 +28,7 @@ from queue_runtime_broker.store.protocol import (
 )
 from queue_runtime_broker.store.sql import procedures
 from queue_runtime_broker.store.sql.base import SqlStore
-from queue_runtime_broker.store.sql.procedures import Procedure, T
-from queue_runtime_broker.store.sql.queries import BoundQuery, Rows
+from queue_runtime_broker.store.sql.queries import BoundQuery, Procedure, Rows, T
 from queue_runtime_broker.store.sqlite import setup, space, statements
 from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.writer import Writer
@@ -124,9 +123,10 @@ class SqliteStore(SqlStore):
             return verdicts.worst_of_links(appends, own)
 
         def write(connection: Connection) -> list[Verdict]:
-            self.format_level, final = statements.check_appends(connection, appends)
+            level, final = statements.check_appends(connection, appends)
+            self.format_level = level
             checked = zip(appends, final, strict=True)
-            statements.insert(connection, [a for a, v in checked if v is Verdict.ACCEPTED])
+            statements.insert(connection, [a for a, v in checked if v is Verdict.ACCEPTED], level)
             return final
 
         return await self._transact(write)
@@ -212,7 +212,7 @@ class _SqliteTransaction:
                 return Verdict.CONFLICT
             if catalog:
                 statements.run(connection, procedures.change_catalog(catalog))
-            statements.insert(connection, appends)
+            statements.insert(connection, appends, level)
             return Verdict.ACCEPTED
 
         return await self._store._open_writer().write(write)

@@ -12,7 +12,7 @@ from typing import Any
 
 from queue_runtime.errors import QueueError, StorageError
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.sql.procedures import T
+from queue_runtime_broker.store.sql.queries import T
 from queue_runtime_broker.store.sqlite.checkpoints import Checkpoints
 from queue_runtime_broker.store.sqlite.handle import ForkSafeConnection
 from queue_runtime_broker.store.sqlite.lockfile import LockFile
