@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import multiprocessing
 import os
 import time
@@ -14,8 +15,11 @@ import queue_runtime as qr
 
 T = TypeVar("T")
 
-BODY = os.urandom(512).hex()
-"""1 KiB that compression does not make trivial."""
+BODIES = [os.urandom(512).hex() for _ in range(1024)]
+"""Each is 1 KiB that compression does not make trivial."""
+BODY = BODIES[0]
+next_body = itertools.cycle(BODIES).__next__
+"""PostgreSQL compresses the bodies of a commit together, so equal ones would flatter us there."""
 
 Step = Callable[[], Awaitable[int]]
 """One turn of a task's loop. Returns how many messages it finished."""
@@ -97,14 +101,14 @@ def round_trip(queue: qr.Queue, batch: int) -> Step:
     """Send, receive and complete `batch` messages through the public API."""
 
     async def single() -> int:
-        await queue.send(qr.Message(BODY))
+        await queue.send(qr.Message(next_body()))
         received = await queue.receive(1)
         for message in received:
             await queue.complete(message)
         return len(received)
 
     async def batched() -> int:
-        await queue.send_batch([qr.Message(BODY) for _ in range(batch)])
+        await queue.send_batch([qr.Message(next_body()) for _ in range(batch)])
         if received := await queue.receive(batch):
             await queue.complete_batch(received)
         return len(received)

@@ -14,7 +14,7 @@ from typing import Any
 import asyncpg
 
 import queue_runtime as qr
-from benchmarks.harness import BODY, Result, Step, main, rate, rates, run_async
+from benchmarks.harness import BODY, Result, Step, main, next_body, rate, rates, run_async
 from benchmarks.peers import pgmq_pool
 from tests.support.postgres import PostgresServer
 from tests.support.server import ServerProcess
@@ -31,7 +31,7 @@ async def _transactions(pool: Any, seconds: float) -> Result:
     async def ours() -> int:
         async with pool.acquire() as connection, connection.transaction():
             await connection.execute(_INSERT)
-            await qr.outbox.send_async(connection, "orders", qr.Message(BODY))
+            await qr.outbox.send_async(connection, "orders", qr.Message(next_body()))
         return 1
 
     async def pgmq() -> int:

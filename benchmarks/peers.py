@@ -1,5 +1,6 @@
 """pgmq, the peer on PostgreSQL: its own SQL functions, through an asyncpg pool of 8."""
 
+import itertools
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 import asyncpg
 
-from benchmarks.harness import BODY, Step
+from benchmarks.harness import BODIES, Step
 
 
 @asynccontextmanager
@@ -23,18 +24,19 @@ async def pgmq_pool(url: str) -> AsyncIterator[Any]:
 
 async def pgmq_round_trip(pool: Any, queue: str, batch: int) -> Step:
     await pool.execute("select pgmq.create($1)", queue)
-    body = json.dumps(BODY)
+    bodies = itertools.cycle([json.dumps(body) for body in BODIES])
     read = "select msg_id, message from pgmq.read($1::text, 30, $2::int)"
 
     async def single() -> int:
-        await pool.fetch("select pgmq.send($1::text, $2::jsonb)", queue, body)
+        await pool.fetch("select pgmq.send($1::text, $2::jsonb)", queue, next(bodies))
         rows = await pool.fetch(read, queue, 1)
         for row in rows:
             await pool.fetch("select pgmq.delete($1::text, $2::bigint)", queue, row[0])
         return len(rows)
 
     async def batched() -> int:
-        await pool.fetch("select pgmq.send_batch($1::text, $2::jsonb[])", queue, [body] * batch)
+        sent = list(itertools.islice(bodies, batch))
+        await pool.fetch("select pgmq.send_batch($1::text, $2::jsonb[])", queue, sent)
         if ids := [row[0] for row in await pool.fetch(read, queue, batch)]:
             await pool.fetch("select pgmq.delete($1::text, $2::bigint[])", queue, ids)
         return len(ids)

@@ -8,10 +8,10 @@ import asyncpg
 
 import queue_runtime as qr
 from benchmarks.harness import (
-    BODY,
     Result,
     in_own_process,
     main,
+    next_body,
     rate,
     resident_megabytes,
     run_async,
@@ -49,7 +49,7 @@ async def _sample(url: str) -> list[tuple[float, float]]:
 
     async def paced() -> int:
         await asyncio.sleep(_PAUSE_SECONDS)
-        batch = [qr.Message(BODY, message_id=new_message_id()) for _ in range(10)]
+        batch = [qr.Message(next_body(), message_id=new_message_id()) for _ in range(10)]
         with pool.borrow() as request:
             await provider.send("q", batch, request)
         with pool.borrow() as request:

@@ -18,7 +18,7 @@ import aio_pika
 from aio_pika.abc import AbstractConnection, AbstractIncomingMessage
 
 import queue_runtime as qr
-from benchmarks.harness import BODY, Result, Step, main, rates, run_async
+from benchmarks.harness import BODY, Result, Step, main, next_body, rates, run_async
 from benchmarks.rabbitmq import rabbitmq_node
 from tests.support.server import ServerProcess
 
@@ -69,7 +69,7 @@ async def our_fan_out(client: qr.Client) -> Step:
         return take
 
     takes = [taking(topic.subscription(f"s{number}")) for number in range(SUBSCRIPTIONS)]
-    return _fan_out(lambda: topic.send_batch([BODY] * BATCH), takes)
+    return _fan_out(lambda: topic.send_batch([next_body() for _ in range(BATCH)]), takes)
 
 
 async def _rabbit_fan_out(connection: AbstractConnection) -> Step:
@@ -124,7 +124,9 @@ def publishing(topic: qr.Topic, customers: int) -> Step:
 
     async def step() -> int:
         customer = f"c{next(numbers) % customers}"
-        messages = [qr.Message(BODY, properties={"customer": customer}) for _ in range(BATCH)]
+        messages = [
+            qr.Message(next_body(), properties={"customer": customer}) for _ in range(BATCH)
+        ]
         return len(await topic.send_batch(messages))
 
     return step
@@ -138,7 +140,8 @@ async def _among_many_rules(url: str, seconds: float) -> list[Result]:
         steps = [publishing(one, 1), publishing(many, 1), publishing(many, MANY_SUBSCRIPTIONS)]
         # A subscription's queue is loaded on its first use, which is not what is measured here.
         await many.send_batch(
-            qr.Message(BODY, properties={"customer": f"c{n}"}) for n in range(MANY_SUBSCRIPTIONS)
+            qr.Message(next_body(), properties={"customer": f"c{n}"})
+            for n in range(MANY_SUBSCRIPTIONS)
         )
         alone, same, in_turn = await rates(steps, TASKS, seconds)
     case = f"publishing to 1 of {MANY_SUBSCRIPTIONS:,} subscriptions"

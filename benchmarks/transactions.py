@@ -3,7 +3,7 @@
 import tempfile
 
 import queue_runtime as qr
-from benchmarks.harness import BODY, Result, Step, main, rates, run_async
+from benchmarks.harness import Result, Step, main, next_body, rates, run_async
 from tests.support.postgres import PostgresServer
 from tests.support.server import ServerProcess
 
@@ -16,7 +16,7 @@ async def _stage(client: qr.Client, name: str, atomic: bool) -> Step:
     for side in "ab":
         await client.create_queue(qr.QueueDefinition(f"{name}-{side}"))
         queues.append(client.queue(f"{name}-{side}"))
-        await queues[-1].send_batch([BODY] * TASKS)
+        await queues[-1].send_batch([next_body() for _ in range(TASKS)])
 
     async def step() -> int:
         moved = 0
@@ -25,9 +25,9 @@ async def _stage(client: qr.Client, name: str, atomic: bool) -> Step:
                 if atomic:
                     async with client.transaction() as tx:
                         tx.complete(source, message)
-                        tx.send(target, BODY)
+                        tx.send(target, next_body())
                 else:
-                    await target.send(BODY)
+                    await target.send(next_body())
                     await source.complete(message)
                 moved += 1
         return moved

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 import queue_runtime as qr
-from benchmarks.harness import BODY, Step, round_trip
+from benchmarks.harness import Step, next_body, round_trip
 
 SESSION_LENGTH = 10
 
@@ -15,7 +15,7 @@ def session_round_trip(queue: qr.Queue, session_ids: Iterator[str]) -> Step:
 
     async def step() -> int:
         session_id = next(session_ids)
-        batch = [qr.Message(BODY, session_id=session_id) for _ in range(SESSION_LENGTH)]
+        batch = [qr.Message(next_body(), session_id=session_id) for _ in range(SESSION_LENGTH)]
         await queue.send_batch(batch)
         if not (session := await queue.accept_session()):
             return 0

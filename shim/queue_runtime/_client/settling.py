@@ -11,8 +11,10 @@ from queue_runtime.errors import BatchFailed, InvalidArgument, LockLost, QueueEr
 COMPLETE = Settlement(Action.COMPLETE)
 RELEASE = Settlement(Action.RELEASE)
 
-LINGER_SECONDS = 0.005
-"""How long a completion that nobody awaits may wait for others to share its call and its commit."""
+LINGER_SECONDS = 0.02
+"""How long a completion that nobody awaits may wait for others to share its call and its commit.
+
+A send that arrives during that commit has to wait for it, so this is many commits long."""
 
 Settle = Callable[[Source, Sequence[ReceivedMessage], Settlement], Awaitable[None]]
 Unsettled = list[tuple[ReceivedMessage, QueueError]]

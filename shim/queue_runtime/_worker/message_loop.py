@@ -33,6 +33,7 @@ class MessageLoop:
         self._handlers = 0
         self._completing = False
         self._room = asyncio.Event()
+        self._batch_full = asyncio.Event()
 
     async def run(self) -> None:
         try:
@@ -127,17 +128,26 @@ class MessageLoop:
 
     def _complete_soon(self, leased: Leased) -> None:
         self._finished.append(leased)
+        if not self._may_linger():
+            self._batch_full.set()
         if not self._completing:
             self._completing = True
             self._run.tasks.create_task(self._complete_finished())
 
+    def _may_linger(self) -> bool:
+        """A few completions wait for more, so that they do not hold up the next send's commit.
+
+        Without prefetching there is no wait, since the next message may crash the worker.
+        """
+        return len(self._finished) <= self._run.prefetch(self._run.concurrency) // 4
+
     async def _complete_finished(self) -> None:
-        run = self._run
         while self._finished:
-            # A few completions wait for more, so that they do not hold up the next send's commit.
-            # Without prefetching there is no wait, since the next message may crash the worker.
-            if len(self._finished) <= run.prefetch(run.concurrency) // 4:
-                await asyncio.sleep(LINGER_SECONDS)
+            if self._may_linger():
+                self._batch_full.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        await self._batch_full.wait()
             batch = self._finished.copy()
             await self._settle(batch, COMPLETE)
             del self._finished[: len(batch)]

@@ -37,17 +37,19 @@ class Retention:
 
         A queue that is `quiet` has time to spare, so less of a saving is enough.
         """
-        steps = replica.steps_since_snapshot
-        if not steps:
-            return bool(replica.damaged_snapshots)
-        least, items = self._runtime.options.snapshot_steps, replica.state.item_count()
-        if steps > max(least, items // 2) // (10 if quiet else 1) or replica.damaged_snapshots:
+        if replica.damaged_snapshots:
             return True
-        last = replica.snapshot
-        since = last.time if last else replica.state.totals.created_at
+        if not (steps := replica.steps_since_snapshot):
+            return False
+        # This runs after every round, so the items are counted only if they can matter.
+        state, last, share = replica.state, replica.snapshot, 10 if quiet else 1
+        least = self._runtime.options.snapshot_steps
+        if steps > least // share and steps > state.item_count() // 2 // share:
+            return True
+        elapsed = replica.time - (last.time if last else state.totals.created_at)
         grown = replica.log_bytes - (last.log_bytes if last else 0)
-        return self._far_apart(replica.time - since, 0) or (
-            self._far_apart(0, grown) and grown > items * _ITEM_BYTES * 4
+        return self._far_apart(elapsed, grown) and (
+            self._far_apart(elapsed, 0) or grown > state.item_count() * _ITEM_BYTES * 4
         )
 
     def _far_apart(self, elapsed: int, grown: int) -> bool:
