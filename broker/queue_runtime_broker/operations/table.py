@@ -14,7 +14,7 @@ needs a route in `frontends/native/routes.py`. A cloud provider overrides the me
 the body of the declaration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
@@ -273,8 +273,7 @@ class BrokerOperations(TopicOperations):
     async def receive(
         self, source: Source, max_messages: int, wait: float, request: Request | None
     ) -> list[ReceivedMessage]:
-        decoding.check_count("max_messages", max_messages)
-        decoding.check_wait(wait)
+        """The client checks the count and the wait, and so does the native front end."""
         session = decoding.session_lock(source) if source.session else None
         # In a session, the next receive repeats a cancelled one, so it is always recorded.
         request = request if session else self._recorded(request)
@@ -311,16 +310,16 @@ class BrokerOperations(TopicOperations):
         return messages_of(deliveries, source)
 
     @entry("listen", name="settle")
-    async def settle_receipts(
+    def settle_receipts(
         self,
         source: Source,
         receipts: Sequence[str | None],
         settlement: Settlement,
         request: Request | None,
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         decoding.check_source(source)
         command = decoding.settle_command(receipts, settlement, self.engine.now())
-        await self._run_once(source.queue, command, request)
+        return self._run_once(source.queue, command, request)
 
     @entry("listen", name="renew")
     async def renew_receipt(self, source: Source, receipt: str | None) -> datetime:

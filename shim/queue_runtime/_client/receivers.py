@@ -114,13 +114,16 @@ class Receiver:
         validation.whole_number("max_messages", max_messages, 1, MAX_BATCH_MESSAGES)
         wait = validation.seconds("wait", wait, 0, MAX_WAIT_SECONDS)
         finished = None if complete is None else _locked_batch("complete", complete)
-        if self._source.session is not None:
+        connection, source = self._connection, self._source
+        if source.session is not None:
             await self._before_receiving()
-        if finished and self._connection.on_broker:
+        if finished and connection.on_broker:
             return await self._complete_and_receive(finished, max_messages, wait)
         if finished:
             await self._settle(finished, COMPLETE)
-        return await self._receive(max_messages, wait)
+        provider = await connection.provider()
+        with connection.requests.borrow() as request:
+            return await provider.receive(source, max_messages, wait, request)
 
     def stream(
         self, prefetch: int = 1, wait: Duration | None = None
@@ -206,11 +209,6 @@ class Receiver:
             check_locked(message)
         return self._connection.settle(self._source, messages, settlement)
 
-    async def _receive(self, max_messages: int, wait: float) -> list[ReceivedMessage]:
-        provider = await self._connection.provider()
-        with self._connection.requests.borrow() as request:
-            return await provider.receive(self._source, max_messages, wait, request)
-
     async def _complete_and_receive(
         self, finished: list[ReceivedMessage], max_messages: int, wait: float
     ) -> list[ReceivedMessage]:
@@ -219,7 +217,7 @@ class Receiver:
         They stay two requests. So each has its own outcome and retries, a failed completion is
         raised without waiting for a message, and a server of any release understands them.
         """
-        receiving = asyncio.create_task(self._receive(max_messages, wait))
+        receiving = asyncio.create_task(self.receive(max_messages, wait))
         try:
             await self._settle(finished, COMPLETE)
             return await receiving

@@ -15,6 +15,7 @@ from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.frontends.common.access import Key, Right
 from queue_runtime_broker.frontends.native.long_polls import LongPolls
+from queue_runtime_broker.operations import decoding
 from queue_runtime_broker.operations.entries import ENTRIES, TableEntry
 from queue_runtime_broker.operations.table import BrokerOperations
 
@@ -86,6 +87,8 @@ class AuthorizedBroker(BrokerOperations):
     def receive(
         self, source: Source, max_messages: int, wait: float, request: Request | None
     ) -> Coroutine[Any, Any, list[ReceivedMessage]]:
+        decoding.check_count("max_messages", max_messages)
+        decoding.check_wait(wait)
         poll = super().receive(source, max_messages, wait, request)
         return self._long_polls.run(poll) if wait else poll
 

@@ -102,25 +102,31 @@ class RecordWriter:
         """Bytes that the socket has not taken yet."""
         self._written = written
         self._records: deque[bytes] = deque()
-        self._ready = asyncio.Event()
+        self._idle: asyncio.Future[None] | None = None
+        """What `write_to` waits on while there is nothing to write."""
         self._finishing = False
 
     def put(self, record: bytes) -> None:
         if not self._records:
-            self._ready.set()
+            self._wake()
         self._records.append(record)
         self.size += len(record)
 
     def finish(self) -> None:
         """Make `write_to` return once everything is written."""
         self._finishing = True
-        self._ready.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._idle is not None and not self._idle.done():
+            self._idle.set_result(None)
 
     async def write_to(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        loop = asyncio.get_running_loop()
         while self._records or not self._finishing:
             if not self._records:
-                self._ready.clear()
-                await self._ready.wait()
+                self._idle = loop.create_future()
+                await self._idle
                 continue
             data = self._take()
             for start in range(0, len(data), FRAME_BYTES):
@@ -132,6 +138,9 @@ class RecordWriter:
     def _take(self) -> bytes:
         """As many whole records as fit in a frame, or one that does not."""
         records = self._records
+        if self.size <= FRAME_BYTES:
+            self._records = deque()
+            return b"".join(records)
         taken = [records.popleft()]
         room = FRAME_BYTES - len(taken[0])
         while records and len(records[0]) <= room:
