@@ -9,19 +9,18 @@ import asyncio
 from collections.abc import Coroutine, Set
 from typing import Any
 
+from msgspec import Struct
+
 MAX_IDLE_TASKS = 64
 
 
-class Job:
+class Job(Struct, eq=False):
     """One request that a pool has started."""
 
-    __slots__ = ("cancelled", "task", "work")
-
-    def __init__(self, work: Coroutine[Any, Any, object]) -> None:
-        self.work = work
-        self.cancelled = False
-        self.task: asyncio.Task[Any] | None = None
-        """Set only while the job runs, so that a late `cancel` cannot reach the task's next job."""
+    work: Coroutine[Any, Any, object]
+    cancelled: bool = False
+    task: asyncio.Task[Any] | None = None
+    """Set only while the job runs, so that a late `cancel` cannot reach the task's next job."""
 
     def cancel(self) -> None:
         """A job that has not begun runs up to its first wait, so its `finally` blocks do run."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import struct
 from uuid import uuid4
 
@@ -14,6 +15,7 @@ from queue_runtime._model.arguments import Request, Source
 from queue_runtime._model.limits import MIB
 from queue_runtime._protocols.native import records
 from queue_runtime._protocols.native.operation import OPERATIONS
+from queue_runtime_broker.frontends.native.authorized_broker import AuthorizedBroker
 from queue_runtime_broker.frontends.native.socket import (
     ENTRIES_BY_CODE,
     MAX_LARGE_REPLIES,
@@ -93,6 +95,49 @@ async def test_a_malformed_frame_closes_the_socket(server, frame):
         while (await socket.receive()).type is aiohttp.WSMsgType.BINARY:
             pass
     await until(lambda: idle(server))
+
+
+@pytest.mark.parametrize(
+    ("count", "wait", "named"),
+    [(0, 0, "max_messages"), (1_001, 1, "max_messages"), (1, -1, "wait"), (1, math.nan, "wait")],
+)
+async def test_a_receive_is_checked_whatever_its_client_did(server, count, wait, named):
+    arguments = (Source("any"), count, wait, Request("slot", 0))
+    async with raw_socket(server) as socket:
+        await socket.send_bytes(records.encode(1, OPERATIONS["receive"].code, arguments))
+        _, kind, (error, text) = await next_reply(socket)
+    assert (kind, error, text.split()[0]) == (records.ERROR, "InvalidArgument", named)
+    await until(lambda: idle(server))
+
+
+async def test_a_receive_cancelled_in_its_own_frame_locks_nothing(server):
+    async with qr.connect(server.url) as client, raw_socket(server) as socket:
+        queue = await new_queue(client)
+        await queue.send("a")
+        poll = (Source(queue.name), 1, 600, Request("slot", 0))
+        receive = records.encode(1, OPERATIONS["receive"].code, poll)
+        await socket.send_bytes(receive + records.encode(1, records.CANCEL))
+        assert (await next_reply(socket))[2] == ["ConnectionFailed", "the call was cancelled"]
+        await socket.send_bytes(receive)
+        assert (await next_reply(socket))[1] == records.RESULT
+        assert [message.delivery_count for message in await queue.peek()] == [1]
+    await until(lambda: idle(server))
+
+
+async def test_calls_in_turn_share_one_task(server, monkeypatch):
+    tasks, call_operation = set(), AuthorizedBroker.call
+
+    def noting_the_task(*arguments):
+        tasks.add(asyncio.current_task())
+        return call_operation(*arguments)
+
+    monkeypatch.setattr(AuthorizedBroker, "call", noting_the_task)
+    async with qr.connect(server.url) as client:
+        queue = await new_queue(client)
+        await queue.send("a")
+        await queue.complete((await queue.receive(wait=5))[0])
+    [task] = tasks
+    await until(task.done)
 
 
 async def test_a_call_that_never_ends_gives_its_room_back(server):
