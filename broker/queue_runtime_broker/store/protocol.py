@@ -229,6 +229,8 @@ class Store(LogReader, Outbox, Protocol):
         """Wait, fairly and for a bounded time, for the streams' locks.
 
         Once they are held, any earlier write to those streams has committed or never will.
+        Rows that were read are known to survive a failover only once the block has been left,
+        which can raise `ConnectionFailed`.
         """
 
     async def heads(self, streams: Sequence[int]) -> dict[int, Head]:

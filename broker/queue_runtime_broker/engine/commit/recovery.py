@@ -50,7 +50,9 @@ async def resolve_unknown_outcome(
                 async with runtime.store.locked(
                     [r.replica.stream_id for r in linked.rounds]
                 ) as transaction:
-                    verdict = await commit_outcome(transaction, linked, catalog)
+                    found = await commit_outcome(transaction, linked, catalog)
+                # What was read is known to be durable only once the block has been left.
+                verdict = found
                 break
             except (ConnectionFailed, Throttled) as error:
                 if runtime.loop.time() + pause > deadline:

@@ -18,6 +18,12 @@ from queue_runtime_broker.store.common import NotReady
 from queue_runtime_broker.store.sql import versions
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+NOT_OFFERED = (
+    asyncpg.FeatureNotSupportedError,
+    asyncpg.InsufficientPrivilegeError,
+    asyncpg.ObjectNotInPrerequisiteStateError,
+    asyncpg.UndefinedFunctionError,
+)
 
 
 class NotReadCommitted(StorageError):
@@ -26,6 +32,23 @@ class NotReadCommitted(StorageError):
 
 class NameRace(StorageError):
     """Another transaction took a queue's name after this one had found it free."""
+
+
+class Warnings:
+    """Listens to one connection's warnings."""
+
+    wait_cancelled = False
+    """A commit stopped waiting for the synchronous replica. The server still reports success."""
+
+    def hear(self, _connection: object, warning: object) -> None:
+        # The text depends on the server's language, and the code is that of any warning.
+        if getattr(warning, "server_source_function", None) == "SyncRepWaitForLSN":
+            self.wait_cancelled = True
+
+
+def not_replicated(label: str, *, committing: bool) -> QueueError:
+    kind = OutcomeUnknown if committing else ConnectionFailed
+    return kind(f"the wait for the synchronous replica of {label} was cancelled")
 
 
 def translated(error: BaseException, label: str, *, committing: bool = False) -> QueueError:
@@ -76,8 +99,10 @@ def from_connecting(error: BaseException, label: str, *, several_hosts: bool = F
             f"cannot verify the certificate of {label} ({error.verify_message}): "
             "check the host's name, or name its authority's file by sslrootcert"
         )
-    # The driver reports a host that is down, even if another answered as a standby.
-    if several_hosts or isinstance(error, asyncpg.TargetServerAttributeNotMatched):
+    if isinstance(error, asyncpg.TargetServerAttributeNotMatched):
+        return NotReady(f"cannot reach a primary of {label}: only a standby answers")
+    # Another host may be a standby that is about to be promoted.
+    if several_hosts:
         return NotReady(f"cannot reach a primary of {label}: {reason}")
     if state.startswith(("53", "55", "57")):
         return NotReady(f"{label} accepts no connection yet: {reason}")

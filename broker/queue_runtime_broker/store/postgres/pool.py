@@ -12,7 +12,7 @@ import asyncpg
 from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime.errors import ConnectionFailed, StorageError, Throttled
 from queue_runtime_broker.store import common
-from queue_runtime_broker.store.postgres import errors
+from queue_runtime_broker.store.postgres import errors, failover
 from queue_runtime_broker.store.sql.queries import Rows, T
 from queue_runtime_broker.store.urls import PostgresAddress
 
@@ -29,6 +29,8 @@ _MAX_IDLE_SECONDS = 60.0
 
 _SESSION_SETTINGS = {
     "default_transaction_isolation": "read committed",
+    # Only a warning tells that a commit has stopped waiting for the replica.
+    "client_min_messages": "warning",
     # Tables grow faster than their statistics, and every query here has an index made for it.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
@@ -40,6 +42,7 @@ _DESCRIBE_SERVER = """
     SELECT pg_is_in_recovery(), current_setting('transaction_read_only') = 'on',
            current_setting('server_encoding')
 """
+_READ_WAL_FILE = "SELECT pg_walfile_name(pg_current_wal_lsn())"
 
 _transports: "WeakKeyDictionary[Driver, asyncio.Transport]" = WeakKeyDictionary()
 
@@ -48,6 +51,7 @@ class _TrackedDriver(Driver):
     def __init__(self, protocol: Any, transport: Any, *arguments: Any) -> None:
         super().__init__(protocol, transport, *arguments)
         _transports[self] = transport
+        failover.limit_silence(transport)
 
 
 class Connection:
@@ -56,8 +60,13 @@ class Connection:
     def __init__(self, driver: Driver, label: str) -> None:
         self.driver = driver
         self.idle_since = 0.0
+        self.waiting_since: float | None = None
+        self.timeline = 0
+        """The server's, if the URL has several hosts."""
         self._label = label
         self._timed_out = False
+        self._warnings = errors.Warnings()
+        driver.add_log_listener(self._warnings.hear)
         self._deadline: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
@@ -72,6 +81,9 @@ class Connection:
         """Any number of statements without parameters, in one round trip."""
         return self._await_reply(self.driver.execute(script), 0, commits)
 
+    async def read_timeline(self) -> None:
+        self.timeline = await self._await_reply(_timeline_of(self.driver), 0, False)
+
     @property
     def in_transaction(self) -> bool:
         return not self.driver.is_closed() and self.driver.is_in_transaction()
@@ -82,12 +94,13 @@ class Connection:
         self.driver.terminate()
 
     async def _await_reply(self, request: Awaitable[T], size: int, commits: bool) -> T:
-        self._deadline = time.monotonic() + ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        self.waiting_since = now = time.monotonic()
+        self._deadline = now + ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         # An earlier timer is kept and re-armed when it fires, which is cheaper than one per call.
         if self._timer is None or self._deadline < self._timer_at:
             self._set_timer(self._deadline)
         try:
-            return await request
+            reply = await request
         except errors.FAILURES as error:
             cause = TimeoutError() if self._timed_out else error
             failure = errors.translated(cause, self._label, committing=commits)
@@ -99,7 +112,11 @@ class Connection:
             self.drop()
             raise
         finally:
-            self._deadline = None
+            self._deadline = self.waiting_since = None
+        if self._warnings.wait_cancelled:
+            self.drop()
+            raise errors.not_replicated(self._label, committing=commits)
+        return reply
 
     def _set_timer(self, at: float) -> None:
         if self._timer is not None:
@@ -116,6 +133,14 @@ class Connection:
         elif self._deadline is not None:
             self._timed_out = True
             self.drop()
+
+
+async def _timeline_of(driver: Driver) -> int:
+    try:
+        return int((await driver.fetchval(_READ_WAL_FILE))[:8], 16)
+    except errors.NOT_OFFERED:
+        # A hosted service may hide its WAL. It then has its own way to stop a former primary.
+        return 0
 
 
 async def _learn_array_types(connection: Connection) -> None:
@@ -161,6 +186,8 @@ class Pool:
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._opening: set[asyncio.Task[Driver]] = set()
+        hosts = failover.several_hosts(address)
+        self._finder = failover.PrimaryFinder(address, hosts, self._connect_to) if hosts else None
 
     def use_schema(self, schema: str) -> None:
         """Call this before the pool is in use."""
@@ -221,8 +248,11 @@ class Pool:
     async def connect(self) -> Connection:
         """A connection to a server that can be written to. It counts against no limit."""
         common.check_usable(self.closed, self.process)
+        return await (self._finder.connect() if self._finder else self._connect_to({}))
+
+    async def _connect_to(self, host: failover.Host) -> Connection:
         label = self.address.label
-        connection = Connection(await self._open_shielded(), label)
+        connection = Connection(await self._open_shielded(host), label)
         try:
             ((standby, read_only, encoding),) = await connection.fetch(_DESCRIBE_SERVER)
             common.check_usable(self.closed, self.process)
@@ -234,14 +264,19 @@ class Pool:
                 raise StorageError(f"the database on {label} is in {encoding}, and must be in UTF8")
             if self.pooled:
                 await _learn_array_types(connection)
+            if self._finder:
+                await connection.read_timeline()
         except BaseException:
             connection.drop()
             raise
         return connection
 
-    async def open_driver(self) -> Driver:
-        """A server that refuses or ignores the session's settings is taken to be a pooler."""
-        pooled, arguments = self.pooled, self.address.arguments
+    async def open_driver(self, host: failover.Host | None = None) -> Driver:
+        """To `host`, or else to the last primary. A server that refuses or ignores the session's
+        settings is taken to be a pooler."""
+        if host is None:
+            host = self._finder.primary if self._finder else {}
+        pooled, arguments = self.pooled, self.address.arguments | host
         session = {} if pooled else dict(_SESSION_SETTINGS)
         if self.schema is not None and not pooled:
             session["search_path"] = quoted(self.schema)
@@ -258,13 +293,15 @@ class Pool:
         except (*errors.FAILURES, ValueError) as error:
             # Those are PgBouncer's words.
             if pooled or "unsupported startup parameter" not in str(error):
-                label, several = self.address.label, len(arguments["host"] or ()) > 1
+                label, several = self.address.label, self._finder is not None
                 raise errors.from_connecting(error, label, several_hosts=several) from None
         self.pooled = True
-        return await self.open_driver()
+        return await self.open_driver(host)
 
     def close(self) -> None:
         self.closed = True
+        if self._finder:
+            self._finder.close()
         self._drop_idle()
         for connection in list(self._busy):
             connection.drop()
@@ -275,9 +312,9 @@ class Pool:
         for task in self._opening:
             task.cancel()
 
-    async def _open_shielded(self) -> Driver:
+    async def _open_shielded(self, host: failover.Host) -> Driver:
         """A handshake that is cut short leaves a complaint in our log and in the server's."""
-        task = asyncio.create_task(self.open_driver())
+        task = asyncio.create_task(self.open_driver(host))
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
         try:

@@ -16,6 +16,7 @@ from queue_runtime_broker.store.postgres.arrays import statement_for_insert
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
 from queue_runtime_broker.store.postgres.outbox import OutboxPoller
 from queue_runtime_broker.store.postgres.pool import Connection, Pool
+from queue_runtime_broker.store.postgres.replication import ConfirmedHeads
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
 from queue_runtime_broker.store.protocol import (
     Append,
@@ -62,6 +63,7 @@ class PostgresStore(SqlStore):
         self._database_clock = DatabaseClock()
         self._wakeups = Wakeups(pool, self._database_clock)
         self._outbox = OutboxPoller(pool)
+        self._confirmed = ConfirmedHeads()
         self._needs_explicit_begin = False
 
     @classmethod
@@ -111,7 +113,11 @@ class PostgresStore(SqlStore):
             level = self.format_level
             try:
                 verdicts = await self._append_unlocked(connection, screened(appends, level), level)
-                break
+                heads = self._confirmed.after_append(appends, verdicts)
+                waited = heads and await self._confirmed.confirm(connection, heads)
+                # A pooler may have moved to a new primary in between, so compare again.
+                if not (waited and self._pool.pooled):
+                    break
             except errors.NotReadCommitted:
                 if self._needs_explicit_begin:
                     raise
@@ -132,7 +138,9 @@ class PostgresStore(SqlStore):
     @asynccontextmanager
     async def locked(self, streams: Sequence[int]) -> AsyncIterator[Transaction]:
         async with self._holding(streams) as (connection, level):
-            yield _PostgresTransaction(self, connection, level)
+            yield (transaction := _PostgresTransaction(self, connection, level))
+            if heads := self._confirmed.unconfirmed(transaction.heads_read):
+                await self._confirmed.confirm(connection, heads)
 
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
         return [LogRow(*row) for row in await self._pool.read(_READ_LOG, stream, start, max_bytes)]
@@ -254,14 +262,20 @@ class _PostgresTransaction:
         self._store = store
         self._level = level
         self._connection = connection
+        self.heads_read: dict[int, bytes] = {}
+        """The checksum of the last row read from each stream, until a commit is tried."""
 
     async def read_log(self, stream: int, start: int, max_bytes: int) -> list[LogRow]:
-        rows = await self._connection.fetch(_READ_LOG, stream, start, max_bytes)
-        return [LogRow(*row) for row in rows]
+        fetched = await self._connection.fetch(_READ_LOG, stream, start, max_bytes)
+        rows = [LogRow(*row) for row in fetched]
+        if rows:
+            self.heads_read[stream] = rows[-1].checksum
+        return rows
 
     async def commit(
         self, appends: Sequence[Append], catalog: Sequence[CatalogChange] = ()
     ) -> Verdict:
+        self.heads_read.clear()
         level = self._level
         check_level(level, level_needed(appends), "this write")
         appends = screened(appends, level)
@@ -278,6 +292,7 @@ class _PostgresTransaction:
             except errors.NameRace:
                 raise common.name_taken(change.row.name) from None
         await self._connection.execute("COMMIT", commits=True)
+        self._store._confirmed.after_append(appends, verdicts)
         self._store._announce(appends, verdicts)
         return Verdict.ACCEPTED
 

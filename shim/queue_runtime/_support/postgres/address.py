@@ -74,7 +74,7 @@ def postgres_address(url: str, *, unknown_are_settings: bool = False) -> Postgre
     found = tls.with_libpq_mode(keywords.in_environment() | in_url)
     if found.get("gssencmode") == "require":
         raise InvalidArgument("gssencmode=require is not supported: use sslmode=verify-full")
-    place = ":".join(found[part] for part in ("host", "port") if part in found)
+    place = ":".join(found[part] for part in ("host", "port") if found.get(part, "").strip(","))
     label = f"PostgreSQL at {place or found.get('hostaddr') or 'its default address'}"
     pooled = _FLAGS.get(found.get("pgbouncer", str(bool(_KNOWN_POOLER.fullmatch(place)))).lower())
     if pooled is None:

@@ -26,7 +26,7 @@ _OWN = {
     *("application_name", "fallback_application_name", "channel_binding", "gssencmode"),
     *("pgbouncer", "schema", "search_path", "ssl", "sslaccept"),
 }
-# These are ignored: the store has its own pool and timeouts, uses UTF-8, and tries hosts in order.
+# These are ignored: the store has its own pool and timeouts, uses UTF-8, and seeks the primary.
 _IGNORED = {
     # libpq
     *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count"),
