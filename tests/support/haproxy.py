@@ -11,11 +11,12 @@ from tests.support.services import missing
 
 
 @contextmanager
-def haproxy(config, is_ready, environment=None):
+def haproxy(config, is_ready, environment=None, log=None):
     program = shutil.which("haproxy", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if program is None:
         missing("HAProxy")
-    with subprocess.Popen([program, "-db", "-f", config], env=environment or {}) as process:
+    command = [program, "-db", "-f", config]
+    with subprocess.Popen(command, env=environment or {}, stderr=log) as process:
         try:
             deadline = time.monotonic() + PATIENCE
             while not is_ready():

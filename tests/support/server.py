@@ -114,9 +114,12 @@ class ServerThread(_Addressed):
 
 class ServerProcess(_Addressed):
     """`qrt serve`, run in `folder`. `config` is TOML text. It can be started again after it stops,
-    and then keeps its port."""
+    and then keeps its port. `launcher` is a command that becomes the server, as `nsenter` does."""
 
-    def __init__(self, folder, *, database=None, config=None, env=None, arguments=(), port=0):
+    def __init__(
+        self, folder, *, database=None, config=None, env=None, arguments=(), port=0, launcher=()
+    ):
+        self._launcher = launcher
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = self.folder / "qrt-data"
@@ -131,7 +134,7 @@ class ServerProcess(_Addressed):
         self.environment = inherited | (env or {})
 
     def start(self):
-        command = [sys.executable, "-m", "queue_runtime_broker.cli", "serve"]
+        command = [*self._launcher, sys.executable, "-m", "queue_runtime_broker.cli", "serve"]
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
             self.process = subprocess.Popen(

@@ -5,10 +5,10 @@ import asyncio
 import logging
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from itertools import groupby
 
 import tests.conftest  # noqa: F401  It keeps the SDKs away from real accounts.
 from tests.faults.real.rig import DATABASES
+from tests.faults.real.traffic import print_results
 from tests.faults.real.trial import trial
 
 
@@ -17,11 +17,7 @@ def _run(database, faults, seed):
     start = time.monotonic()
     violations, tally = asyncio.run(trial(database, faults, seed))
     print(f"\n{database}: {len(violations)} violations in {time.monotonic() - start:.0f} s")
-    for name, count in sorted(tally.items()):
-        print(f"{count:>10,}  {name}", flush=True)
-    for rule, found in groupby(violations, lambda violation: violation.rule):
-        details = [violation.detail for violation in found]
-        print(f"{database}: {rule}, {len(details):,} times:", *details[:10], sep="\n  ", flush=True)
+    print_results(database, violations, tally)
     return bool(violations)
 
 

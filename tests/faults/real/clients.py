@@ -25,6 +25,8 @@ from tests.faults.history import (
     Transaction,
 )
 
+KEY = "testing:testing"
+"""Every client signs with this one."""
 LOCK_SECONDS = 4
 _CLOCK_ERROR = 0.5
 """How far a node's idea of the database's clock may be from this machine's."""
@@ -45,6 +47,7 @@ class Client:
         self.chance = chance
         self.careless = True
         self.done = Counter()
+        self.progress_times = []
         self.connect(door)
 
     def step(self, *, sending):
@@ -59,7 +62,12 @@ class Client:
         sends = self.compose(call := self.history.begin(), queue)
         self.send(queue, sends)
         self.history.finish(call)
-        self.done["sent"] += len(sends)
+        self.count("sent", len(sends))
+
+    def count(self, what, number):
+        self.done[what] += number
+        if number:
+            self.progress_times.append(time.time())
 
     def compose(self, call, queue):
         sends = []
@@ -84,7 +92,7 @@ class Client:
 
     def note(self, deliveries):
         self.history.deliveries += deliveries
-        self.done["received"] += len(deliveries)
+        self.count("received", len(deliveries))
         return deliveries
 
     def ending(self, delivery):
@@ -99,6 +107,10 @@ class Client:
 
     def close(self):
         self.client.close()
+
+
+def native_url(door):
+    return door.url.replace("://", f"://{KEY}@")
 
 
 def _times(locked_until):
@@ -116,7 +128,7 @@ class Native(Client):
     retries = True
 
     def connect(self, door):
-        self.client = qr.sync.connect(door.url, timeout=3, circuit_breaker=False)
+        self.client = qr.sync.connect(native_url(door), timeout=3, circuit_breaker=False)
 
     def excuses(self, error):
         return isinstance(error, qr.TransientError | qr.LockLost)
@@ -209,7 +221,7 @@ class Transacting(Native):
         self.history.finish(call)
         for send, result in zip(sends, transaction.results, strict=True):
             send.duplicate = result.duplicate
-        self.done["transactions"] += 1
+        self.count("transactions", 1)
 
 
 def aws_client(service, url, read_timeout=3):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import queue_runtime as qr
 from tests.faults.real.disk import SmallDisk
+from tests.faults.real.traffic import read_log
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import PostgresServer
 from tests.support.proxy import Proxy
@@ -70,18 +71,13 @@ class Rig:
         self.faults += [self.crash_postgres, self.cut_database, self.restore]
         return self._line.route(url)
 
-    def read_log(self, node):
-        if "Traceback" in (log := node.output):
-            start = max(0, log.index("Traceback") - 200)
-            self._history.surprises.append(f"a node logged: {log[start : start + 4_000]}")
-
     async def _a_while(self):
         await asyncio.sleep(self._chance.uniform(0.1, 0.8))
 
     async def kill_node(self):
         node = self._chance.choice(self.nodes)
         node.kill()
-        self.read_log(node)
+        read_log(node, self._history)
         await asyncio.to_thread(node.start)
 
     async def freeze_node(self):
