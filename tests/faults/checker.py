@@ -315,7 +315,8 @@ class _Checker:
                 if send.through_outbox and not later.through_outbox:
                     continue
                 in_batch = send.call is later.call and place[send] < place[later]
-                if (in_batch or send.call.before(later.call)) and not (
+                in_pipeline = send in later.pipelined_after and self.stands(later.call)
+                if (in_batch or in_pipeline or send.call.before(later.call)) and not (
                     self._may_be_gone(send, delivery) or self._held_first(send, delivery, place)
                 ):
                     yield f"{later.body} overtook {send.body} in session {send.session}"

@@ -53,6 +53,8 @@ class Send:
     """Its call is the application's SQL transaction, and it is enqueued some time after that."""
     colour: str | None = None
     """What subscriptions select a published message by."""
+    pipelined_after: Sequence["Send"] = ()
+    """Earlier sends on its connection, whose answers it did not wait for."""
 
 
 @dataclass(eq=False)

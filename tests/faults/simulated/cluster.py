@@ -77,10 +77,16 @@ class Node(Process):
         self.calls = []
         self.store = FaultyStore(cluster.weather, clock, cluster.database)
         self.engine = self.context.run(
-            Engine, self.store, options, clock, cluster.weather.randbytes
+            self._make_engine, self.store, options, clock, cluster.weather.randbytes
         )
         self.provider = EmbeddedProvider(self.engine, "simulation")
-        self.starting = self.spawn(self.engine.start())
+        self.starting = self.spawn(self._start())
+
+    def _make_engine(self, *arguments):
+        return Engine(*arguments)
+
+    async def _start(self):
+        await self.engine.start()
 
     async def close(self):
         await self.starting
@@ -104,13 +110,19 @@ class Cluster:
         if self.clock_steps:
             self.clocks = [SteppingClock()] * len(self.clocks)
         self._short_lived_share = weather.choice((0, 0, 0, 0, 0.2, 0.2, 1))
-        has_servers = self._short_lived_share < 1
-        self.servers = [Node(self, clock, self.options) for clock in self.clocks if has_servers]
+        self.servers = self._first_servers()
         self._short_lived = []
         """Those that still take calls."""
         self.tasks = []
         """Every call and shutdown. None may hang."""
         self._furthest_offset = 0
+
+    def _first_servers(self):
+        has_servers = self._short_lived_share < 1
+        return [Node(self, clock, self.options) for clock in self.clocks if has_servers]
+
+    def _successor(self, old):
+        return Node(self, old.clock, self.options)
 
     async def disturb(self, seconds):
         """Inject faults for that long, and then mend everything."""
@@ -163,7 +175,7 @@ class Cluster:
     def _replace(self, old):
         self.tasks.append(old.spawn(self._shut_down(old)))
         if old in self.servers:
-            self.servers[self.servers.index(old)] = Node(self, old.clock, self.options)
+            self.servers[self.servers.index(old)] = self._successor(old)
         elif old in self._short_lived:
             self._short_lived.remove(old)
 

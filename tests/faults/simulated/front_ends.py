@@ -5,7 +5,9 @@ import math
 from contextlib import suppress
 
 from queue_runtime._model.arguments import Action
+from queue_runtime.errors import OutcomeUnknown, TransientError
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.operations.decoding import send_command
 from queue_runtime_broker.operations.replies import received_of
 from tests.faults import history as seen
 from tests.faults.simulated.clients import (
@@ -15,7 +17,7 @@ from tests.faults.simulated.clients import (
     LockWasLost,
     lock_times,
 )
-from tests.faults.simulated.cluster import true_time
+from tests.faults.simulated.cluster import Unanswered, true_time
 
 _LOCK_LENGTHS = (None, 0, 0.1, 0.1, 0.5, 4)
 _ACTIONS = [Action.COMPLETE] * 5 + [Action.ABANDON] * 2 + [Action.RELEASE, None]
@@ -100,6 +102,37 @@ class FrontEndClient(Client):
         delivery.until = true_time(until / 1000)
 
     # As AMQP does
+
+    async def send_pipelined(self, queue):
+        """Starts several sends on one node without waiting for answers, and retries none."""
+        history, sends, messages = self._history, [], []
+        for _ in range(3):
+            [message], [send] = self._compose(
+                history.begin(), queue, sessions=True, timed=False, counts=(1,)
+            )
+            message.session_id = send.session = "s0"
+            send.pipelined_after = list(sends)
+            sends.append(send)
+            messages.append(message)
+
+        async def work(provider):
+            handle, started = provider.engine.queue(queue, "simulation"), []
+            for message in messages:
+                command = send_command([message], None, provider.engine.now())
+                started.append(asyncio.create_task(handle.run(command)))
+                await asyncio.sleep(self._weather.choice((0, self._weather.moment(), 0.3)))
+            return await asyncio.gather(*started, return_exceptions=True)
+
+        with suppress(Unanswered, TransientError):
+            for send, reply in zip(sends, await self._cluster.call(work), strict=True):
+                if not isinstance(reply, Exception):
+                    history.finish(send.call)
+                    send.duplicate = reply[0].duplicate
+                    self._weather.struck["messages sent in a pipeline"] += 1
+                elif not isinstance(reply, TransientError):
+                    history.surprises.append(f"a pipelined send was told {reply!r}")
+                elif not isinstance(reply, OutcomeUnknown):
+                    history.finish(send.call, seen.REFUSED)
 
     async def receive_and_delete(self, source, wait, holder=None):
         history, most = self._history, self._weather.choice((1, 2))

@@ -24,6 +24,13 @@ _FAULTS = {
     "clock steps back by hours": 0.2,
     "clock steps forward by hours": 0.2,
     "database is unreachable": 0.1,
+    "node joins": 0.15,
+    "node leaves": 0.15,
+    "owner freezes": 0.2,
+    "nodes are partitioned": 0.2,
+    "machine vanishes": 0.33,
+    "connection between nodes is cut": 0.03,
+    "node's frames are delayed": 0.02,
 }
 FAULTS = tuple(_FAULTS)
 

@@ -1,0 +1,53 @@
+"""A run about owners alone: one queue, few clients and a short storm, so that many can be made."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
+
+from queue_runtime.errors import TransientError
+from tests.faults.simulated.applications import Application
+from tests.faults.simulated.clients import LOCK_SECONDS
+from tests.faults.simulated.cluster import Unanswered
+from tests.faults.simulated.owners import RoutingCluster
+from tests.faults.simulated.run import LAYOUTS, Run
+
+_LONGEST_DRAIN_SECONDS = 60
+
+
+class ShortRun(Run):
+    storm_seconds = 1.2
+
+    def _draw(self, seed):
+        self._queues = dict(self._weather.choice(LAYOUTS))
+        self._like_sqs = self._weather.random() < 0.5
+
+    def _make_cluster(self, lowest_level):
+        return RoutingCluster(self._weather, lowest_level, heartbeats=(1, 5), silences=(0.6, 3))
+
+    async def _work(self):
+        end = self._history.now() + self.storm_seconds
+        start = partial(self._start, going=lambda: self._history.now() < end)
+        for name, traits in self._targets.items():
+            start(partial(Application.send, queue=name, **traits | {"timed": False}), pause=1)
+            if name == "ordered":
+                start(partial(Application.send_pipelined, queue=name), pause=2)
+        for name in self._queues:
+            if live := self._consumers(name, wait=0.5)[0]:
+                steps = [live, *self._front_end_consumers(name, wait=0.5)]
+                start(self._weather.choice(steps), pause=0.6)
+        await asyncio.gather(*self._clients)
+
+    async def _wait_until_drained(self):
+        for _ in range(_LONGEST_DRAIN_SECONDS):
+            with suppress(TransientError, Unanswered):
+                if await self._is_empty():
+                    return
+            await asyncio.sleep(LOCK_SECONDS / 2)
+
+    async def _is_empty(self):
+        for name in self._queues:
+            stats = await self.cluster.call(lambda provider, name=name: provider.stats(name))
+            if any(astuple(stats)[:5]):
+                return False
+        return True
