@@ -11,7 +11,7 @@ from time import monotonic
 
 from queue_runtime._client.leases import Lease
 from queue_runtime._client.outages import retry_through_outages
-from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, RELEASE
+from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, RELEASE, Linger
 from queue_runtime._client.stream import POLL_SECONDS
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
@@ -33,7 +33,7 @@ class MessageLoop:
         self._handlers = 0
         self._completing = False
         self._room = asyncio.Event()
-        self._batch_full = asyncio.Event()
+        self._linger = Linger(LINGER_SECONDS)
 
     async def run(self) -> None:
         try:
@@ -72,6 +72,7 @@ class MessageLoop:
                 run.tasks.create_task(self._handle_waiting())
 
     async def _receive(self) -> list[ReceivedMessage]:
+        self._linger.before_receive()
         return await self._run.queue.receive(max(1, self._wanted()), POLL_SECONDS)
 
     async def _wait_for_room(self) -> None:
@@ -129,7 +130,7 @@ class MessageLoop:
     def _complete_soon(self, leased: Leased) -> None:
         self._finished.append(leased)
         if not self._may_linger():
-            self._batch_full.set()
+            self._linger.end()
         if not self._completing:
             self._completing = True
             self._run.tasks.create_task(self._complete_finished())
@@ -144,10 +145,7 @@ class MessageLoop:
     async def _complete_finished(self) -> None:
         while self._finished:
             if self._may_linger():
-                self._batch_full.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LINGER_SECONDS):
-                        await self._batch_full.wait()
+                await self._linger.wait()
             batch = self._finished.copy()
             await self._settle(batch, COMPLETE)
             del self._finished[: len(batch)]
