@@ -43,28 +43,31 @@ class Dispatcher:
             self._probes[path] = functools.partial(self._readiness_as, body)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        probe = self._probes.get(request.path)
-        if probe and request.method in ("GET", "HEAD") and not _is_for_queue(request):
+        probe = self._probes.get(request.path) if request.method in ("GET", "HEAD") else None
+        if probe and not _is_for_queue(request):
             return await probe()
-        response = await self._answer(request)
+        response: web.StreamResponse
+        if self._require_tls and not request.secure:
+            response = error_response(Forbidden("this broker requires TLS: use https://"))
+        elif (reason := self._guard.refusal_reason(request)) is not None:
+            response = error_response(Forbidden(reason))
+        elif (frontend := self._claimant(request)) is None:
+            response = error_response(Unsupported("no such path; the HTTP API is under /v1/"), 404)
+        else:
+            response = await frontend.handle(request)
+            if response.status == 413 and not request.content.is_eof():
+                await refuse_upload(request, response)
         if request_log.enabled():
             outcome = f"{response.status} {response.headers.get(ERROR_HEADER, response.reason)}"
             # The query is left out, because it can hold a signature.
             request_log.record("http", request.method, request.rel_url.raw_path, outcome)
         return response
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        if self._require_tls and not request.secure:
-            return error_response(Forbidden("this broker requires TLS: use https://"))
-        if (reason := self._guard.refusal_reason(request)) is not None:
-            return error_response(Forbidden(reason))
+    def _claimant(self, request: web.BaseRequest) -> Frontend | None:
         for frontend in self._frontends:
             if frontend.claims(request):
-                response = await frontend.handle(request)
-                if response.status == 413 and not request.content.is_eof():
-                    await refuse_upload(request, response)
-                return response
-        return error_response(Unsupported("no such path; the HTTP API is under /v1/"), 404)
+                return frontend
+        return None
 
     async def _health(self) -> web.Response:
         if warning := self._context.engine.log_clock.warning():

@@ -12,8 +12,9 @@ from queue_runtime_broker.frontends.aws.query_protocol import QueryNames
 from queue_runtime_broker.frontends.aws.shapes import Reply, Shape
 from queue_runtime_broker.frontends.common.access import Key
 
-Action = tuple[type[Shape], Callable[[Any, Any], Awaitable[Reply | None]]]
-"""An action's input, and the function that is called with `Api.request(...)` and that input."""
+Perform = Callable[[Any, Any], Awaitable[Reply | None]]
+"""An action's function. It is called with `Api.request(...)` and the action's input."""
+Action = tuple[type[Shape], Perform]
 
 
 class JsonNames(NamedTuple):

@@ -8,7 +8,7 @@ names. Failing that, the signature's scope decides, and then the first service t
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -17,7 +17,7 @@ from queue_runtime._protocols.sqs.limits import MESSAGE_BYTES
 from queue_runtime.errors import MessageTooLarge, QueueError
 from queue_runtime_broker.engine.quota import SMALL_REPLY_BYTES, Quota
 from queue_runtime_broker.frontends.aws import json_protocol, query_protocol, signature
-from queue_runtime_broker.frontends.aws.api import Action, Api
+from queue_runtime_broker.frontends.aws.api import Action, Api, Perform
 from queue_runtime_broker.frontends.aws.errors import AwsError, echo, internal_failure
 from queue_runtime_broker.frontends.aws.ids import Ids
 from queue_runtime_broker.frontends.common import request_log
@@ -32,9 +32,6 @@ logger = logging.getLogger("queue_runtime.broker")
 MAX_REQUEST_BYTES = 6 * MESSAGE_BYTES + 256 * 1024
 _REQUEST_BYTES = 1024
 """What each request counts against the byte quota, besides its body."""
-
-_Take = Callable[[int], None]
-"""Counts bytes against the quota until the request is answered, or raises `Throttled`."""
 
 _TARGET_FIELDS = ("queue_url", "queue_name", "topic_arn", "source_arn")
 _FORM = "application/x-www-form-urlencoded"
@@ -105,12 +102,33 @@ class AwsFrontend(Frontend):
             if request.method == "GET" and (get := self._public_files.get(request.path)):
                 return await get()
             with self.bytes.lease() as take:
+                self._choose_api(call, target)
+                # An unknown key is refused before the body is read.
+                if not self._context.access.open:
+                    call.key = self._claimed_key(call)
+                take(_REQUEST_BYTES)
+                try:
+                    body = await read_body(request, MAX_REQUEST_BYTES, take)
+                except MessageTooLarge:
+                    raise call.api.too_large(call.action, MAX_REQUEST_BYTES) from None
+                if call.claim is not None:
+                    signature.verify(call.claim, request, body, call.key.secret)
+                perform = (
+                    self._read_query(call, body) if target is None else self._read_json(call, body)
+                )
+                reply = await perform(call.api.request(call.key, request, call.action), call.params)
                 if target is None:
-                    pieces = await self._answer_query(call, take)
+                    pieces = await query_protocol.encode(
+                        call.api.query_names, call.action, reply, call.id
+                    )
                 else:
-                    pieces = await self._answer_json(call, target, take)
+                    pieces = await json_protocol.encode(reply)
             _log_call(call)
-            return await self._reply(request, pieces, headers)
+            if (size := sum(map(len, pieces))) <= SMALL_REPLY_BYTES:
+                return web.Response(body=b"".join(pieces), headers=headers)
+            # Until the client has read it, a reply counts against the server's memory.
+            with self.bytes.overdraft(size):
+                return await write_reply(request, pieces, headers)
         except AwsError as error:
             failure = error
         except QueueError as error:
@@ -120,51 +138,38 @@ class AwsFrontend(Frontend):
         except Exception:
             logger.exception("%s request %s failed", call.api.name.upper(), call.id)
             failure = internal_failure()
-
         _log_call(call, failure)
+        return _error_response(call, failure, headers)
+
+    def _choose_api(self, call: _Call, target: str | None) -> None:
+        """Choose the service as far as the headers tell."""
         if target is None:
-            body = query_protocol.encode_error(call.api.query_names, failure, call.id)
-        else:
-            names = call.api.json_names
-            body = json_protocol.encode_error(failure, names.error_namespace if names else "")
-            headers["x-amzn-query-error"] = f"{failure.code};{failure.fault}"
-        return web.Response(status=failure.status, body=body, headers=headers)
-
-    async def _reply(
-        self, request: web.BaseRequest, pieces: list[bytes], headers: dict[str, str]
-    ) -> web.StreamResponse:
-        if (size := sum(map(len, pieces))) <= SMALL_REPLY_BYTES:
-            return web.Response(body=b"".join(pieces), headers=headers)
-        # Until the client has read it, a reply counts against the server's memory.
-        with self.bytes.overdraft(size):
-            return await write_reply(request, pieces, headers)
-
-    async def _answer_json(self, call: _Call, target: str, take: _Take) -> list[bytes]:
+            call.api = self._signed_for(call) or call.api
+            return
         prefix, dot, action = target.rpartition(".")
         if api := self._by_target.get(prefix + dot):
             call.api, call.action = api, action
         else:
             call.action = target
-        key, body = await self._authenticate(call, take)
-        shape, function = self._action(call)
-        params = call.params = json_protocol.decode(body, shape)
-        reply = await function(call.api.request(key, call.http, call.action), params)
-        return await json_protocol.encode(reply)
 
-    async def _answer_query(self, call: _Call, take: _Take) -> list[bytes]:
+    def _signed_for(self, call: _Call) -> Api | None:
+        return self._by_name.get(signature.service_of(call.http))
+
+    def _read_json(self, call: _Call, body: bytes) -> Perform:
+        shape, perform = self._action(call)
+        call.params = json_protocol.decode(body, shape)
+        return perform
+
+    def _read_query(self, call: _Call, body: bytes) -> Perform:
         request = call.http
-        signed_for = self._by_name.get(signature.service_of(request))
-        call.api = signed_for or call.api
-        key, body = await self._authenticate(call, take)
         posted = body.decode(errors="surrogateescape") if request.method == "POST" else ""
         form = query_protocol.parse_form(request.rel_url.raw_query_string, posted)
         call.action = form.get("Action", "")
-        named = self._by_version.get(form.get("Version", ""), signed_for)
+        named = self._by_version.get(form.get("Version", "")) or self._signed_for(call)
         call.api = named or self._by_action.get(call.action, call.api)
-        shape, function = self._action(call)
-        params = call.params = query_protocol.decode(call.api.query_names, form, shape)
-        reply = await function(call.api.request(key, request, call.action), params)
-        return await query_protocol.encode(call.api.query_names, call.action, reply, call.id)
+        shape, perform = self._action(call)
+        call.params = query_protocol.decode(call.api.query_names, form, shape)
+        return perform
 
     def _action(self, call: _Call) -> Action:
         if call.claim is not None:
@@ -179,18 +184,6 @@ class AwsFrontend(Frontend):
             f"The action {echo(call.action)} is not valid for this endpoint. It serves {served}.",
         )
 
-    async def _authenticate(self, call: _Call, take: _Take) -> tuple[Key, bytes]:
-        """Authenticate the request and read its body. An unknown key is refused first."""
-        key = call.key = ANYONE if self._context.access.open else self._claimed_key(call)
-        try:
-            take(_REQUEST_BYTES)
-            body = await read_body(call.http, MAX_REQUEST_BYTES, take)
-        except MessageTooLarge:
-            raise call.api.too_large(call.action, MAX_REQUEST_BYTES) from None
-        if call.claim is not None:
-            signature.verify(call.claim, call.http, body, key.secret)
-        return key, body
-
     def _claimed_key(self, call: _Call) -> Key:
         call.claim = signature.read(call.http)
         signature.check_claims(call.claim, call.http, time.time(), self._max_clock_skew)
@@ -198,6 +191,16 @@ class AwsFrontend(Frontend):
         if key is None:
             raise signature.unknown_key()
         return key
+
+
+def _error_response(call: _Call, failure: AwsError, headers: dict[str, str]) -> web.Response:
+    if "X-Amz-Target" in call.http.headers:
+        names = call.api.json_names
+        body = json_protocol.encode_error(failure, names.error_namespace if names else "")
+        headers["x-amzn-query-error"] = f"{failure.code};{failure.fault}"
+    else:
+        body = query_protocol.encode_error(call.api.query_names, failure, call.id)
+    return web.Response(status=failure.status, body=body, headers=headers)
 
 
 def _log_call(call: _Call, failure: AwsError | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 import msgspec
@@ -48,8 +49,8 @@ def _with_valid_unicode(body: bytes) -> str:
     return text.without_surrogates(json.dumps(document, ensure_ascii=False))
 
 
-async def encode(reply: Reply | None) -> list[bytes]:
-    return await json_pieces(reply or {})
+def encode(reply: Reply | None) -> Awaitable[list[bytes]]:
+    return json_pieces(reply or {})
 
 
 def encode_error(error: AwsError, namespace: str) -> bytes:

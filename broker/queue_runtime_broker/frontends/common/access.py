@@ -55,7 +55,16 @@ class Key:
     covers that subscription alone.
     """
 
-    __slots__ = ("_patterns", "_waits", "name", "queues", "rights", "secret", "withdrawn")
+    __slots__ = (
+        "_patterns",
+        "_waits",
+        "is_for_metrics_only",
+        "name",
+        "queues",
+        "rights",
+        "secret",
+        "withdrawn",
+    )
 
     def __init__(
         self,
@@ -75,6 +84,7 @@ class Key:
         self.secret = secret
         given = frozenset(Right(right) for right in rights)
         self.rights = frozenset(Right) if Right.MANAGE in given else given
+        self.is_for_metrics_only = self.rights == {Right.METRICS}
         self.queues = None if queues is None else tuple(queues)
         self._patterns = [_pattern_parts(name, pattern) for pattern in self.queues or ()]
         self.withdrawn = False
@@ -83,10 +93,6 @@ class Key:
 
     def __repr__(self) -> str:
         return f"<Key {self.name}>"
-
-    @property
-    def is_for_metrics_only(self) -> bool:
-        return self.rights == {Right.METRICS}
 
     def is_same(self, other: "Key") -> bool:
         return (self.secret, self.rights, self.queues) == (other.secret, other.rights, other.queues)

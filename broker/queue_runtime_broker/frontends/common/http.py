@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from queue_runtime.errors import InvalidArgument, MessageTooLarge
@@ -35,17 +35,22 @@ async def read_body(
     `check(piece)` are called for each piece, and may raise to refuse it.
     """
     # Compressing can make a body slightly larger.
-    most_sent = limit if declared_size(request) is not None else limit + limit // 8 + 1024
-    if (request.content_length or 0) > most_sent:
+    if (sent := request.content_length or 0) > limit and (
+        declared_size(request) is not None or sent > limit + limit // 8 + 1024
+    ):
         raise _too_large(limit)
-    expects = request.headers.get("Expect", "").lower() == "100-continue"
-    if expects and request.transport and not request.content.is_eof():
+    content = request.content
+    expects = not content.is_eof() and request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     pieces: list[bytes] = []
     size = 0
     try:
-        while not request.content.at_eof():
-            piece = await _next_piece(request, BODY_STALL_SECONDS)
+        while not content.at_eof():
+            if content.is_eof():
+                piece = content.read_nowait()
+            else:
+                piece = await _next_piece(content, BODY_STALL_SECONDS)
             if (size := size + len(piece)) > limit:
                 raise _too_large(limit)
             reserve(len(piece))
@@ -58,10 +63,7 @@ async def read_body(
     return b"".join(pieces)
 
 
-async def _next_piece(request: web.BaseRequest, stall_seconds: float) -> bytes:
-    content = request.content
-    if content.is_eof():
-        return content.read_nowait()
+async def _next_piece(content: StreamReader, stall_seconds: float) -> bytes:
     # Decompressing can supply one piece after another without ever waiting for the socket.
     await asyncio.sleep(0)
     async with asyncio.timeout(stall_seconds):
@@ -80,7 +82,7 @@ async def refuse_upload(request: web.BaseRequest, refusal: web.StreamResponse) -
     with suppress(TimeoutError, HttpProcessingError, web.RequestPayloadError):
         async with asyncio.timeout(DISCARD_SECONDS):
             while not request.content.at_eof():
-                await _next_piece(request, _DISCARD_STALL_SECONDS)
+                await _next_piece(request.content, _DISCARD_STALL_SECONDS)
     if request.transport:
         request.transport.close()
 

@@ -65,7 +65,11 @@ async def json_pieces(value: object, ending: bytes = b"") -> list[bytes]:
         return msgspec.Raw(f'"{PLACEHOLDER}"')
 
     outline = msgspec.json.encode(value, enc_hook=set_aside) + ending
-    return await spliced(outline, texts, lambda part: msgspec.json.encode(part)[1:-1])
+    return await spliced(outline, texts, _json_escaped) if texts else [outline]
+
+
+def _json_escaped(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
 
 
 async def write_reply(

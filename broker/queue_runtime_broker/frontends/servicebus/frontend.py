@@ -46,7 +46,7 @@ class ServiceBusFrontend(Frontend):
         token = request.headers.get("Authorization", "")
         return (
             token.startswith("SharedAccessSignature ")
-            or "api-version" in request.query
+            or ("?" in request.raw_path and "api-version" in request.query)
             or request.path in _WEBSOCKET_PATHS
             or (token.startswith("Bearer ") and Route.of(request) is not None)
         )

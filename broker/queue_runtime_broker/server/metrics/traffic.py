@@ -1,5 +1,6 @@
 """What this server has been asked to do, by protocol, queue and operation."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import AbstractContextManager
@@ -25,6 +26,11 @@ _OPERATIONS: dict[type, str] = {
 }
 
 
+@functools.lru_cache(maxsize=256)
+def _protocol_of(actor: str) -> str:
+    return cmd.Actor(actor).protocol or "broker"
+
+
 class Traffic(Observer, defaultdict[str, ProviderMetrics]):
     """The metrics of each queue, by protocol and then by the queue's name."""
 
@@ -34,8 +40,9 @@ class Traffic(Observer, defaultdict[str, ProviderMetrics]):
     def call(
         self, actor: str, queue: str, command: cmd.Command[Any]
     ) -> AbstractContextManager[None]:
+        # `isinstance` is slow to rule out a class of msgspec's.
         operation = (
-            command.action if isinstance(command, cmd.Settle) else _OPERATIONS.get(type(command))
+            command.action if type(command) is cmd.Settle else _OPERATIONS.get(type(command))
         )
         if operation is None:
             return super().call(actor, queue, command)
@@ -45,7 +52,7 @@ class Traffic(Observer, defaultdict[str, ProviderMetrics]):
         self._metrics(actor, queue).received += count
 
     def _metrics(self, actor: str, queue: str) -> QueueMetrics:
-        return self[cmd.Actor(actor).protocol or "broker"][queue]
+        return self[_protocol_of(actor)][queue]
 
     async def snapshot(self) -> dict[tuple[str, str], QueueTraffic]:
         rows = [((p, queue), numbers) for p in self for queue, numbers in self[p].items()]
@@ -68,15 +75,15 @@ class _CountedCall:
     def __enter__(self) -> None:
         self._started = monotonic()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         metrics, operation, command = self._metrics, self._operation, self._command
         metrics.operation_seconds[operation].observe(monotonic() - self._started)
         if kind is not None:
             if issubclass(kind, QueueError):
                 metrics.errors[operation, kind.__name__] += 1
-        elif isinstance(command, cmd.Settle):
+        elif type(command) is cmd.Settle:
             metrics.settled[operation] += len(command.tokens)
-        elif isinstance(command, cmd.Send):
+        elif type(command) is cmd.Send:
             metrics.sent += len(command.new_messages)
             for message in command.new_messages:
                 metrics.message_bytes.observe(message.size)
