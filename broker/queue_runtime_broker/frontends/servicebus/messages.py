@@ -4,13 +4,17 @@ What every protocol understands goes in the content's own fields. Only what is l
 protocol data, so that a plain message costs nothing extra and any message comes back unchanged.
 """
 
+import functools
 from typing import Any
 from uuid import UUID
 
 from queue_runtime._model.messages import new_message_id
 from queue_runtime._protocols.amqp import annotations as keys
 from queue_runtime._protocols.amqp import protocol_data, values
+from queue_runtime._protocols.amqp.codec import ENCODERS, encode, encode_guid, encode_map
 from queue_runtime._protocols.amqp.message import (
+    ANNOTATIONS_DESCRIPTOR,
+    DELIVERY_ANNOTATIONS_DESCRIPTOR,
     AmqpMessage,
     Header,
     Properties,
@@ -18,7 +22,7 @@ from queue_runtime._protocols.amqp.message import (
     encode_message,
 )
 from queue_runtime._protocols.amqp.protocol_data import AmqpData
-from queue_runtime._protocols.amqp.types import Guid, Int, Symbol, Timestamp
+from queue_runtime._protocols.amqp.types import Int, Symbol, Timestamp
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.core.commands import NewMessage
 from queue_runtime_broker.core.state.records import DELAYED, LOCKED, SCHEDULED
@@ -29,10 +33,15 @@ from queue_runtime_broker.frontends.servicebus.sdks import Sdk
 REASON = "DeadLetterReason"
 DESCRIPTION = "DeadLetterErrorDescription"
 
-_ACTIVE_STATE, _DEFERRED_STATE, _SCHEDULED_STATE = Int(0), Int(1), Int(2)
 _LONGEST_HEADER_TTL = 2**32 - 1
-_END_OF_YEAR_9999 = Timestamp(253_402_300_799_999)
 _NO_HEADER = Header()
+
+# Every delivery has annotations, so their keys and fixed values are encoded once.
+_LOCK_TOKEN, _LOCKED_UNTIL = encode(keys.LOCK_TOKEN), encode(keys.LOCKED_UNTIL)
+_SEQUENCE, _ENQUEUED_AT, _STATE = map(encode, (keys.SEQUENCE, keys.ENQUEUED_AT, keys.STATE))
+_ACTIVE_STATE, _DEFERRED_STATE, _SCHEDULED_STATE = map(encode, (Int(0), Int(1), Int(2)))
+_END_OF_YEAR_9999 = encode(Timestamp(253_402_300_799_999))
+_encode_timestamp = ENCODERS[Timestamp]
 
 
 def lock_token(token: bytes) -> UUID:
@@ -91,24 +100,30 @@ def encode_delivery(
 ) -> bytes:
     content, entry = delivery.content, delivery.entry
     amqp_data = protocol_data.unpacked(content.protocol_data)
-    amqp_data = protocol_data.with_system_properties(amqp_data, content.system_properties)
-    ttl = min(entry.ttl, _LONGEST_HEADER_TTL) or None
+    if content.system_properties:
+        amqp_data = protocol_data.with_system_properties(amqp_data, content.system_properties)
+    ttl = min(entry.ttl, _LONGEST_HEADER_TTL) if entry.ttl else None
     if ttl is None and sdk.reads_no_ttl_as_zero:
         ttl = _LONGEST_HEADER_TTL
-    count = _failed_deliveries(delivery, peeked)
-    message = AmqpMessage(
-        Header(amqp_data.durable, amqp_data.priority, ttl, None, count),
-        amqp_data.delivery_annotations,
-        _annotations(delivery, amqp_data, in_session),
-        _fields(delivery, amqp_data),
-        _application_properties(delivery, amqp_data),
+    parts = [
+        _header(amqp_data.durable, amqp_data.priority, ttl, _failed_deliveries(delivery, peeked))
+    ]
+    if delivery.token or amqp_data.delivery_annotations is not None:
+        parts += DELIVERY_ANNOTATIONS_DESCRIPTOR, _delivery_annotations(delivery, amqp_data)
+    parts += ANNOTATIONS_DESCRIPTOR, _annotations(delivery, amqp_data, in_session)
+    rest = AmqpMessage(
+        properties=_fields(delivery, amqp_data),
+        application_properties=_application_properties(delivery, amqp_data),
         footer=amqp_data.footer,
     )
-    if delivery.token:
-        message.delivery_annotations = amqp_data.delivery_annotations or {}
-        message.delivery_annotations[keys.LOCK_TOKEN] = Guid(delivery.token)
-    protocol_data.restore_body(message, content.body, amqp_data)
-    return encode_message(message)
+    protocol_data.restore_body(rest, content.body, amqp_data)
+    parts.append(encode_message(rest))
+    return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _header(durable: bool | None, priority: int | None, ttl: int | None, failed: int) -> bytes:
+    return encode(Header(durable, priority, ttl, None, failed))
 
 
 def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
@@ -119,29 +134,41 @@ def _failed_deliveries(delivery: Delivery, peeked: bool) -> int:
         includes_last = entry.explained or delivery.dead_letter_reason is None
     else:
         includes_last = not peeked or entry.status == LOCKED
-    return min(max(0, entry.deliveries - includes_last), 2**31 - 1)
+    return min(entry.deliveries - includes_last, 2**31 - 1) if entry.deliveries else 0
 
 
-def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> dict[Any, Any]:
+def _encoded_entries(given: dict[Any, Any] | None) -> dict[bytes, bytes]:
+    return {encode(key): encode(value) for key, value in given.items()} if given else {}
+
+
+def _delivery_annotations(delivery: Delivery, amqp_data: AmqpData) -> bytes:
+    annotations = _encoded_entries(amqp_data.delivery_annotations)
+    if delivery.token:
+        annotations[_LOCK_TOKEN] = encode_guid(delivery.token)
+    return encode_map(annotations)
+
+
+def _annotations(delivery: Delivery, amqp_data: AmqpData, in_session: bool) -> bytes:
     content, entry = delivery.content, delivery.entry
-    annotations = amqp_data.annotations or {}
-    annotations[keys.SEQUENCE] = entry.sequence
-    annotations[keys.ENQUEUED_AT] = Timestamp(entry.enqueued_at)
+    annotations = _encoded_entries(amqp_data.annotations)
+    annotations[_SEQUENCE] = encode(entry.sequence)
+    annotations[_ENQUEUED_AT] = _encode_timestamp(entry.enqueued_at)
     if entry.status in (SCHEDULED, DELAYED):
-        annotations[keys.STATE] = _SCHEDULED_STATE
+        annotations[_STATE] = _SCHEDULED_STATE
     else:
-        annotations[keys.STATE] = _DEFERRED_STATE if entry.deferred else _ACTIVE_STATE
+        annotations[_STATE] = _DEFERRED_STATE if entry.deferred else _ACTIVE_STATE
     if delivery.token:
         # A session's lock covers its messages, and renewing it would make any real time stale.
-        until = _END_OF_YEAR_9999 if in_session else Timestamp(delivery.locked_until)
-        annotations[keys.LOCKED_UNTIL] = until
+        until = _END_OF_YEAR_9999 if in_session else _encode_timestamp(delivery.locked_until)
+        annotations[_LOCKED_UNTIL] = until
     if content.scheduled_for or entry.status == SCHEDULED:
-        annotations[keys.SCHEDULED_FOR] = Timestamp(content.scheduled_for or entry.due)
+        due = content.scheduled_for or entry.due
+        annotations[encode(keys.SCHEDULED_FOR)] = _encode_timestamp(due)
     if origin := content.origin:
-        annotations[keys.FIRST_SEQUENCE] = origin.sequence
+        annotations[encode(keys.FIRST_SEQUENCE)] = encode(origin.sequence)
         if origin.was_dead:
-            annotations[keys.DEAD_LETTER_SOURCE] = azure_path(origin.queue)
-    return annotations
+            annotations[encode(keys.DEAD_LETTER_SOURCE)] = encode(azure_path(origin.queue))
+    return encode_map(annotations)
 
 
 def _fields(delivery: Delivery, amqp_data: AmqpData) -> Properties:

@@ -5,7 +5,7 @@ Decoding takes time and memory in proportion to the input, whatever sizes the in
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import Any
 from uuid import UUID
@@ -27,9 +27,6 @@ _short_compound_start = struct.Struct(">BBB").pack
 _wide_compound_start = struct.Struct(">BII").pack
 _GUID_FIELDS = struct.Struct("<IHH8s")
 _CODE_AND_UUID_FIELDS = struct.Struct(">BIHH8s")
-
-_MAX_CACHED_SYMBOLS = 256
-_LONGEST_CACHED_SYMBOL = 64
 
 # Each number type's format code and layout in its widest encoding.
 _NUMBERS: dict[type, tuple[int, str]] = {
@@ -80,10 +77,11 @@ _SIZED: dict[type, int] = {
     dict: 0xC1,
     t.Array: 0xE0,
 }
+_SIZED_KINDS = {code + wide: kind for kind, code in _SIZED.items() for wide in (0, 0x10)}
 _KINDS: dict[int, type] = {
     **{code: kind for code, (kind, _) in _FIXED.items()},
     **{code: type(value) for code, value in _CONSTANTS.items()},
-    **{code + wide: kind for kind, code in _SIZED.items() for wide in (0, 0x10)},
+    **_SIZED_KINDS,
     _EMPTY_LIST: list,
     _UUID: UUID,
 }
@@ -173,14 +171,26 @@ def _read(
             code = data[at]
             at += 1
         if code in _CONSTANTS:
-            value = _CONSTANTS[code]
-        elif code in _ONE_BYTE:
+            values.append(_CONSTANTS[code])
+            continue
+        if code in _ONE_BYTE:
             value = _ONE_BYTE[code][data[at]]
             at += 1
         elif code == _DESCRIBED:
             _descend(depth + 1, budget, 2)
             (descriptor, value), at = _read(data, at, 2, depth + 1, budget)
             value = t.Described(descriptor, value)
+        elif code in _SIZED_KINDS:
+            start, at = _extent(data, at, code)
+            kind = _SIZED_KINDS[code]
+            if kind is str:
+                value = data[start:at].decode()
+            elif kind is bytes:
+                value = data[start:at]
+            elif kind is t.Symbol:
+                value = t.Symbol(data[start:at].decode())
+            else:
+                value = _read_compound(data, start, at, code, depth + 1, budget)
         elif code in _FIXED:
             kind, layout = _FIXED[code]
             value = kind(layout.unpack_from(data, at)[0])
@@ -193,17 +203,6 @@ def _read(
         elif code == _UUID:
             value = UUID(bytes=struct.unpack_from("16s", data, at)[0])
             at += 16
-        elif code in _KINDS:
-            start, at = _extent(data, at, code)
-            kind = _KINDS[code]
-            if kind is bytes:
-                value = data[start:at]
-            elif kind is str:
-                value = data[start:at].decode()
-            elif kind is t.Symbol:
-                value = t.Symbol(data[start:at].decode())
-            else:
-                value = _read_compound(data, start, at, code, depth + 1, budget)
         else:
             raise _unknown(code)
         values.append(value)
@@ -273,6 +272,16 @@ def encode_list(elements: list[bytes]) -> bytes:
     return _compound(0xC0, len(elements), b"".join(elements)) if elements else b"\x45"
 
 
+def encode_map(entries: Mapping[bytes, bytes]) -> bytes:
+    """A map of keys and values that are already encoded."""
+    return _compound(0xC1, 2 * len(entries), b"".join(map(b"".join, entries.items())))
+
+
+def encode_guid(guid: bytes) -> bytes:
+    """The uuid that .NET would store as these 16 bytes."""
+    return _CODE_AND_UUID_FIELDS.pack(_UUID, *_GUID_FIELDS.unpack(guid))
+
+
 def _compound(code: int, count: int, content: bytes) -> bytes:
     size = len(content)
     if size < 255 and count < 256:
@@ -285,39 +294,20 @@ def _variable(code: int, content: bytes) -> bytes:
     return (_short_start(code, size) if size < 256 else _wide_start(code + 0x10, size)) + content
 
 
-class _EncodedSymbols(dict[str, bytes]):
-    """Keeps short symbols, because every message has the same few as its annotations' keys."""
-
-    def __missing__(self, symbol: str) -> bytes:
-        encoded = _variable(0xA3, symbol.encode())
-        if len(symbol) <= _LONGEST_CACHED_SYMBOL:
-            if len(self) >= _MAX_CACHED_SYMBOLS:
-                self.clear()
-            self[symbol] = encoded
-        return encoded
+def _encode_symbol(value: str) -> bytes:
+    return _short_symbol(value) if len(value) < 64 else _variable(0xA3, value.encode())
 
 
-def _encode_guid(value: bytes) -> bytes:
-    return _CODE_AND_UUID_FIELDS.pack(_UUID, *_GUID_FIELDS.unpack(value))
-
-
-def _encode_map(value: dict[Any, Any]) -> bytes:
-    return _compound(0xC1, 2 * len(value), _map_contents(value))
-
-
-def _map_contents(value: dict[Any, Any]) -> bytes:
-    parts = []
-    for key, item in value.items():
-        parts.append(ENCODERS[type(key)](key))
-        parts.append(ENCODERS[type(item)](item))
-    return b"".join(parts)
+@functools.lru_cache(256)
+def _short_symbol(value: str) -> bytes:
+    return _variable(0xA3, value.encode())
 
 
 def _contents(value: list[Any] | dict[Any, Any] | t.Array) -> tuple[int, bytes]:
     if isinstance(value, t.Array):
         return len(value.items), _array_contents(value)
     if isinstance(value, dict):
-        return 2 * len(value), _map_contents(value)
+        return 2 * len(value), b"".join([encode(k) + encode(v) for k, v in value.items()])
     return len(value), b"".join([encode(item) for item in value])
 
 
@@ -362,12 +352,11 @@ ENCODERS: dict[type, Callable[[Any], bytes]] = {
     NoneType: lambda _: b"\x40",
     bool: lambda value: b"\x41" if value else b"\x42",
     UUID: lambda value: b"\x98" + value.bytes,
-    t.Guid: _encode_guid,
     bytes: functools.partial(_variable, 0xA0),
     str: lambda value: _variable(0xA1, value.encode()),
-    t.Symbol: _EncodedSymbols().__getitem__,
+    t.Symbol: _encode_symbol,
     list: lambda value: encode_list([encode(item) for item in value]),
-    dict: _encode_map,
+    dict: lambda value: _compound(0xC1, *_contents(value)),
     t.Array: lambda value: _compound(0xE0, *_contents(value)),
     t.Described: lambda value: b"\x00" + encode(value.descriptor) + encode(value.value),
 }

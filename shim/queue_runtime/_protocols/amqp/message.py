@@ -42,10 +42,10 @@ _SECTIONS: dict[int | str, Section] = {
 DATA, VALUE = Section.DATA, Section.VALUE
 _DESCRIPTORS = {section: bytes((0x00, 0x53, section)) for section in Section}
 _BY_DESCRIPTOR = {descriptor: section for section, descriptor in _DESCRIPTORS.items()}
-_DELIVERY_ANNOTATIONS = _DESCRIPTORS[Section.DELIVERY_ANNOTATIONS]
-_ANNOTATIONS = _DESCRIPTORS[Section.ANNOTATIONS]
-_APPLICATION_PROPERTIES = _DESCRIPTORS[Section.APPLICATION_PROPERTIES]
-_FOOTER = _DESCRIPTORS[Section.FOOTER]
+DELIVERY_ANNOTATIONS_DESCRIPTOR = _DESCRIPTORS[Section.DELIVERY_ANNOTATIONS]
+ANNOTATIONS_DESCRIPTOR = _DESCRIPTORS[Section.ANNOTATIONS]
+_APPLICATION_PROPERTIES_DESCRIPTOR = _DESCRIPTORS[Section.APPLICATION_PROPERTIES]
+_FOOTER_DESCRIPTOR = _DESCRIPTORS[Section.FOOTER]
 _BODIES = frozenset({Section.DATA, Section.SEQUENCE, Section.VALUE})
 _ATTRIBUTES = {section: section.name.lower() for section in Section}
 
@@ -98,7 +98,9 @@ def decode_message(data: bytes) -> AmqpMessage:
     for _ in range(MAX_SECTIONS + 1):
         if at == len(data):
             return message
-        section, start = _section_at(data, at)
+        section, start = _BY_DESCRIPTOR.get(data[at : at + 3]), at + 3
+        if section is None:
+            section, start = _long_descriptor_at(data, at)
         if section in _BODIES:
             end = _add_body(message, section, data, start)
         else:
@@ -114,9 +116,7 @@ def decode_message(data: bytes) -> AmqpMessage:
     raise AmqpError(errors.MESSAGE_SIZE_EXCEEDED, f"a message may have {MAX_SECTIONS:,} sections")
 
 
-def _section_at(data: bytes, at: int) -> tuple[Section, int]:
-    if usual := _BY_DESCRIPTOR.get(data[at : at + 3]):
-        return usual, at + 3
+def _long_descriptor_at(data: bytes, at: int) -> tuple[Section, int]:
     if data[at : at + 2] in (b"\x00\x80", b"\x00\xa3", b"\x00\xb3"):
         descriptor, start = decode(data, at + 1)
         if descriptor in _SECTIONS:
@@ -154,16 +154,16 @@ def encode_message(message: AmqpMessage) -> bytes:
     if message.header is not None:
         parts.append(encode(message.header))
     if message.delivery_annotations is not None:
-        parts += _DELIVERY_ANNOTATIONS, encode(message.delivery_annotations)
+        parts += DELIVERY_ANNOTATIONS_DESCRIPTOR, encode(message.delivery_annotations)
     if message.annotations is not None:
-        parts += _ANNOTATIONS, encode(message.annotations)
+        parts += ANNOTATIONS_DESCRIPTOR, encode(message.annotations)
     if message.properties is not None:
         parts.append(encode(message.properties))
     if message.application_properties is not None:
-        parts += _APPLICATION_PROPERTIES, encode(message.application_properties)
+        parts += _APPLICATION_PROPERTIES_DESCRIPTOR, encode(message.application_properties)
     kind = message.body_kind
     for content in message.body:
         parts += _DESCRIPTORS[kind], encode(content) if kind is DATA else content
     if message.footer is not None:
-        parts += _FOOTER, encode(message.footer)
+        parts += _FOOTER_DESCRIPTOR, encode(message.footer)
     return b"".join(parts)

@@ -7,6 +7,8 @@ bytes, UUID, list and dict. The rest are the classes here.
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 
 class UByte(int):
     __slots__ = ()
@@ -68,14 +70,7 @@ class Decimal128(bytes):
     __slots__ = ()
 
 
-class Guid(bytes):
-    """A uuid in .NET's byte order. It is only written, and is read back as a `UUID`."""
-
-    __slots__ = ()
-
-
-@dataclass(slots=True)
-class Described:
+class Described(Struct):
     descriptor: Any
     value: Any
 

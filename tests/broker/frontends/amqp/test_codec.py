@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from queue_runtime._protocols.amqp import types as t
 from queue_runtime._protocols.amqp.codec import (
-    ENCODERS,
     MAX_DEPTH,
     MAX_VALUES,
     decode,
     encode,
+    encode_guid,
+    encode_map,
     skip,
 )
 from queue_runtime._protocols.amqp.composite import typed
@@ -192,13 +193,9 @@ def test_a_disposition_is_written_as_its_performative(role, delivery, settled, s
 
 def test_a_guid_is_written_as_the_uuid_that_dotnet_reads():
     token = bytes(range(16))
-    assert encode(t.Guid(token)) == encode(UUID(bytes_le=token))
+    assert encode_guid(token) == encode(UUID(bytes_le=token))
 
 
-def test_the_symbols_that_the_encoder_keeps_are_few_and_short():
-    for number in range(1_000):
-        symbol = t.Symbol(str(number) * (number % 100))
-        assert decode(encode(symbol))[0] == symbol
-    kept = ENCODERS[t.Symbol].__self__
-    assert len(kept) <= 256
-    assert max(map(len, kept)) <= 64
+def test_a_map_of_encoded_entries_is_written_as_any_other():
+    for plain in ({}, {t.Symbol("k"): 1, "long": bytes(300)}):
+        assert encode_map({encode(k): encode(v) for k, v in plain.items()}) == encode(plain)
