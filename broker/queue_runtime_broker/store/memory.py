@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from heapq import nsmallest
 
@@ -158,6 +158,9 @@ class MemoryStore:
 
     def watch(self, changed: common.Watcher) -> None:
         self.database.watchers.append((self, changed))
+
+    def join_nodes(self, is_own: Callable[[int], bool]) -> None:
+        """Telling the others of a commit costs nothing here."""
 
     async def require_level(self, level: int, feature: str) -> None:
         if self.format_level < level:

@@ -222,6 +222,12 @@ class Store(LogReader, Outbox, Protocol):
     def watch(self, changed: Callable[[int | None], None]) -> None:
         """Call `changed(stream)` soon after another process commits; None means any stream."""
 
+    def join_nodes(self, is_own: Callable[[int], bool]) -> None:
+        """This process is a node, and no other node waits on a stream for which `is_own` holds.
+
+        So while only nodes watch, they may be told of its commits late. Call it before `watch`.
+        """
+
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
         """One durable transaction with a verdict for each stream. It waits for no stream's lock."""
 

@@ -41,6 +41,9 @@ class FaultyStore:
             lambda: getattr(self._inner, name)(*arguments, **options)
         )
 
+    def join_nodes(self, is_own):
+        self._inner.join_nodes(is_own)
+
     def watch(self, changed):
         context = contextvars.copy_context()
 

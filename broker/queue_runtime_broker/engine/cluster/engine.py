@@ -29,6 +29,7 @@ from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.store.protocol import Store
 
 _UPDATE_ATTEMPTS = 5
+_MAX_KEPT_HANDLES = 10_000
 
 
 class ClusterEngine(Engine):
@@ -48,10 +49,12 @@ class ClusterEngine(Engine):
         runtime = self._runtime
         local = Local(runtime, self._admission, self)
         self._node_options = node
+        self._handles_here: dict[tuple[str, str], QueueHandle] = {}
         self._router = Router(runtime, local, node, dial, self._owners_changed)
         self._peers = self._router.peers
         runtime.share = self._router.owns
         runtime.on_unloaded = self._peers.changed
+        store.join_nodes(self._is_own_stream)
 
     # Membership
 
@@ -95,6 +98,11 @@ class ClusterEngine(Engine):
         if self._peers.joined and not self._runtime.closing:
             self.forwarder.owners_changed()
             self._outbox.owners_changed()
+
+    def _is_own_stream(self, stream_id: int) -> bool:
+        """While some node is out of reach, it may believe that it owns any queue."""
+        stream = self._runtime.loaded(stream_id)
+        return stream is not None and self._peers.reaches_all and self._router.owns(stream.name)
 
     def _on_committed(self, stream: Stream) -> None:
         super()._on_committed(stream)
@@ -152,7 +160,14 @@ class ClusterEngine(Engine):
     # Calls that run here
 
     def queue_here(self, name: str, actor: str) -> QueueHandle:
-        return super().queue(name, actor)
+        if (handle := self._handles_here.get((name, actor))) is None:
+            if len(self._handles_here) >= _MAX_KEPT_HANDLES:
+                self._handles_here.clear()
+            handle = self._handles_here[name, actor] = super().queue(name, actor)
+            # The caller's node removes consumed messages once it has them, so that a lost reply
+            # loses none.
+            handle.removes_consumed = False
+        return handle
 
     async def transact_here(self, transaction: Transaction, actor: str) -> list[Any]:
         return await super().transact(transaction, actor)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from queue_runtime.errors import Throttled
@@ -50,7 +51,8 @@ class Local:
         self._runtime.spawn(self._run_held(call, call.wait))
 
     async def _run_held(self, call: PassedCall, wait: float) -> None:
-        what = call.operation, call.queue, call.actor, call.command
+        # `run` changes the command, which may be the caller's own.
+        what = call.operation, call.queue, call.actor, copy(call.command)
         try:
             reply = await self.run(*what, b"", call.deadline, wait, self._stops.get(call))
         except Exception as error:

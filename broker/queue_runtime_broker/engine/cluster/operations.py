@@ -180,10 +180,7 @@ def _run(call: Invocation) -> Awaitable[Any]:
 
 
 def _receive(call: Invocation) -> Awaitable[list[Delivery]]:
-    handle = call.handle()
-    # The caller's node removes consumed messages once it has them, so a lost reply loses none.
-    handle.removes_consumed = False
-    return handle.receive(call.command, call.wait, call.stop)
+    return call.handle().receive(call.command, call.wait, call.stop)
 
 
 async def _accept_session(call: Invocation) -> cmd.HeldSession | None:

@@ -56,6 +56,8 @@ class Peers:
         self.handlers: dict[str, Handler] = {}
         self.joined = False
         self.leaving = False
+        self.reaches_all = False
+        """Whether it is connected to every other node in the roster."""
         self._others: dict[bytes, Node] = {}
         """Those that calls could be passed to, by key."""
         self._outgoing: dict[bytes, Outgoing] = {}
@@ -124,8 +126,10 @@ class Peers:
         for key, connection in list(self._outgoing.items()):
             if key not in self._others:
                 connection.close("its heartbeats have stopped")
-        if self._others.keys() - known.keys():
-            self._dial_missing()
+        for key, node in self._others.items():
+            if key not in known:
+                self._dial_if_missing(node)
+        self._count_reached()
         for incoming in list(self._incoming):
             if not incoming.id and incoming.caller in self._others:
                 incoming.admit(leaving=self.leaving)
@@ -141,10 +145,21 @@ class Peers:
         return [each for each in self._outgoing.values() if each.authenticated and not each.leaving]
 
     def _dial_missing(self) -> None:
-        for key, node in self._others.items():
-            if key not in self._outgoing and not self._runtime.closing:
-                self._outgoing[key] = connection = Outgoing(self._identity, node, self)
-                self._runtime.spawn(self._connect(connection))
+        for node in self._others.values():
+            self._dial_if_missing(node)
+
+    def _dial_if_missing(self, node: Node) -> None:
+        if node.key not in self._outgoing and not self._runtime.closing:
+            self._outgoing[node.key] = connection = Outgoing(self._identity, node, self)
+            self._runtime.spawn(self._connect(connection))
+
+    def _owners_changed(self) -> None:
+        self._count_reached()
+        self._events.owners_changed()
+
+    def _count_reached(self) -> None:
+        others = [node for node in self.roster.nodes if node.key != self.roster.node.key]
+        self.reaches_all = len(self.reachable()) == len(others)
 
     async def _connect(self, connection: Outgoing) -> None:
         node, options = connection.node, self._options
@@ -156,7 +171,7 @@ class Peers:
 
     def connected(self, connection: Outgoing) -> None:
         self._log(connection.node, "is leaving" if connection.leaving else "is up", logging.INFO)
-        self._events.owners_changed()
+        self._owners_changed()
 
     def disconnected(self, connection: Outgoing, reason: str) -> None:
         node = connection.node
@@ -164,7 +179,7 @@ class Peers:
         if not self.leaving and self._logged.get(node.key) in (None, "is up"):
             self._log(node, f"cannot be reached at {node.address!r}: {reason}")
         if connection.authenticated:
-            self._events.owners_changed()
+            self._owners_changed()
 
     def loaded(self, connection: Outgoing, queue: str, settings: Settings | None) -> None:
         self._events.loaded(connection, queue, settings)
@@ -187,8 +202,6 @@ class Peers:
     def greeted(self, connection: Incoming) -> None:
         if connection.caller in self._others:
             connection.admit(leaving=self.leaving)
-            # It may be back from a fault, and then need not wait for the next tick.
-            self._dial_missing()
         else:
             self.roster.read_soon()
 

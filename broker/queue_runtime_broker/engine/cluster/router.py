@@ -1,5 +1,6 @@
 """Decides where each call runs, by the nodes that this one can reach."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,7 @@ class Router:
         self._options = options
         self._on_change = on_change
         self._call_ms = round(options.call_seconds * 1000)
+        self._deadline, self._deadline_good_until = 0, -math.inf
         self._candidates: dict[str, Outgoing | None] = {}
         """The nodes that may own a queue, by name. None is this node. Empty if it is alone."""
         self._owners: dict[str, Outgoing | None] = {}
@@ -162,16 +164,17 @@ class Router:
     def _new_call(
         self, proxy: Proxy, operation: Operation, queue: str, actor: str, command: Command[Any]
     ) -> PassedCall:
-        deadline = self._runtime.log_clock.now() + self._call_ms
+        # Reading the log's clock for every call would cost more than the rest of this.
+        if (now := self.loop.time()) > self._deadline_good_until:
+            self._deadline = self._runtime.log_clock.now() + self._call_ms
+            self._deadline_good_until = now + self._options.call_seconds / 1000
         future = self.loop.create_future()
-        call = PassedCall(proxy, operation, queue, actor, command, deadline, future)
-        if operation.changes:
-            if (request := command.request) is None:
-                slots = self._free_slots
-                last = slots.pop() if slots else Request(self._runtime.random(16).hex(), 0)
-                request = call.slot = Request(last.slot, last.number + 1)
-            # The caller's command is left as it is.
-            call.command = replace(command, request=request)
+        call = PassedCall(proxy, operation, queue, actor, command, self._deadline, future)
+        if operation.changes and command.request is None:
+            slots = self._free_slots
+            last = slots.pop() if slots else Request(self._runtime.random(16).hex(), 0)
+            call.slot = Request(last.slot, last.number + 1)
+            call.command = replace(command, request=call.slot)
         return call
 
     def finished(self, call: PassedCall) -> None:

@@ -1,7 +1,7 @@
 """The store on PostgreSQL. An append is one call to an SQL function, in one round trip."""
 
 import os
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, cast
 
@@ -103,6 +103,9 @@ class PostgresStore(SqlStore):
 
     def watch(self, changed: common.Watcher) -> None:
         self._wakeups.watch(changed)
+
+    def join_nodes(self, is_own: Callable[[int], bool]) -> None:
+        self._wakeups.join_nodes(is_own)
 
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
         if level_needed(appends) > self.format_level:

@@ -6,12 +6,16 @@ Nothing here is needed for correctness: a lost notice only delays a receiver.
 
 A notice is `<sender> <payload>`. The payload is stream ids, `*` for any stream, `hello` from a new
 listener, or `here`, which is both the heartbeat and the answer to `hello`.
+
+Nodes pass each other calls, so they have little use for each other's notices, whose number would
+grow with the square of theirs. A node is quick only with a commit to another node's queue, or while
+some listener is not a node.
 """
 
 import asyncio
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from queue_runtime.errors import QueueError
@@ -23,6 +27,7 @@ from queue_runtime_broker.store.postgres.pool import ANSWER_SECONDS, Connection,
 _CHANNEL = "qrt_commits"
 _NOTIFY = f"{READ_CLOCK}, pg_notify('{_CHANNEL}', $1)"
 _MAX_STREAMS_PER_NOTICE = 300
+_NODE_PREFIX = "node-"
 
 _PAUSE_SECONDS_WITH_PEERS = 0.005
 _PAUSE_SECONDS_ALONE = 0.25
@@ -44,6 +49,8 @@ class Wakeups:
         self._listening = False
         self._heartbeat_due = asyncio.Event()
         self._peers_until = 0.0
+        self._is_own: Callable[[int], bool] | None = None
+        self._urgent = asyncio.Event()
         self._tasks = [asyncio.create_task(self._announce_forever())]
 
     def watch(self, changed: common.Watcher) -> None:
@@ -52,7 +59,14 @@ class Wakeups:
             self._tasks.append(asyncio.create_task(watching()))
         self._watchers.append(changed)
 
+    def join_nodes(self, is_own: Callable[[int], bool]) -> None:
+        self._name, self._is_own = _NODE_PREFIX + self._name, is_own
+
     def announce(self, streams: Iterable[int]) -> None:
+        if self._is_own is not None:
+            streams = set(streams) - self._unannounced
+            if not all(map(self._is_own, streams)):
+                self._urgent.set()
         self._unannounced.update(streams)
         if self._unannounced:
             self._has_unannounced.set()
@@ -71,9 +85,13 @@ class Wakeups:
         while True:
             await self._has_unannounced.wait()
             self._has_unannounced.clear()
+            self._urgent.clear()
             await self._send_notice()
-            alone = self._listening and time.monotonic() > self._peers_until
-            await asyncio.sleep(_PAUSE_SECONDS_ALONE if alone else _PAUSE_SECONDS_WITH_PEERS)
+            await asyncio.sleep(_PAUSE_SECONDS_WITH_PEERS)
+            if self._listening and time.monotonic() > self._peers_until:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PAUSE_SECONDS_ALONE - _PAUSE_SECONDS_WITH_PEERS):
+                        await self._urgent.wait()
 
     async def _send_notice(self) -> None:
         self._sending, self._unannounced = self._unannounced, set()
@@ -122,7 +140,8 @@ class Wakeups:
         sender, _, payload = str(notice).partition(" ")
         if sender == self._name:
             return
-        self._peers_until = time.monotonic() + 3 * _HEARTBEAT_SECONDS
+        if self._is_own is None or not sender.startswith(_NODE_PREFIX):
+            self._peers_until = time.monotonic() + 3 * _HEARTBEAT_SECONDS
         if payload == "hello":
             self._heartbeat_due.set()
         elif payload != "here":

@@ -113,6 +113,9 @@ class SqliteStore(SqlStore):
     def watch(self, changed: common.Watcher) -> None:
         self._writer.watchers.append(changed)
 
+    def join_nodes(self, is_own: Callable[[int], bool]) -> None:
+        """Telling the others of a commit costs nothing here."""
+
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
         if not appends:
             return []
