@@ -46,7 +46,7 @@ class Listener:
         sockets: list[socket.socket],
         settings: ServerSettings,
         tls: Callable[[], ssl.SSLContext | None],
-        http: Callable[[], asyncio.Protocol],
+        http: Callable[[], asyncio.Protocol | None],
         amqp: Callable[[], asyncio.Protocol | None],
         balance: Balance | None = None,
         node: Callable[[], asyncio.Protocol] | None = None,

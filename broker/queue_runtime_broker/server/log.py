@@ -3,6 +3,7 @@
 import logging
 import sys
 
+_FORMAT = "%(asctime)s %(levelname)s {source}%(message)s"
 _QUIET_SECONDS = 10
 _MAX_REMEMBERED = 1_000
 
@@ -30,6 +31,12 @@ class RepeatedWarnings(logging.Filter):
 def start_logging(level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.addFilter(RepeatedWarnings())
-    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(handlers=[handler], format=_FORMAT.format(source=""))
     for name in ("queue_runtime", "queue_runtime_broker"):
         logging.getLogger(name).setLevel(level.upper())
+
+
+def mark_log(source: str) -> None:
+    """Start each message with the name of this process, since several write to one log."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(logging.Formatter(_FORMAT.format(source=f"[{source}] ")))

@@ -34,6 +34,7 @@ from queue_runtime_broker.server.metrics.frontend import MetricsFrontend
 from queue_runtime_broker.server.plugins import PLUGINS
 from queue_runtime_broker.server.settings import ServerSettings
 from queue_runtime_broker.server.status import ProcessStatus
+from queue_runtime_broker.server.workers.node_port import NodePort
 from queue_runtime_broker.server.workers.worker import Worker
 from queue_runtime_broker.store.opening import open_store_when_ready
 
@@ -65,6 +66,7 @@ async def serving(
     """
     extension = extension or Extension()
     async with AsyncExitStack() as stack:
+        node_port = None
         if worker is None:
             credentials = Credentials(settings, config_file)
             sockets = bind_ports(stack, settings, credentials)
@@ -77,6 +79,8 @@ async def serving(
         else:
             credentials, sockets = worker.shared.credentials, worker.sockets
             endpoint, declarations = worker.shared.endpoint, list(worker.shared.declarations)
+            node_port = NodePort(stack, worker.shared, worker.role)
+            node = node_port.options
         engine = await _start_engine(stack, settings, clock, extension, node)
         cluster = engine if isinstance(engine, ClusterEngine) else None
         provider = EmbeddedProvider(engine, actor=CONFIG_ACTOR)
@@ -111,12 +115,16 @@ async def serving(
             worker,
             None if cluster is None else cluster.accept,
         )
+        if cluster is not None and node_port is not None:
+            await node_port.serve(cluster)
         stack.push_async_callback(_shut_down, context, listener, http, frontends)
-        if worker is not None:
-            await worker.wait_for_others(status)
-        listener.start()
+        if worker is None:
+            listener.start()
         if cluster is not None:
             await cluster.join()
+        if worker is not None:
+            await worker.wait_for_others(status)
+            listener.start()
         watching = asyncio.create_task(credentials.watch(lambda: _end_withdrawn(frontends)))
         stack.callback(watching.cancel)
         yield Server(context, named, listener, credentials)

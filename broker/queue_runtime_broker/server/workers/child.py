@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing.process import BaseProcess
 
 from queue_runtime.errors import QueueError
+from queue_runtime_broker.server.log import mark_log
 from queue_runtime_broker.server.process import new_event_loop, until_cancelled
 from queue_runtime_broker.server.server import Server, serving
 from queue_runtime_broker.server.settings import ServerSettings
@@ -71,6 +72,7 @@ def fork(
         for each in unused:
             each.close()
         worker.shared.credentials.inherited()
+        mark_log(f"worker {worker.role.name}" if worker.role.takes_clients else "engine")
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             status = runner.run(main())
         sys.exit(status)

@@ -13,6 +13,8 @@ from queue_runtime_broker.store.urls import database_kind
 
 S = TypeVar("S", bound=Section)
 
+_LAST_PORT = 65_535
+
 
 @dataclass(frozen=True, slots=True)
 class Role:
@@ -42,6 +44,8 @@ def roles_for(settings: ServerSettings) -> list[Role]:
         raise InvalidArgument(
             "workers cannot share memory://; use a sqlite: or postgresql: database, or one worker"
         )
+    if settings.advertise is not None:
+        _check_node_ports(settings, kind)
     share = replace(
         settings,
         connections=_divided(settings.connections, count, "max_open"),
@@ -55,6 +59,17 @@ def roles_for(settings: ServerSettings) -> list[Role]:
     # SQLite has one writer, so several engines would only take turns and halve their batches.
     share = replace(share, cache=CacheSection(max_bytes=0))
     return [Role(0, True, settings), *(Role(number, False, share) for number in numbers)]
+
+
+def _check_node_ports(settings: ServerSettings, kind: str) -> None:
+    if kind == "sqlite":
+        raise InvalidArgument("workers on SQLite find each other by themselves: remove advertise")
+    _, advertised = settings.advertised(settings.port) or ("", 0)
+    if max(settings.port, advertised) + settings.workers > _LAST_PORT:
+        raise InvalidArgument(
+            f"with advertise, the workers use the {settings.workers} ports after the server's, "
+            f"and the last port is {_LAST_PORT}"
+        )
 
 
 def without_set_up(settings: ServerSettings) -> ServerSettings:
