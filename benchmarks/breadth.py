@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import gzip
 import itertools
 import time
 from urllib.request import Request, urlopen
@@ -91,15 +92,24 @@ async def _use_some(url: str) -> None:
             await round_trip(client.queue(f"queue-{number:05}"), 1)()
 
 
-def _get(url: str) -> bytes:
-    with urlopen(Request(url), timeout=600) as reply:
+def _get(url: str, **headers: str) -> bytes:
+    with urlopen(Request(url, headers=headers), timeout=600) as reply:
         return bytes(reply.read())
 
 
+def _compressed_scrape(url: str) -> bytes:
+    return _get(f"{url}/metrics", **{"Accept-Encoding": "gzip"})
+
+
 def _scrape(url: str) -> None:
-    """A scrape does not wait for every queue to load, so this repeats it until they have."""
-    while _get(f"{url}/metrics").count(b"\nqueue_runtime_queue_bytes{") < _QUEUES:
-        time.sleep(10)
+    """A scrape does not wait for every queue to be read, so this repeats it until they are."""
+    while gzip.decompress(_compressed_scrape(url)).count(b"\nqueue_runtime_queue_bytes{") < _QUEUES:
+        time.sleep(1)
+
+
+def _browse(url: str) -> None:
+    for page in ("", "?q=queue-099", "console/topics", "console/queues/queue-00001/"):
+        assert b"<main" in _get(f"{url}/{page}")
 
 
 def _list_natively(url: str) -> None:
@@ -159,6 +169,7 @@ def _stalls(url: str) -> list[Result]:
             "SQS list": _list_on_sqs,
             "SNS lists": _list_on_sns,
             "Service Bus list": _list_on_service_bus,
+            "four console pages": _browse,
         }.items():
             started = time.process_time()
             work = asyncio.wrap_future(in_own_process(call, server.url), loop=server.loop)
@@ -173,6 +184,9 @@ def _stalls(url: str) -> list[Result]:
                 ),
                 Result(f"{case}: in all", used * 1000, unit="ms of CPU"),
             ]
+        size, plain = len(_compressed_scrape(server.url)), len(_get(f"{server.url}/metrics"))
+        case = f"{_QUEUES:,} queues, a scrape's size"
+        results.append(Result(case, size / 1e6, plain / 1e6, "without gzip", "MB"))
     return results
 
 

@@ -24,6 +24,7 @@ from queue_runtime_broker.cli.commands import (
     history,
     keys,
     migration,
+    nodes,
     outbox,
     peek,
     prune,
@@ -88,6 +89,7 @@ app.command("migrate")(migration.migrate)
 app.command("export")(migration.export)
 app.command("import")(migration.import_)
 app.command("health")(health.health)
+app.command("nodes")(nodes.nodes)
 app.command("capabilities")(capabilities.capabilities)
 app.command("verify")(database.verify)
 app.command("reset")(controls.reset)

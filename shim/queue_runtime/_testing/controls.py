@@ -72,7 +72,12 @@ class Controls:
 
     def _call(self, method: str, control: str, **arguments: object) -> Any:
         query = urlencode({name: value for name, value in arguments.items() if value is not None})
-        status, body = self._request(method, f"/v1/testing/{control}?{query}")
+        lack = "has no test controls: start it with `qrt serve --testing`"
+        return self._json(method, f"/v1/testing/{control}?{query}", lack)
+
+    def _json(self, method: str, path: str, lack: str) -> Any:
+        """`lack` ends the error for a server that does not have the path."""
+        status, body = self._request(method, path)
         if status == http.client.NO_CONTENT:
             return None
         try:
@@ -83,9 +88,7 @@ class Controls:
         except (ValueError, KeyError, TypeError):
             raise ConnectionFailed(f"{self._address.url} answered HTTP {status}") from None
         if status == http.client.NOT_FOUND and not isinstance(error, QueueNotFound):
-            raise Unsupported(
-                f"{self._address.url} has no test controls: start it with `qrt serve --testing`"
-            )
+            raise Unsupported(f"{self._address.url} {lack}")
         raise error
 
     def _request(self, method: str, path: str) -> tuple[int, bytes]:
@@ -112,6 +115,10 @@ class ToolControls(Controls):
     def stored(self, name: str, first: int) -> Iterator[ReceivedMessage]:
         """Every message that the log has, from a sequence number on, whatever was reset."""
         return self._messages(name, first, everything=True)
+
+    def nodes(self) -> Any:
+        """Every server answers this one."""
+        return self._json("GET", "/v1/nodes", "does not list nodes: upgrade it")["nodes"]
 
     def names(self) -> set[str]:
         return set(self._call("GET", "names"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -20,7 +21,8 @@ from queue_runtime_broker.frontends.common.access import Key
 from queue_runtime_broker.server.config import load_config
 from queue_runtime_broker.server.workers.plan import roles_for
 from tests.broker.server.test_metrics import scrape
-from tests.support.server import ServerProcess
+from tests.support.cli import qrt
+from tests.support.server import ServerProcess, ServerThread
 from tests.support.servicebus_frontend import connection_string, receive
 from tests.support.sqs_frontend import SqsQueue, eventually, sqs_client
 
@@ -74,11 +76,12 @@ def accepts(server, key):
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
 def server(request, tmp_path_factory):
-    database = None
+    folder = tmp_path_factory.mktemp("workers")
+    database = f"sqlite:///{folder}/queues.db"
     if request.param == "postgresql":
         database = request.getfixturevalue("postgres_server").create_database()
-    folder = tmp_path_factory.mktemp("workers")
     with ServerProcess(folder, database=database, config=config_with(ADMIN, OLD)) as started:
+        started.database = database
         yield started
     assert "Traceback" not in started.output
 
@@ -103,6 +106,29 @@ def test_what_one_connection_locks_another_settles_in_any_protocol(server):
         SqsQueue(sqs_client(server.url, ADMIN), "mixed").delete(second)
         stats = client.queue("mixed").stats()
     assert (str(first), second["Body"], stats.active, stats.locked) == ("native", "azure", 0, 0)
+
+
+def test_each_queue_has_one_owner_whoever_is_asked(server):
+    names = {f"owned-{number}" for number in range(24)}
+    with qr.sync.connect(server.url_for(ADMIN)) as client:
+        for name in names:
+            client.create_queue(qr.QueueDefinition(name))
+    listings = [
+        qrt("nodes", "--json", "--url", url).json
+        for url in (server.url_for(ADMIN), server.database)
+    ]
+    from_server, from_database = (
+        {node["name"].rpartition("/")[2]: names & set(node["queues"]) for node in listing}
+        for listing in listings
+    )
+    assert from_server == from_database
+    assert {node["state"] for listing in listings for node in listing} == {"up"}
+    if server.database.startswith("sqlite"):
+        assert from_server == {"1": set(), "2": set(), "engine": names}
+    else:
+        assert from_server["1"] and from_server["2"] == names - from_server["1"] != set()
+    table = qrt("nodes", "--queues", "--url", server.url_for(ADMIN)).text
+    assert re.search(r"(?m)^owned-0 +queue +\S+/\w+$", table)
 
 
 def test_every_worker_takes_connections(server):
@@ -177,6 +203,17 @@ def test_even_a_frozen_worker_ends_with_a_killed_supervisor(tmp_path):
             socket.create_connection((server.host, server.port))
 
 
+def test_the_workers_of_an_advertised_server_share_queues_with_other_nodes(tmp_path, postgres_url):
+    node = {"advertise": "127.0.0.1", "tls": {"require": True}}
+    config = f'advertise = "127.0.0.1"\ntls.require = true\n{config_with()}'
+    with (
+        ServerProcess(tmp_path, database=postgres_url, config=config),
+        ServerThread(database=postgres_url, config=node) as other,
+    ):
+        engine = other.context.engine
+        eventually(lambda: sum(engine.reaches(each.name) for each in engine.nodes()) == WORKERS + 1)
+
+
 def test_an_error_at_start_is_reported_once(tmp_path):
     (tmp_path / "junk.db").write_text("not a database" * 100)
     server = ServerProcess(tmp_path, database="sqlite:///junk.db", arguments=["--workers", "3"])
@@ -191,6 +228,8 @@ def test_an_error_at_start_is_reported_once(tmp_path):
     [
         (["--workers", "2", "--testing"], "test controls"),
         (["--workers", "2", "--database", "memory://"], "cannot share memory://"),
+        (["--workers", "2", "--advertise", "host"], "remove advertise"),
+        (["--workers", "2", "--advertise", "host:65534", "--database", "postgresql://"], "65535"),
         (["--workers", "0"], "workers"),
         (["--workers", "65"], "workers"),
     ],

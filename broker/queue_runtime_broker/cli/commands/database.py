@@ -33,11 +33,11 @@ def find_database(
 ) -> str:
     """Choose the database, name it on standard error, and return its URL."""
     found = given_url(url)
-    if url is not None and not _names_database(url):
+    if url is not None and not names_database(url):
         raise InvalidArgument(
             "this command opens the database itself: give its sqlite:// or postgresql:// URL"
         )
-    if found and (url or (_names_database(found) and data_dir is None and config is None)):
+    if found and (url or (names_database(found) and data_dir is None and config is None)):
         found = resolve(found).url
     else:
         from queue_runtime_broker.server.config import load_config
@@ -57,7 +57,7 @@ def find_database(
     return found
 
 
-def _names_database(url: str) -> bool:
+def names_database(url: str) -> bool:
     try:
         return bool(database_kind(url))
     except InvalidArgument:

@@ -1,11 +1,13 @@
 """Counts for the pages, and ten minutes of samples for their charts.
 
 Sampling looks only at queues that are in memory anyway. A page asks a queue for its counts only
-when its log has grown, so an idle queue leaves memory even while it is being watched.
+when its log has grown, so an idle queue leaves memory even while it is being watched. Among
+several nodes, a page gets each queue's counts and samples from its owner.
 """
 
 import asyncio
 import logging
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,9 +15,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from msgspec import msgpack
+
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import Describe, Summary
 from queue_runtime_broker.engine.engine import Engine, Head
+from queue_runtime_broker.frontends.common.owners import AtOwners
 
 SAMPLE_SECONDS = 2
 SAMPLES = 305
@@ -84,13 +89,28 @@ class TrackedQueue:
         )
 
 
+def _encoded(tracks: dict[str, TrackedQueue]) -> bytes:
+    return msgpack.encode({n: (t.summary, t.failure, list(t.samples)) for n, t in tracks.items()})
+
+
+def _decoded(data: bytes) -> dict[str, TrackedQueue]:
+    found = msgpack.decode(data, type=dict[str, tuple[Summary | None, str | None, list[Sample]]])
+    return {
+        name: TrackedQueue(summary, failure, deque(samples))
+        for name, (summary, failure, samples) in found.items()
+    }
+
+
 def aligned(tracks: Collection[TrackedQueue]) -> list[list[Sample]]:
-    """Samples that all start at the same time, so that they can be added up.
+    """Samples that are all at the same times, so that they can be added up.
+
+    Each node samples at times of its own, so the longest track gives the times.
 
     A queue is sampled only once it is in memory. Until then it was idle, and held what its first
     sample shows. Leaving that out would draw a surge whenever a queue is loaded.
     """
-    times = sorted({sample.time for track in tracks for sample in track.samples})
+    longest = max((track.samples for track in tracks), key=len, default=deque())
+    times = [sample.time for sample in longest]
     found = []
     for track in tracks:
         if (summary := track.summary) is None:
@@ -102,7 +122,14 @@ def aligned(tracks: Collection[TrackedQueue]) -> list[list[Sample]]:
             for time in times
             if time >= summary.created_at and (time < first.time or not track.samples)
         ]
-        found.append([*earlier, *track.samples])
+        samples = list(track.samples)
+        own_times = [sample.time for sample in samples]
+        sampled = [
+            Sample(time, *samples[count - 1][1:])
+            for time in times
+            if (count := bisect_right(own_times, time))
+        ]
+        found.append([*earlier, *sampled])
     return found
 
 
@@ -113,6 +140,7 @@ class Monitor:
         self._loading = asyncio.Semaphore(_LOADED_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
         self._now = asyncio.get_running_loop().time
+        self._owners = AtOwners(engine, "console tracks", self._look_here, _encoded, _decoded)
 
     def start(self) -> None:
         self._tasks.add(asyncio.create_task(self._sample_forever()))
@@ -127,6 +155,11 @@ class Monitor:
         self, streams: Mapping[str, int], wait_seconds: float
     ) -> dict[str, TrackedQueue]:
         """Current counts by name. A queue that is not read in time loads in the background."""
+        return await self._owners.ask(streams, wait_seconds)
+
+    async def _look_here(
+        self, streams: Mapping[str, int], wait_seconds: float
+    ) -> dict[str, TrackedQueue]:
         heads = await self._engine.heads(list(streams.values()))
         tracks = {name: self._watch(name) for name in streams}
         for name, track in tracks.items():

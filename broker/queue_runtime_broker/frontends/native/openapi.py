@@ -6,7 +6,12 @@ from typing import Any
 
 import msgspec
 
-from queue_runtime_broker.frontends.native import history_routes, topic_routes, transaction_routes  # noqa: F401 (they add their routes)
+from queue_runtime_broker.frontends.native import (  # noqa: F401 (they add their routes)
+    history_routes,
+    node_routes,
+    topic_routes,
+    transaction_routes,
+)
 from queue_runtime_broker.frontends.native.responses import Problem
 from queue_runtime_broker.frontends.native.routes import VERSION
 from queue_runtime_broker.frontends.native.routing import ROUTES, Route

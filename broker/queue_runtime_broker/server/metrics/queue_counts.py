@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from queue_runtime._model.outbox_health import OutboxHealth
 from queue_runtime.errors import QueueError, QueueNotFound
@@ -15,6 +16,7 @@ from queue_runtime_broker.engine.names import is_topic
 from queue_runtime_broker.engine.outbox_health import outbox_health
 from queue_runtime_broker.engine.summaries import stored_summary
 from queue_runtime_broker.engine.turns import slices_in_turns
+from queue_runtime_broker.frontends.common.owners import AtOwners
 from queue_runtime_broker.store.protocol import Head
 
 _WAIT_SECONDS = 5
@@ -83,7 +85,9 @@ class CountsCache:
         self._unread: dict[int, tuple[str, Head | None, _Known]] = {}
         self._readers: set[asyncio.Task[None]] = set()
 
-    async def counts(self, streams: dict[str, int]) -> dict[str, Counts | None]:
+    async def counts(
+        self, streams: Mapping[str, int], wait_seconds: float
+    ) -> dict[str, Counts | None]:
         """A queue that fails has None. So has a new one whose read goes on after this returns."""
         now, log_time = asyncio.get_running_loop().time(), self._engine.log_clock.now()
         entries: dict[str, _Known] = {}
@@ -102,7 +106,7 @@ class CountsCache:
         while len(self._readers) < min(_READS_AT_ONCE, len(self._unread)):
             self._readers.add(asyncio.create_task(self._read_unread()))
         if self._readers:
-            await asyncio.wait(self._readers, timeout=_WAIT_SECONDS)
+            await asyncio.wait(self._readers, timeout=wait_seconds)
         return {name: known.counts for name, known in entries.items() if not known.deleted}
 
     async def close(self) -> None:
@@ -135,7 +139,7 @@ class CountsCache:
 
 
 class QueueCounts:
-    """What the last count of the whole database found."""
+    """What the last count of the whole database found. Each queue is counted by its owner."""
 
     def __init__(self, engine: Engine) -> None:
         self.database_is_up = False
@@ -143,6 +147,8 @@ class QueueCounts:
         self.outbox: list[OutboxHealth] = []
         self._engine = engine
         self._cache = CountsCache(engine)
+        decode = msgpack.Decoder(dict[str, Counts | None]).decode
+        self._owners = AtOwners(engine, "queue counts", self._cache.counts, msgpack.encode, decode)
         self._counting: asyncio.Task[None] | None = None
 
     @property
@@ -154,7 +160,7 @@ class QueueCounts:
         """Concurrent scrapes share one count. If it is slow, they return and it continues."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._count())
-        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS + 1)
+        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS + 2)
 
     async def close(self) -> None:
         if self._counting is not None:
@@ -169,7 +175,7 @@ class QueueCounts:
             streams = await self._engine.stream_ids()
             self.outbox = await outbox_health(self._engine.store)
             self.database_is_up = True
-            self.queues = await self._cache.counts(streams)
+            self.queues = await self._owners.ask(streams, _WAIT_SECONDS)
         except QueueError as error:
             self.database_is_up = False
             _log.warning("Cannot count the queues for /metrics: %s", error)

@@ -4,6 +4,7 @@ from queue_runtime_broker.frontends.console.pages import (  # noqa: F401
     connect,
     dead_letters,
     messages,
+    nodes,
     outbox,
     queues,
     removal,
