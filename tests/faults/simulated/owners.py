@@ -16,6 +16,8 @@ from tests.faults.simulated.cluster import Cluster, Node
 from tests.faults.simulated.network import Network
 
 _MOST_SERVERS = 4
+_LONGEST_MISSED_HEARTBEAT = 1
+"""Waiting for slower heartbeats to be missed would make a run long, and show nothing new."""
 
 
 def lost_receives_noted(history):
@@ -74,13 +76,14 @@ class RoutingCluster(Cluster):
         weather = self.weather
         self.clocks *= 2 if len(self.clocks) == 1 else 1
         self._short_lived_share = min(self._short_lived_share, 0.2)
-        servers = [self._new_server(clock) for clock in self.clocks]
+        first, *others = self.clocks
+        servers = [self._new_server(first, owns=True), *map(self._new_server, others)]
         if weather.random() < 0.1:
             servers.append(Node(self, weather.choice(self.clocks), self.options))
         return servers
 
-    def _new_server(self, clock):
-        owns = self.weather.random() < 0.9
+    def _new_server(self, clock, *, owns=False):
+        owns = owns or self.weather.random() < 0.85
         return RoutingNode(
             self, clock, NodeOptions(next(self._addresses), owns=owns, **self._times)
         )
@@ -98,7 +101,7 @@ class RoutingCluster(Cluster):
         self._watch_owners(nodes)
         silence, heartbeat = self._times["silence_seconds"], self._times["heartbeat_seconds"]
         length = weather.choice((0.5, 1.5, 1.5)) * silence
-        if weather.random() < 0.15:
+        if heartbeat <= _LONGEST_MISSED_HEARTBEAT and weather.random() < 0.3:
             length = (MISSED_HEARTBEATS + 2) * heartbeat
         if len(nodes) > 1 and weather.strikes("nodes are partitioned"):
             one, other = weather.sample(nodes, 2)
@@ -111,11 +114,16 @@ class RoutingCluster(Cluster):
             owner.thaw()
         elif len(self.servers) < _MOST_SERVERS and weather.strikes("node joins"):
             self.servers.append(self._new_server(weather.choice(self.clocks)))
-        elif len(nodes) > 1 and node in nodes and weather.strikes("node leaves"):
+        elif self._may_leave(node) and weather.strikes("node leaves"):
             self.servers.remove(node)
             self.tasks.append(node.spawn(self._shut_down(node)))
         else:
             await super()._trouble(node)
+
+    def _may_leave(self, node):
+        """A node that owns nothing is a server's worker, and so never lasts without an owner."""
+        others = [other for other in self._routing() if other is not node]
+        return node in self.servers and any(other.place.owns for other in others)
 
     def _owners(self, nodes):
         """Those that take themselves for the owner of some queue."""

@@ -23,7 +23,9 @@ class ShortRun(Run):
         self._like_sqs = self._weather.random() < 0.5
 
     def _make_cluster(self, lowest_level):
-        return RoutingCluster(self._weather, lowest_level, heartbeats=(1, 5), silences=(0.6, 3))
+        return RoutingCluster(
+            self._weather, lowest_level, heartbeats=(0.5, 5, 5), silences=(0.6, 3)
+        )
 
     async def _work(self):
         end = self._history.now() + self.storm_seconds
