@@ -18,6 +18,8 @@ Properties = dict[str, PropertyValue]
 
 _UUID_EXTENSION = 1
 _SCALAR_BYTES = 8
+_INTEGERS = range(-(2**63), 2**63)
+_ALWAYS_VALID = frozenset([type(None), bool, float, bytes, UUID])
 
 
 def checked(properties: Mapping[str, PropertyValue]) -> Properties:
@@ -27,8 +29,8 @@ def checked(properties: Mapping[str, PropertyValue]) -> Properties:
     if len(properties) > MAX_PROPERTIES:
         raise InvalidArgument(f"{len(properties):,} properties; the limit is {MAX_PROPERTIES:,}")
     return {
-        str.__str__(validation.text("a property name", name, MAX_LABEL_LENGTH)): _checked_value(
-            f"property {name!r}", value
+        str.__str__(validation.text("a property name", name, MAX_LABEL_LENGTH)): (
+            value if _needs_no_check(value) else _checked_value(f"property {name!r}", value)
         )
         for name, value in properties.items()
     }
@@ -44,6 +46,14 @@ def checked_relayed(properties: Mapping[str, PropertyValue]) -> Properties:
     return {name: _checked_value(f"property {name[:100]!r}", v) for name, v in properties.items()}
 
 
+def _needs_no_check(value: Any) -> bool:
+    """Most values are plainly valid, and naming one for an error costs more than this test."""
+    kind = type(value)
+    if kind is str:
+        return bool(value.isascii())
+    return value in _INTEGERS if kind is int else kind in _ALWAYS_VALID
+
+
 def _checked_value(label: str, value: object) -> PropertyValue:
     # Subclasses, such as enums, are reduced to the plain type that will come back.
     if value is None or isinstance(value, bool | UUID):
@@ -51,7 +61,7 @@ def _checked_value(label: str, value: object) -> PropertyValue:
     if isinstance(value, str):
         return validation.utf8(label, value).decode()
     if isinstance(value, int):
-        return validation.whole_number(label, int(value), -(2**63), 2**63 - 1)
+        return validation.whole_number(label, int(value), _INTEGERS[0], _INTEGERS[-1])
     if isinstance(value, float):
         return float(value)
     if isinstance(value, bytes | bytearray):
