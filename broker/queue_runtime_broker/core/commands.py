@@ -38,7 +38,7 @@ class Command(Struct, Generic[R], kw_only=True):
     """A repeat of the same request by the same actor gets the first outcome, for five minutes."""
 
 
-class Actor(NamedTuple):
+class Actor(Struct, frozen=True, gc=False):
     """Who gives a command, and the random bytes from which any lock tokens are made."""
 
     name: str = ""

@@ -21,7 +21,6 @@ from queue_runtime_broker.core.commands import (
 from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.link_scheduler import LinkScheduler
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
-from queue_runtime_broker.engine.commit.stream import Stream
 from queue_runtime_broker.engine.persistence.bodies import size_of
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.engine.runtime import Runtime
@@ -70,7 +69,7 @@ class Admission:
     def submit(self, name: str, command: Command[Any], actor: str, wait: bool = False) -> Call:
         """Queue the command behind all submitted before it. The caller must call `finish`."""
         call = self._admit(command, actor, wait)
-        self._enqueue(self._runtime.stream(name), call)
+        self._scheduler.submit(self._runtime.stream(name), call)
         return call
 
     async def run(self, name: str, command: Command[R], actor: str) -> R:
@@ -123,11 +122,7 @@ class Admission:
         """Submit a release that nobody awaits. It is never refused. If it fails, locks expire."""
         future = self._runtime.loop.create_future()
         future.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._enqueue(self._runtime.stream(name), Call(command, Actor(actor), future, 0))
-
-    def _enqueue(self, stream: Stream, call: Call) -> None:
-        stream.submit(call, self._runtime.loop.time())
-        self._scheduler.schedule(stream)
+        self._scheduler.submit(self._runtime.stream(name), Call(command, Actor(actor), future, 0))
 
     def stop_waiting(self, name: str, call: Call) -> None:
         """Give a long poll one last try, against the latest state."""
@@ -136,7 +131,7 @@ class Admission:
             stream = self._runtime.stream(name)
             stream.waiters.unpark(call)
             if not call.future.done():
-                self._enqueue(stream, call)
+                self._scheduler.submit(stream, call)
 
     async def wait_for(
         self,

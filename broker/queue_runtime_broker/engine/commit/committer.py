@@ -19,7 +19,8 @@ A call is added to its stream's pending calls, and the stream joins the ready qu
 4. It releases the streams. Those with calls that arrived meanwhile join the ready queue again.
 
 So one commit carries whatever arrived during the last one, and no timer adds latency. A round
-without events still has its head checked, so no reply rests on a stale replica.
+without events still has its head checked, so no reply rests on a stale replica. Step 2 is left out
+only if long polls have parked and nothing else has happened (`Round.needs_append`).
 
 There is a committer for each append that the store can make at a time: two on PostgreSQL, so that
 one commit is decided and its callers run while the database writes the other. A stream belongs to

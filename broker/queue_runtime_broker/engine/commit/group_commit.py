@@ -82,6 +82,11 @@ class GroupCommit:
 
     async def append(self) -> None:
         """Send the rounds to the store, and commit or roll back each by its verdict."""
+        if not any(map(_needs_append, self._streams.values())):
+            # Only long polls have parked. The check of the head would hold up their next send.
+            for stream in self._streams:
+                self._scheduler.release(stream)
+            return
         sealed, appends = self._seal()
         if not sealed:
             return
@@ -119,7 +124,7 @@ class GroupCommit:
             first = len(appends)
             try:
                 if isinstance(rounds, Round):
-                    appends.append(rounds.seal(random(16), 0, {}))
+                    appends.append(rounds.seal(random(16), level))
                 else:
                     appends += rounds.seal(random(16), level)
                 sealed[rounds] = first
@@ -168,3 +173,7 @@ class GroupCommit:
 
 def _as_link(rounds: Round | LinkedRounds) -> LinkedRounds:
     return LinkedRounds([rounds]) if isinstance(rounds, Round) else rounds
+
+
+def _needs_append(rounds: Round | LinkedRounds | None) -> bool:
+    return not isinstance(rounds, Round) or rounds.needs_append()

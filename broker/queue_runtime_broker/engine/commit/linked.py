@@ -9,7 +9,6 @@ from queue_runtime._model.limits import MAX_BATCH_MESSAGES
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import Linked, SendFromOutbox
 from queue_runtime_broker.core.decisions import transactions
-from queue_runtime_broker.core.events import RUNS_LEVEL
 from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.fan_out import fan_out
@@ -95,13 +94,10 @@ class LinkedRounds:
             round.run_calls()
 
     def seal(self, commit_id: bytes, format_level: int) -> list[Append]:
-        if format_level >= RUNS_LEVEL:
-            for round in self.rounds:
-                round.enable_runs()
         link = self.rounds[0].replica.stream_id if len(self.rounds) > 1 else 0
         copies = [write for round in self.rounds for write in round.writes if write.blob_id]
         shared = shared_payloads(copies, commit_id) if copies and format_level >= BLOB_LEVEL else {}
-        return [round.seal(commit_id, link, shared) for round in self.rounds]
+        return [round.seal(commit_id, format_level, link, shared) for round in self.rounds]
 
     def has_rows(self) -> bool:
         return any(round.append.row is not None for round in self.rounds)

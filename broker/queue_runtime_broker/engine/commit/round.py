@@ -29,7 +29,7 @@ from queue_runtime_broker.core.commands import (
 )
 from queue_runtime_broker.core.decide import decide
 from queue_runtime_broker.core.decisions.expiry import expire
-from queue_runtime_broker.core.events import Erased, Event, RunsEnabled, format_level_of
+from queue_runtime_broker.core.events import RUNS_LEVEL, Erased, Event, RunsEnabled, format_level_of
 from queue_runtime_broker.core.evolve import evolve
 from queue_runtime_broker.core.state import queue_state
 from queue_runtime_broker.engine.commit.call import Call
@@ -48,7 +48,15 @@ R = TypeVar("R")
 ROUNDS_BEFORE_INTERLEAVING = 8
 """Lapsed deadlines get this many whole rounds before calls share the rounds with them."""
 
-_TAKES_FROM_THE_FRONT = (Receive, AcceptSession, PeekNext)
+RECENT_ROW_MS = 10
+"""After a log row this recent, a waiter parks without a check of the head. Any later row is
+announced by a notification, as it would be to a waiter that had parked at the time of this one."""
+
+_NOTHING_SHARED: Mapping[int, Shared] = {}
+
+
+def _takes_from_the_front(call: Call) -> bool:
+    return isinstance(call.command, (Receive, AcceptSession, PeekNext))
 
 
 def outbox_rows_taken() -> Superseded:
@@ -172,11 +180,9 @@ class Round:
         """`execute` each of these commands of one type, as a batch where that is possible."""
         if len(commands) > 1:
             keys, counts = zip(*starmap(batch_key, commands), strict=True)
-            if all(counts) and len(set(keys)) == 1:
-                batch = [(command_in_log_time(each, self._skew), actor) for each, actor in commands]
-                if decision := decide_batch(self.state, batch, counts, self.now):
-                    self._adopt(decision)
-                    return decision.reply
+            alike = all(counts) and len(set(keys)) == 1
+            if alike and (replies := self._execute_batch(commands, counts)) is not None:
+                return replies
         return list(starmap(self.execute, commands))
 
     def savepoint(self) -> Savepoint:
@@ -208,21 +214,21 @@ class Round:
         stream, pending, waiters = self.stream, self.stream.pending, self.stream.waiters
         stream.take_due()
         # Waiters that the last commit had no room for go first, or a flood would starve them.
-        if self.expire() and waiters.woken:
-            self._serve_waiters()
+        has_room = self.expire() and (not waiters.woken or self._serve_waiters())
         # These calls cannot be answered until all lapsed deadlines are applied, in a later round.
         postponed: list[Call] = []
         # This many calls at the front could not be batched, and are decided one at a time.
         singly = 0
-        while pending and self.expire():
+        while has_room and pending:
             call = pending[0]
-            takes = isinstance(call.command, _TAKES_FROM_THE_FRONT)
             # A new receive must not take what an earlier one is waiting for.
-            if takes and waiters.woken and not self._serve_waiters():
+            if waiters.woken and _takes_from_the_front(call) and not self._serve_waiters():
                 break
-            may_batch = not singly and len(pending) > 1 and not (takes and self._interleaving)
-            if may_batch and not (singly := self._run_batch(pending)):
-                continue
+            if not singly and len(pending) > 1:
+                singly = self._run_batch(pending)
+                if not singly:
+                    has_room = self.expire()
+                    continue
             if singly:
                 singly -= 1
             if not call.future.done() and not self._try(call):
@@ -232,9 +238,10 @@ class Round:
                 else:
                     postponed.append(call)
             pending.popleft()
+            has_room = self.expire()
         if postponed:
             pending.extendleft(reversed(postponed))
-        if self.expire() and waiters.woken:
+        if waiters.woken and self.expire():
             self._serve_waiters()
 
     def _run_batch(self, pending: deque[Call]) -> int:
@@ -242,26 +249,38 @@ class Round:
 
         Return 0 if that was done, and otherwise how many calls to decide one at a time.
         """
+        if self._interleaving and _takes_from_the_front(pending[0]):
+            return 1
         kind, _ = batch_key(pending[0].command, pending[0].actor)
         steps, size = min(self.budget.steps, MAX_BATCH_MESSAGES), self.budget.size
         batch, counts = [], []
         for call in pending:
-            other, count = batch_key(call.command, call.actor)
-            if other != kind or not 0 < count <= steps or size <= 0 or call.future.done():
+            command, actor = call.command, call.actor
+            other, count = batch_key(command, actor)
+            steps -= count
+            if other != kind or not count or steps < 0 or size <= 0 or call.future.done():
                 break
-            batch.append((command_in_log_time(call.command, self._skew), call.actor))
+            batch.append((command, actor))
             counts.append(count)
-            steps, size = steps - count, size - call.size
-        decision = decide_batch(self.state, batch, counts, self.now) if len(batch) > 1 else None
-        if decision is None:
-            return len(batch) or 1
-        self._adopt(decision)
-        self.budget.steps -= len(decision.reply)
-        for reply in decision.reply:
+            size -= call.size
+        if len(batch) < 2:
+            return 1
+        if (replies := self._execute_batch(batch, counts)) is None:
+            return len(batch)
+        self.budget.steps -= len(replies)
+        for reply in replies:
             call = pending.popleft()
             call.reply, call.error = reply, None
             self._calls.append(call)
         return 0
+
+    def _execute_batch(self, batch: list[ActorCommand], counts: Sequence[int]) -> list[Any] | None:
+        if self._skew:
+            batch = [(command_in_log_time(each, self._skew), actor) for each, actor in batch]
+        if (decision := decide_batch(self.state, batch, counts, self.now)) is None:
+            return None
+        self._adopt(decision)
+        return decision.reply
 
     def _serve_waiters(self) -> bool:
         """Give woken waiters what there is, in this commit. False if the budget ran out first."""
@@ -274,7 +293,7 @@ class Round:
                 self._served_waiters.append(call)
                 if not self.expire():
                     return False
-        return True
+        return self.expire()
 
     def _try(self, call: Call) -> bool:
         """Decide a call. False if it has no answer yet.
@@ -282,14 +301,14 @@ class Round:
         Such a try costs no step, or a long line of waiters would never be tried to its end.
         """
         try:
-            command = command_in_log_time(call.command, self._skew)
+            command = command_in_log_time(call.command, self._skew) if self._skew else call.command
             decision = decide(self.state, command, self.now, call.actor)
         except Exception as error:
             if not isinstance(error, QueueError):
                 logger.exception("a command on queue %r failed unexpectedly", self.stream.name)
             call.reply, call.error = None, error
         else:
-            if self._interleaving and self._depends_on_deadlines(call.command, decision.reply):
+            if self._interleaving and self._depends_on_deadlines(call, decision.reply):
                 return False
             self._adopt(decision)
             if type(command) is SendFromOutbox:
@@ -301,9 +320,9 @@ class Round:
         self._calls.append(call)
         return True
 
-    def _depends_on_deadlines(self, command: Command[Any], reply: Any) -> bool:
+    def _depends_on_deadlines(self, call: Call, reply: Any) -> bool:
         """Whether a reply would be wrong because some lapsed deadlines are not applied yet."""
-        if not isinstance(command, _TAKES_FROM_THE_FRONT):
+        if not _takes_from_the_front(call):
             return False
         if isinstance(reply, list) and any(0 < g.entry.expires_at() <= self.now for g in reply):
             return True
@@ -317,9 +336,11 @@ class Round:
             self.budget.size -= size_of(decision.writes, self.budget.blob_ids)
 
     def record(self, events: list[Event]) -> None:
-        steps, wake = 0, self.stream.waiters.wake
+        steps, waiters = 0, self.stream.waiters
         for event in events:
-            wake(evolve(self.state, event, self.now))
+            touched_sessions = evolve(self.state, event, self.now)
+            if waiters.lists:
+                waiters.wake(touched_sessions)
             if type(event) is Erased:
                 self.replica.note_erased(event)
             steps += steps_of(event)
@@ -328,32 +349,40 @@ class Round:
         self._steps += steps
         self.budget.steps -= steps
 
-    def enable_runs(self) -> None:
-        """A queue begins to use runs with its first log row at a format level that allows them."""
-        totals = self.state.totals
-        if not totals.uses_runs and self._events and not totals.deleted:
-            self.record([RunsEnabled()])
+    def needs_append(self) -> bool:
+        """False if the round changed nothing and answers nobody, and the head is a recent row."""
+        return bool(self._events or self._calls) or self.now - self.replica.time > RECENT_ROW_MS
 
-    def seal(self, commit_id: bytes, link: int, shared: Mapping[int, Shared]) -> Append:
+    def seal(
+        self,
+        commit_id: bytes,
+        format_level: int,
+        link: int = 0,
+        shared: Mapping[int, Shared] = _NOTHING_SHARED,
+    ) -> Append:
         """End the round, and return what the store must append for it.
 
         With no events, the append only checks that the replies came from the latest state.
         """
-        if self._events:
-            stream, head = self.replica.stream_id, self.replica.head
-            self.append = Append(
-                stream,
-                head,
-                row_after(stream, head, self.now, commit_id, self._events),
-                rows_of(stream, self.writes, shared),
-                marks_of(self._events),
-                self._skew,
-                link=link,
-                level=max(BLOB_LEVEL if shared else 1, *map(format_level_of, self._events)),
-                outbox_ids=self._outbox_ids,
-            )
-        else:
-            self.append = Append(self.replica.stream_id, self.replica.head, link=link)
+        stream, head, events = self.replica.stream_id, self.replica.head, self._events
+        if not events:
+            self.append = Append(stream, head, link=link)
+            return self.append
+        # A queue begins to use runs with its first log row at a format level that allows them.
+        totals = self.state.totals
+        if not totals.uses_runs and format_level >= RUNS_LEVEL and not totals.deleted:
+            self.record([RunsEnabled()])
+        self.append = Append(
+            stream,
+            head,
+            row_after(stream, head, self.now, commit_id, events),
+            rows_of(stream, self.writes, shared) if self.writes else (),
+            marks_of(events),
+            self._skew,
+            link,
+            max(BLOB_LEVEL if shared else 1, *map(format_level_of, events)),
+            self._outbox_ids,
+        )
         return self.append
 
     def commit(self, bodies: Bodies) -> None:

@@ -17,6 +17,7 @@ from queue_runtime.errors import (
     QueueNotFound,
     TransientError,
 )
+from queue_runtime_broker.engine.commit.call import Call
 from queue_runtime_broker.engine.commit.linked import LinkedCalls, LinkedRounds
 from queue_runtime_broker.engine.commit.loading import catch_up, load
 from queue_runtime_broker.engine.commit.locked import commit_locked
@@ -48,12 +49,19 @@ class Scheduler:
         self._idle_committers: list[asyncio.Future[None]] = []
         self._after_release: dict[Stream, list[Callable[[], None]]] = {}
 
+    def submit(self, stream: Stream, call: Call) -> None:
+        stream.submit(call, self._runtime.loop.time())
+        if stream.phase is IDLE:
+            self.schedule(stream)
+
     def schedule(self, stream: Stream) -> None:
         """Start the stream's next step. If it has an owner, that happens when it is released."""
         if stream.phase is not IDLE:
             return
         runtime = self._runtime
         step = stream.next_step(runtime.loop.time())
+        if step is None:
+            return
         if step is GROUP_COMMIT:
             stream.enqueue()
             self.add_ready(stream)
@@ -111,7 +119,8 @@ class Scheduler:
         """Give up ownership. With `retry_at`, no next step starts before that time."""
         try:
             if stream.replica is not None:
-                self._set_timer(stream, self._runtime.next_deadline(stream.replica), retry_at)
+                if (deadline := self._runtime.next_deadline(stream.replica)) is not None:
+                    self._set_timer(stream, deadline, retry_at)
                 self._on_committed(stream)
         except Exception as error:
             self._runtime.failures.report(f"the background work of queue {stream.name!r}", error)

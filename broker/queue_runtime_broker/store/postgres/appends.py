@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from queue_runtime._support.postgres.schemas import quoted
 from queue_runtime_broker.store.blobs import SHARED_STREAM, Packed, pack
-from queue_runtime_broker.store.postgres.arrays import array_text
+from queue_runtime_broker.store.postgres.arrays import array_text, bytes_array_text
 from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append, LogRow
 from queue_runtime_broker.store.sql.schema import id_hash, pack_marks
 
 _ROWS = """
     $1, $2, $3,
-    $4::text::bigint[], $5::text::bigint[], $6, $7::text::bigint[], $8::text::bigint[],
-    $9, $10, $11, $12
+    $4::text::bigint[], $5::text::bigint[], $6::text::bytea[], $7::text::bigint[],
+    $8::text::bigint[], $9::text::bytea[], $10::text::bytea[], $11::text::bytea[], $12
 """
 _ROW = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12"
 _APPEND_MANY = f"""SELECT qrt_append_v2(
@@ -38,7 +38,7 @@ _APPEND_ONE_AT_LEVEL_1 = f"""SELECT qrt_append_one_v1(
     {_ROW}, $13::text::bigint[],
     $14::text::bigint[], $15::text::bigint[], $16::text::bigint[], $17, $18
 )"""
-_NO_ROW = (None,) * 6
+_NO_ROW = None, None, b"", b"", b"", None
 
 
 class Statement(NamedTuple):
@@ -134,6 +134,8 @@ def _row_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
     arrays: list[Any] = list(zip(*rows, strict=True)) or [()] * 9
     for place in (0, 1, 3, 4):
         arrays[place] = array_text(arrays[place])
+    for place in (2, 5, 6, 7):
+        arrays[place] = bytes_array_text(arrays[place])
     return arrays, sum(map(len, filter(None, arrays[-1])))
 
 

@@ -16,6 +16,11 @@ def array_text(numbers: Sequence[int | None]) -> str:
     return f"{{{_encode(numbers)[1:-1].decode()}}}"
 
 
+def bytes_array_text(values: Sequence[bytes]) -> str:
+    """Text is cheaper for short byte strings too, although it doubles their size."""
+    return r'{"\\x' + r'","\\x'.join(map(bytes.hex, values)) + '"}' if values else "{}"
+
+
 def statement_for_insert(insert: Insert) -> tuple[str, list[Any]]:
     arrays: list[str] = []
     values: list[Any] = []

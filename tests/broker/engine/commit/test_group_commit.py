@@ -12,6 +12,8 @@ from queue_runtime.errors import (
     Throttled,
 )
 from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.events import RunsEnabled
+from queue_runtime_broker.engine.persistence.log import events_of
 from queue_runtime_broker.store.memory import MemoryStore
 from tests.broker.engine.helpers import bodies, held, make, sending, settle_down, settling
 from tests.broker.engine.hooks import GatedStore
@@ -161,3 +163,39 @@ async def test_a_backlog_larger_than_the_cache_is_read_back_in_order(start):
     await queue.run(sending(*sent))
     batches = await asyncio.gather(*(queue.receive(cmd.Receive(20)) for _ in range(30)))
     assert [body for batch in batches for body in bodies(batch)] == sent
+
+
+@pytest.mark.parametrize(("idle_seconds", "checks"), [(0, 0), (1, 1)])
+async def test_a_long_poll_parks_without_a_head_check_only_just_after_a_commit(
+    engine, store, clock, idle_seconds, checks
+):
+    queue = await make(engine)
+    clock.advance(idle_seconds)
+    store.appends.clear()
+    receive = asyncio.ensure_future(queue.receive(cmd.Receive(), 60))
+    await settle_down()
+    assert len(store.appends) == checks
+    engine.end_waits()
+    assert await receive == []
+    assert len(store.appends) == checks + 1
+
+
+async def test_a_long_poll_that_parked_unchecked_ends_with_what_another_node_sent(start, store):
+    store.watch = lambda _: None
+    engine = await start(store, poll_seconds=600)
+    queue = await make(engine)
+    await (await start()).queue("q").run(sending("unannounced"))
+    receive = asyncio.ensure_future(queue.receive(cmd.Receive(), 60))
+    await settle_down()
+    engine.end_waits()
+    assert bodies(await receive) == ["unannounced"]
+
+
+async def test_a_queue_from_before_an_upgrade_begins_to_use_runs_with_a_plain_call(start, database):
+    database.format_level = 1
+    queue = await make(await start())
+    database.format_level = 2
+    for body in "abc":
+        await queue.run(sending(body))
+    rows = await MemoryStore(None, database).read_log(await queue.stream_id(), 0, 2**20)
+    assert sum(type(event) is RunsEnabled for row in rows for event in events_of(row)) == 1
