@@ -74,8 +74,16 @@ class Packed(NamedTuple):
 def pack(appends: Iterable[Append]) -> Packed:
     packed = Packed([], [], {}, [])
     for owner, append in enumerate(appends, 1):
-        if append.bodies and append.row is not None:
+        if not (bodies := append.bodies) or append.row is None:
+            continue
+        body = bodies[0]
+        if len(bodies) > 1 or body.message_id is None or body.shared is not None:
             _pack_append(packed, owner, append)
+            continue
+        # One plain message is the commonest case, and needs none of the grouping.
+        number, end, id = body.number, _END.pack(len(body.data)), body.message_id.encode()
+        packed.blobs.append(Blob(append.stream, number, number, end, id, None, body.data))
+        packed.owners.append(owner)
     return packed
 
 

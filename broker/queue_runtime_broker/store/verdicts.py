@@ -32,7 +32,7 @@ def screened(appends: Sequence[Append], level: int) -> Sequence[Append]:
 
     Those are the ones that need a higher level, or an outbox row that an earlier one takes.
     """
-    if not any(append.outbox_ids or append.level > level for append in appends):
+    if not [append for append in appends if append.outbox_ids or append.level > level]:
         return appends
     taken: set[int] = set()
     result = []

@@ -106,12 +106,14 @@ END $$;
 
 
 -- The same rules for the commonest commit, one row and its blobs on one stream, at a fraction of
--- the set-up cost. It leaves the planner's settings to the session.
+-- the set-up cost. One blob comes as plain values, and several as arrays.
+-- It leaves the planner's settings to the session.
 CREATE FUNCTION qrt_append_one_v2(
     format_level integer, max_ahead_ms bigint, max_behind_ms bigint,
     target bigint, expected_position bigint, expected_checksum bytea,
     new_position bigint, new_time bigint, new_commit_id bytea, new_checksum bytea,
     packed_marks bytea, new_events bytea,
+    only_first bigint, only_last bigint, only_ends bytea, only_ids bytea, only_data bytea,
     firsts bigint[], lasts bigint[], blob_ends bytea[], blob_ids bytea[], blob_data bytea[],
     OUT verdict integer, OUT clock bigint
 ) LANGUAGE plpgsql VOLATILE SET plan_cache_mode = force_generic_plan AS $$
@@ -145,7 +147,10 @@ BEGIN
     END IF;
     INSERT INTO qrt_log (stream, position, time, commit_id, checksum, marks, events)
     VALUES (target, new_position, new_time, new_commit_id, new_checksum, packed_marks, new_events);
-    IF firsts IS NOT NULL THEN
+    IF only_last IS NOT NULL THEN
+        INSERT INTO qrt_blobs (stream, first, last, ends, ids, data)
+        VALUES (target, only_first, only_last, only_ends, only_ids, only_data);
+    ELSIF lasts IS NOT NULL THEN
         INSERT INTO qrt_blobs (stream, first, last, ends, ids, data)
         SELECT target, unnest(firsts), unnest(lasts), unnest(blob_ends), unnest(blob_ids),
                unnest(blob_data);

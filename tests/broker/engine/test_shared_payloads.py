@@ -7,6 +7,7 @@ import secrets
 import pytest
 from msgspec.structs import replace
 
+from queue_runtime._model.arguments import Action
 from queue_runtime.errors import OutcomeUnknown, QueueFull
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.content import Content, encode_content
@@ -192,3 +193,16 @@ async def test_pending_bytes_count_a_shared_payload_once(start):
     queues = [await make(engine, name) for name in "abcde"]
     await asyncio.gather(*(fan_out(engine, "abcde", shared()) for _ in range(2)))
     assert await peeked(queues[0]) == [BODY, BODY]
+
+
+async def test_pruning_leaves_only_the_live_messages_of_a_topics_blobs(url, stored, clock):
+    queues = [await make(stored, name) for name in "ab"]
+    await fan_out(stored, "ab", *[shared(bytes([n]) * 3_000) for n in range(10)])
+    for kept, queue in enumerate(queues, 4):
+        deliveries = await queue.receive(cmd.Receive(10))
+        await queue.run(settling([deliveries.pop(kept)], Action.DEFER))
+        await queue.run(settling(deliveries))
+    clock.advance(25 * 3600)
+    assert await stored.maintain() == {}
+    assert await sql(url, "SELECT copies FROM qrt_shared") == [(1,), (1,)]
+    assert [await peeked(queue) for queue in queues] == [[b"\4" * 3_000], [b"\5" * 3_000]]

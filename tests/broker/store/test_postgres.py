@@ -219,7 +219,7 @@ async def test_a_dead_idle_connection_fails_no_read_and_no_lock(proxy, proxied):
     store, stream = proxied.store, proxied.id
     faults = [proxy.drop_reply(b"qrt_heads")]
     assert await store.heads([stream]) == {stream: proxied.head}
-    faults.append(proxy.drop_reply(proxied.head.checksum))
+    faults.append(proxy.drop_reply(proxied.head.checksum.hex().encode()))
     assert await store.append([Append(stream, proxied.head)]) == [Verdict.ACCEPTED]
     faults.append(proxy.drop_reply(b"qrt_lock"))
     async with store.locked([stream]):

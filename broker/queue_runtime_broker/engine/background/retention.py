@@ -146,9 +146,18 @@ class Retention:
         states = {session.state_number for session in state.sessions.values.values()}
         above, below = state.totals.next_state_number, state.totals.next_sequence
         while numbers := await self._store.body_numbers(stream, above, below, _BODIES_PER_STEP):
-            settled = [n for n in numbers if not (state.find(n) if n > 0 else n in states)]
+            settled = [n for n in _not_held(state, numbers) if n not in states]
             if settled and not await self._store.delete_bodies(stream, base, settled):
                 return False
             above = numbers[-1]
             await asyncio.sleep(0)
         return True
+
+
+def _not_held(state: QueueState, numbers: list[int]) -> list[int]:
+    """Those of the ascending `numbers` that are neither messages nor dead letters in `state`."""
+    left = set(numbers)
+    for first, stop in state.messages.ranges(max(1, numbers[0]), numbers[-1] + 1):
+        left.difference_update(range(first, stop))
+    dead = state.entries(sorted([number for number in left if number > 0]))
+    return sorted(left.difference([entry.sequence for entry in dead]))

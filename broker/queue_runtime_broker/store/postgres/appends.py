@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from queue_runtime._support.postgres.schemas import quoted
-from queue_runtime_broker.store.blobs import SHARED_STREAM, Packed, pack
+from queue_runtime_broker.store.blobs import SHARED_STREAM, Blob, Packed, pack
 from queue_runtime_broker.store.postgres.arrays import array_text, bytes_array_text
 from queue_runtime_broker.store.postgres.pool import Pool
 from queue_runtime_broker.store.protocol import BLOB_LEVEL, Append, LogRow
@@ -24,11 +24,12 @@ _ROW = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12"
 _APPEND_MANY = f"""SELECT qrt_append_v2(
     {_ROWS}, $13::text::bigint[], $14::text::integer[], $15::text::bigint[],
     $16::text::integer[], $17::text::bigint[], $18::text::bigint[], $19::text::bigint[],
-    $20, $21, $22, $23, $24::text::bigint[],
+    $20::text::bytea[], $21, $22, $23, $24::text::bigint[],
     $25::text::integer[], $26::text::bigint[], $27::text::bigint[], $28
 )"""
 _APPEND_ONE = f"""SELECT qrt_append_one_v2(
-    {_ROW}, $13::text::bigint[], $14::text::bigint[], $15, $16, $17
+    {_ROW}, $13, $14, $15, $16, $17,
+    $18::text::bigint[], $19::text::bigint[], $20::text::bytea[], $21, $22
 )"""
 _APPEND_MANY_AT_LEVEL_1 = f"""SELECT qrt_append_v1(
     {_ROWS}, $13::text::integer[], $14::text::bigint[], $15::text::bigint[], $16::text::bigint[],
@@ -38,7 +39,8 @@ _APPEND_ONE_AT_LEVEL_1 = f"""SELECT qrt_append_one_v1(
     {_ROW}, $13::text::bigint[],
     $14::text::bigint[], $15::text::bigint[], $16::text::bigint[], $17, $18
 )"""
-_NO_ROW = None, None, b"", b"", b"", None
+_NO_ROW = None, None, b"", b"", b"", b""
+_NO_BLOB = (None,) * 5
 
 
 class Statement(NamedTuple):
@@ -56,7 +58,7 @@ def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> Statemen
     else:
         packed = pack(appends)
         if row and not (packed.rows or packed.copies or appends[0].outbox_ids):
-            return _one(appends[0], row, packed)
+            return _one(appends[0], row, packed.blobs)
         statement = _many(appends, packed)
     if pool.pooled and pool.schema is not None:
         # The session lacks our search path. The server evaluates WHERE before it calls the
@@ -68,14 +70,19 @@ def statement_for(appends: Sequence[Append], level: int, pool: Pool) -> Statemen
     return statement
 
 
-def _one(append: Append, row: LogRow, packed: Packed) -> Statement:
+def _one(append: Append, row: LogRow, blobs: Sequence[Blob]) -> Statement:
     values, size = _row_values(append, row), len(row.events)
-    if packed.blobs:
-        _, firsts, lasts, ends, ids, _, data = zip(*packed.blobs, strict=True)
-        values += array_text(firsts), array_text(lasts), ends, ids, data
-        size += sum(map(len, data))
+    if not blobs:
+        values += _NO_BLOB * 2
+    elif len(blobs) == 1:
+        _, first, last, ends, ids, _, data = blobs[0]
+        values += first, last, ends, ids, data, *_NO_BLOB
+        size += len(data)
     else:
-        values += [None] * 5
+        _, firsts, lasts, all_ends, all_ids, _, all_data = zip(*blobs, strict=True)
+        values += *_NO_BLOB, array_text(firsts), array_text(lasts)
+        values += bytes_array_text(all_ends), all_ids, all_data
+        size += sum(map(len, all_data))
     return Statement(_APPEND_ONE, values, size)
 
 
@@ -87,7 +94,8 @@ def _many(appends: Sequence[Append], packed: Packed) -> Statement:
     values += map(array_text, zip(*outbox, strict=True)) if outbox else (None, None)
     if packed.blobs:
         streams, firsts, lasts, ends, ids, shares, data = zip(*packed.blobs, strict=True)
-        values += *map(array_text, (packed.owners, streams, firsts, lasts)), ends, ids
+        values += map(array_text, (packed.owners, streams, firsts, lasts))
+        values += bytes_array_text(ends), ids
         if packed.copies:
             counts = [
                 packed.copies[blob.last] if blob.stream == SHARED_STREAM else None
@@ -123,10 +131,15 @@ def _many_at_level_1(appends: Sequence[Append]) -> Statement:
 
 
 def _row_values(append: Append, row: LogRow | None) -> list[Any]:
+    stream, (position, checksum) = append.stream, append.expected
     if row is None:
-        return [append.stream, *append.expected, *_NO_ROW]
-    written = row.position, row.time, row.commit_id, row.checksum, pack_marks(append.marks)
-    return [append.stream, *append.expected, *written, row.events]
+        return [stream, position, checksum, *_NO_ROW]
+    # fmt: off
+    return [
+        stream, position, checksum,
+        row.position, row.time, row.commit_id, row.checksum, pack_marks(append.marks), row.events,
+    ]
+    # fmt: on
 
 
 def _row_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
@@ -136,7 +149,7 @@ def _row_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
         arrays[place] = array_text(arrays[place])
     for place in (2, 5, 6, 7):
         arrays[place] = bytes_array_text(arrays[place])
-    return arrays, sum(map(len, filter(None, arrays[-1])))
+    return arrays, sum(map(len, arrays[-1]))
 
 
 def _body_arrays(appends: Sequence[Append]) -> tuple[list[Any], int]:
