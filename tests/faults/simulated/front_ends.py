@@ -106,7 +106,7 @@ class FrontEndClient(Client):
     async def send_pipelined(self, queue):
         """Starts several sends on one node without waiting for answers, and retries none."""
         history, sends, messages = self._history, [], []
-        for _ in range(3):
+        for _ in range(5):
             [message], [send] = self._compose(
                 history.begin(), queue, sessions=True, timed=False, counts=(1,)
             )
@@ -120,7 +120,7 @@ class FrontEndClient(Client):
             for message in messages:
                 command = send_command([message], None, provider.engine.now())
                 started.append(asyncio.create_task(handle.run(command)))
-                await asyncio.sleep(self._weather.choice((0, self._weather.moment(), 0.3)))
+                await asyncio.sleep(self._weather.choice((0, self._weather.moment(), 0.3, 0.3)))
             return await asyncio.gather(*started, return_exceptions=True)
 
         with suppress(Unanswered, TransientError):

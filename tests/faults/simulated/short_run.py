@@ -13,13 +13,15 @@ from tests.faults.simulated.owners import RoutingCluster
 from tests.faults.simulated.run import LAYOUTS, Run
 
 _LONGEST_DRAIN_SECONDS = 60
+_ORDERED = [layout for layout in LAYOUTS if "ordered" in layout]
+"""Order is what a change of owner most easily breaks."""
 
 
 class ShortRun(Run):
     storm_seconds = 1.2
 
     def _draw(self, seed):
-        self._queues = dict(self._weather.choice(LAYOUTS))
+        self._queues = dict(self._weather.choice(LAYOUTS + 2 * _ORDERED))
         self._like_sqs = self._weather.random() < 0.5
 
     def _make_cluster(self, lowest_level):
@@ -31,9 +33,10 @@ class ShortRun(Run):
         end = self._history.now() + self.storm_seconds
         start = partial(self._start, going=lambda: self._history.now() < end)
         for name, traits in self._targets.items():
-            start(partial(Application.send, queue=name, **traits | {"timed": False}), pause=1)
             if name == "ordered":
-                start(partial(Application.send_pipelined, queue=name), pause=2)
+                start(partial(Application.send_pipelined, queue=name), pause=0.1)
+            else:
+                start(partial(Application.send, queue=name, **traits | {"timed": False}), pause=1)
         for name in self._queues:
             if live := self._consumers(name, wait=0.5)[0]:
                 steps = [live, *self._front_end_consumers(name, wait=0.5)]
