@@ -23,6 +23,7 @@ from queue_runtime_broker.core.state.records import READY
 from queue_runtime_broker.embedded import EmbeddedProvider
 from queue_runtime_broker.engine.background.housekeeping import Housekeeping
 from queue_runtime_broker.engine.background.retention import Retention
+from queue_runtime_broker.engine.cluster.proxy import Proxy
 from queue_runtime_broker.engine.commit import linked, recovery
 from queue_runtime_broker.engine.commit.deadline_timer import DeadlineTimer
 from queue_runtime_broker.engine.commit.linked import LinkedRounds
@@ -43,10 +44,10 @@ CHANGES = evolve._MESSAGE_CHANGES
 real_send = EmbeddedProvider.send
 
 
-def caught_as(rule, seed=0):
+def caught_as(rule, seed=0, *, short=False):
     """`seed` caught the bug when it was chosen. The test goes on to later seeds if need be, because
     any change to the engine's timing changes what a seed does."""
-    return lambda plant: BUGS.append(pytest.param(rule, plant, seed, id=plant.__name__))
+    return lambda plant: BUGS.append(pytest.param(rule, plant, seed, short, id=plant.__name__))
 
 
 @caught_as("lost", seed=10)
@@ -410,13 +411,39 @@ def pruning_takes_unsettled_bodies(patch):
     patch.setattr(Retention, "_drop_settled_bodies", drop_all)
 
 
-@pytest.mark.parametrize(("rule", "plant", "first"), BUGS)
-def test_the_checker_catches(rule, plant, first, monkeypatch):
+@caught_as("duplicated", seed=57, short=True)
+def a_call_in_doubt_is_repeated_as_a_new_one(patch):
+    lost = Proxy.lost
+
+    def forgetting(proxy, calls, connection_id):
+        for call in calls:
+            call.command.request = None
+        lost(proxy, calls, connection_id)
+
+    patch.setattr(Proxy, "lost", forgetting)
+
+
+@caught_as("out_of_order", seed=23, short=True)
+def calls_in_doubt_are_repeated_newest_first(patch):
+    lost = Proxy.lost
+    patch.setattr(Proxy, "lost", lambda proxy, calls, *rest: lost(proxy, calls[::-1], *rest))
+
+
+@caught_as("out_of_order", seed=554, short=True)
+def calls_go_to_a_new_owner_before_the_old_one_has_answered(patch):
+    async def nothing(_):
+        pass
+
+    patch.setattr(Proxy, "_finish_at_old_target", nothing)
+
+
+@pytest.mark.parametrize(("rule", "plant", "first", "short"), BUGS)
+def test_the_checker_catches(rule, plant, first, short, monkeypatch):
     plant(monkeypatch)
-    for seed in range(first, first + 400):
-        violations = simulate(seed).violations
+    for seed in range(first, first + (3_000 if short else 400)):
+        violations = simulate(seed, short=short).violations
         if rule in [violation.rule for violation in violations]:
-            assert simulate(seed).violations == violations
+            assert simulate(seed, short=short).violations == violations
             return
     pytest.fail(f"no seed broke the rule {rule!r}")
 

@@ -24,6 +24,7 @@ WORK = (
     "messages published for later",
     "messages published in transactions",
     "messages published through the outbox",
+    "messages sent in a pipeline",
     "messages streamed",
     "outbox rows committed",
     "outbox rows committed out of id order",
@@ -32,6 +33,8 @@ WORK = (
     "receives that carried completions",
     "short-lived processes",
     "subscriptions and rules changed",
+    "times that a node changed a queue's owner",
+    "times that nodes disagreed on an owner",
     "transactions committed",
     "transactions refused",
     "transactions unanswered",
@@ -47,6 +50,17 @@ def test_the_contract_holds_through_every_kind_of_fault(first):
         tally += outcome.tally
     for happening in (*FAULTS, *WORK):
         assert tally[happening] > 5, happening
+
+
+def test_short_runs_keep_the_contract_while_owners_change():
+    tally = Counter()
+    for seed in range(200):
+        outcome = simulate(seed, short=True)
+        replay = f"replay: python -m tests.faults.simulated --short --first {seed}"
+        assert not outcome.violations, replay
+        tally += outcome.tally
+    for happening in ("owner freezes", "nodes are partitioned", "messages sent in a pipeline"):
+        assert tally[happening] > 50, happening
 
 
 def test_a_seed_replays_exactly_in_another_process():
