@@ -1,10 +1,12 @@
-"""The SQS front end on SQLite with fsync, against moto's server and an empty aiohttp handler.
+"""The SQS front end on SQLite with fsync, against moto's server, an empty aiohttp handler and the
+first release.
 
 Each server runs in a process of its own. Unless a case says otherwise, signatures are checked.
 """
 
 import asyncio
 import contextlib
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,10 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.harness import BODY, Result, Step, main, rates, run_async
+from benchmarks.harness import BODIES, Result, Step, main, next_body, rates, run_async
+from benchmarks.versions import environment_of
+from tests.support.commits import RELEASE
+from tests.support.documents import ROOT
 from tests.support.moto import moto_server
 from tests.support.server import ServerProcess
 from tests.support.sqs_frontend import KEYS, json_request, signed, sqs_client, unique
@@ -51,28 +56,33 @@ new_event_loop().run_until_complete(serve())
 
 
 @contextlib.contextmanager
-def _bare_server(canned_messages: int = 0) -> Iterator[str]:
-    """Replies with nothing, or with just enough for boto3 to think it got that many messages."""
-    command = [sys.executable, "-c", _BARE_SERVER, str(canned_messages)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+def _python_server(*arguments: str) -> Iterator[str]:
+    """The URL of a program that prints its port."""
+    command, pipe = [sys.executable, *arguments], subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"
         finally:
             process.kill()
 
 
+def _bare_server(canned_messages: int = 0) -> contextlib.AbstractContextManager[str]:
+    """Replies with nothing, or with just enough for boto3 to think it got that many messages."""
+    return _python_server("-c", _BARE_SERVER, str(canned_messages))
+
+
 def _round_trip(endpoint: str, batch: int) -> Step:
     sqs = sqs_client(endpoint)
     url = sqs.create_queue(QueueName=unique())["QueueUrl"]
-    entries = [{"Id": str(number), "MessageBody": BODY} for number in range(batch)]
 
     async def single() -> int:
-        sqs.send_message(QueueUrl=url, MessageBody=BODY)
+        sqs.send_message(QueueUrl=url, MessageBody=next_body())
         [message] = sqs.receive_message(QueueUrl=url)["Messages"]
         sqs.delete_message(QueueUrl=url, ReceiptHandle=message["ReceiptHandle"])
         return 1
 
     async def batched() -> int:
+        entries = [{"Id": str(number), "MessageBody": next_body()} for number in range(batch)]
         sqs.send_message_batch(QueueUrl=url, Entries=entries)
         messages = sqs.receive_message(QueueUrl=url, MaxNumberOfMessages=batch)["Messages"]
         handles = [{"Id": m["MessageId"], "ReceiptHandle": m["ReceiptHandle"]} for m in messages]
@@ -82,7 +92,7 @@ def _round_trip(endpoint: str, batch: int) -> Step:
 
 
 class _Connection(asyncio.Protocol):
-    """Repeats one prepared request, so that the generator costs next to nothing."""
+    """Sends prepared requests, so that the generator costs next to nothing."""
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -105,13 +115,18 @@ class _Connection(asyncio.Protocol):
             self._reply.set_exception(ConnectionError("the server hung up"))
 
 
+def _send_message(endpoint: str, queue_url: str, body: str) -> bytes:
+    fields = {"QueueUrl": queue_url, "MessageBody": body}
+    prepared = signed(json_request(endpoint, "SendMessage", fields))
+    host = urlsplit(endpoint).netloc
+    headers = {"Host": host, "Content-Length": len(prepared.data), **prepared.headers}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"POST / HTTP/1.1\r\n{head}\r\n".encode() + prepared.data
+
+
 async def _sending(endpoint: str, queue_url: str, stack: contextlib.ExitStack) -> Step:
     address = urlsplit(endpoint)
-    fields = {"QueueUrl": queue_url, "MessageBody": BODY}
-    prepared = signed(json_request(endpoint, "SendMessage", fields))
-    headers = {"Host": address.netloc, "Content-Length": len(prepared.data), **prepared.headers}
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    request = f"POST / HTTP/1.1\r\n{head}\r\n".encode() + prepared.data
+    requests = itertools.cycle([_send_message(endpoint, queue_url, body) for body in BODIES])
     loop, idle = asyncio.get_running_loop(), []
     for _ in range(CONNECTIONS):
         transport, connection = await loop.create_connection(_Connection, "127.0.0.1", address.port)
@@ -120,7 +135,7 @@ async def _sending(endpoint: str, queue_url: str, stack: contextlib.ExitStack) -
 
     async def step() -> int:
         connection = idle.pop()
-        reply = await connection.ask(request)
+        reply = await connection.ask(next(requests))
         if not reply.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(reply.decode())
         idle.append(connection)
@@ -129,12 +144,32 @@ async def _sending(endpoint: str, queue_url: str, stack: contextlib.ExitStack) -
     return step
 
 
-async def _under_load(endpoints: list[str], empty: str, seconds: float) -> list[float]:
-    urls = [sqs_client(url).create_queue(QueueName=unique())["QueueUrl"] for url in endpoints]
+async def _send_rates(brokers: list[str], others: list[str], seconds: float) -> list[float]:
+    urls = [sqs_client(url).create_queue(QueueName=unique())["QueueUrl"] for url in brokers]
     with contextlib.ExitStack() as stack:
-        targets = [*zip(endpoints, urls, strict=True), (empty, urls[0])]
+        targets = [*zip(brokers, urls, strict=True), *((other, urls[0]) for other in others)]
         steps = [await _sending(endpoint, url, stack) for endpoint, url in targets]
-        return await rates(steps, CONNECTIONS, seconds)
+        return await rates(steps, CONNECTIONS, seconds, turns=7)
+
+
+def _under_load(broker: str, folder: str, seconds: float) -> list[Result]:
+    with (
+        ServerProcess(f"{folder}/open") as keyless,
+        environment_of(RELEASE) as environment,
+        ServerProcess(f"{folder}/released", config=_CONFIG, env=environment) as released,
+        _python_server("-m", "benchmarks.bare_sqs", f"sqlite:///{folder}/bare.db") as bare,
+        _bare_server() as empty,
+    ):
+        ours, unsigned, earlier, ceiling, idle = run_async(
+            _send_rates([broker, keyless.url, released.url], [bare, empty], seconds)
+        )
+    case = f"SQS SendMessage, {CONNECTIONS} connections"
+    return [
+        Result(f"{case}, no keys", unsigned, idle, "empty aiohttp handler", at_least=0.25),
+        Result(f"{case}, signed", ours, idle, "empty aiohttp handler", at_least=0.25),
+        Result(f"{case}, signed", ours, earlier, RELEASE, at_least=1.5),
+        Result("  aiohttp and the engine alone, the ceiling", ceiling, earlier, RELEASE),
+    ]
 
 
 def _against_moto(broker: str, moto: str, batch: int, seconds: float) -> list[Result]:
@@ -156,15 +191,8 @@ def run(seconds: float) -> list[Result]:
     ):
         with moto_server() as moto:
             for batch in (1, 10):
-                results += _against_moto(keyed.url, moto, batch, seconds)
-        with ServerProcess(f"{folder}/open") as keyless, _bare_server() as empty:
-            *ours_by_server, theirs = run_async(
-                _under_load([keyless.url, keyed.url], empty, seconds)
-            )
-    for label, ours in zip(("no keys", "signed"), ours_by_server, strict=True):
-        case = f"SQS SendMessage, {CONNECTIONS} connections, {label}"
-        results.append(Result(case, ours, theirs, "empty aiohttp handler", at_least=0.25))
-    return results
+                results += _against_moto(keyed.url, moto, batch, seconds / 2)
+        return results + _under_load(keyed.url, folder, seconds)
 
 
 if __name__ == "__main__":
