@@ -67,17 +67,25 @@ class Quota:
         finally:
             self.give(amount)
 
-    @contextmanager
-    def lease(self) -> Iterator[Callable[[int], None]]:
-        """Yield a function that takes more. All of it is given back at the end."""
-        held = 0
+    def lease(self) -> "Lease":
+        return Lease(self)
 
-        def take(amount: int) -> None:
-            nonlocal held
-            self.take(amount, held)
-            held += amount
 
-        try:
-            yield take
-        finally:
-            self.give(held)
+class Lease:
+    """Entering gives a function that takes more of a quota. All of it is given back at the end."""
+
+    __slots__ = ("_held", "_quota")
+
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
+        self._held = 0
+
+    def __enter__(self) -> Callable[[int], None]:
+        return self._take
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._quota.give(self._held)
+
+    def _take(self, amount: int) -> None:
+        self._quota.take(amount, self._held)
+        self._held += amount

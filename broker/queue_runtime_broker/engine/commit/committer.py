@@ -65,6 +65,13 @@ from queue_runtime_broker.engine.runtime import Runtime
 SPLIT_FROM_STREAMS = 8
 """With fewer ready streams, a second transaction costs more than overlapping the two saves."""
 
+TURNS_FOR_A_REQUEST = 5
+"""The turns of the event loop in which a reply leaves and the client's next request becomes a call.
+
+A busy server on SQLite lets them pass between commits. Otherwise its clients form two groups that
+take turns, and the second commit costs more than it overlaps, as both threads need the GIL.
+"""
+
 
 class Committers:
     def __init__(self, runtime: Runtime, scheduler: Scheduler, links: LinkScheduler) -> None:
@@ -73,6 +80,8 @@ class Committers:
         self._links = links
         self._count = runtime.store.concurrent_appends
         self._in_flight = 0
+        gathers = runtime.options.server and self._count == 1
+        self._turns_between_commits = TURNS_FOR_A_REQUEST if gathers else 1
 
     def start(self) -> None:
         for _ in range(self._count):
@@ -84,7 +93,8 @@ class Committers:
         while True:
             if scheduler.ready:
                 # The callers just answered get to submit their next calls, and share this commit.
-                await asyncio.sleep(0)
+                for _ in range(self._turns_between_commits):
+                    await asyncio.sleep(0)
             # If this waits for a link's streams, the committer that has them goes on in its place.
             while not scheduler.ready or (self._in_flight and self._links.wait_for_a_commit()):
                 await scheduler.wait_for_work()

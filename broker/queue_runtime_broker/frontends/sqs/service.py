@@ -1,5 +1,6 @@
 """What every action is given: the request, and the state that outlives requests."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -69,13 +70,13 @@ class SqsRequest:
         self.http_request = request
         self.actor = f"sqs:{key.name}"
 
-    async def queue_at(self, url: str, right: Right | None) -> Queue:
+    def queue_at(self, url: str, right: Right | None) -> Awaitable[Queue]:
         """The queue that `QueueUrl` names, or else the one whose URL was called."""
         if not url and self.http_request is not None:
             url = self.http_request.rel_url.raw_path.strip("/")
         if not url:
             raise missing_parameter("QueueUrl")
-        return await self.queue_named(names.in_url(url), right)
+        return self.queue_named(names.in_url(url), right)
 
     async def queue_named(self, name: str, right: Right | None) -> Queue:
         # Rights come first, so that a key learns nothing of queues that it does not cover.
@@ -88,7 +89,7 @@ class SqsRequest:
             self.key.require(right, real, name)
         handle = self.engine.queue(real, self.actor, self.service.bytes)
         settings = await handle.settings()
-        if name not in (real, sqs_name(real, settings.sessions)):
+        if name != real and name != sqs_name(real, settings.sessions):
             raise QueueNotFound(f"no queue is named {name!r}")  # It was replaced since the lookup.
         return Queue(handle, settings)
 
