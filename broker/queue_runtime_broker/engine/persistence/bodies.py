@@ -15,7 +15,7 @@ from zlib import crc32
 from queue_runtime.errors import QueueError
 from queue_runtime_broker.core.commands import BodyWrite, NewMessage
 from queue_runtime_broker.core.decisions.receiving import upcoming
-from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, Entry
+from queue_runtime_broker.core.state.records import DEAD_SUBQUEUE, MAIN_SUBQUEUE, READY, Entry
 from queue_runtime_broker.engine.persistence.replica import Replica
 from queue_runtime_broker.engine.quota import Quota
 from queue_runtime_broker.store.protocol import BodyRow, SharedPayload, Store
@@ -133,7 +133,20 @@ class Bodies:
         """How many entries hold each large payload, by its `id`. Its bytes count only once."""
         self._reading: dict[_CacheKey, asyncio.Event] = {}
 
-    def remember(self, replica: Replica, payloads: Iterable[tuple[int, bytes]]) -> None:
+    def remember(self, replica: Replica, sent: Iterable[tuple[int, bytes]]) -> None:
+        """Cache bodies that were just sent, unless they wait behind more than the cache holds.
+
+        Those would be evicted before their turn, and would evict other queues' bodies meanwhile.
+        """
+        state = replica.state
+        if (ready := state.totals.statuses[READY]) > _READ_AHEAD_MESSAGES:
+            each = state.totals.size // state.message_count() + _ENTRY_OVERHEAD
+            is_first_in_first_out = not (state.settings.sessions or state.tenants.in_use)
+            if is_first_in_first_out and ready * each > self._capacity:
+                return
+        self._add(replica, sent)
+
+    def _add(self, replica: Replica, payloads: Iterable[tuple[int, bytes]]) -> None:
         cache, serial = self._cache, replica.serial
         replica.on_erased = self._forget
         for number, payload in payloads:
@@ -218,7 +231,7 @@ class Bodies:
         try:
             numbers = {entry.sequence for entry in wanted}.union(number for _, number in ahead)
             payloads = await read_payloads(self._store, replica.stream_id, sorted(numbers))
-            self.remember(replica, ((n, payloads[n, 0]) for _, n in ahead if (n, 0) in payloads))
+            self._add(replica, ((n, payloads[n, 0]) for _, n in ahead if (n, 0) in payloads))
             return payloads
         finally:
             for key in ahead:
