@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import queue_runtime as qr
 from benchmarks.harness import (
-    BODY,
     Result,
     in_own_process,
     main,
+    next_body,
     rates,
     resident_megabytes,
     round_trip,
@@ -29,7 +29,7 @@ from tests.support.postgres import PostgresServer
 FILL_BATCH = 250
 FULL_SIZE_MESSAGES = 1_000_000
 DEEP_BACKLOG = 10_000_000
-SMALL_BODIES = [BODY[: 50 + n % 100] for n in range(FILL_BATCH)]
+SMALL_BODIES = [next_body()[: 50 + n % 100] for n in range(FILL_BATCH)]
 
 
 async def fill(queue: qr.Queue, session_ids: Iterator[str | None], count: int) -> None:
@@ -38,7 +38,7 @@ async def fill(queue: qr.Queue, session_ids: Iterator[str | None], count: int) -
     async def send() -> None:
         for batch in batches:
             is_small = batch * FILL_BATCH >= FULL_SIZE_MESSAGES
-            bodies = SMALL_BODIES if is_small else [BODY] * FILL_BATCH
+            bodies = SMALL_BODIES if is_small else [next_body() for _ in range(FILL_BATCH)]
             pairs = zip(bodies, session_ids, strict=False)
             await queue.send_batch([qr.Message(body, session_id=id) for body, id in pairs])
 
