@@ -22,7 +22,9 @@ from tests.support.server import ServerProcess
 BEFORE_ROUTING = "a97ae30"
 QUEUES = [f"q{number}" for number in range(64)]
 CONNECTIONS = 4
-TASKS = 128
+SATURATING_TASKS = 2048
+"""A node's capacity follows from its cost when it is busy, with commits and frames in batches."""
+LIGHT_TASKS = 128
 BACKLOG = 256_000
 
 _FILL_BATCH = 100
@@ -53,11 +55,11 @@ async def _clients(nodes: Nodes) -> AsyncIterator[list[qr.Client]]:
 
 
 @asynccontextmanager
-async def _load(nodes: Nodes, queues: Sequence[str], batch: int = 1) -> AsyncIterator[Step]:
+async def _load(nodes: Nodes, queues: Sequence[str]) -> AsyncIterator[Step]:
     async with _clients(nodes) as clients:
         for name in queues:
             await clients[0].create_queue(qr.QueueDefinition(name))
-        steps = [round_trip(client.queue(name), batch) for client in clients for name in queues]
+        steps = [round_trip(client.queue(name), 1) for client in clients for name in queues]
         yield lambda: random.choice(steps)()
 
 
@@ -71,7 +73,9 @@ def _megabytes(node: ServerProcess) -> float:
     return int(pages) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-async def _busiest_cpu(clusters: Sequence[Nodes], seconds: float, turns: int = 3) -> list[float]:
+async def _busiest_cpu(
+    clusters: Sequence[Nodes], tasks: int, seconds: float, turns: int = 2
+) -> list[float]:
     """For each cluster, its busiest node's microseconds for each message of the whole cluster."""
     spent, messages = [[0.0] * len(nodes) for nodes in clusters], [0] * len(clusters)
 
@@ -82,14 +86,14 @@ async def _busiest_cpu(clusters: Sequence[Nodes], seconds: float, turns: int = 3
             return done
 
         before = list(map(_cpu_seconds, clusters[index]))
-        await rate(counted, TASKS, seconds / turns)
+        await rate(counted, tasks, seconds / turns)
         for place, node in enumerate(clusters[index]):
             spent[index][place] += _cpu_seconds(node) - before[place]
 
     async with AsyncExitStack() as stack:
         steps = [await stack.enter_async_context(_load(nodes, QUEUES)) for nodes in clusters]
         for step in steps:
-            await rate(step, TASKS, seconds / 6)
+            await rate(step, tasks, seconds / 6)
         for _ in range(turns):
             for index, step in enumerate(steps):
                 await turn(index, step)
@@ -127,9 +131,11 @@ def run(seconds: float) -> Iterator[Result]:
     with PostgresServer(fsync=True) as postgres:
         with _nodes(postgres, 1, advertise=False) as one:
             with _nodes(postgres, 4, advertise=True) as four:
-                busiest, single = run_async(_busiest_cpu([four, one], seconds * 0.7))
-            case = "four nodes: the busiest one's CPU a message"
-            yield Result(case, busiest, single, "on one node", "us", at_most=0.45)
+                for tasks, target in ((SATURATING_TASKS, 0.45), (LIGHT_TASKS, None)):
+                    length = seconds * (0.7 if target else 0.3)
+                    busiest, single = run_async(_busiest_cpu([four, one], tasks, length))
+                    case = f"four nodes, {tasks}x1: the busiest's CPU a message"
+                    yield Result(case, busiest, single, "on one node", "us", at_most=target)
 
             with (
                 _nodes(postgres, 2, advertise=True) as two,

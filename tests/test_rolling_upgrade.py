@@ -9,6 +9,7 @@ import pytest
 import sqlalchemy
 
 import queue_runtime as qr
+from queue_runtime_broker.core.decisions.idempotency import Fence
 from tests.support.cli import qrt
 from tests.support.commits import RELEASE, NoSuchCommit, extract
 from tests.support.documents import ROOT
@@ -151,3 +152,29 @@ def test_a_released_client_leaves_halt_sessions_as_it_is(released_environment):
         assert client.get_queue("orders") == wanted
         client.update_queue(plain := qr.QueueDefinition("orders", sessions=True))
         assert client.get_queue("orders") == plain
+
+
+def test_a_released_server_works_beside_nodes_that_share_the_queues(
+    postgres_url, released_environment, tmp_path
+):
+    config = {"advertise": "127.0.0.1"}
+    with (
+        ServerProcess(tmp_path, database=postgres_url, env=released_environment) as server,
+        ServerThread(database=postgres_url, config=config) as owner,
+        ServerThread(database=postgres_url, config=config) as other,
+        qr.sync.connect(server.url, retry=False) as old,
+        qr.sync.connect(other.url, retry=False) as new,
+    ):
+        engine, owner_name = other.context.engine, owner.context.engine.node.name
+        name = next(f"q{n}" for n in range(100) if engine.owner(f"q{n}") == owner_name)
+        old.create_queue(qr.QueueDefinition(name))
+        old.queue(name).send("from the old server")
+        assert take(new.queue(name)) == ["from the old server"]
+        new.queue(name).send("through two nodes")
+        # These leave a fence in the log, and an outcome of a kind that the release never wrote.
+        other.run(engine.queue(name).run(Fence([bytes(16)])))
+        new.update_queue(qr.QueueDefinition(name, lock_duration=7))
+        assert take(old.queue(name)) == ["through two nodes"]
+        assert old.get_queue(name).lock_duration == 7
+        assert engine.store.format_level == 1
+        assert name not in list(engine.loaded_names())
