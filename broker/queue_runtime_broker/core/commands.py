@@ -166,7 +166,7 @@ class Receive(Command[list[MessageRef]]):
     """The message that reaches this total is the last."""
     chained: bool = False
     """Derive a redelivery's token from the lock before it, so that `tokens.current_token` leads
-    from an older token to this one. Such a receive cannot be repeated with a `request`."""
+    from an older token to this one."""
 
 
 class Peek(Command[list[MessageRef]]):

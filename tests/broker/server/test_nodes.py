@@ -61,7 +61,7 @@ def test_native_calls_are_passed_under_the_callers_name(nodes):
             transaction.complete(queue, message)
             transaction.send(queue, qr.Message("two"))
         assert [each.text for each in queue.peek()] == ["two"]
-        assert [event.actor for event in queue.history("m")][:2] == ["native:sender", "native:admin"]
+        assert [event.key for event in queue.history("m")][:2] == ["sender", "admin"]
         client.update_queue(qr.QueueDefinition(name, lock_duration=5))
         assert holders(nodes, name) == [False, True]
         client.delete_queue(name)

@@ -106,8 +106,7 @@ def outcome_events(
     if isinstance(command, cmd.Send):
         return [OutcomeRecorded(slot, number, send_values(reply))]
     if isinstance(command, cmd.Receive) and reply and not command.consume:
-        sequences = tuple([ref.entry.sequence for ref in reply])
-        return [OutcomeRecorded(slot, number, sequences, actor.salt)]
+        return [OutcomeRecorded(slot, number, receiving.receive_values(command, reply), actor.salt)]
     if isinstance(command, cmd.AcceptSession):
         return [OutcomeRecorded(slot, number, (), actor.salt, reply.key.session_id)]
     return []

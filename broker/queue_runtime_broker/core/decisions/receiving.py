@@ -143,6 +143,14 @@ def _lock_chained(
     return tokens
 
 
+def receive_values(command: Receive, reply: list[MessageRef]) -> tuple[int, ...]:
+    """The sequence numbers, and then the negated locks from which any chained tokens were made."""
+    values = [ref.entry.sequence for ref in reply]
+    if command.chained and any(ref.entry.lock for ref in reply):
+        values += [-ref.entry.lock for ref in reply]
+    return tuple(values)
+
+
 def receive_again(
     state: QueueState, command: Receive, now: int, outcome: Outcome
 ) -> Decision[list[MessageRef]] | None:
@@ -155,11 +163,15 @@ def receive_again(
         until = lock_end(state, command.lock_ms, now)
     else:
         until = held_session(state, command.session)[1].locked_until
+    sequences = [value for value in outcome.values if value > 0]
     # The first reply may have come before the queue began to share locks.
-    lock, shared_tokens = shared_lock(seed, outcome.values)
-    own_tokens = message_tokens(seed, outcome.values)
+    lock, shared_tokens = shared_lock(seed, sequences)
+    own_tokens = message_tokens(seed, sequences)
+    for index, negated_lock in enumerate(outcome.values[len(sequences) :]):
+        if is_own_lock(-negated_lock):
+            own_tokens[index] = chained_token(sequences[index], -negated_lock)
     refs = []
-    for sequence, shared, own in zip(outcome.values, shared_tokens, own_tokens, strict=True):
+    for sequence, shared, own in zip(sequences, shared_tokens, own_tokens, strict=True):
         entry = state.find(sequence)
         if entry is not None and entry.status == LOCKED and entry.lock in (lock, lock_digest(own)):
             refs.append(MessageRef(entry, shared if entry.lock == lock else own, until))
@@ -169,7 +181,7 @@ def receive_again(
         # This may be a delayed duplicate whose reply no client reads. Locking new messages for it
         # would make the next receive skip them.
         raise LockLost("the messages that this request received are no longer locked")
-    return Decision([] if command.session else [ev.Renewed(list(outcome.values), until)], refs)
+    return Decision([] if command.session else [ev.Renewed(sequences, until)], refs)
 
 
 def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:

@@ -152,7 +152,16 @@ class Operation:
             self.decode_reply, self.encode_reply = _decode_deliveries, _encode_deliveries
 
 
-encode = msgspec.msgpack.Encoder().encode
+def _as_base_type(value: object) -> object:
+    """AMQP's symbols and sized integers are subclasses, which the encoder does not take."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    raise TypeError(f"a {type(value).__name__} cannot be passed to another node")
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_as_base_type).encode
 _deliveries_decoder = msgspec.msgpack.Decoder(list[Delivery])
 
 

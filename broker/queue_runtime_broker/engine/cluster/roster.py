@@ -26,7 +26,10 @@ _READ_PAUSE_SECONDS = 0.02
 
 
 class Node(Struct, frozen=True, kw_only=True):
-    """Times are milliseconds, by `Store.now`."""
+    """Times are milliseconds, by `Store.now`.
+
+    Every node writes every entry, so a new field needs a default: earlier releases will drop it.
+    """
 
     name: str
     address: str

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from queue_runtime.errors import StorageError, Throttled
+from queue_runtime.errors import DataDamaged, StorageError, Throttled
 from queue_runtime_broker.engine.persistence.log import check_row, row_of_json
-from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, Store, Verdict
+from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, LogRow, Store, Verdict
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -57,13 +57,20 @@ class SharedRecord(Generic[T]):
         raise Throttled("other processes kept changing the database's settings; try again")
 
     async def _latest(self, store: Store) -> tuple[Head, T | None]:
-        head = (await store.heads([self.stream])).get(self.stream)
-        if head is None:
-            return EMPTY_HEAD, None
-        rows = await store.read_log(self.stream, max(1, head.position - 1), 0)
-        row = next(row for row in rows if row.position == head.position)
-        check_row(self.stream, rows[0].head if head.position > 1 else EMPTY_HEAD, row)
+        for _ in range(_ATTEMPTS):
+            if (head := (await store.heads([self.stream])).get(self.stream)) is None:
+                return EMPTY_HEAD, None
+            rows = await store.read_log(self.stream, max(1, head.position - 1), 0)
+            # If this process was paused between the reads, others may have trimmed those rows.
+            place = 1 if head.position > 1 else 0
+            if len(rows) > place and rows[place].head == head:
+                check_row(self.stream, rows[0].head if place else EMPTY_HEAD, rows[place])
+                return head, self._decode(rows[place])
+        raise DataDamaged(f"the last log rows of stream {self.stream} are incomplete")
+
+    def _decode(self, row: LogRow) -> T:
         try:
-            return head, msgspec.json.decode(row.events, type=_Document[self.kind]).events[0]  # type: ignore[name-defined]
+            record: T = msgspec.json.decode(row.events, type=_Document[self.kind]).events[0]  # type: ignore[name-defined]
         except msgspec.DecodeError as error:
             raise StorageError(f"the database's settings cannot be read: {error}") from None
+        return record

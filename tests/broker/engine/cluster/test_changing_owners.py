@@ -132,6 +132,18 @@ async def test_a_receive_whose_reply_is_lost_gets_the_same_messages(cluster, con
 
 
 @on_cluster
+async def test_a_chained_redelivery_whose_reply_is_lost_gets_the_same_messages(cluster):
+    await cluster.nodes("ab")
+    queue = await cluster.queue("b", through="a")
+    await queue.run(sending("one", "two"))
+    await queue.run(settling(await queue.receive(cmd.Receive(chained=True)), Action.ABANDON))
+    got = await with_reply_lost(cluster, queue.receive(cmd.Receive(2, chained=True)))
+    assert [delivery.entry.deliveries for delivery in got] == [2, 1]
+    await queue.run(settling(got))
+    assert await held(queue) == []
+
+
+@on_cluster
 async def test_a_completion_whose_reply_is_lost_succeeds(cluster):
     await cluster.nodes("ab")
     queue = await cluster.queue("b", through="a")
@@ -242,6 +254,27 @@ async def test_an_outage_of_the_database_drops_no_node(cluster):
     await asyncio.sleep(2.5)
     assert [node.name for node in a.nodes()] == ["a", "b"]
     b.store.before.clear()
+
+
+@on_cluster
+async def test_a_node_paused_within_a_heartbeat_comes_back(cluster):
+    a, b = await cluster.nodes("ab")
+    back = asyncio.Event()
+    b.store.before["read_log"] = back.wait
+    await asyncio.sleep(150)
+    assert not a.reaches("b")
+    back.set()
+    await asyncio.sleep(2)
+    assert a.reaches("b")
+
+
+@on_cluster
+async def test_nodes_that_leave_together_all_finish(cluster):
+    engines, began = await cluster.nodes("abc"), now()
+    await asyncio.gather(*(engine.leave() for engine in engines))
+    await asyncio.sleep(2)
+    await asyncio.gather(*(engine.close() for engine in engines))
+    assert now() - began < 2.1
 
 
 @on_cluster
