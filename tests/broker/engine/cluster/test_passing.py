@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from queue_runtime._model.arguments import Action, Request
-from queue_runtime._protocols.amqp.types import Symbol, Ulong
+from queue_runtime._protocols.amqp.types import Symbol, ULong
 from queue_runtime.errors import (
     InvalidArgument,
     LockLost,
@@ -147,7 +147,7 @@ async def test_values_of_amqp_types_are_passed(cluster):
     await cluster.nodes("ab")
     queue = await cluster.queue("b", through="a", sessions=True)
     await queue.run(sending("one", session="s"))
-    assert bodies(await queue.peek(cmd.Peek(start=Ulong(1), session_id=Symbol("s")))) == ["one"]
+    assert bodies(await queue.peek(cmd.Peek(start=ULong(1), session_id=Symbol("s")))) == ["one"]
     assert cluster.holders(queue.name) == ["b"]
 
 
