@@ -44,15 +44,24 @@ class PassedRequest(Request, frozen=True):
     deadline: int
 
 
-class Fence(Command[None]):
-    """Refuse every call that was passed over these connections, from now on."""
+class Fence(Command[list[bool]]):
+    """Refuse every call that was passed over these connections, from now on.
+
+    Replies whether each of the requests in doubt has an outcome, which is now final.
+    """
 
     connection_ids: Sequence[bytes]
+    in_doubt: Sequence[tuple[bytes, int]] = ()
+    """Each is a result of `slot_of`, and a request's number."""
 
 
 @decides(Fence)
-def fence(state: QueueState, command: Fence, now: int, actor: Actor) -> Decision[None]:
-    return Decision([OutcomeRecorded(each, 0) for each in command.connection_ids], None)
+def fence(state: QueueState, command: Fence, now: int, actor: Actor) -> Decision[list[bool]]:
+    has_run = [
+        (outcome := state.outcomes.get(slot)) is not None and outcome.number == number
+        for slot, number in command.in_doubt
+    ]
+    return Decision([OutcomeRecorded(each, 0) for each in command.connection_ids], has_run)
 
 
 @lru_cache(maxsize=4096)

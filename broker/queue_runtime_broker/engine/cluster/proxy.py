@@ -8,7 +8,8 @@ owner, it holds new calls back and *moves*:
    owner may run it yet. So it logs a fence in the queue, after which no call of that connection
    can take effect.
 3. It starts the calls in doubt again, and then the held ones. A call in doubt has a request, so
-   if it did run, it gets its first outcome.
+   if it did run, it gets its first outcome. One that did not run while a later one did must have
+   failed there, and is not repeated, because it would now take effect out of order.
 """
 
 import asyncio
@@ -17,18 +18,22 @@ from typing import Any, Protocol
 
 from queue_runtime.errors import (
     ConnectionFailed,
+    InvalidArgument,
     OutcomeUnknown,
     QueueFull,
     TransientError,
 )
-from queue_runtime_broker.core.commands import Superseded
-from queue_runtime_broker.core.decisions.idempotency import Fence
+from queue_runtime_broker.core import commands as cmd
+from queue_runtime_broker.core.decisions.idempotency import Fence, slot_of
+from queue_runtime_broker.engine import names
 from queue_runtime_broker.engine.cluster.local import Local
 from queue_runtime_broker.engine.cluster.operations import RUN
 from queue_runtime_broker.engine.cluster.passed_call import PassedCall, Target
 from queue_runtime_broker.engine.runtime import Runtime
 
 _FENCE = RUN[Fence]
+_ALWAYS_RECORDED = (cmd.Send, cmd.Settle, cmd.Consume, cmd.CancelScheduled, cmd.SetSessionState)
+"""One of these has an outcome if and only if it has succeeded."""
 
 
 class Routes(Protocol):
@@ -102,8 +107,12 @@ class Proxy:
             self._finish(call, reply, error)
 
     def declined(self, call: PassedCall) -> None:
-        # The value is one that the queue refuses or bounds, so let it do that here.
-        self._start(call, self._routes.local)
+        if call.operation.command is cmd.Send:
+            # Here it could succeed after later sends have.
+            self.answered(call, None, InvalidArgument("a field of the message is out of range"))
+        else:
+            # The value is one that the queue refuses or bounds, so let it do that here.
+            self._start(call, self._routes.local)
 
     def lost(self, calls: list[PassedCall], connection_id: bytes) -> None:
         for call in reversed(calls):
@@ -111,7 +120,7 @@ class Proxy:
                 continue
             self._take_back(call)
             if call.operation is _FENCE:
-                call.future.set_result(False)
+                call.future.set_result(None)
                 continue
             if call.operation.changes:
                 call.in_doubt = True
@@ -177,19 +186,54 @@ class Proxy:
 
     async def _fence(self) -> None:
         connections = list(self._unfenced)
+        in_doubt = {
+            call: (slot_of(type(call.command), call.actor, request.slot), request.number)
+            for call in self._held
+            if call.in_doubt and self._is_ordered(call) and (request := call.command.request)
+        }
+        fence = Fence(connections, list(in_doubt.values()))
         future = self._runtime.loop.create_future()
-        call = PassedCall(self, _FENCE, self._queue, "", Fence(connections), 0, future)
-        self._start(call, self._target)
+        self._start(PassedCall(self, _FENCE, self._queue, "", fence, 0, future), self._target)
         try:
-            if await asyncio.shield(future) is False:
+            if (has_run := await asyncio.shield(future)) is None:
                 return
         except TransientError:
             raise
         except Exception:
             # The queue is gone or cannot load. No call can change it, and each will be told why.
             pass
+        else:
+            self._end_overtaken(list(zip(in_doubt, has_run, strict=True)))
         for connection in connections:
             del self._unfenced[connection]
+
+    def _is_ordered(self, call: PassedCall) -> bool:
+        """Publishes have no order, and neither has a receive that names its messages."""
+        command = call.command
+        if isinstance(command, cmd.Receive):
+            return command.deferred is None
+        return isinstance(command, _ALWAYS_RECORDED) and not names.is_topic(self._queue)
+
+    def _end_overtaken(self, calls: list[tuple[PassedCall, bool]]) -> None:
+        any_later = later_receive = False
+        overtaken = set()
+        for call, has_run in reversed(calls):
+            is_receive = isinstance(call.command, cmd.Receive)
+            if has_run:
+                any_later, later_receive = True, later_receive or is_receive
+            elif later_receive if is_receive else any_later:
+                overtaken.add(call)
+        held, self._held = self._held, deque()
+        for call in held:
+            if call not in overtaken:
+                self._held.append(call)
+            elif isinstance(call.command, cmd.Receive):
+                # An empty receive leaves no outcome either, so this one need not have failed.
+                self._finish(call, [], None)
+            else:
+                # Past its deadline, its outcome may merely have been forgotten.
+                call.in_doubt = call.deadline < self._runtime.log_clock.now()
+                self._finish(call, None, ConnectionFailed("the queue's owner did not run the call"))
 
     async def _start_held(self) -> None:
         while self._held:
@@ -205,6 +249,6 @@ class Proxy:
 
 def _in_doubt(error: Exception) -> Exception:
     """These two errors come from the queue's state, which showed that the call had not run."""
-    if isinstance(error, TransientError) and not isinstance(error, (QueueFull, Superseded)):
+    if isinstance(error, TransientError) and not isinstance(error, (QueueFull, cmd.Superseded)):
         return OutcomeUnknown(f"the queue's owner was lost during the call, and then: {error}")
     return error

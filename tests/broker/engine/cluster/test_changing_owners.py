@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from queue_runtime._model.arguments import Action
+from queue_runtime._model.arguments import Action, Request
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions import administration
@@ -109,6 +109,40 @@ async def test_a_send_whose_reply_is_lost_is_not_doubled(cluster):
 
 
 @on_cluster
+async def test_a_send_that_failed_is_not_repeated_behind_a_later_one(cluster):
+    _, b = await cluster.nodes("ab")
+    queue = await cluster.queue("b", through="a")
+    await held(queue)
+    cluster.replies("a", "b").hold()
+    b.store.before["append"] = raising(ConnectionFailed("the database is away"))
+    failed = await started(queue.run(sending("one")))
+    b.store.before.clear()
+    await asyncio.sleep(1.5)
+    committed = await started(queue.run(sending("two")))
+    cluster.calls("a", "b").hold()
+    unseen = await started(queue.run(sending("three")))
+    with pytest.raises(ConnectionFailed) as caught:
+        await failed
+    assert not isinstance(caught.value, OutcomeUnknown)
+    await asyncio.gather(committed, unseen)
+    assert await held(queue) == ["two", "three"]
+
+
+@on_cluster
+async def test_a_receive_that_failed_takes_nothing_from_behind_a_later_one(cluster):
+    _, b = await cluster.nodes("ab")
+    queue = await cluster.queue("b", through="a")
+    await queue.run(sending("one", "two"))
+    cluster.replies("a", "b").hold()
+    b.store.before["append"] = raising(ConnectionFailed("the database is away"))
+    failed = await started(queue.receive(cmd.Receive()))
+    b.store.before.clear()
+    await asyncio.sleep(1.5)
+    assert bodies(await queue.receive(cmd.Receive())) == ["one"]
+    assert await failed == []
+
+
+@on_cluster
 async def test_a_transaction_whose_reply_is_lost_is_not_doubled(cluster):
     a, _ = await cluster.nodes("ab")
     queue = await cluster.queue("b", through="a")
@@ -180,6 +214,9 @@ async def test_a_frozen_owner_never_runs_a_call_that_was_run_elsewhere(cluster, 
 
     await asyncio.gather(queue.run(sending("one")), change(), queue.receive(cmd.Receive(), 1))
     await asyncio.sleep(frozen_seconds)
+    # Other clients' requests sweep out the outcomes and the fence, once those have lapsed.
+    for slot in "vwxyz":
+        await queue.run(administration.ResetDuplicates(request=Request(slot, 1)))
     cluster.processes["b"].thaw()
     await asyncio.sleep(0.1)
     assert bodies(await queue.receive(cmd.Receive(10))) == ["second"]
