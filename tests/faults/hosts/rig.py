@@ -24,6 +24,7 @@ FAULTS = (
     "partition_replica",
     "switch_over",
     "partition_node",
+    "isolate_node",
     "partition_nodes",
 )
 UPGRADE = "rolling_upgrade"
@@ -38,14 +39,15 @@ _INTERRUPT_WAITS = """
     SELECT {}(pid) FROM pg_stat_activity
     WHERE wait_event = 'SyncRep' AND application_name = 'queue-runtime'
 """
-_NOTIFIERS = "SELECT host(client_addr) FROM pg_stat_activity WHERE query LIKE '%pg_notify%'"
 
 
 class Rig:
     """Each fault returns once it has been mended, and raises `FaultMissed` if it had no effect."""
 
-    def __init__(self, chance, *, released, synchronous):
-        """With `released`, the nodes start on the earlier release."""
+    def __init__(self, chance, clients_resume, *, released, synchronous):
+        """`clients_resume` waits until every sender and worker has got something done again.
+        With `released`, the nodes start on the earlier release."""
+        self._clients_resume = clients_resume
         self._chance = chance
         self._released = released
         *databases, first, second = make_hosts(["db1", "db2", "db3", "node1", "node2"])
@@ -90,15 +92,14 @@ class Rig:
         await self.cluster.settled()
         for host in self._node_hosts:
             await _readiness(host, True)
-        # The balancer takes a node back after two checks.
-        await asyncio.sleep(2)
 
     async def kill_primary(self):
         """As when its power fails, no connection is closed: the host just stops answering."""
         primary, *replicas = await self.cluster.settled()
         async with partitioned([primary], replicas + self._node_hosts, from_clients=True):
             self.cluster.kill(primary)
-            await self._nodes_move_to(await self.cluster.promoted(replicas))
+            await self.cluster.promoted(replicas)
+            await self._clients_resume()
         self.cluster.boot(primary)
 
     async def isolate_primary(self):
@@ -129,7 +130,8 @@ class Rig:
         """Isolate the primary with its Patroni frozen. Nothing demotes it, so there are two."""
         primary, *replicas = await self.cluster.settled()
         async with self.cluster.patroni_frozen(primary), partitioned([primary], replicas):
-            await self._nodes_move_to(await self.cluster.promoted(replicas))
+            await self.cluster.promoted(replicas)
+            await self._clients_resume()
             if (await self.cluster.sql(primary, "SELECT pg_is_in_recovery()"))[0][0]:
                 raise FaultMissed("the old primary was demoted")
 
@@ -145,16 +147,25 @@ class Rig:
         await self.cluster.promoted([replica])
 
     async def partition_node(self):
-        """Between a node and the database, for longer than the balancer takes to drop the node."""
+        """Between a node and the database. The balancer must move that node's clients."""
         host = self._chance.choice(self._node_hosts)
         async with partitioned([host], self.cluster.hosts):
             await _readiness(host, False)
-            await asyncio.sleep(15)
+            await self._clients_resume()
+
+    async def isolate_node(self):
+        """A node's host stops answering anyone, while it owns queues and has clients."""
+        host, other = self._chance.sample(self._node_hosts, 2)
+        async with partitioned([host], [other, *self.cluster.hosts], from_clients=True):
+            await asyncio.sleep(1)
+            await self._clients_resume()
 
     async def partition_nodes(self):
         first, second = self._node_hosts
         async with partitioned([first], [second]):
-            await asyncio.sleep(10)
+            # That is long enough for each to give up on the other.
+            await asyncio.sleep(5)
+            await self._clients_resume()
 
     async def rolling_upgrade(self):
         for index, host in enumerate(self._node_hosts):
@@ -162,19 +173,11 @@ class Rig:
             await asyncio.to_thread(old.stop)
             self.nodes[index] = await self._start_node(host)
             await self.settled()
-            await asyncio.sleep(2)
+            # The balancer takes a node back after two checks, and the releases then run together.
+            await asyncio.sleep(5)
         done = await asyncio.to_thread(run, *QRT, "db", "upgrade", "--json", "--url", self.url)
         if json.loads(done) != {"before": "0001", "after": "0002"}:
             raise FaultMissed(f"the upgrade did {done}")
-
-    async def _nodes_move_to(self, primary):
-        """The nodes must find the new primary while the fault lasts."""
-
-        async def have_moved():
-            rows = await self.cluster.sql(primary, _NOTIFIERS)
-            return {host.address for host in self._node_hosts} <= {address for (address,) in rows}
-
-        await until(have_moved, "the nodes to use the new primary")
 
 
 def _is_ready(address):

@@ -12,6 +12,7 @@ from tests.faults.history import History
 from tests.faults.hosts.network import FaultMissed
 from tests.faults.hosts.rig import UPGRADE, Rig
 from tests.faults.hosts.workers import WORKER_QUEUES, SessionWorker, Worker
+from tests.faults.real.applications import PostgresApplication
 from tests.faults.real.clients import Azure, Boto3, Native, Transacting
 from tests.faults.real.publishers import Sns, create_topic
 from tests.faults.real.traffic import (
@@ -42,9 +43,13 @@ async def trial(faults, seed, *, synchronous=True):
     """The violations, a tally and the pauses. A rolling upgrade can only be the first fault."""
     history, chance, tally, pauses = History(time.time), random.Random(seed), Counter(), []
     released = faults[0] == UPGRADE
-    async with Rig(chance, released=released, synchronous=synchronous) as rig:
+    traffic = Traffic(history, chance)
+
+    async def clients_resume():
+        await _carry_on(_senders(traffic) + _workers(traffic), history)
+
+    async with Rig(chance, clients_resume, released=released, synchronous=synchronous) as rig:
         await create_queues(rig.doors[0], history, _QUEUES)
-        traffic = Traffic(history, chance)
         try:
             protocols = Native, Boto3, Azure, Worker, SessionWorker
             await asyncio.to_thread(traffic.add_protocols, protocols, rig.doors)
@@ -74,19 +79,29 @@ async def _do(fault, rig, traffic, history):
     start = time.time()
     await getattr(rig, fault)()
     await rig.settled()
-    if not await progress(traffic.clients, history, fault):
-        raise FaultMissed("the clients did not carry on")
-    # The applications do not go through the balancer, and note no times.
-    senders = [client for client in traffic.senders if client.progress_times]
-    workers = [c for c in traffic.clients if isinstance(c, Worker) and c not in senders]
+    await _carry_on(traffic.clients, history)
     pauses = Pauses(
         fault,
         _longest_gap([rig.cluster.commit_times], start),
-        _longest_gap([client.progress_times for client in senders], start),
-        _longest_gap([client.progress_times for client in workers], start),
+        _longest_gap([client.progress_times for client in _senders(traffic)], start),
+        _longest_gap([client.progress_times for client in _workers(traffic)], start),
     )
     print(f"{time.strftime('%X')} {format_pauses(pauses)}", flush=True)
     return pauses
+
+
+async def _carry_on(clients, history):
+    if not await progress(clients, history, "a fault"):
+        raise FaultMissed("the clients did not carry on")
+
+
+def _senders(traffic):
+    """Those that go through the balancer."""
+    return [client for client in traffic.senders if not isinstance(client, PostgresApplication)]
+
+
+def _workers(traffic):
+    return [c for c in traffic.clients if isinstance(c, Worker) and c not in traffic.senders]
 
 
 def _longest_gap(timelines, start):
