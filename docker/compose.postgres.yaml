@@ -12,7 +12,7 @@ x-node: &node
   build:
     context: ..
     dockerfile: docker/Dockerfile
-  environment:
+  environment: &node-environment
     QUEUE_RUNTIME_KEY: ${QUEUE_RUNTIME_KEY:?set it to name:secret}
     QUEUE_RUNTIME_HOST_NAMES: balancer,${QUEUE_RUNTIME_HOST_NAMES:-localhost}
     QUEUE_RUNTIME_DATABASE: postgresql://queues@postgres/queues
@@ -30,8 +30,17 @@ x-node: &node
       condition: service_healthy
 
 services:
-  node1: *node
-  node2: *node
+  node1:
+    <<: *node
+    environment:
+      <<: *node-environment
+      QUEUE_RUNTIME_ADVERTISE: node1
+
+  node2:
+    <<: *node
+    environment:
+      <<: *node-environment
+      QUEUE_RUNTIME_ADVERTISE: node2
 
   balancer:
     <<: *service

@@ -66,14 +66,15 @@ def is_isolated():
     return os.getpid() == 1 and maps_one_id and not routes
 
 
-def make_hosts(names):
+def make_hosts(**numbers):
+    """Takes the last part of each host's address, by the host's name."""
     if not is_isolated():
         raise RuntimeError("hosts are made only inside the test's own namespaces")
     for path in ("/run", "/dev/shm"):
         run("mount", "-t", "tmpfs", "tmpfs", path)
     run("ip", "link", "add", "name", "switch", "up", "type", "bridge")
     run("ip", "address", "add", f"{_CLIENTS}/24", "dev", "switch")
-    hosts = [Host(name, f"192.0.2.{number}") for number, name in enumerate(names, 11)]
+    hosts = [Host(name, f"192.0.2.{number}") for name, number in numbers.items()]
     for host in hosts:
         host.folder.mkdir(parents=True)
         run("ip", "netns", "add", host.name)

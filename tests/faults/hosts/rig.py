@@ -50,7 +50,8 @@ class Rig:
         self._clients_resume = clients_resume
         self._chance = chance
         self._released = released
-        *databases, first, second = make_hosts(["db1", "db2", "db3", "node1", "node2"])
+        # Ownership follows from the addresses, and these give each node a share of the queues.
+        *databases, first, second = make_hosts(db1=11, db2=12, db3=13, node1=21, node2=22)
         self._node_hosts = [first, second]
         self.cluster = Cluster(databases, synchronous=synchronous)
         self.url = self.cluster.url
