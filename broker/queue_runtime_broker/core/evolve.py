@@ -64,7 +64,9 @@ def evolve(state: QueueState, event: ev.Event, now: int) -> Collection[bytes]:
         if state.settings.sessions:
             touched = dict.fromkeys([run.session for run in runs])
             for subqueue in touched:
-                state.reindex_session(subqueue)
+                # What happens to its messages changes nothing for a session that is held.
+                if (own := state.sessions.get(subqueue)) and not own.lock:
+                    state.reindex_session(subqueue)
             return touched
     elif isinstance(event, ev.SessionEvent):
         subqueue = session_hash(event.session)

@@ -72,14 +72,16 @@ class RunTable:
         entries: list[Entry] = []
         for first, stop in sorted(spans_of(sequences)):
             for record in self._records_near(first, stop):
-                entry = Entry(*_unpack_entry(record))
-                if entry.sequence in followers:
+                fields = _unpack_entry(record)
+                if fields[0] in followers:
                     run = self._run_of(record)
                     start, end = first - run.sequence, min(stop - run.sequence, length_of(run))
                     if start < end:
-                        entries += messages_of(part(run, max(start, 0), end), Entry)
-                elif entry.sequence >= first:
-                    entries.append(entry)
+                        is_whole = start <= 0 and end == length_of(run)
+                        wanted = run if is_whole else part(run, max(start, 0), end)
+                        entries += messages_of(wanted, Entry)
+                elif fields[0] >= first:
+                    entries.append(Entry(*fields))
         return entries
 
     def scan(self, start: int = 0) -> Iterator[Entry]:

@@ -10,6 +10,7 @@ Dead letters and scheduled messages are always runs of one.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import chain, repeat
+from math import inf
 from operator import attrgetter, itemgetter
 from struct import Struct as Layout
 from typing import Any, TypeVar
@@ -202,10 +203,12 @@ def merged(runs: Iterable[Entry], key: Callable[[Entry], int]) -> Iterator[Entry
         while begun and (run is None or begun[0] < (key(run), run.sequence)):
             _, _, entry, rest = heappop(begun)
             yield entry
-            rivals = ([] if run is None else [key(run)]) + ([begun[0][0]] if begun else [])
-            bound = min(rivals, default=None)
+            if run is None and not begun:
+                yield from rest
+                return
+            bound = min(inf if run is None else key(run), begun[0][0] if begun else inf)
             for entry in rest:
-                if bound is not None and key(entry) >= bound:
+                if key(entry) >= bound:
                     heappush(begun, (key(entry), entry.sequence, entry, rest))
                     break
                 yield entry

@@ -325,10 +325,7 @@ class Map(Generic[K, V]):
         self._journal = journal
 
     def put(self, key: K, value: V | None) -> None:
-        self._journal.append((self._set, key, self.get(key)))
-        self._set(key, value)
-
-    def _set(self, key: K, value: V | None) -> None:
+        self._journal.append((self.put, key, self.get(key)))
         self.version += 1
         if value is None:
             self.values.pop(key, None)
