@@ -135,6 +135,7 @@ class MemoryDatabase:
 class MemoryStore:
     has_own_clock = False
     concurrent_appends = 1
+    append_seconds = 0.0
     announces_outbox = True
 
     def __init__(self, clock: Clock | None = None, database: MemoryDatabase | None = None) -> None:

@@ -195,6 +195,9 @@ class Store(LogReader, Outbox, Protocol):
     """Whether the database's clock may be another machine's."""
     concurrent_appends: int
     """How many calls of `append`, on different streams, the database can work on at a time."""
+    append_seconds: float
+    """About the least time that an append has lately taken to write, with no other in flight.
+    It matters only with several `concurrent_appends`."""
     announces_outbox: bool
     """Whether an application's commit to the outbox calls the watchers."""
     format_level: int

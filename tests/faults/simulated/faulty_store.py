@@ -26,7 +26,7 @@ class FaultyStore:
         self._loop = asyncio.get_running_loop()
         self.now = self._inner.now
         self.has_own_clock, self.announces_outbox = False, True
-        self.concurrent_appends = 2
+        self.concurrent_appends, self.append_seconds = 2, 0
 
     @property
     def format_level(self):

@@ -27,6 +27,10 @@ one commit is decided and its callers run while the database writes the other. A
 one commit from step 1 to step 4, so two commits never share a stream, and neither depends on the
 other's outcome. An append waits for no stream's lock, so they cannot deadlock.
 
+The database syncs one commit at a time, so a second one pays only if the process has about as much
+to do as the database. A commit therefore starts beside another only with enough work to fill half
+the time of an append. With less, or on a slow disk, its calls wait and share the next commit.
+
 A committer never waits for a single stream. A stream that has to load, catch up with another
 process, wait for the database's lock or learn the outcome of a commit does so in a task of its
 own, which `scheduler.py` starts. So not every commit passes through here: a stream that commits
@@ -54,6 +58,7 @@ that one stream's fault does not fail the others.
 """
 
 import asyncio
+import math
 
 from queue_runtime.errors import ConnectionFailed
 from queue_runtime_broker.engine.commit.group_commit import GroupCommit
@@ -62,8 +67,9 @@ from queue_runtime_broker.engine.commit.linked import LinkedCalls
 from queue_runtime_broker.engine.commit.scheduler import Scheduler
 from queue_runtime_broker.engine.runtime import Runtime
 
-SPLIT_FROM_STREAMS = 8
-"""With fewer ready streams, a second transaction costs more than overlapping the two saves."""
+# Roughly what the process spends on a round and on a call, with the caller's part.
+ROUND_SECONDS = 70e-6
+CALL_SECONDS = 30e-6
 
 TURNS_FOR_A_REQUEST = 5
 """The turns of the event loop in which a reply leaves and the client's next request becomes a call.
@@ -95,8 +101,8 @@ class Committers:
                 # The callers just answered get to submit their next calls, and share this commit.
                 for _ in range(self._turns_between_commits):
                     await asyncio.sleep(0)
-            # If this waits for a link's streams, the committer that has them goes on in its place.
-            while not scheduler.ready or (self._in_flight and self._links.wait_for_a_commit()):
+            # If this waits although streams are ready, the other committer takes them when done.
+            while not scheduler.ready or (self._in_flight and not self._may_overlap()):
                 await scheduler.wait_for_work()
             commit, share = GroupCommit(self._runtime, scheduler, self._links), self._share()
             self._in_flight += 1
@@ -113,6 +119,10 @@ class Committers:
             finally:
                 self._in_flight -= 1
 
+    def _may_overlap(self) -> bool:
+        enough = self._has_work_for(self._runtime.store.append_seconds / 2)
+        return enough and not self._links.wait_for_a_commit()
+
     def _share(self) -> int:
         """How many entries of the ready queue the next commit takes.
 
@@ -120,9 +130,18 @@ class Committers:
         the other committer would never find work, and the process would idle during each commit.
         """
         ready = len(self._scheduler.ready)
-        if self._in_flight or ready < SPLIT_FROM_STREAMS or self._links.scheduled:
+        if ready == 1 or self._count == 1 or self._in_flight or self._links.scheduled:
             return ready
-        return -(-ready // self._count)
+        if not self._has_work_for(self._runtime.store.append_seconds):
+            return ready
+        return math.ceil(ready / self._count)
+
+    def _has_work_for(self, seconds: float) -> bool:
+        for entry in self._scheduler.ready:
+            seconds -= ROUND_SECONDS + CALL_SECONDS * len(entry.pending)
+            if seconds <= 0:
+                return True
+        return False
 
     def _abort(self, commit: GroupCommit) -> None:
         """Fail the ready queue's calls too, or a fault that recurs would keep them waiting."""

@@ -47,6 +47,7 @@ class Scheduler:
         self._on_committed = on_committed
         self.ready: OrderedDict[Stream | LinkedCalls, None] = OrderedDict()
         self._idle_committers: list[asyncio.Future[None]] = []
+        self._waking = False
         self._after_release: dict[Stream, list[Callable[[], None]]] = {}
 
     def submit(self, stream: Stream, call: Call) -> None:
@@ -99,18 +100,21 @@ class Scheduler:
             pass
 
     def add_ready(self, entry: Stream | LinkedCalls) -> None:
-        # If the queue is not empty, some committer is due to look at it already.
-        if not self.ready:
-            self.wake_committer()
         self.ready[entry] = None
+        if not self._waking:
+            self.wake_committer()
 
     def wake_committer(self) -> None:
-        if self._idle_committers and not (idle := self._idle_committers.pop()).cancelled():
-            idle.set_result(None)
+        """One at a time, so that a commit is on its way to the store before the next is decided."""
+        if self._idle_committers and not self._waking:
+            self._waking = True
+            if not (idle := self._idle_committers.pop()).cancelled():
+                idle.set_result(None)
 
-    def wait_for_work(self) -> asyncio.Future[None]:
+    async def wait_for_work(self) -> None:
         self._idle_committers.append(idle := self._runtime.loop.create_future())
-        return idle
+        await idle
+        self._waking = False
 
     def after_release(self, stream: Stream, callback: Callable[[], None]) -> None:
         self._after_release.setdefault(stream, []).append(callback)

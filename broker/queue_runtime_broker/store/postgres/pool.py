@@ -22,6 +22,7 @@ else:
     Driver = asyncpg.Connection
 
 ANSWER_SECONDS = 30.0
+APPEND_CONNECTIONS = 2
 _CLOSING_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 # A firewall may forget a quiet connection without telling either end.
@@ -178,7 +179,7 @@ class Pool:
         self.pooled = address.pooled
         self.schema = address.schema
         """The only schema that statements may see. With None, the server's default path holds."""
-        self.appending = asyncio.Semaphore(2)
+        self.appending = asyncio.Semaphore(APPEND_CONNECTIONS)
         self.reading = asyncio.Semaphore(4)
         self.locking = asyncio.Semaphore(8)
         self.process = os.getpid()

@@ -1,6 +1,8 @@
 """The store on PostgreSQL. An append is one call to an SQL function, in one round trip."""
 
+import math
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, cast
@@ -15,7 +17,7 @@ from queue_runtime_broker.store.postgres.appends import statement_for
 from queue_runtime_broker.store.postgres.arrays import statement_for_insert
 from queue_runtime_broker.store.postgres.clock import READ_CLOCK, DatabaseClock, uptime_ms
 from queue_runtime_broker.store.postgres.outbox import OutboxPoller
-from queue_runtime_broker.store.postgres.pool import Connection, Pool
+from queue_runtime_broker.store.postgres.pool import APPEND_CONNECTIONS, Connection, Pool
 from queue_runtime_broker.store.postgres.replication import ConfirmedHeads
 from queue_runtime_broker.store.postgres.wakeups import Wakeups
 from queue_runtime_broker.store.protocol import (
@@ -54,7 +56,7 @@ _READ_LOG = (
 
 class PostgresStore(SqlStore):
     has_own_clock = True
-    concurrent_appends = 2
+    concurrent_appends = APPEND_CONNECTIONS
     announces_outbox = False
 
     def __init__(self, pool: Pool, clock: Clock | None) -> None:
@@ -65,6 +67,8 @@ class PostgresStore(SqlStore):
         self._outbox = OutboxPoller(pool)
         self._confirmed = ConfirmedHeads()
         self._needs_explicit_begin = False
+        self.append_seconds = math.inf
+        self._appends_begun = self._appends_ended = 0
 
     @classmethod
     async def open(
@@ -108,9 +112,22 @@ class PostgresStore(SqlStore):
         self._wakeups.join_nodes(is_own)
 
     async def append(self, appends: Sequence[Append]) -> list[Verdict]:
+        writes = any(append.writes for append in appends)
+        started, earlier = time.perf_counter(), self._appends_ended
+        self._appends_begun += 1
+        try:
+            verdicts = await self._append(appends, may_retry=not writes)
+        finally:
+            self._appends_ended += 1
+        alone = self._appends_begun == earlier + 1
+        if alone and writes and verdicts[0] is Verdict.ACCEPTED:
+            # It rises slowly, because a busy event loop makes any one append look slow.
+            self.append_seconds = min(time.perf_counter() - started, self.append_seconds * 1.05)
+        return verdicts
+
+    async def _append(self, appends: Sequence[Append], *, may_retry: bool) -> list[Verdict]:
         if level_needed(appends) > self.format_level:
             await self._read_level()
-        may_retry = not any(append.writes for append in appends)
         while True:
             connection = await self._pool.acquire(self._pool.appending)
             level = self.format_level

@@ -39,6 +39,7 @@ _READER_POLL_SECONDS = 0.05
 class SqliteStore(SqlStore):
     has_own_clock = False
     concurrent_appends = 1
+    append_seconds = 0.0
     announces_outbox = True
 
     def __init__(self, writer: Writer, reader: aiosqlite.Connection, clock: Clock | None) -> None:
@@ -46,6 +47,7 @@ class SqliteStore(SqlStore):
         self._reader = reader
         self._clock = clock
         self._write_lock = asyncio.Lock()
+        self._waiting_to_write = 0
         self._process = os.getpid()
         self._closed = False
 
@@ -184,7 +186,15 @@ class SqliteStore(SqlStore):
 
     async def _acquire_write_lock(self) -> None:
         common.check_usable(self._closed, self._process)
-        await common.acquire_in_time(self._write_lock)
+        if not (self._write_lock.locked() or self._waiting_to_write):
+            # This returns at once, so a commit need not pay for a timer.
+            await self._write_lock.acquire()
+            return
+        self._waiting_to_write += 1
+        try:
+            await common.acquire_in_time(self._write_lock)
+        finally:
+            self._waiting_to_write -= 1
 
     def _open_writer(self) -> Writer:
         common.check_usable(self._closed, self._process)

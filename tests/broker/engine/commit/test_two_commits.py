@@ -7,7 +7,7 @@ import pytest
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine import engine as engine_module
-from queue_runtime_broker.engine.commit.committer import SPLIT_FROM_STREAMS
+from queue_runtime_broker.engine.commit.committer import CALL_SECONDS, ROUND_SECONDS
 from queue_runtime_broker.engine.commit.round import Round
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.store.memory import MemoryStore
@@ -195,16 +195,26 @@ async def test_queues_that_take_turns_in_the_two_commits_do_not_starve_a_link(
     monkeypatch.undo()
 
 
-@pytest.mark.parametrize(
-    ("count", "sizes"),
-    [(SPLIT_FROM_STREAMS - 1, [SPLIT_FROM_STREAMS - 1]), (21, [11, 10])],
-)
-async def test_many_ready_queues_are_split_between_two_commits(engine, store, count, sizes):
+@pytest.mark.parametrize(("count", "sizes"), [(7, [7]), (21, [11, 10])])
+async def test_ready_queues_are_split_if_they_outlast_an_append(engine, store, count, sizes):
+    store.append_seconds = 8 * (ROUND_SECONDS + CALL_SECONDS)
     queues = [await make(engine, f"q{number}") for number in range(count)]
     await settle_down()
     store.sizes.clear()
     await asyncio.gather(*(queue.run(sending("a")) for queue in queues))
     assert store.sizes == sizes
+
+
+async def test_on_a_slow_disk_a_second_commit_waits_for_enough_work(store, queues):
+    a, b, c = queues
+    store.append_seconds = 2 * (2 * ROUND_SECONDS + 10 * CALL_SECONDS)
+    hold, first = await held_send(store, a)
+    lone = await begin(b.run(sending("lone")))
+    assert not lone.done()
+    await asyncio.gather(lone, *(c.run(sending(str(number))) for number in range(10)))
+    lone = await begin(b.run(sending("lone")))
+    hold.end()
+    await asyncio.gather(first, lone)
 
 
 async def test_closing_waits_for_both_commits(engine, store, queues):
@@ -247,6 +257,10 @@ async def test_postgresql_takes_two_commits_at_a_time(postgres_url, monkeypatch)
     monkeypatch.setattr(store, "append", counted)
     try:
         queues = [await make(engine, name) for name in "abcdefghijkl"]
+        await queues[0].run(sending("timed"))
+        assert 0 < store.append_seconds < 60
+        await queues[0].purge()
+        store.append_seconds = 0
         await asyncio.gather(*map(fill, queues))
         assert max(in_flight) == 2
         for queue in queues:
