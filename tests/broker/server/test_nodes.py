@@ -3,6 +3,7 @@
 import socket
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from unittest import mock
 
 import pytest
 from azure.servicebus import ServiceBusClient, ServiceBusMessage, ServiceBusReceiveMode
@@ -10,6 +11,7 @@ from azure.servicebus import ServiceBusClient, ServiceBusMessage, ServiceBusRece
 import queue_runtime as qr
 from queue_runtime.errors import InvalidArgument
 from queue_runtime_broker.engine.cluster.options import MAGIC
+from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.server.config import load_config
 from tests.support.server import ServerProcess, ServerThread
 from tests.support.servicebus_frontend import ADMIN, KEYS, SENDER, connection_string, receive
@@ -172,3 +174,37 @@ def test_an_advertised_address_has_the_servers_port_unless_it_gives_one(given, a
 def test_an_address_that_no_node_could_dial_is_refused(given):
     with pytest.raises(InvalidArgument, match="advertise must be"):
         load_config(None, {}, advertise=given)
+
+
+class _Commands(Observer):
+    def __init__(self):
+        self.seen = set()
+
+    def call(self, actor, queue, command):
+        if actor:
+            self.seen.add(type(command).__name__)
+        return super().call(actor, queue, command)
+
+
+def test_a_passed_message_costs_no_look_up_of_its_queue(postgres_server):
+    with two_nodes(postgres_server.create_database()) as (door, owner):
+        sqs, sns = sqs_client(door.url, ADMIN), sns_client(door.url, ADMIN)
+        plain = SqsQueue(sqs, sqs.create_queue(QueueName=foreign_name(door))["QueueUrl"])
+        attributes = {"FifoQueue": "true", "ContentBasedDeduplication": "true"}
+        name = foreign_name(door, suffix=".fifo")
+        fifo = SqsQueue(sqs, sqs.create_queue(QueueName=name, Attributes=attributes)["QueueUrl"])
+        topic = sns.create_topic(Name=foreign_name(door, prefix="topic:"))["TopicArn"]
+
+        def exchange(body):
+            sns.publish(TopicArn=topic, Message=body)
+            for queue in (plain, fifo):
+                queue.send_message(MessageBody=body, MessageGroupId="g")
+                queue.delete(*queue.receive())
+
+        exchange("first")
+        commands, store = _Commands(), door.context.engine.store
+        for node in (door, owner):
+            node.context.engine.observe(commands)
+        with mock.patch.object(store, "find_queue", wraps=store.find_queue) as find_queue:
+            exchange("second")
+        assert (commands.seen, find_queue.call_count) == ({"Send", "Receive", "Settle"}, 0)

@@ -108,15 +108,15 @@ def _reader(cls: type, fields: list[_Field]) -> Callable[[Any], Any]:
     def read(given: Any) -> Any:
         if type(given) is not list:
             raise AmqpError(INVALID_FIELD, f"{cls.__name__} is not a list")
+        for index in mandatory:
+            if index >= len(given) or given[index] is None:
+                raise AmqpError(INVALID_FIELD, f"{fields[index].label} is missing")
         values = defaults.copy()
         for index, item in enumerate(given[: len(fields)]):
             if item is not None:
                 field = fields[index]
                 as_it_is = field.wire is None or type(item) is field.wire
                 values[index] = item if as_it_is else field.checked(item)
-        for index in mandatory:
-            if values[index] is dataclasses.MISSING:
-                raise AmqpError(INVALID_FIELD, f"{fields[index].label} is missing")
         return cls(*values)
 
     return read
