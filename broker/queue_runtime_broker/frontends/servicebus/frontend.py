@@ -44,6 +44,7 @@ class ServiceBusFrontend(Frontend):
 
     def claims(self, request: web.BaseRequest) -> bool:
         token = request.headers.get("Authorization", "")
+        # Every AWS request passes here, and parsing even an empty query takes time.
         return (
             token.startswith("SharedAccessSignature ")
             or ("?" in request.raw_path and "api-version" in request.query)

@@ -71,8 +71,8 @@ class AmqpTransport(asyncio.Protocol):
 
     def spawn_request(self, work: Coroutine[Any, Any, object], size: int = 0) -> None:
         """Spawn work that the peer asked for. It is finished even if the peer leaves."""
-        self.pending_calls.used += 1
-        self._pending_bytes.used += size
+        self.pending_calls.add(1)
+        self._pending_bytes.add(size)
         self._request_tasks.start(self._run_request(work, size))
 
     async def _run_request(self, work: Coroutine[Any, Any, object], size: int) -> None:
@@ -81,8 +81,8 @@ class AmqpTransport(asyncio.Protocol):
         except Exception as error:
             self.amqp.close(amqp_error(error))
         finally:
-            self.pending_calls.used -= 1
-            self._pending_bytes.used -= size
+            self.pending_calls.give()
+            self._pending_bytes.give(size)
             self._after_work()
 
     def flush(self) -> None:
