@@ -24,9 +24,8 @@ async def try_routes(
         )
     message = replace(message, delay_ms=0, scheduled_for=0)
     for _ in range(_ATTEMPTS):
-        # Listing also brings this process up to date with the changes that others have made.
         views = await handle.run(ListSubscriptions())
-        plan = await (await engine.publisher.planner(topic)).plan([message])
+        plan = await (await engine.publisher.latest_planner(topic)).plan([message])
         if views == await handle.run(ListSubscriptions()):
             copies: Copies = [
                 (await _on_arrival(engine, copy.route, copy.message), None) for copy in plan.copies

@@ -21,7 +21,7 @@ from queue_runtime_broker.engine.cluster.peers import Handler
 from queue_runtime_broker.engine.cluster.roster import Node
 from queue_runtime_broker.engine.cluster.router import Router
 from queue_runtime_broker.engine.commit.loading import no_such_queue
-from queue_runtime_broker.engine.commit.stream import Stream
+from queue_runtime_broker.engine.commit.stream import COMMITTING, Stream
 from queue_runtime_broker.engine.engine import Engine
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.options import EngineOptions
@@ -100,9 +100,11 @@ class ClusterEngine(Engine):
             self._outbox.owners_changed()
 
     def _is_own_stream(self, stream_id: int) -> bool:
-        """While some node is out of reach, it may believe that it owns any queue."""
-        stream = self._runtime.loaded(stream_id)
-        return stream is not None and self._peers.reaches_all and self._router.owns(stream.name)
+        # Any commit but a group commit changes settings, or takes turns with another writer.
+        if (stream := self._runtime.loaded(stream_id)) is None or stream.phase is not COMMITTING:
+            return False
+        # A node that is out of reach may believe that it owns any queue.
+        return self._peers.reaches_all and self._router.owns(stream.name)
 
     def _on_committed(self, stream: Stream) -> None:
         super()._on_committed(stream)

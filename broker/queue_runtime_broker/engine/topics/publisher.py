@@ -68,6 +68,11 @@ class Publisher:
     async def planner(self, topic: str) -> Planner:
         return Planner(self._runtime, topic, await self.state_of(topic))
 
+    async def latest_planner(self, topic: str) -> Planner:
+        """For a plan that no commit will check. It first catches up with other processes."""
+        await self._admission.run(topic, cmd.Describe(), "")
+        return await self.planner(topic)
+
     async def state_of(self, topic: str) -> QueueState:
         """The topic's state in this process. It may be behind the log, or ahead of it."""
         stream = self._runtime.streams.get(topic)

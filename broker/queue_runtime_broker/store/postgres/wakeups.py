@@ -64,7 +64,7 @@ class Wakeups:
 
     def announce(self, streams: Iterable[int]) -> None:
         if self._is_own is not None:
-            streams = set(streams) - self._unannounced
+            streams = list(streams)
             if not all(map(self._is_own, streams)):
                 self._urgent.set()
         self._unannounced.update(streams)

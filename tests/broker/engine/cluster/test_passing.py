@@ -30,6 +30,7 @@ from queue_runtime_broker.engine.content import Content, encode_amendment, encod
 from queue_runtime_broker.engine.handle import QueueHandle
 from queue_runtime_broker.engine.observer import Observer
 from queue_runtime_broker.engine.quota import Quota
+from queue_runtime_broker.history.dry_run import try_routes
 from tests.broker.engine.cluster.rig import now, on_cluster, started
 from tests.broker.engine.helpers import bodies, held, make, sending, settling
 
@@ -123,6 +124,18 @@ async def test_publishes_and_transactions_are_passed(cluster):
     assert await a.transact(cmd.Transaction(steps)) == [None, [cmd.SendReply(2)]]
     assert await held(subscription) == ["two"]
     assert cluster.holders(topic) == cluster.holders(subscription.name) == ["b"]
+
+
+@on_cluster
+async def test_a_dry_run_sees_the_subscriptions_that_the_owner_has_added(cluster):
+    a, b = await cluster.nodes("ab")
+    topic, message = cluster.name_owned_by("b", prefix="topic:t"), sending("one").new_messages[0]
+    await a.topics.create(topic, Settings())
+    assert await try_routes(a, topic, message, lambda name: True) == []
+    cluster.database.watchers.clear()
+    subscription = await b.topics.subscribe(topic, "s", Settings())
+    (route,) = await try_routes(a, topic, message, lambda name: True)
+    assert route.queue == subscription.queue and route.outcome == "matched"
 
 
 @on_cluster
