@@ -14,7 +14,7 @@ from queue_runtime.errors import (
     StorageError,
     Throttled,
 )
-from queue_runtime_broker.store.postgres import appends, pool
+from queue_runtime_broker.store.postgres import appends, pool, wakeups
 from queue_runtime_broker.store.postgres import store as postgres_store
 from queue_runtime_broker.store.protocol import Append, BodyRow, Head, LogRow, Verdict
 from queue_runtime_broker.store.sql import blobs, indexing, queries
@@ -258,6 +258,25 @@ async def test_a_lone_writer_seldom_notifies(proxy, postgres_url, opened):
         await stream.write()
     notices = sum(b" %d" % stream.id in request for request in proxy.requests)
     assert 1 <= notices <= 2 + (time.monotonic() - started) * 4
+
+
+async def test_a_node_is_quick_to_notify_other_nodes_only_of_their_streams(
+    postgres_url, opened, monkeypatch
+):
+    monkeypatch.setattr(wakeups, "_PAUSE_SECONDS_ALONE", 3600)
+    writer, listener, heard = await opened(postgres_url), await opened(postgres_url), []
+    own, foreign = Stream(writer), Stream(writer)
+    for store in (writer, listener):
+        store.join_nodes(lambda stream: stream == own.id)
+        store.watch(heard.append)
+    await eventually(lambda: heard == [None, None])
+    await own.write()
+    await eventually(lambda: own.id in heard)
+    for _ in range(20):
+        await own.write()
+    assert heard.count(own.id) <= 2
+    await foreign.write()
+    await eventually(lambda: foreign.id in heard)
 
 
 async def test_a_frozen_holder_loses_its_lock(shared_postgres_url, opened, monkeypatch):
