@@ -98,7 +98,7 @@ def a_batch_is_sent_in_parts(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_transaction", seed=26)
+@caught_as("torn_transaction", seed=10)
 def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     commit_outcome = recovery.commit_outcome
 
