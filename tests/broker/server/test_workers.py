@@ -45,7 +45,9 @@ def children(server):
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        # Its sockets stay open until the last of its threads has ended.
+        return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except OSError:
         return False
 
@@ -212,6 +214,18 @@ def test_the_workers_of_an_advertised_server_share_queues_with_other_nodes(tmp_p
     ):
         engine = other.context.engine
         eventually(lambda: sum(engine.reaches(each.name) for each in engine.nodes()) == WORKERS + 1)
+
+
+def test_a_worker_that_stays_silent_is_replaced(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from queue_runtime_broker.server.workers import supervisor\n"
+        "supervisor._PING_SECONDS = 0.1\n"
+    )
+    with ServerProcess(tmp_path, config=config_with(), env={"PYTHONPATH": str(tmp_path)}) as server:
+        os.kill(frozen := max(children(server)), signal.SIGSTOP)
+        eventually(lambda: not is_running(frozen))
+        eventually(lambda: readiness(server)["workers"]["serving"] == WORKERS)
+    assert "which has not answered" in server.output
 
 
 def test_an_error_at_start_is_reported_once(tmp_path):

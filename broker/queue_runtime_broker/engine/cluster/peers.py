@@ -19,7 +19,7 @@ from queue_runtime_broker.engine.cluster.outgoing import Outgoing
 from queue_runtime_broker.engine.cluster.roster import Node, Roster
 from queue_runtime_broker.engine.runtime import Runtime
 
-logger = logging.getLogger("queue_runtime.broker")
+logger = logging.getLogger("queue_runtime.broker.nodes")
 
 Handler = Callable[[bytes], Awaitable[bytes]]
 

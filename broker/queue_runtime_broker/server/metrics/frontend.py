@@ -65,16 +65,17 @@ class MetricsFrontend(Frontend):
 
         # The report comes first, so that a queue which only it has must have been deleted.
         report, counts = await self._status.report(), self._counts
-        await counts.refresh()
+        is_current = await counts.refresh()
         deleted = {queue for _, queue in report.traffic if queue not in counts.queues}
-        if counts.is_current and (deleted := deleted - {OTHER_QUEUES}):
+        if is_current and (deleted := deleted - {OTHER_QUEUES}):
             report = report.without(deleted)
             await self._status.forget(deleted)
 
         page, engine = Page(), self._context.engine
         families.add_server(page, report, counts.database_is_up)
         families.add_disk(page, engine.disk)
-        found = counts.queues
+        # Each worker's last known counts are of a different age, so counters would go up and down.
+        found = counts.queues if is_current or not report.workers else {}
         outbox = {each.queue: each for each in counts.outbox if key.covers(each.queue)}
         async for names in slices_in_turns(list(found), _QUEUES_AT_ONCE):
             visible = [name for name in names if key.covers(name)]

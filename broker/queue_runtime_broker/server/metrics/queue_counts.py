@@ -149,18 +149,15 @@ class QueueCounts:
         self._cache = CountsCache(engine)
         decode = msgpack.Decoder(dict[str, Counts | None]).decode
         self._owners = AtOwners(engine, "queue counts", self._cache.counts, msgpack.encode, decode)
-        self._counting: asyncio.Task[None] | None = None
+        self._counting: asyncio.Task[bool] | None = None
 
-    @property
-    def is_current(self) -> bool:
-        """Whether the latest count has ended well, so that `queues` names all that exist."""
-        return self.database_is_up and self._counting is not None and self._counting.done()
-
-    async def refresh(self) -> None:
-        """Concurrent scrapes share one count. If it is slow, they return and it continues."""
+    async def refresh(self) -> bool:
+        """Returns whether the count succeeded in time. Concurrent scrapes share one, and a slow one
+        continues after they return."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._count())
-        await asyncio.wait([self._counting], timeout=_WAIT_SECONDS + 2)
+        done, _ = await asyncio.wait([self._counting], timeout=_WAIT_SECONDS + 2)
+        return any(count.result() for count in done)
 
     async def close(self) -> None:
         if self._counting is not None:
@@ -169,7 +166,7 @@ class QueueCounts:
                 await self._counting
         await self._cache.close()
 
-    async def _count(self) -> None:
+    async def _count(self) -> bool:
         self.database_is_up = False
         try:
             streams = await self._engine.stream_ids()
@@ -179,3 +176,4 @@ class QueueCounts:
         except QueueError as error:
             self.database_is_up = False
             _log.warning("Cannot count the queues for /metrics: %s", error)
+        return self.database_is_up

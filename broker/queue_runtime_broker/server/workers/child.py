@@ -8,6 +8,7 @@ the disk by then. The supervisor has no threads and never opens the database, wh
 import asyncio
 import ctypes
 import importlib
+import logging
 import multiprocessing
 import pkgutil
 import signal
@@ -17,6 +18,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing.process import BaseProcess
 
 from queue_runtime.errors import QueueError
+from queue_runtime_broker.engine.cluster import peers
 from queue_runtime_broker.server.log import mark_log
 from queue_runtime_broker.server.process import new_event_loop, until_cancelled
 from queue_runtime_broker.server.server import Server, serving
@@ -73,6 +75,9 @@ def fork(
             each.close()
         worker.shared.credentials.inherited()
         mark_log(f"worker {worker.role.name}" if worker.role.takes_clients else "engine")
+        if worker.role.number != 1:
+            # Otherwise every worker would announce every node that comes or goes.
+            peers.logger.setLevel(max(logging.WARNING, peers.logger.getEffectiveLevel()))
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             status = runner.run(main())
         sys.exit(status)
