@@ -11,13 +11,24 @@ down_revision = "0001"
 
 _NAME = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 _LABELS = ("session_id", "correlation_id", "content_type", "subject", "reply_to")
+_POSTGRESQL_SCRIPTS = (
+    "blobs",
+    "statistics",
+    "append",
+    "outbox",
+    "send",
+    "grants",
+    "events",
+    "level",
+    "samples",
+)
 
 
 def upgrade() -> None:
     if op.get_bind().dialect.name == "postgresql":
         schema = _enter_schema()
         _create_tables(sa.text("txid_current()"))
-        for script in ("blobs", "append", "outbox", "send", "grants", "events", "level"):
+        for script in _POSTGRESQL_SCRIPTS:
             _run(f"postgresql_{script}", schema)
     else:
         _create_tables(None)

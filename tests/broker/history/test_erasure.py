@@ -24,6 +24,10 @@ from tests.support.outbox import qrt_send
 from tests.support.stores import sql
 
 SECRET = "ann-secret"
+SAMPLED = f"""
+    SELECT tablename, attname FROM pg_stats
+    WHERE concat(most_common_vals, histogram_bounds) ~ '{SECRET}|{SECRET.encode().hex()}'
+"""
 
 
 def of(session, body="", **fields):
@@ -43,7 +47,8 @@ async def stored(url):
     tables = ("messages", "data"), ("blobs", "data"), ("log", "events")
     tables += ("outbox", "body"), ("outbox_refused", "body")
     query = f"SELECT 1 FROM qrt_{{}} WHERE position('{SECRET}'::bytea in {{}}) > 0"
-    return [table for table, column in tables if await sql(url, query.format(table, column))]
+    found = [table for table, column in tables if await sql(url, query.format(table, column))]
+    return found + await sql(url, SAMPLED)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"], indirect=True)
@@ -70,6 +75,7 @@ async def test_nothing_of_a_session_is_left_in_the_database(database):
                 await broker.engine.maintain(Limits(0, 0))
                 assert (await billing.log()).events[0].type == "pruned"
         assert await stored(database)
+        await sql(database, "ANALYZE")
 
         # The topic's scheduled message, and all the copies but the one that was pruned.
         assert await billing.erase(session_id="ann") == 1 + 59 + 60
@@ -92,6 +98,7 @@ async def test_waiting_and_refused_rows_of_the_outbox_go_too(database):
             return await sql(database, "SELECT id FROM qrt_outbox_refused")
 
         await eventually(one_is_refused)
+        await sql(database, "ANALYZE")
 
         assert await client.queue("orders").erase(session_id="ann") == 2
         assert await stored(database) == []

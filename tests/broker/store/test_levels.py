@@ -63,6 +63,27 @@ async def test_an_upgraded_schema_equals_a_new_one(level_1_url, request):
     assert await schema(level_1_url) == await schema(new)
 
 
+@pytest.mark.parametrize("has_view", [False, True])
+async def test_an_upgrade_drops_sampled_bodies_or_leaves_them_to_analyze(load_level_1, has_view):
+    url = load_level_1("postgres")
+    sampled = "SELECT 1 FROM pg_stats WHERE tablename = 'qrt_messages' AND attname = 'data'"
+    column = """
+        SELECT pg_relation_filenode(attrelid), attstorage::text FROM pg_attribute
+        WHERE attrelid = 'qrt_messages'::regclass AND attname = 'data'
+    """
+    await sql(url, "ANALYZE")
+    if has_view:
+        await sql(url, "CREATE VIEW own AS SELECT data FROM qrt_messages")
+    before = await sql(url, column)
+    assert await sql(url, sampled)
+    assert await upgrade_database(url) == ("0001", "0002")
+    assert await sql(url, column) == before
+    await sql(url, "UPDATE qrt_messages SET data = ''")
+    await sql(url, "ANALYZE")
+    assert await sql(url, sampled) == [(1,)] * has_view
+    assert not await sql(url, f"{sampled} AND n_distinct <> 1")
+
+
 async def test_no_call_fails_during_an_upgrade(level_1_url, opened):
     async def append(store):
         await Stream(store).write()
