@@ -10,14 +10,24 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from queue_runtime._model.limits import MIB
 from queue_runtime.errors import DataDamaged, StorageError, Throttled
 from queue_runtime_broker.engine.persistence.log import check_row, row_of_json
-from queue_runtime_broker.store.protocol import EMPTY_HEAD, Append, Head, LogRow, Store, Verdict
+from queue_runtime_broker.store.protocol import (
+    EMPTY_HEAD,
+    Append,
+    Head,
+    LogReader,
+    LogRow,
+    Store,
+    Verdict,
+)
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 _ATTEMPTS = 10
 _ROWS_KEPT = 50
+_CATCH_UP_BYTES = 2 * MIB
 
 
 class _Document(msgspec.Struct, Generic[T]):
@@ -46,8 +56,14 @@ class SharedRecord(Generic[T]):
             wanted = change(current)
             if wanted is None or wanted == current:
                 return current
-            encoded = msgspec.json.encode(_Document(1, [wanted]))
             async with store.locked([self.stream]) as transaction:
+                # Others may have written while this one waited for the lock. If it started again,
+                # only one of many writers would succeed in each attempt.
+                if newer := await self._newer_row(transaction, head):
+                    head, current = newer.head, self._decode(newer)
+                    if (wanted := change(current)) is None or wanted == current:
+                        return current
+                encoded = msgspec.json.encode(_Document(1, [wanted]))
                 row = row_of_json(self.stream, head, store.now(), random(16), encoded)
                 verdict = await transaction.commit([Append(self.stream, head, row)])
             if verdict is Verdict.ACCEPTED:
@@ -67,6 +83,14 @@ class SharedRecord(Generic[T]):
                 check_row(self.stream, rows[0].head if place else EMPTY_HEAD, rows[place])
                 return head, self._decode(rows[place])
         raise DataDamaged(f"the last log rows of stream {self.stream} are incomplete")
+
+    async def _newer_row(self, reader: LogReader, head: Head) -> LogRow | None:
+        """The last that one read finds. If it is not the stream's last, the commit is refused."""
+        rows = await reader.read_log(self.stream, max(1, head.position), _CATCH_UP_BYTES)
+        if len(rows) < 2:
+            return None
+        check_row(self.stream, rows[-2].head, rows[-1])
+        return rows[-1]
 
     def _decode(self, row: LogRow) -> T:
         try:
