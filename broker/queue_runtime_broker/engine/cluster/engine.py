@@ -109,8 +109,7 @@ class ClusterEngine(Engine):
     def _on_committed(self, stream: Stream) -> None:
         super()._on_committed(stream)
         self._peers.changed(stream.name)
-        if self._router.owner(stream.name) is not None:
-            self._router.have_owner_load(stream.name)
+        self._router.have_owner_load(stream.name)
 
     # Calls, wherever they run
 

@@ -31,6 +31,8 @@ class Outgoing(Connection):
         super().__init__(_DECODER, NONCE_BYTES)
         self.node = node
         self.leaving = False
+        self.settings: dict[str, Settings] = {}
+        """Of each queue that was called over this connection, while its node has it loaded."""
         self.settled = asyncio.Event()
         """Set once the attempt to connect has succeeded or failed."""
         self._identity = identity
@@ -81,7 +83,7 @@ class Outgoing(Connection):
         changed = not self.settled.is_set()
         for frame in received:
             if isinstance(frame, frames.Loaded):
-                self._events.loaded(self, frame.queue, frame.settings)
+                self._note_settings(frame.queue, frame.settings)
             elif isinstance(frame, frames.Leaving):
                 changed = self.leaving = True
             elif (call := self._calls.pop(frame.id, None)) is not None:
@@ -93,6 +95,13 @@ class Outgoing(Connection):
             self._events.connected(self)
         if self.leaving and not self._calls:
             self.close("it has left")
+
+    def _note_settings(self, queue: str, settings: Settings | None) -> None:
+        if settings is None:
+            self.settings.pop(queue, None)
+        else:
+            self.settings[queue] = settings
+        self._events.loaded(self, queue, settings)
 
     def _end_call(
         self, call: PassedCall, frame: frames.Reply | frames.Failure | frames.Declined

@@ -52,8 +52,11 @@ class Router:
         """The nodes that may own a queue, by name. None is this node. Empty if it is alone."""
         self._owners: dict[str, Outgoing | None] = {}
         self._proxies: dict[str, Proxy] = {}
-        self._settings: dict[str, tuple[Settings, Outgoing]] = {}
-        """The queues that other nodes have loaded, each with the node that said so."""
+        self._former_settings: dict[str, Settings] = {}
+        """What a queue's former owner said. It is used while calls are under way, so that a front
+        end does not wait for settings in some calls of a pipeline and not in later ones."""
+        self._loading: set[str] = set()
+        """The queues whose owners have been asked to load them, and have not answered yet."""
         self._free_slots: list[Request] = []
 
     # Owners
@@ -78,11 +81,14 @@ class Router:
         return self._options.owns and self.peers.joined and self.owner(queue) is None
 
     def owners_changed(self) -> None:
-        peers = self.peers
+        peers, former = self.peers, list(filter(None, self._candidates.values()))
         self._candidates = {each.node.name: each for each in peers.reachable() if each.node.owns}
         if self._candidates and self._options.owns and not peers.leaving:
             self._candidates[peers.roster.node.name] = None
         self._owners = {}
+        for connection in former:
+            for queue, settings in connection.settings.items():
+                self.loaded(connection, queue, settings)
         self._move_waits()
         for proxy in self._proxies.values():
             proxy.follow_owner()
@@ -96,34 +102,34 @@ class Router:
     def tick(self) -> None:
         self._move_waits()
         self._proxies = {name: each for name, each in self._proxies.items() if not each.is_idle()}
-        for queue, (_, source) in list(self._settings.items()):
-            # They outlast a change of owner while calls are under way, so that a front end does
-            # not wait for them in some calls of a pipeline and not in later ones.
-            in_use = queue in self._proxies or self.local.is_busy(queue)
-            if source is not self.owner(queue) and not in_use:
-                del self._settings[queue]
+        self._former_settings = {
+            queue: settings
+            for queue, settings in self._former_settings.items()
+            if queue in self._proxies or self.local.is_busy(queue)
+        }
 
     # Settings
 
     def loaded(self, connection: Outgoing, queue: str, settings: Settings | None) -> None:
-        if settings is not None:
-            if connection is self.owner(queue) or queue not in self._settings:
-                self._settings[queue] = settings, connection
-        elif connection is self.owner(queue):
-            self._settings.pop(queue, None)
+        if connection is self.owner(queue):
+            self._former_settings.pop(queue, None)
+        elif settings is not None:
+            self._former_settings[queue] = settings
 
     def settings(self, queue: str) -> Settings | None:
         """None unless the queue is in memory, here or at its owner."""
-        if (told := self._settings.get(queue)) is None:
-            return self.local.settings(queue)
-        settings, source = told
-        return settings if source is self.owner(queue) else self.local.settings(queue) or settings
+        if (owner := self.owner(queue)) is not None and queue in owner.settings:
+            return owner.settings[queue]
+        return self.local.settings(queue) or self._former_settings.get(queue)
 
     def have_owner_load(self, queue: str) -> None:
-        """This node has changed a queue of another's, which may have work to do about that."""
-        told = self._settings.get(queue)
-        if (told is None or told[1] is not self.owner(queue)) and queue not in self._proxies:
-            self._pass_detached(RUN[Describe], queue, "", Describe())
+        """This node has changed the queue. If it is another's, that node may have work to do."""
+        owner = self.owner(queue)
+        if owner is None or queue in owner.settings or queue in self._loading:
+            return
+        if (call := self._pass_detached(RUN[Describe], queue, "", Describe())) is not None:
+            self._loading.add(queue)
+            call.future.add_done_callback(lambda _: self._loading.remove(queue))
 
     # Calls
 
@@ -191,12 +197,14 @@ class Router:
 
     def _pass_detached(
         self, operation: Operation, queue: str, actor: str, command: Command[Any]
-    ) -> None:
-        if not self._runtime.closing:
-            proxy = self._proxies.get(queue) or self._new_proxy(queue)
-            call = self._new_call(proxy, operation, queue, actor, command)
-            call.future.add_done_callback(lambda done: done.exception())
-            proxy.submit(call)
+    ) -> PassedCall | None:
+        if self._runtime.closing:
+            return None
+        proxy = self._proxies.get(queue) or self._new_proxy(queue)
+        call = self._new_call(proxy, operation, queue, actor, command)
+        call.future.add_done_callback(lambda done: done.exception())
+        proxy.submit(call)
+        return call
 
     def end_waits(self) -> None:
         self.times_waits_ended += 1

@@ -2,6 +2,9 @@
 
 import asyncio
 
+import pytest
+
+from queue_runtime.errors import QueueNotFound
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.engine.cluster.roster import read_nodes
 from tests.broker.engine.cluster.rig import on_cluster
@@ -29,6 +32,21 @@ async def test_forwarding_goes_on_through_the_queues_of_other_nodes(cluster):
     first = await cluster.queue("b", through="a", forward_to=middle.name)
     await first.run(sending("one"))
     assert bodies(await last.receive(cmd.Receive(), wait=0.5)) == ["one"]
+
+
+@on_cluster
+async def test_the_owner_forwards_from_a_queue_that_was_missing_a_moment_ago(cluster):
+    a, _ = await cluster.nodes("ab")
+    last = await cluster.queue("a", through="a")
+    await asyncio.sleep(2)
+    name = cluster.name_owned_by("b")
+    with pytest.raises(QueueNotFound):
+        await a.queue(name).settings()
+    await make(a, name, forward_to=last.name)
+    steps = [cmd.Step(last.name, sending("one")), cmd.Step(name, sending("two"))]
+    await a.transact(cmd.Transaction(steps))
+    await asyncio.sleep(0.5)
+    assert await held(last) == ["one", "two"]
 
 
 @on_cluster

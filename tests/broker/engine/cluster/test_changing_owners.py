@@ -1,6 +1,8 @@
 """Nodes join, leave, freeze and lose their connections, and no call is lost, doubled or moved."""
 
 import asyncio
+import os
+from itertools import count
 
 import pytest
 from msgspec.structs import replace
@@ -9,10 +11,11 @@ from queue_runtime._model.arguments import Action, Request
 from queue_runtime.errors import ConnectionFailed, OutcomeUnknown
 from queue_runtime_broker.core import commands as cmd
 from queue_runtime_broker.core.decisions import administration
-from queue_runtime_broker.engine.cluster.roster import read_nodes
+from queue_runtime_broker.engine.cluster.ownership import owner_of
+from queue_runtime_broker.engine.cluster.roster import Roster, read_nodes
 from tests.broker.engine.cluster.rig import now, on_cluster, started
 from tests.broker.engine.helpers import bodies, faults, held, make, sending, settling
-from tests.broker.engine.hooks import raising
+from tests.broker.engine.hooks import HookedStore, raising
 
 
 async def slowly():
@@ -334,3 +337,28 @@ async def test_a_lock_outlasts_its_owner(cluster):
     await b.close()
     await queue.run(settling(got, Action.DEAD_LETTER))
     assert await held(queue, dead=True) == ["one"]
+
+
+@on_cluster
+async def test_settings_are_still_known_when_a_queue_returns_to_its_owner(cluster):
+    a, _ = await cluster.nodes("ab")
+    names = (f"q{number}" for number in count())
+    name = next(n for n in names if (owner_of(n, "ab"), owner_of(n, "abc")) == ("b", "c"))
+    queue = await make(a, name)
+    await queue.run(sending("one"))
+    c = await cluster.node("c")
+    await asyncio.sleep(2)
+    await c.close()
+    await queue.run(sending("two"))
+    assert a.is_loaded(name)
+
+
+@on_cluster
+async def test_many_nodes_that_start_together_all_write_their_heartbeats(cluster):
+    a = await cluster.node("a")
+    await a.close()
+    store = HookedStore(cluster.clock, cluster.database)
+    store.before["read_log"] = slowly
+    nodes = [replace(a.node, name=str(number), key=os.urandom(32)) for number in range(64)]
+    await asyncio.gather(*(Roster(store, os.urandom, node, list).beat() for node in nodes))
+    assert len(await read_nodes(store)) == 64
