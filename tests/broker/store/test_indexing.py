@@ -120,6 +120,16 @@ async def test_indexing_does_not_take_the_streams_lock(postgres_url, opened):
     assert await sql(postgres_url, PROGRESS) == [(1, 1)]
 
 
+async def test_nothing_is_written_when_nothing_is_left_to_index(postgres_url, opened):
+    """Messages from level 1 are in no blob, so each new process asks for them to be indexed."""
+    stream, version = Stream(await opened(postgres_url)), "SELECT xmin::text FROM qrt_indexed"
+    await stream.write(bodies=[BodyRow(1, 0, "id", b"")])
+    await stream.store.update_index(stream.id, 1, 1)
+    before = await sql(postgres_url, version)
+    await stream.store.update_index(stream.id, 0, 4_096)
+    assert await sql(postgres_url, version) == before != []
+
+
 async def test_an_erased_queue_keeps_no_index(empty_url, opened):
     stream = Stream(await opened(empty_url))
     await stream.change_catalog("create", "q")

@@ -100,6 +100,8 @@ def step(stream: int) -> Procedure[bool]:
     position, number = progress_from((yield read_progress(stream=stream)))
     rows = yield list_marks(stream=stream, first=position + 1, limit=ROWS_PER_STEP)
     ranges = yield blobs.list_ranges(stream=stream, first=number + 1, limit=ROWS_PER_STEP)
+    if not (rows or ranges):
+        return False
     # An erased queue keeps one row, and must not get an index again.
     if not (position or ranges or len(rows) > 1):
         return False
