@@ -57,7 +57,7 @@ class BodyWrite(Struct, gc=False):
     revision: int
     message_id: str | None
     payload: bytes
-    blob_id: int = 0
+    payload_id: int = 0
 
 
 class Decision(Struct, Generic[R]):
@@ -70,7 +70,7 @@ class Decision(Struct, Generic[R]):
 
 
 class NewMessage(Struct, gc=False):
-    """A message to admit. `engine.content.draft_of` makes one."""
+    """A message to admit. `engine.content.encode_content` makes one."""
 
     payload: bytes
     size: int
@@ -90,7 +90,7 @@ class NewMessage(Struct, gc=False):
     deferred: bool = False
     dead_letter: "Amendment | None" = None
 
-    blob_id: int = 0
+    payload_id: int = 0
     """Copies that are committed together with one nonzero, random id store their payload once."""
     tenant: str | None = None
     """On a queue without sessions, tenants take turns. This needs `events.TENANT_LEVEL`."""

@@ -1,4 +1,4 @@
-"""Copies of a message that share a `blob_id` store their payload once."""
+"""Copies of a message that share a `payload_id` store their payload once."""
 
 import asyncio
 import os
@@ -32,7 +32,7 @@ async def stored(url, start, clock):
 
 
 def shared(body=BODY):
-    return replace(encode_content(Content(body, "id")), blob_id=secrets.randbits(62) + 1)
+    return replace(encode_content(Content(body, "id")), payload_id=secrets.randbits(62) + 1)
 
 
 async def fan_out(engine, names, *messages):
@@ -71,7 +71,7 @@ async def test_ten_copies_take_little_more_room_than_one(url, stored):
     assert await peeked(queues[9]) == (await peeked(queues[0]))[20:]
 
 
-async def test_a_blob_goes_when_its_last_copy_is_pruned(url, stored, clock):
+async def test_a_payload_goes_when_its_last_copy_is_pruned(url, stored, clock):
     queues = [await make(stored, name) for name in "ab"]
     await fan_out(stored, "ab", shared())
     for queue, left in zip(queues, [1, 0], strict=True):
@@ -84,7 +84,7 @@ async def test_a_blob_goes_when_its_last_copy_is_pruned(url, stored, clock):
     assert await sql(url, "SELECT * FROM qrt_shared") == []
 
 
-async def test_a_blob_goes_when_its_last_queue_is_deleted(url, stored):
+async def test_a_payload_goes_when_its_last_queue_is_deleted(url, stored):
     _, last = [await make(stored, name) for name in "ab"]
     await fan_out(stored, "ab", shared())
     await stored.delete_queue("a")
@@ -95,7 +95,7 @@ async def test_a_blob_goes_when_its_last_queue_is_deleted(url, stored):
     assert await count_shared(url) == 0
 
 
-async def test_a_blob_id_may_come_again_in_a_later_commit(url, stored):
+async def test_a_payload_id_may_come_again_in_a_later_commit(url, stored):
     _, queue = [await make(stored, name) for name in "ab"]
     message = shared()
     for _ in range(2):
@@ -143,15 +143,17 @@ async def test_copies_that_are_left_out_do_not_affect_the_others(start, engine):
     assert [await peeked(other.queue(name)) for name in "abc"] == [[b"first"], [BODY], [BODY]]
 
 
-async def test_a_different_payload_under_one_blob_id_is_kept(engine):
+async def test_a_different_payload_under_one_payload_id_is_kept(engine):
     queue = await make(engine)
     message = shared()
-    await fan_out(engine, "q", message, message, replace(shared(b"x"), blob_id=message.blob_id))
+    await fan_out(
+        engine, "q", message, message, replace(shared(b"x"), payload_id=message.payload_id)
+    )
     assert await peeked(queue) == [BODY, BODY, b"x"]
 
 
 @pytest.mark.parametrize("landed", [False, True])
-async def test_a_doubtful_commit_stores_one_blob(url, stored, monkeypatch, landed):
+async def test_a_doubtful_commit_stores_one_payload(url, stored, monkeypatch, landed):
     queues = [await make(stored, name) for name in "ab"]
     await fan_out(stored, "ab", encode_content(Content(b"loads both", "first")))
     append, doubted = stored.store.append, []

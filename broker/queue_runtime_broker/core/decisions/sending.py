@@ -80,7 +80,9 @@ def admit_all(
         admitted.append(message)
         replies.append(SendReply(sequence))
         writes.append(
-            BodyWrite(sequence, 0, new_message.message_id, new_message.payload, new_message.blob_id)
+            BodyWrite(
+                sequence, 0, new_message.message_id, new_message.payload, new_message.payload_id
+            )
         )
         if note := new_message.dead_letter:
             writes.append(BodyWrite(sequence, 1, None, note.payload))

@@ -40,13 +40,13 @@ def closed() -> ConnectionFailed:
     return ConnectionFailed("the broker is shutting down")
 
 
-def _bytes_to_store(command: Command[Any], blob_ids: set[int]) -> int:
+def _bytes_to_store(command: Command[Any], payload_ids: set[int]) -> int:
     if isinstance(command, Send):
-        return size_of(command.new_messages, blob_ids)
+        return size_of(command.new_messages, payload_ids)
     if isinstance(command, Linked):
-        size = sum([_bytes_to_store(step.command, blob_ids) for step in command.steps])
+        size = sum([_bytes_to_store(step.command, payload_ids) for step in command.steps])
         for plan in command.fan_outs.values():
-            size += size_of([copy.message for copy in plan.copies if copy.message], blob_ids)
+            size += size_of([copy.message for copy in plan.copies if copy.message], payload_ids)
         return size
     return len(command.state or b"") if isinstance(command, SetSessionState) else 0
 

@@ -77,7 +77,7 @@ class LinkedRounds:
             if not _decide(rounds, batch):
                 # A batch that used up the budget would otherwise be tried again in every commit.
                 budget.steps, budget.size = left
-                budget.blob_ids.clear()
+                budget.payload_ids.clear()
                 singly = len(batch)
                 continue
             singly = max(0, singly - 1)
@@ -95,7 +95,7 @@ class LinkedRounds:
 
     def seal(self, commit_id: bytes, format_level: int) -> list[Append]:
         link = self.rounds[0].replica.stream_id if len(self.rounds) > 1 else 0
-        copies = [write for round in self.rounds for write in round.writes if write.blob_id]
+        copies = [write for round in self.rounds for write in round.writes if write.payload_id]
         shared = shared_payloads(copies, commit_id) if copies and format_level >= BLOB_LEVEL else {}
         return [round.seal(commit_id, format_level, link, shared) for round in self.rounds]
 

@@ -70,14 +70,14 @@ class Budget:
     an event changes. It has nothing to do with a stream's `Step` or the steps of a linked call.
     """
 
-    __slots__ = ("_full", "blob_ids", "extended", "size", "steps")
+    __slots__ = ("_full", "extended", "payload_ids", "size", "steps")
 
     def __init__(self, steps: int, size: int) -> None:
         self.steps = steps
         self.size = size
         self.extended = False
         """Once the budget is extended, no further stream may join the commit."""
-        self.blob_ids: set[int] = set()
+        self.payload_ids: set[int] = set()
         """The shared payloads that have been counted."""
         self._full = steps, size
 
@@ -333,7 +333,7 @@ class Round:
             self.record(decision.events)
         if decision.writes:
             self.writes += decision.writes
-            self.budget.size -= size_of(decision.writes, self.budget.blob_ids)
+            self.budget.size -= size_of(decision.writes, self.budget.payload_ids)
 
     def record(self, events: list[Event]) -> None:
         steps, waiters = 0, self.stream.waiters

@@ -47,10 +47,10 @@ def size_of(bodies: Iterable[BodyWrite | NewMessage], counted: set[int]) -> int:
     """The bytes to store. A shared payload counts once, and its id is then added to `counted`."""
     size = 0
     for body in bodies:
-        if body.blob_id:
-            if body.blob_id in counted:
+        if body.payload_id:
+            if body.payload_id in counted:
                 continue
-            counted.add(body.blob_id)
+            counted.add(body.payload_id)
         size += len(body.payload)
     return size
 
@@ -61,7 +61,7 @@ class Shared(NamedTuple):
 
 
 def shared_payloads(copies: Iterable[BodyWrite], commit_id: bytes) -> dict[int, Shared]:
-    """By `blob_id`, the payloads that occur more than once among one link's `copies`.
+    """By `payload_id`, the payloads that occur more than once among one link's `copies`.
 
     They take their stored ids from the commit's. So a message that is sent again never refers to
     a payload of an earlier commit, which another process might be removing.
@@ -69,12 +69,12 @@ def shared_payloads(copies: Iterable[BodyWrite], commit_id: bytes) -> dict[int, 
     first: dict[int, bytes] = {}
     shared: dict[int, Shared] = {}
     for copy in copies:
-        if copy.blob_id not in first:
-            first[copy.blob_id] = copy.payload
-        elif copy.blob_id not in shared:
+        if copy.payload_id not in first:
+            first[copy.payload_id] = copy.payload
+        elif copy.payload_id not in shared:
             stored_id = (int.from_bytes(commit_id) + len(shared)) % 2**62 + 2**62
-            payload = first[copy.blob_id]
-            shared[copy.blob_id] = Shared(SharedPayload(stored_id, payload), crc32(payload))
+            payload = first[copy.payload_id]
+            shared[copy.payload_id] = Shared(SharedPayload(stored_id, payload), crc32(payload))
     return shared
 
 
@@ -84,7 +84,7 @@ def rows_of(
     rows = []
     for write in writes:
         number, payload = write.number, write.payload
-        if shared and (found := shared.get(write.blob_id)) and found.payload.data == payload:
+        if shared and (found := shared.get(write.payload_id)) and found.payload.data == payload:
             checksum = _checksum_of_copy(stream, number, found.crc)
             rows.append(BodyRow(number, 0, write.message_id, checksum, found.payload))
         else:

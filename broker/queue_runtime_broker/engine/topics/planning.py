@@ -47,7 +47,7 @@ class Planner:
         """The message, marked so that the topic and its copies store a large payload once."""
         if len(message.payload) <= _SHARED_PAYLOAD_BYTES:
             return message
-        return replace(message, blob_id=self._runtime.random_id())
+        return replace(message, payload_id=self._runtime.random_id())
 
     async def plan(self, messages: Sequence[NewMessage], sequences: Sequence[int] = ()) -> FanOut:
         """A message that is scheduled is left out, and is planned when it falls due."""
@@ -92,7 +92,7 @@ class Planner:
             message.session_id,
             min(ttls, default=None),
             enqueued_at=message.enqueued_at,
-            blob_id=message.blob_id,
+            payload_id=message.payload_id,
         )
 
     async def _special_copy(
