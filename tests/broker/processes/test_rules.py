@@ -146,6 +146,21 @@ class TestRule2LostRace:
         await send(slow, "three")
         assert len(tries) == 2
 
+    async def test_a_lock_held_by_no_writer_costs_one_commit_under_it(self, url, node):
+        (only,) = await join(await node(url, contention_seconds=3600))
+        append, tries = only.store.append, []
+
+        async def busy_once(appends):
+            tries.append(appends)
+            return await append(appends) if tries[1:] else [Verdict.BUSY]
+
+        only.store.append = busy_once
+        await send(only, "one")
+        assert len(tries) == 1
+        await send(only, "two")
+        assert len(tries) == 2
+        assert await only.bodies() == ["one", "two"]
+
 
 class TestRule3DoubtfulCommit:
     @pytest.fixture

@@ -48,7 +48,7 @@ What a failure leads to (`Verdict` in `store/protocol.py` explains the first thr
     The store says           The round is              The stream then
     -----------------------  ------------------------  ------------------------------------------
     CONFLICT                 rolled back, to retry     catches up, and commits under its lock
-    BUSY or CLOCK            rolled back, to retry     commits under its lock
+    BUSY or CLOCK            rolled back, to retry     commits once under its lock
     OutcomeUnknown           left open                 finds out the outcome (`recovery.py`)
     another transient error  rolled back, calls fail   keeps its waiters, and tries in a second
     a permanent error        rolled back, calls fail   is stopped for two seconds, then reloaded

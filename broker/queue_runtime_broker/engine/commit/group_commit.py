@@ -136,11 +136,13 @@ class GroupCommit:
         runtime, scheduler = self._runtime, self._scheduler
         linked.rollback()
         for stream in linked.streams():
-            mark_contended(runtime, stream)
             if verdict is Verdict.CONFLICT:
+                mark_contended(runtime, stream)
                 # Catch up before taking the lock, because there may be a long way to go.
                 scheduler.run_in_own_task([stream], catch_up(runtime, stream, runtime.store))
             else:
+                # The lock's holder may be only a snapshot, which is no reason to keep taking it.
+                stream.was_refused = True
                 scheduler.release(stream)
 
     def _after_failed_append(self, linked: LinkedRounds, error: Exception, *, alone: bool) -> None:

@@ -33,6 +33,7 @@ async def commit_locked(runtime: Runtime, streams: Sequence[Stream], decide: Dec
             for stream, replica in zip(streams, replicas, strict=True):
                 if replica.head.position and not await catch_up(runtime, stream, transaction):
                     return False
+                stream.was_refused = False
             clock, budget = runtime.log_clock, runtime.budget()
             now = clock.wall_time()
             linked.rounds = [

@@ -22,7 +22,7 @@ applies decides:
     Condition                        Step           Runs in
     -------------------------------  -------------  -------------------
     no replica, and work or waiters  LOAD           a task of its own
-    work, and contended              LOCKED_COMMIT  a task of its own
+    work, and contended or refused   LOCKED_COMMIT  a task of its own
     stale                            CATCH_UP       a task of its own
     work                             GROUP_COMMIT   a committer
 """
@@ -71,6 +71,8 @@ class Stream:
         self._stale = False
         self._due = False
         self._contended_until = 0.0
+        self.was_refused = False
+        """Its last append was refused, so its next commit takes the lock first."""
         self._stopped: tuple[QueueError, float] | None = None
         self._closed: Exception | None = None
 
@@ -139,13 +141,13 @@ class Stream:
         self._contended_until = until
 
     def is_contended(self, now: float) -> bool:
-        return self._contended_until > now
+        return self.was_refused or self._contended_until > now
 
     def next_step(self, now: float) -> Step | None:
         work = self.pending or self._due or self.waiters.woken
         if self.replica is None:
             return LOAD if work or self.waiters else None
-        if work and self._contended_until > now:
+        if work and self.is_contended(now):
             return LOCKED_COMMIT
         if self._stale:
             return CATCH_UP
