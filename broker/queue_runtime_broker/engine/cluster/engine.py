@@ -78,9 +78,10 @@ class ClusterEngine(Engine):
         """The roster as last read."""
         return self._peers.roster.nodes
 
-    def reaches(self, node: str) -> bool:
-        reachable = [connection.node.name for connection in self._peers.reachable()]
-        return node == self.node.name or node in reachable
+    def reaches(self, name: str, key: bytes | None = None) -> bool:
+        """`key` tells apart two nodes that have been given one name."""
+        reached = [self.node, *(connection.node for connection in self._peers.reachable())]
+        return any(node.name == name and key in (None, node.key) for node in reached)
 
     def owner(self, queue: str) -> str:
         """The name of the node to which this one passes the queue's calls, or its own."""

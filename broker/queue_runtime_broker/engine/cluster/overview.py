@@ -36,7 +36,7 @@ async def seen_by(engine: Engine, covers: Callable[[str], bool]) -> list[NodeOve
     """A node that this one cannot reach owns nothing in its view."""
     if not isinstance(engine, ClusterEngine):
         return await stored_in(engine.store, covers)
-    return await _overview(engine.store, covers, engine.reaches)
+    return await _overview(engine.store, covers, lambda node: engine.reaches(node.name, node.key))
 
 
 async def stored_in(store: Store, covers: Callable[[str], bool]) -> list[NodeOverview]:
@@ -44,12 +44,12 @@ async def stored_in(store: Store, covers: Callable[[str], bool]) -> list[NodeOve
 
 
 async def _overview(
-    store: Store, covers: Callable[[str], bool], reaches: Callable[[str], bool]
+    store: Store, covers: Callable[[str], bool], reaches: Callable[[Node], bool]
 ) -> list[NodeOverview]:
     def state_of(node: Node) -> State:
         if store.now() - node.seen_at > MISSED_HEARTBEATS * node.heartbeat_ms:
             return "silent"
-        return "up" if reaches(node.name) else "unreachable"
+        return "up" if reaches(node) else "unreachable"
 
     nodes = [
         NodeOverview(

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from queue_runtime.errors import ConnectionFailed, QueueFull, Unsupported
-from queue_runtime_broker.engine.cluster import peers
+from queue_runtime_broker.core.settings import Settings
+from queue_runtime_broker.engine.cluster import overview, peers
 from queue_runtime_broker.engine.cluster.options import MAGIC
 from tests.broker.engine.cluster.rig import on_cluster, started
 from tests.broker.engine.helpers import held, sending
@@ -97,6 +98,19 @@ async def test_two_nodes_of_one_name_are_reported(cluster, caplog):
     await asyncio.sleep(10)
     assert len(a.nodes()) == 2
     assert caplog.text.count("has this node's name") == 2
+
+
+@on_cluster
+async def test_of_two_nodes_of_one_name_only_the_one_that_is_reached_is_shown_as_up(cluster):
+    a = await cluster.node("a")
+    await cluster.node("b", name="a")
+    await a.create_queue("q", Settings())
+    await asyncio.sleep(3)
+    shown = await overview.seen_by(a, lambda queue: True)
+    assert {node.address: (node.state, node.queues) for node in shown} == {
+        "a": ("up", ["q"]),
+        "b": ("unreachable", []),
+    }
 
 
 @on_cluster
