@@ -257,16 +257,21 @@ class Run:
                 self._history.unpruned.append(f"stream {stream} keeps {kept} bodies")
         self._history.unpruned += [f"stream {s} is not erased" for s in cluster.database.unerased]
 
+    async def _leftovers(self):
+        cluster, left = self.cluster, {}
+        for name in self._queues | self._targets:
+            stats = await cluster.call(lambda provider, name=name: provider.stats(name))
+            if any(astuple(stats)[:5]):
+                left[name] = stats
+        if unsent := cluster.database.outbox.count():
+            left["the outbox"] = unsent
+        return left
+
     async def _inspect(self):
         history, cluster = self._history, self.cluster
         if self._topic:
             await cluster.call(self._topic.delete_unread)
-        for name in self._queues | self._targets:
-            stats = await cluster.call(lambda provider, name=name: provider.stats(name))
-            if any(astuple(stats)[:5]):
-                history.leftovers[name] = stats
-        if unsent := cluster.database.outbox.count():
-            history.leftovers["the outbox"] = unsent
+        history.leftovers = await self._leftovers()
         had_servers = bool(cluster.servers)
         await cluster.close()
         if not (had_servers or history.leftovers):

@@ -2,12 +2,10 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import astuple
 from functools import partial
 
 from queue_runtime.errors import TransientError
 from tests.faults.simulated.applications import Application
-from tests.faults.simulated.clients import LOCK_SECONDS
 from tests.faults.simulated.cluster import Unanswered
 from tests.faults.simulated.owners import RoutingCluster
 from tests.faults.simulated.run import LAYOUTS, Run
@@ -44,15 +42,14 @@ class ShortRun(Run):
         await asyncio.gather(*self._clients)
 
     async def _wait_until_drained(self):
+        self._left = {"the cluster": "no answer"}
         for _ in range(_LONGEST_DRAIN_SECONDS):
             with suppress(TransientError, Unanswered):
-                if await self._is_empty():
-                    return
-            await asyncio.sleep(LOCK_SECONDS / 2)
+                self._left = await super()._leftovers()
+            if not self._left:
+                return
+            await asyncio.sleep(1)
 
-    async def _is_empty(self):
-        for name in self._queues:
-            stats = await self.cluster.call(lambda provider, name=name: provider.stats(name))
-            if any(astuple(stats)[:5]):
-                return False
-        return True
+    async def _leftovers(self):
+        """Those of the drain. It ends early, so an unanswered send may still arrive after it."""
+        return self._left
