@@ -122,8 +122,6 @@ class Receiver:
         if finished:
             await self._settle(finished, COMPLETE)
         provider = await connection.provider()
-        if connection.unawaited.count:
-            connection.unawaited.before_receive(source)
         with connection.requests.borrow() as request:
             return await provider.receive(source, max_messages, wait, request)
 

@@ -12,50 +12,12 @@ COMPLETE = Settlement(Action.COMPLETE)
 RELEASE = Settlement(Action.RELEASE)
 
 LINGER_SECONDS = 0.02
-"""How long a completion that nobody awaits may wait for others to share its call and its commit."""
+"""How long a completion that nobody awaits may wait for others to share its call and its commit.
+
+A send that arrives during that commit has to wait for it, so this is many commits long."""
 
 Settle = Callable[[Source, Sequence[ReceivedMessage], Settlement], Awaitable[None]]
 Unsettled = list[tuple[ReceivedMessage, QueueError]]
-
-
-class Linger:
-    """The wait of completions that nobody awaits.
-
-    Sent alone, they take a commit of their own, and the next message waits behind it. So in the
-    second half of their time they leave with the next receive, and share its commit.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._loop = asyncio.get_running_loop()
-        self._hurried = False
-        self._halfway = 0.0
-        self._over: asyncio.Future[None] | None = None
-
-    async def wait(self) -> None:
-        if self._hurried:
-            return
-        self._halfway = self._loop.time() + self._seconds / 2
-        self._over = self._loop.create_future()
-        timer = self._loop.call_later(self._seconds, self.end)
-        try:
-            await self._over
-        finally:
-            timer.cancel()
-
-    def before_receive(self) -> None:
-        if self._loop.time() >= self._halfway:
-            self.end()
-
-    def hurry(self) -> None:
-        """Somebody waits for the completions, so end this wait and all later ones."""
-        self._hurried = True
-        self.end()
-
-    def end(self) -> None:
-        """End the wait that is under way, if there is one."""
-        if self._over is not None and not self._over.done():
-            self._over.set_result(None)
 
 
 async def settle_each(

@@ -3,16 +3,10 @@
 import asyncio
 import contextvars
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from queue_runtime._client.settling import (
-    COMPLETE,
-    LINGER_SECONDS,
-    Linger,
-    Settle,
-    Unsettled,
-    settle_each,
-)
+from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, Settle, Unsettled, settle_each
 from queue_runtime._model.arguments import Source
 from queue_runtime._model.clock import Clock
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
@@ -52,7 +46,8 @@ class _Pending:
     source: Source
     session_failures: Failures | None
     messages: list[ReceivedMessage] = field(default_factory=list)
-    linger: Linger = field(default_factory=lambda: Linger(LINGER_SECONDS))
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once somebody waits for them."""
     task: asyncio.Task[None] = field(init=False)
 
 
@@ -89,13 +84,9 @@ class Unawaited:
         pending.messages.append(message)
         self.count += 1
 
-    def before_receive(self, source: Source) -> None:
-        if (pending := self._pending.get(_key(source))) is not None:
-            pending.linger.before_receive()
-
     async def flush(self, source: Source) -> None:
         if (pending := self._pending.get(_key(source))) is not None:
-            pending.linger.hurry()
+            pending.wanted.set()
             await asyncio.wait([pending.task])
 
     async def flush_before_exit(self) -> None:
@@ -121,11 +112,13 @@ class Unawaited:
 
     def _hurry(self) -> None:
         for pending in self._pending.values():
-            pending.linger.hurry()
+            pending.wanted.set()
 
     async def _run(self, pending: _Pending) -> None:
         while pending.messages:
-            await pending.linger.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await pending.wanted.wait()
             batch = pending.messages.copy()
             unsettled = await self._complete(pending.source, batch)
             if unsettled and pending.source.session is not None:

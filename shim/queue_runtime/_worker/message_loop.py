@@ -11,7 +11,7 @@ from time import monotonic
 
 from queue_runtime._client.leases import Lease
 from queue_runtime._client.outages import retry_through_outages
-from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, RELEASE, Linger
+from queue_runtime._client.settling import COMPLETE, LINGER_SECONDS, RELEASE
 from queue_runtime._client.stream import POLL_SECONDS
 from queue_runtime._model.arguments import Action, Settlement
 from queue_runtime._model.limits import MAX_BATCH_MESSAGES
@@ -33,7 +33,7 @@ class MessageLoop:
         self._handlers = 0
         self._completing = False
         self._room = asyncio.Event()
-        self._linger = Linger(LINGER_SECONDS)
+        self._batch_full = asyncio.Event()
 
     async def run(self) -> None:
         try:
@@ -72,7 +72,6 @@ class MessageLoop:
                 run.tasks.create_task(self._handle_waiting())
 
     async def _receive(self) -> list[ReceivedMessage]:
-        self._linger.before_receive()
         return await self._run.queue.receive(max(1, self._wanted()), POLL_SECONDS)
 
     async def _wait_for_room(self) -> None:
@@ -130,7 +129,7 @@ class MessageLoop:
     def _complete_soon(self, leased: Leased) -> None:
         self._finished.append(leased)
         if not self._may_linger():
-            self._linger.end()
+            self._batch_full.set()
         if not self._completing:
             self._completing = True
             self._run.tasks.create_task(self._complete_finished())
@@ -145,7 +144,10 @@ class MessageLoop:
     async def _complete_finished(self) -> None:
         while self._finished:
             if self._may_linger():
-                await self._linger.wait()
+                self._batch_full.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        await self._batch_full.wait()
             batch = self._finished.copy()
             await self._settle(batch, COMPLETE)
             del self._finished[: len(batch)]

@@ -54,22 +54,6 @@ async def test_a_receive_and_its_completions_are_one_frame_and_one_commit(
         assert frames.count(frames[0]) == 1
 
 
-@pytest.mark.parametrize(("lingered", "leaves"), [(100, False), (400, True)])
-async def test_an_unawaited_completion_past_half_its_wait_leaves_with_the_next_receive(
-    queue_client, monkeypatch, lingered, leaves
-):
-    monkeypatch.setattr(unawaited, "LINGER_SECONDS", 600)
-    queue, loop = await filled(queue_client, "ab"), asyncio.get_running_loop()
-    await queue.complete((await queue.receive())[0], wait=False)
-    await asyncio.sleep(0)
-    faults, now = Faults(queue_client), loop.time
-    with monkeypatch.context() as patched:
-        patched.setattr(loop, "time", lambda: now() + lingered)
-        await queue.receive()
-    assert bool(faults.calls["settle"]) == leaves
-    assert (await queue.stats()).locked == (1 if leaves else 2)
-
-
 async def test_bad_arguments_are_refused_before_anything_is_done(queue_client):
     queue = await filled(queue_client, "ab")
     held, peeked = await queue.receive(), await queue.peek()
