@@ -70,6 +70,20 @@ class MessageLoop:
             for _ in range(min(len(messages), run.concurrency - self._handlers)):
                 self._handlers += 1
                 run.tasks.create_task(self._handle_waiting())
+            # A cloud bills each receive, so there the next one waits for a handler to finish.
+            if messages and run.connection.on_broker:
+                await self._let_handlers_start()
+
+    async def _let_handlers_start(self) -> None:
+        """Return as soon as a handler is free for another message.
+
+        If the next receive reaches the broker before the next send, they need only one commit.
+        """
+        await asyncio.sleep(0)
+        if self._handlers == self._run.concurrency:
+            await self._wait_for_room()
+        elif not self._may_linger():
+            await asyncio.sleep(0)  # Completions that are due leave before the receive.
 
     async def _receive(self) -> list[ReceivedMessage]:
         return await self._run.queue.receive(max(1, self._wanted()), POLL_SECONDS)

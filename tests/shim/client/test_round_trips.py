@@ -11,6 +11,8 @@ import queue_runtime as qr
 from queue_runtime._client import stream as streams
 from queue_runtime._client import unawaited
 from queue_runtime._protocols.native.records import RecordWriter
+from queue_runtime._worker import message_loop
+from queue_runtime_broker.engine.commit.round import Round
 from tests.support.client_faults import Faults, eventually
 from tests.support.moto import sqs_url
 from tests.support.native import unique
@@ -52,6 +54,47 @@ async def test_a_receive_and_its_completions_are_one_frame_and_one_commit(
         [second] = await receiver.receive(wait=5, complete=first)
         assert (second.text, len(commits)) == ("b", 1)
         assert frames.count(frames[0]) == 1
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+async def test_a_worker_asks_again_in_time_to_share_the_next_sends_commit(monkeypatch, concurrency):
+    monkeypatch.setattr("queue_runtime._worker.run.PREFETCH_SECONDS", 1_000)
+    monkeypatch.setattr(message_loop, "LINGER_SECONDS", 1_000)
+    handled, network, commits, seal = asyncio.Queue(), asyncio.Lock(), [], Round.seal
+
+    def record(round, *arguments):
+        commits.append([type(call.command).__name__ for call in round._calls])
+        return seal(round, *arguments)
+
+    def one_by_one(call):
+        """The broker has dealt with each call before the next arrives, as a quick one would."""
+
+        async def arrive(*arguments):
+            async with network:
+                for _ in range(30):
+                    await asyncio.sleep(0)
+            return await call(*arguments)
+
+        return arrive
+
+    async def handle(message):
+        handled.put_nowait(message)
+
+    async def send_one_at_a_time(count):
+        for _ in range(count):
+            await queue.send("x")
+            await handled.get()
+
+    async with qr.connect("memory://") as client:
+        queue, faults = await new_queue(client), Faults(client)
+        faults.send, faults.receive = one_by_one(faults.send), one_by_one(faults.receive)
+        async with working(queue, handle, concurrency=concurrency):
+            await send_one_at_a_time(2)
+            with monkeypatch.context() as patched:
+                patched.setattr(Round, "seal", record)
+                await send_one_at_a_time(20)
+            await send_one_at_a_time(29)  # This fills the batch of completions.
+    assert [sorted(calls) for calls in commits if calls] == [["Receive", "Send"]] * 20
 
 
 async def test_bad_arguments_are_refused_before_anything_is_done(queue_client):

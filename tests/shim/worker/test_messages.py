@@ -162,6 +162,28 @@ async def test_quick_handlers_share_round_trips(queue_client, queue):
     assert len(faults.calls["receive"]) + len(faults.calls["settle"]) < 500
 
 
+@pytest.mark.parametrize("concurrency", [1, 3])
+async def test_a_worker_asks_for_as_long_as_a_handler_is_free(
+    queue_client, queue, monkeypatch, concurrency
+):
+    monkeypatch.setattr(message_loop, "STALLED_SECONDS", 1000)
+    faults, started, go = Faults(queue_client), asyncio.Queue(), asyncio.Event()
+
+    async def handle(message):
+        started.put_nowait(message)
+        await go.wait()
+
+    async with working(queue, handle, concurrency=concurrency):
+        for _ in range(concurrency):
+            await queue.send("x")
+            await asyncio.wait_for(started.get(), 10)
+        await queue.send("for another worker")
+        assert await count(queue, "active") == 1
+        assert [call[1] for call in faults.calls["receive"]] == list(range(concurrency, 0, -1))
+        go.set()
+        await drained(queue)
+
+
 @pytest.fixture
 async def stuck_with_more_fetched(queue, monkeypatch):
     monkeypatch.setattr("queue_runtime._worker.run.PREFETCH_SECONDS", 1000)
