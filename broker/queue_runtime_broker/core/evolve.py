@@ -337,14 +337,16 @@ def _catch_up(state: QueueState) -> None:
 def _remember_duplicate_keys(state: QueueState, event: ev.Sent, now: int) -> None:
     keys, expiry, after_now = state.duplicate_keys, state.duplicate_expiry, NUMBER.pack(now + 1)
     unlapsed: dict[bytes, bytes] = {}
+    any_lapsed = expiry.has_before(after_now)
     for sequence, message in enumerate(event.messages, event.first):
         for digest, window in message.duplicate_keys:
             # Two lapsed records are removed for each one added, so they need no timer and no event.
-            if expiry.has_before(after_now):
+            if any_lapsed:
                 for oldest in expiry.smallest(2):
                     if oldest < after_now:
                         expiry.put(oldest, None)
                         keys.put(oldest[EXPIRY_SUBJECT], None)
+                any_lapsed = expiry.has_before(after_now)
             first_sent_at = message.enqueued_at or now
             record = DUPLICATE_RECORD.pack(digest, now + window, sequence, first_sent_at)
             if (replaced := keys.put(digest, record)) and not unlapsed.pop(digest, None):
@@ -353,6 +355,7 @@ def _remember_duplicate_keys(state: QueueState, event: ev.Sent, now: int) -> Non
                 unlapsed[digest] = record[DUPLICATE_WINDOW_END] + digest
             else:
                 expiry.add([record[DUPLICATE_WINDOW_END] + digest])
+                any_lapsed = True
     expiry.add(list(unlapsed.values()))
 
 

@@ -51,9 +51,14 @@ def tokens_fit(lock: int, tokens: Sequence[bytes], sequences: list[int]) -> bool
         return len(tokens) == 1 and lock_digest(tokens[0]) == lock
     block, place = divmod(sequences[0], _MASKS_AT_ONCE)
     secret = int.from_bytes(tokens[0][-_SECRET_BYTES:]) ^ _masks(lock, block)[place]
-    return _shared_digest(secret) == lock and _masked(secret, lock, sequences) == list(tokens)
+    if _shared_digest(secret) != lock:
+        return False
+    if len(tokens) == 1:
+        return tokens[0][:-_SECRET_BYTES] == sequences[0].to_bytes(TOKEN_BYTES - _SECRET_BYTES)
+    return _masked(secret, lock, sequences) == list(tokens)
 
 
+@lru_cache(maxsize=256)
 def _shared_digest(secret: int) -> int:
     return lock_digest(secret.to_bytes(_SECRET_BYTES)) - 1 or 2
 

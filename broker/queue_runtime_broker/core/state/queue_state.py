@@ -4,7 +4,7 @@ Decisions read messages one by one, as `Entry`s. Only this package and `evolve` 
 """
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import repeat, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +22,7 @@ from queue_runtime_broker.core.state.records import (
     ENTRY,
     LOCKED,
     MAIN_SUBQUEUE,
+    MEMBER,
     MESSAGE_DEADLINE,
     MESSAGE_TIMER,
     NUMBER,
@@ -52,6 +53,7 @@ from queue_runtime_broker.core.subscriptions import Subscription
 _NEVER = 2**64
 
 _pack_number = NUMBER.pack
+_pack_member = MEMBER.pack
 _pack_ready = READY_RECORD.pack
 _pack_timer = MESSAGE_DEADLINE.pack
 _unpack_entry = ENTRY.unpack
@@ -233,7 +235,8 @@ class QueueState:
 
     def barrier(self, subqueue: bytes) -> int:
         """The rank from which a delayed message or a halt holds a session's messages back."""
-        delayed, halt = self.first_rank(subqueue, DELAYED), self.halts.first(subqueue)
+        delayed = self.first_rank(subqueue, DELAYED) if self.totals.statuses[DELAYED] else _NEVER
+        halt = self.halts.first(subqueue)
         return delayed if halt is None else min(delayed, halt[0])
 
     def remove_runs(self, sequences: list[int]) -> list[Run]:
@@ -300,14 +303,15 @@ class QueueState:
 
     def update_totals(self, runs: list[Run], change: int) -> None:
         """Note that messages arrive (1) or leave (-1), as live messages or as dead letters."""
-        size, members = 0, []
+        size = 0
+        members: list[bytes] = []
         for run in runs:
             size += size_of(run) if run.followers else run.size
             if run.dead:
                 self._count_dead_letter(run, change)
             elif run.session != MAIN_SUBQUEUE:
-                for sequence in range(run.sequence, run.sequence + length_of(run)):
-                    members.append(run.session + _pack_number(sequence))
+                sequences = range(run.sequence, run.sequence + length_of(run))
+                members += map(_pack_member, repeat(run.session), sequences)
         self.totals.size += change * size
         if change < 0 and self.tenants.scheduled.count:
             for run in runs:

@@ -44,7 +44,8 @@ TIMER_SEQUENCE: Final = slice(9, 17)
 MESSAGE_TIMER: Final = 0
 SESSION_TIMER: Final = 1
 
-# A record of `session_messages` is a session's hash and a sequence number.
+MEMBER = Layout(">12sQ")
+"""A record of `session_messages`: a session's hash and a sequence number."""
 MEMBER_SEQUENCE: Final = slice(12, None)
 
 # A record of `session_queue` is an availability, a rank and a session's hash.

@@ -71,6 +71,10 @@ class RunTable:
             return [Entry(*_unpack_entry(record)) for record in records]
         entries: list[Entry] = []
         for first, stop in sorted(spans_of(sequences)):
+            if stop - first == 1:
+                if entry := self.find(first):
+                    entries.append(entry)
+                continue
             for record in self._records_near(first, stop):
                 fields = _unpack_entry(record)
                 if fields[0] in followers:
