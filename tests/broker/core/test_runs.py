@@ -343,3 +343,13 @@ class TestSharedLocks:
         first = [ref.token for ref in queue.run(command)]
         queue.apply([ev.RunsEnabled()])
         assert [ref.token for ref in queue.run(command)] == first
+
+    def test_a_repeated_receive_does_not_shorten_a_renewed_lock(self):
+        queue = Queue(Settings(), uses_runs=True)
+        queue.send([1] * 2)
+        command = cmd.Receive(2, lock_ms=1_000, request=Request("slot", 1))
+        first, _ = queue.run(command)
+        queue.run(cmd.Renew([first.token], 60_000))
+        queue.run(command)
+        queue.wait(2_000)
+        assert [ref.entry.sequence for ref in queue.run(cmd.Receive(2))] == [2]

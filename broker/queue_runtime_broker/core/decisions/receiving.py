@@ -174,14 +174,17 @@ def receive_again(
     for sequence, shared, own in zip(sequences, shared_tokens, own_tokens, strict=True):
         entry = state.find(sequence)
         if entry is not None and entry.status == LOCKED and entry.lock in (lock, lock_digest(own)):
-            refs.append(MessageRef(entry, shared if entry.lock == lock else own, until))
+            token = shared if entry.lock == lock else own
+            refs.append(MessageRef(entry, token, max(until, entry.due)))
         elif command.session is None:
             return None
     if not refs:
         # This may be a delayed duplicate whose reply no client reads. Locking new messages for it
         # would make the next receive skip them.
         raise LockLost("the messages that this request received are no longer locked")
-    return Decision([] if command.session else [ev.Renewed(sequences, until)], refs)
+    # A delayed duplicate must not shorten a lock that the receiver has since renewed for longer.
+    renewed = [ref.entry.sequence for ref in refs if ref.entry.due <= until]
+    return Decision([ev.Renewed(renewed, until)] if renewed and not command.session else [], refs)
 
 
 def _deliverable(state: QueueState, subqueue: bytes, step: int) -> Iterable[Entry]:
