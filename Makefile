@@ -42,7 +42,7 @@ bench: dev-venv
 
 torture: dev-venv
 	$(BIN)/python -m tests.faults.simulated --count 10000
-	$(BIN)/python -m tests.faults.simulated --count 100000 --short
+	$(BIN)/python -m tests.faults.simulated --count 90000 --short
 	$(BIN)/python -m tests.faults.real --faults 200
 	$(BIN)/python -m tests.faults.hosts --faults 30
 

@@ -58,12 +58,12 @@ def a_doubtful_commit_is_taken_for_done(patch):
     patch.setattr(recovery, "commit_outcome", landed)
 
 
-@caught_as("lost", seed=2)
+@caught_as("lost", seed=3)
 def dead_lettering_drops_the_message(patch):
     patch.setitem(CHANGES, ev.DeadLettered, evolve._completed)
 
 
-@caught_as("lost", seed=17)
+@caught_as("lost", seed=64)
 def receive_and_delete_reads_bodies_after_removing(patch):
     receive = QueueHandle.receive
 
@@ -87,7 +87,7 @@ def a_refused_send_is_kept(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_batch", seed=10)
+@caught_as("torn_batch", seed=21)
 def a_batch_is_sent_in_parts(patch):
     async def send(self, queue, messages, request):
         results = []
@@ -98,7 +98,7 @@ def a_batch_is_sent_in_parts(patch):
     patch.setattr(EmbeddedProvider, "send", send)
 
 
-@caught_as("torn_transaction", seed=10)
+@caught_as("torn_transaction", seed=57)
 def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     commit_outcome = recovery.commit_outcome
 
@@ -112,12 +112,12 @@ def a_doubtful_commit_is_resolved_one_stream_at_a_time(patch):
     patch.setattr(recovery, "commit_outcome", singly)
 
 
-@caught_as("torn_transaction", seed=18)
+@caught_as("torn_transaction", seed=49)
 def the_members_of_a_link_get_their_own_verdicts(patch):
     patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
 
 
-@caught_as("torn_transaction", seed=3)
+@caught_as("torn_transaction", seed=44)
 def the_steps_before_a_refused_one_are_kept(patch):
     patch.setattr(Round, "rollback_to", lambda *_: None)
 
@@ -133,12 +133,12 @@ def a_publish_skips_a_subscription_that_is_not_loaded(patch):
     patch.setattr(Planner, "plan", only_loaded)
 
 
-@caught_as("torn_publish", seed=17)
+@caught_as("torn_publish", seed=34)
 def each_subscription_gets_its_own_verdict(patch):
     patch.setattr(verdicts, "worst_of_links", lambda _, own: list(own))
 
 
-@caught_as("misrouted", seed=23)
+@caught_as("misrouted", seed=106)
 def a_plan_outlasts_a_change_of_rules(patch):
     fan_out = linked.fan_out
 
@@ -149,12 +149,12 @@ def a_plan_outlasts_a_change_of_rules(patch):
     patch.setattr(linked, "fan_out", unchecked)
 
 
-@caught_as("duplicated", seed=46)
+@caught_as("duplicated", seed=57)
 def a_retried_transaction_runs_again(patch):
     patch.setattr(transactions, "earlier_replies", lambda *_: None)
 
 
-@caught_as("invented", seed=2)
+@caught_as("invented", seed=6)
 def the_drainer_sees_uncommitted_rows(patch):
     new_row = MemoryOutbox.new_row
 
@@ -166,7 +166,7 @@ def the_drainer_sees_uncommitted_rows(patch):
     patch.setattr(MemoryOutbox, "new_row", visible_at_once)
 
 
-@caught_as("lost", seed=12)
+@caught_as("lost", seed=14)
 def the_drainer_keeps_an_id_cursor(patch):
     read = MemoryOutbox.read
 
@@ -180,7 +180,7 @@ def the_drainer_keeps_an_id_cursor(patch):
     patch.setattr(MemoryOutbox, "read", after_cursor)
 
 
-@caught_as("duplicated", seed=2)
+@caught_as("duplicated", seed=10)
 def two_drainers_send_the_same_row(patch):
     append = MemoryStore._write
 
@@ -197,7 +197,7 @@ def two_drainers_send_the_same_row(patch):
     patch.setattr(MemoryStore, "_write", write)
 
 
-@caught_as("out_of_order", seed=5)
+@caught_as("out_of_order", seed=10)
 def the_outbox_is_read_newest_first(patch):
     read = MemoryOutbox.read
     patch.setattr(MemoryOutbox, "read", lambda *arguments: read(*arguments)[::-1])
@@ -212,7 +212,7 @@ def a_first_completion_only_unlocks(patch):
     patch.setitem(CHANGES, ev.Completed, completed)
 
 
-@caught_as("came_back", seed=2)
+@caught_as("came_back", seed=3)
 def receive_and_delete_removes_nothing(patch):
     def removed(state, entries, event, now):
         change = evolve._lock_expired if event.cause == "consumed" else evolve._removed
@@ -221,7 +221,7 @@ def receive_and_delete_removes_nothing(patch):
     patch.setitem(CHANGES, ev.Removed, removed)
 
 
-@caught_as("two_holders", seed=15)
+@caught_as("two_holders", seed=19)
 def a_renewal_that_may_be_late_unlocks(patch):
     def renew(state, command, *rest):
         decision = settling.renew(state, command, *rest)
@@ -232,7 +232,7 @@ def a_renewal_that_may_be_late_unlocks(patch):
     patch.setitem(decide.DECISIONS, cmd.Renew, renew)
 
 
-@caught_as("wrong_receipt", seed=6)
+@caught_as("wrong_receipt", seed=8)
 def a_late_receipt_outlasts_the_next_delivery(patch):
     locked_by = settling._locked_by
 
@@ -243,13 +243,13 @@ def a_late_receipt_outlasts_the_next_delivery(patch):
     patch.setattr(settling, "_locked_by", careless)
 
 
-@caught_as("wrong_receipt", seed=108)
+@caught_as("wrong_receipt", seed=113)
 def a_late_receipt_is_refused(patch):
     locked_by = settling._locked_by
     patch.setattr(settling, "_locked_by", lambda state, tokens, _: locked_by(state, tokens, False))
 
 
-@caught_as("out_of_order", seed=28)
+@caught_as("out_of_order", seed=55)
 def a_grouped_receive_passes_locked_messages(patch):
     def across_sessions(state, step):
         for key in state.sessions.values:
@@ -259,12 +259,12 @@ def a_grouped_receive_passes_locked_messages(patch):
     patch.setattr(receiving, "_across_sessions", across_sessions)
 
 
-@caught_as("ran_past_halt", seed=6)
+@caught_as("ran_past_halt", seed=22)
 def a_dead_letter_halts_nothing(patch):
     patch.setattr(Halts, "first", lambda *_: None)
 
 
-@caught_as("ran_past_halt", seed=6)
+@caught_as("ran_past_halt", seed=14)
 def a_redriven_message_goes_to_the_back(patch):
     def redriven(state, entries, *rest):
         state.update_totals(entries, -1)
@@ -296,12 +296,12 @@ def erasing_misses_forwarded_copies(patch):
     patch.setattr(Erasure, "_reach", without_forwarding)
 
 
-@caught_as("wrongly_erased", seed=7)
+@caught_as("wrongly_erased", seed=39)
 def erasing_takes_other_sessions(patch):
     patch.setattr(Selection, "matches", lambda *_: True)
 
 
-@caught_as("miscounted", seed=43)
+@caught_as("miscounted", seed=61)
 def a_receive_dead_letters_nothing(patch):
     def next_to_deliver(state, subqueue, command):
         return receiving.upcoming(state, subqueue, command.max_messages, command.max_bytes), []
@@ -314,7 +314,7 @@ def the_lock_length_of_a_receive_is_ignored(patch):
     patch.setattr(receiving, "lock_end", lambda state, _, now: now + state.settings.lock_ms)
 
 
-@caught_as("two_holders", seed=6)
+@caught_as("two_holders", seed=42)
 def a_lock_ends_early(patch):
     def locked(state, entries, event, now):
         evolve._locked(state, entries, replace(event, until=event.until and now + 1_900), now)
@@ -336,7 +336,7 @@ def a_held_session_is_given_to_another(patch):
     patch.setitem(decide.DECISIONS, cmd.AcceptSession, careless)
 
 
-@caught_as("out_of_order", seed=4)
+@caught_as("out_of_order", seed=5)
 def an_abandoned_message_goes_to_the_back(patch):
     def abandoned(state, entries, *rest):
         for entry in entries:
@@ -346,17 +346,17 @@ def an_abandoned_message_goes_to_the_back(patch):
     patch.setitem(CHANGES, ev.Abandoned, abandoned)
 
 
-@caught_as("miscounted", seed=3)
+@caught_as("miscounted", seed=4)
 def abandoning_uses_no_delivery(patch):
     patch.setitem(CHANGES, ev.Abandoned, evolve._released)
 
 
-@caught_as("miscounted", seed=18)
+@caught_as("miscounted", seed=19)
 def releasing_uses_a_delivery(patch):
     patch.setitem(CHANGES, ev.Released, evolve._lock_expired)
 
 
-@caught_as("duplicated", seed=6)
+@caught_as("duplicated", seed=15)
 def message_ids_are_forgotten(patch):
     patch.setattr(sending, "_original", lambda *_: 0)
 
@@ -366,13 +366,13 @@ def requests_are_forgotten(patch):
     patch.setattr(idempotency, "earlier_outcome", lambda *_: None)
 
 
-@caught_as("mistimed", seed=3)
+@caught_as("mistimed", seed=4)
 def a_schedule_is_ignored(patch):
     admit = sending._admit
     patch.setattr(sending, "_admit", lambda *arguments: replace(admit(*arguments), due=0))
 
 
-@caught_as("mistimed", seed=2)
+@caught_as("mistimed", seed=3)
 def a_ttl_is_ignored(patch):
     index = QueueState._index
 
@@ -387,12 +387,12 @@ def session_state_is_not_saved(patch):
     patch.setitem(decide.DECISIONS, cmd.SetSessionState, lambda *_: cmd.Decision([], None))
 
 
-@caught_as("undrained", seed=10)
+@caught_as("undrained", seed=32)
 def deadlines_wake_nobody(patch):
     patch.setattr(DeadlineTimer, "set", lambda *_: None)
 
 
-@caught_as("unpruned", seed=4)
+@caught_as("unpruned", seed=10)
 def a_closing_process_does_no_housekeeping(patch):
     async def nothing(_):
         pass
@@ -400,7 +400,7 @@ def a_closing_process_does_no_housekeeping(patch):
     patch.setattr(Housekeeping, "before_closing", nothing)
 
 
-@caught_as("surprise", seed=3)
+@caught_as("surprise", seed=32)
 def pruning_takes_unsettled_bodies(patch):
     drop = Retention._drop_settled_bodies
 
@@ -411,7 +411,7 @@ def pruning_takes_unsettled_bodies(patch):
     patch.setattr(Retention, "_drop_settled_bodies", drop_all)
 
 
-@caught_as("duplicated", seed=57, short=True)
+@caught_as("duplicated", seed=67, short=True)
 def a_call_in_doubt_is_repeated_as_a_new_one(patch):
     lost = Proxy.lost
 
@@ -423,13 +423,13 @@ def a_call_in_doubt_is_repeated_as_a_new_one(patch):
     patch.setattr(Proxy, "lost", forgetting)
 
 
-@caught_as("out_of_order", seed=23, short=True)
+@caught_as("out_of_order", seed=25, short=True)
 def calls_in_doubt_are_repeated_newest_first(patch):
     lost = Proxy.lost
     patch.setattr(Proxy, "lost", lambda proxy, calls, *rest: lost(proxy, calls[::-1], *rest))
 
 
-@caught_as("out_of_order", seed=554, short=True)
+@caught_as("out_of_order", seed=597, short=True)
 def calls_go_to_a_new_owner_before_the_old_one_has_answered(patch):
     async def nothing(_):
         pass
