@@ -63,10 +63,14 @@ def test_sends_are_refused_while_a_reserve_is_left_and_health_says_so(disk):
 
 def test_refused_sends_do_not_stop_the_same_client_from_receiving(disk):
     with qr.sync.connect(disk.url) as client:
-        sent = fill(client)
-        for _ in range(10):
-            with pytest.raises(qr.QueueFull):
+        sent, refused_in_a_row = fill(client), 0
+        # Early pruning may make room for a send at any moment. The small disk bounds how often.
+        while refused_in_a_row < 10:
+            try:
                 client.queue("q").send(BODY * 2)
+                sent, refused_in_a_row = sent + 1, 0
+            except qr.QueueFull:
+                refused_in_a_row += 1
         assert drain(client.queue("q")) == sent
 
 
