@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tests.faults.history import ABANDON, COMPLETE, DEAD_LETTER, OK, REFUSED, RELEASE, UNKNOWN, Call
 
 _ROUNDING = 0.0005
+_CLOCKS_DIFFER = 1.8
 
 
 class Violation(NamedTuple):
@@ -412,10 +413,9 @@ class _Checker:
             if (send := self.sends.get(delivery.subject)) is None:
                 continue
             # Each queue keeps its own time, so that of one it was forwarded to proves nothing.
-            if (
-                delivery.queue == send.queue
-                and delivery.granted_by + _ROUNDING < send.scheduled_for
-            ):
+            # A subscription's time may likewise lag its topic's, by as much as clocks differ.
+            lag = _CLOCKS_DIFFER if delivery.queue in self.history.selections else _ROUNDING
+            if delivery.queue == send.queue and delivery.granted_by + lag < send.scheduled_for:
                 yield f"{send.body} was delivered before its time"
             earliest, latest = delivery.granted_within
             if not earliest - _ROUNDING <= delivery.granted_by <= latest + _ROUNDING:

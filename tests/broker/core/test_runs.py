@@ -353,3 +353,13 @@ class TestSharedLocks:
         queue.run(command)
         queue.wait(2_000)
         assert [ref.entry.sequence for ref in queue.run(cmd.Receive(2))] == [2]
+
+    @pytest.mark.parametrize("uses_runs", [False, True])
+    def test_each_of_several_deferred_messages_gets_a_receipt(self, uses_runs):
+        queue = Queue(Settings(), uses_runs=uses_runs)
+        queue.send([1] * 3)
+        queue.run(cmd.Settle([ref.token for ref in queue.run(cmd.Receive(3))], Action.DEFER))
+        refs = queue.run(cmd.Receive(deferred=[3, 1, 2]))
+        assert [ref.entry.sequence for ref in refs] == [3, 1, 2]
+        queue.run(cmd.Settle([ref.token for ref in refs], Action.COMPLETE))
+        assert not list(queue.state.scan())

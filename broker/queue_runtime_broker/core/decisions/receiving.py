@@ -1,5 +1,6 @@
 """Decisions that hand messages out, or show them."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import merge
 from itertools import repeat
@@ -63,7 +64,8 @@ _SEARCHED_FOR_STATUS = 5_000
 def receive(
     state: QueueState, command: Receive, now: int, actor: Actor
 ) -> Decision[list[MessageRef]]:
-    return receive_for(state, command, now, [(token_seed(command, actor), command.max_messages)])
+    # A lone receiver takes them all. Deferred messages are not limited by `max_messages`.
+    return receive_for(state, command, now, [(token_seed(command, actor), sys.maxsize)])
 
 
 def receive_for(
