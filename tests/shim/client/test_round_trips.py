@@ -60,6 +60,10 @@ async def test_a_receive_and_its_completions_are_one_frame_and_one_commit(
 async def test_a_worker_asks_again_in_time_to_share_the_next_sends_commit(monkeypatch, concurrency):
     monkeypatch.setattr("queue_runtime._worker.run.PREFETCH_SECONDS", 1_000)
     monkeypatch.setattr(message_loop, "LINGER_SECONDS", 1_000)
+    # A pause of this process must not change the order of the loop's turns.
+    monkeypatch.setattr(message_loop, "_YIELD_AFTER_SECONDS", 1_000)
+    monkeypatch.setattr(message_loop, "STALLED_SECONDS", 1_000)
+    monkeypatch.setattr("queue_runtime_broker.engine.commit.round.RECENT_ROW_MS", 10**6)
     handled, network, commits, seal = asyncio.Queue(), asyncio.Lock(), [], Round.seal
 
     def record(round, *arguments):
